@@ -1,0 +1,1 @@
+# The operator and runtime images.

@@ -1,0 +1,1 @@
+"""What the operator and the runtime agree on: the resource, runtime settings and statistics."""

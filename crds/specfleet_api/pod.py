@@ -1,0 +1,35 @@
+"""The contract between the operator and a runtime pod."""
+
+from enum import IntEnum
+
+HTTP_PORT = 8000
+GRPC_PORT = 9000
+ADMIN_PORT = 8001  # /health, /live, /metrics and /stats, with no key or TLS
+
+DEPLOYMENT_LABEL = "specfleet.dev/deployment"
+REVISION_LABEL = "specfleet.dev/revision"
+
+# Annotations that a running pod obeys. It reads them from one downward-API file that holds all of its annotations.
+K_ANNOTATION = "specfleet.dev/k"
+MIN_ACCEPTANCE_ANNOTATION = "specfleet.dev/min-acceptance"
+DRAIN_ANNOTATION = "specfleet.dev/drain"  # "true": serve on, but ask clients to reconnect
+
+
+class Exit(IntEnum):
+    """Why a runtime stopped by itself. Its termination message is one sentence that names the cause."""
+
+    CRASHED = 1
+    UNAVAILABLE = 69  # the hub could not be reached: no fault of the revision's, so worth retrying
+    MISCONFIGURED = 78  # an unknown model, a mismatched drafter, no GPU: retrying cannot help
+
+
+class StartError(Exception):
+    """The runtime cannot start, for a reason that fits in one sentence."""
+
+    def __init__(self, message: str, code: Exit = Exit.MISCONFIGURED) -> None:
+        super().__init__(message, code)
+        self.message = message
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,0 +1,34 @@
+"""What shapes one runtime. `specfleet serve` has a flag for each field, and the operator sets them from the resource."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Weights = Literal["checkpoint", "fp8"]
+CacheType = Literal["fp8", "bf16"]
+DrafterType = Literal["model", "suffix"]
+Device = Literal["auto", "cpu", "cuda"]
+
+MAX_K = 15
+DEFAULT_K = 5
+DEFAULT_MIN_ACCEPTANCE = 0.25
+
+
+@dataclass(frozen=True)
+class DrafterSettings:
+    type: DrafterType
+    name: str | None = None  # a hub name or a folder
+    revision: str | None = None  # a hub commit
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: str  # a hub name or a folder
+    revision: str | None = None  # a hub commit
+    device: Device = "auto"
+    weights: Weights = "checkpoint"
+    kv_cache: CacheType = "fp8"
+    kv_cache_size: int | None = None  # bytes; sized from memory by default
+    max_context: int | None = None  # the model's own by default
+    drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
+    k: int = DEFAULT_K
+    min_acceptance: float = DEFAULT_MIN_ACCEPTANCE

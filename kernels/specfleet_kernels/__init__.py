@@ -1,0 +1,1 @@
+"""The model's operations, three times over: a torch reference, Triton kernels and CPU kernels."""

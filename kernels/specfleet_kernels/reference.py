@@ -1,0 +1,121 @@
+"""The operations in plain torch, a row at a time: the definition that the other back ends are tested against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from specfleet_kernels import fp8, noise
+from specfleet_kernels.interface import PAGE, TILE, Batch, Cache, Draws, Weight
+
+
+def allocate_cache(device: torch.device, layers: int, pages: int, heads: int, dim: int, quantised: bool) -> Cache:
+    dtype = torch.uint8 if quantised else torch.bfloat16
+    keys, values = torch.zeros(2, layers, pages, heads, PAGE, dim, dtype=dtype, device=device)
+    scales = torch.zeros(layers, pages, heads, 2, dim // TILE, PAGE, device=device) if quantised else None
+    return Cache(keys, values, scales)
+
+
+def read_cache(cache: Cache, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and the values in some slots, each float32 [slots, heads, dim]."""
+    pages, offsets = slots // PAGE, slots % PAGE
+
+    def read(which: int, store: Tensor) -> Tensor:
+        data = store[layer, pages, :, offsets]
+        if cache.scales is None:
+            return data.float()
+        scales = cache.scales[layer, :, :, which][pages, :, :, offsets]
+        return fp8.dequantise(data.unflatten(-1, (-1, TILE)), scales).flatten(-2)
+
+    return read(0, cache.keys), read(1, cache.values)
+
+
+class ReferenceKernels:
+    device = torch.device("cpu")
+
+    def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
+        return Weight(data, scales, gated)
+
+    def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
+        return allocate_cache(self.device, layers, pages, heads, dim, fp8)
+
+    def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
+        out.copy_(table[tokens])
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
+        for row, result in zip(x if picks is None else x[picks], out, strict=True):
+            result.copy_(row * torch.rsqrt(row.square().mean() + eps) * weight)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+        matrix = weight.data.float() if weight.scales is None else fp8.dequantise(weight.data, weight.scales)
+        for row, result in zip(x, out, strict=True):
+            y = matrix @ row.float()
+            if weight.gated:
+                gate, up = y.chunk(2)
+                y = torch.nn.functional.silu(gate) * up
+            result.copy_(result + y if add else y)
+
+    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
+        kv_heads = cache.keys.shape[2]
+        for row, base, mask, slot in zip(
+            qkv, *(t.tolist() for t in (batch.bases, batch.masks, batch.slots)), strict=True
+        ):
+            if not mask:
+                continue
+            cos, sin = angles[base + mask.bit_count() - 1].chunk(2)
+            low, high = row[:-kv_heads].chunk(2, -1)
+            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+            row[: -2 * kv_heads] = rotated[:-kv_heads]
+            page, offset = divmod(slot, PAGE)
+            for which, (store, x) in enumerate([(cache.keys, rotated[-kv_heads:]), (cache.values, row[-kv_heads:])]):
+                if cache.scales is not None:
+                    data, cache.scales[layer, page, :, which, :, offset] = fp8.quantise(x.unflatten(-1, (-1, TILE)))
+                    x = data.flatten(-2)
+                store[layer, page, :, offset] = x
+
+    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
+        kv_heads, starts = cache.keys.shape[2], batch.starts.tolist()
+        for table, first, last in zip(batch.tables, starts, starts[1:], strict=False):
+            for row in range(first, last):
+                base, mask = int(batch.bases[row]), int(batch.masks[row])
+                seen = torch.tensor([*range(base), *(base + j for j in range(31) if mask >> j & 1)])
+                keys, values = read_cache(cache, layer, table[seen // PAGE] * PAGE + seen % PAGE)
+                queries = qkv[row, : -2 * kv_heads].unflatten(0, (kv_heads, -1))  # [KV heads, group, dim]
+                shares = (torch.einsum("hgd,thd->hgt", queries, keys) * scale).softmax(-1)
+                out[row] = torch.einsum("hgt,thd->hgd", shares, values).flatten()
+
+    def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            for store in (cache.keys, cache.values):
+                store[:, target // PAGE, :, target % PAGE] = store[:, source // PAGE, :, source % PAGE].clone()
+            if cache.scales is not None:
+                moved = cache.scales[:, source // PAGE, ..., source % PAGE].clone()
+                cache.scales[:, target // PAGE, ..., target % PAGE] = moved
+
+    def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
+        """A token's score is its logit over the temperature plus its noise; the best score wins, then the lowest id.
+
+        The first choice is made among the nucleus: tokens for which the strictly likelier ones hold less than `top_p`
+        of the probability. Further choices are the best of the rest, and a chance is a softmax over all the scores.
+        """
+        for row, (temperature, top_p) in enumerate(zip(draws.temperatures, draws.top_ps, strict=True)):
+            scores = allowed = logits[row, :vocab]
+            if temperature > 0:
+                scaled = (scores - scores.max()) / temperature
+                scores = allowed = scaled + noise.gumbel(draws.keys[row, None], vocab)[0]
+                if top_p < 1:
+                    ordered = scaled.sort(descending=True).values
+                    shares = ordered.double().softmax(0)
+                    allowed = scores.masked_fill(scaled < ordered[shares.cumsum(0) - shares < top_p][-1], -torch.inf)
+            chosen = [int(allowed.argmax())]
+            while len(chosen) < tokens.shape[1]:
+                chosen.append(int(scores.index_fill(0, torch.tensor(chosen), -torch.inf).argmax()))
+            tokens[row] = torch.tensor(chosen)
+            if chances is not None:
+                chances[row] = scores.softmax(0)[chosen]
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        return launch
+
+    def bucket(self, count: int) -> int:
+        return count

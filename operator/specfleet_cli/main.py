@@ -1,0 +1,14 @@
+"""The entry point. Each command imports what it needs only when it runs, so that `--help` is quick."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def specfleet() -> None:
+    """Run language models with FP8 speculative decoding, on Kubernetes or alone."""
+
+
+def main() -> None:
+    app()

@@ -1,0 +1,1 @@
+"""A real one-node Kubernetes, the images that it runs, and the demo."""

@@ -1,0 +1,1 @@
+"""The OpenAI and gRPC wire formats."""

@@ -1,0 +1,1 @@
+"""The speculative-decoding runtime: server > engine > runner > drafters > models."""

@@ -1,0 +1,1 @@
+"""Sources of guesses at a sequence's next tokens."""

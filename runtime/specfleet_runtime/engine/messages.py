@@ -1,0 +1,61 @@
+"""What the server and the engine process say to each other, pickled over a `multiprocessing` connection."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from specfleet_api.stats import EngineInfo, EngineStats
+from specfleet_runtime.sampling import Sampling
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Submit:
+    """The server has checked that every id is in the vocabulary and that `len(prompt) + max_tokens` fits the context."""
+
+    id: int
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling
+    stop_tokens: frozenset[int] = frozenset()
+    tenant: str = ""
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Frees a request's pages. Tokens already on their way may still arrive; an unknown id is ignored."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Speculate:
+    k: int
+    min_acceptance: float
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The first message, once the engine is warm. An engine that cannot start sends a `StartError` instead."""
+
+    info: EngineInfo
+    stats: EngineStats
+
+
+@dataclass(frozen=True)
+class Output:
+    id: int
+    tokens: tuple[int, ...]  # a stop token that ended the request is the last of them
+    finish: Finish | None
+    queue_seconds: float | None = None  # set in a request's first output
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sent after every step, and after commands that leave the engine idle."""
+
+    outputs: tuple[Output, ...]
+    stats: EngineStats
+
+
+Command = Submit | Cancel | Speculate

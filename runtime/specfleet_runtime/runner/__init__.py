@@ -1,0 +1,1 @@
+"""Runs a step plan on the device: draft, verify, commit."""
