@@ -2,7 +2,11 @@
 
 import typer
 
+from specfleet_cli import cluster, runtime, sandbox
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for commands in (sandbox, runtime, cluster):
+    app.add_typer(commands.app)
 
 
 @app.callback()

@@ -1,0 +1,5 @@
+"""Commands that act on a Kubernetes cluster."""
+
+import typer
+
+app = typer.Typer()

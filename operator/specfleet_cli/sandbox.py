@@ -1,0 +1,5 @@
+"""Commands for the one-node cluster, the images and the demo."""
+
+import typer
+
+app = typer.Typer()
