@@ -1,0 +1,146 @@
+"""A streaming client for any OpenAI-compatible server, which times each answer as it arrives."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import aiohttp
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class RequestFailed(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # None when the connection or the stream broke
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    first_token_seconds: float  # from sending the request
+    decode_seconds: float  # from the first token to the last
+
+    @property
+    def decoded_tokens(self) -> int:
+        """The tokens that `decode_seconds` covers: the first one comes out of the prefill."""
+        return max(self.completion_tokens - 1, 0)
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        return self.decode_seconds / self.decoded_tokens if self.decoded_tokens else None
+
+
+class Client:
+    """Use it with `async with`. Connections are kept alive, and a failed request is never retried."""
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 600,  # the longest silence, in seconds
+        keep_alive: bool = True,
+    ) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.model = model
+        self._session = aiohttp.ClientSession(
+            # Under the five seconds after which some servers drop an idle connection.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+            if keep_alive
+            else aiohttp.TCPConnector(limit=0, force_close=True),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def models(self) -> list[str]:
+        try:
+            async with self._session.get(f"{self.url}/v1/models") as response:
+                await self._check(response)
+                return [model["id"] for model in (await response.json())["data"]]
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise self._broken(error) from error
+
+    async def generate(
+        self, prompt: str | Messages, *, on_text: Callable[[str], object] | None = None, **options: Any
+    ) -> Answer:
+        """Completes a string, or answers messages. `options` go into the body as they are, such as `max_tokens`."""
+        path, field = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
+        body = {field: prompt, "stream": True, "stream_options": {"include_usage": True}, **options}
+        if self.model:
+            body["model"] = self.model
+        started = time.perf_counter()
+        try:
+            async with self._session.post(f"{self.url}/v1/{path}", json=body) as response:
+                await self._check(response)
+                return await self._read(response, started, on_text)
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            raise self._broken(error) from error
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, started: float, on_text: Callable[[str], object] | None
+    ) -> Answer:
+        pieces, arrivals, finish, usage = [], [], None, None
+        async for event in _events(response):
+            if "error" in event:
+                raise RequestFailed(f"{self.url} failed mid-stream: {_message(event)}")
+            usage = event.get("usage") or usage
+            for choice in event.get("choices") or ():
+                delta = choice.get("delta") or {}
+                text = choice.get("text") or delta.get("content") or ""
+                finish = choice.get("finish_reason") or finish
+                # A chunk that only opens the message holds no token. The closing one stands for the end token.
+                if text or finish or delta.get("reasoning_content") or delta.get("reasoning"):
+                    arrivals.append(time.perf_counter())
+                pieces.append(text)
+                if text and on_text:
+                    on_text(text)
+        if finish is None:
+            raise RequestFailed(f"{self.url} ended the stream before the answer was finished")
+        if usage is None:
+            raise RequestFailed(f"{self.url} sent no usage, so its tokens cannot be counted")
+        counts = usage["prompt_tokens"], usage["completion_tokens"]
+        return Answer("".join(pieces), finish, *counts, arrivals[0] - started, arrivals[-1] - arrivals[0])
+
+    async def _check(self, response: aiohttp.ClientResponse) -> None:
+        if response.ok:
+            return
+        try:
+            reason = _message(await response.json())
+        except (aiohttp.ContentTypeError, ValueError):
+            reason = response.reason or ""
+        raise RequestFailed(f"{self.url} answered {response.status}: {reason}", response.status)
+
+    def _broken(self, error: Exception) -> RequestFailed:
+        if isinstance(error, aiohttp.ClientError | TimeoutError):
+            return RequestFailed(f"{self.url} gave no answer: {str(error) or type(error).__name__}")
+        return RequestFailed(f"{self.url} does not answer in OpenAI's format: {error!r}")
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """Reads to the end of the body, past `[DONE]`, so that the connection can be used again."""
+    rest = b""
+    async for block in response.content.iter_any():
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                yield json.loads(data)
+
+
+def _message(body: Any) -> str:
+    match body:
+        case {"error": {"message": message}} | {"error": message} | {"message": message}:
+            return str(message)
+    return json.dumps(body)
