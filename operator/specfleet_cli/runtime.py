@@ -1,5 +1,162 @@
 """Commands that run a model, or load one that is running."""
 
+import logging
+import re
+from pathlib import Path
+from typing import Annotated, cast, get_args
+
 import typer
 
+from specfleet_api import pod
+from specfleet_api.settings import (
+    DEFAULT_K,
+    DEFAULT_MIN_ACCEPTANCE,
+    MAX_K,
+    CacheType,
+    Device,
+    DrafterSettings,
+    DrafterType,
+    EngineSettings,
+    Weights,
+)
+from specfleet_cli import extras
+
 app = typer.Typer()
+
+UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]*?)B?", text)
+    if not match or match[2] not in UNITS or (size := int(float(match[1]) * UNITS[match[2]])) < 1:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512Mi, 2Gi or a number of bytes.")
+    return size
+
+
+def _drafter(text: str) -> DrafterSettings:
+    kind, _, source = text.partition(":")
+    name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
+    if kind not in get_args(DrafterType):
+        raise typer.BadParameter(f"{kind!r} is not a type of drafter. Use {' or '.join(get_args(DrafterType))}.")
+    if kind == "suffix" and source:
+        raise typer.BadParameter("the suffix drafter takes no name.")
+    if kind != "suffix" and not name:
+        raise typer.BadParameter(f"a {kind} drafter needs a name, as in {kind}:HuggingFaceTB/SmolLM2-135M-Instruct.")
+    return DrafterSettings(cast(DrafterType, kind), name or None, revision or None)
+
+
+def _url(text: str) -> str:
+    if not re.match(r"https?://[^/]", text):
+        raise typer.BadParameter(f"{text!r} is not a URL such as http://127.0.0.1:8000.")
+    return text
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    revision: Annotated[str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP; 0 picks a free one.")] = pod.HTTP_PORT,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC; 0 picks a free one.")] = pod.GRPC_PORT,
+    admin_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For /live, /health, /metrics and /stats; off by default.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="What requests call the model; repeats. Default: MODEL.")
+    ] = None,
+    device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = "auto",
+    weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "checkpoint",
+    kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
+    kv_cache_size: Annotated[
+        int | None, typer.Option(parser=_size, metavar="SIZE", help="Such as 512Mi. Default: sized from memory.")
+    ] = None,
+    max_context: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
+    ] = None,
+    k: Annotated[int, typer.Option(min=0, max=MAX_K, help="The ceiling on draft depth; 0 is none.")] = DEFAULT_K,
+    min_acceptance: Annotated[
+        float, typer.Option(min=0, max=1, help="Under this, a request's draft model goes one token deep at most.")
+    ] = DEFAULT_MIN_ACCEPTANCE,
+    drafter: Annotated[
+        list[DrafterSettings] | None,
+        typer.Option(parser=_drafter, metavar="TYPE[:NAME]", help="suffix (default) or model:NAME[@COMMIT]; repeats."),
+    ] = None,
+    max_waiting: Annotated[int, typer.Option(min=1, help="Requests that may wait for a first token; then 429.")] = 256,
+    annotations: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="The pod's annotations, which set K while running.")
+    ] = None,
+    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")] = 300,
+    termination_log: Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")] = None,
+) -> None:
+    """Serve one model over OpenAI's API and gRPC, with no cluster."""
+    extras.require("runtime", "torch", "transformers", "numba", "grpc", "grpc_health", "grpc_reflection", "uvloop")
+    from specfleet_runtime.server import lifecycle
+    from specfleet_runtime.server.options import ServerOptions
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("specfleet_runtime").setLevel(logging.INFO)
+    settings = EngineSettings(
+        model=model,
+        revision=revision,
+        device=device,
+        weights=weights,
+        kv_cache=kv_cache,
+        kv_cache_size=kv_cache_size,
+        max_context=max_context,
+        drafters=tuple(drafter or EngineSettings.drafters),
+        k=k,
+        min_acceptance=min_acceptance,
+    )
+    names = tuple(dict.fromkeys(served_model_name or [model]))
+    options = ServerOptions(
+        host, port, grpc_port, admin_port, names, max_waiting, annotations, drain_timeout, termination_log
+    )
+    raise typer.Exit(lifecycle.serve(settings, options))
+
+
+@app.command()
+def bench(
+    url: Annotated[
+        str, typer.Argument(parser=_url, metavar="URL", help="Any OpenAI-compatible server.")
+    ] = f"http://127.0.0.1:{pod.HTTP_PORT}",
+    model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_API_KEY", help="Sent to URL only.")] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="JSON Lines with turns, prompt or messages. Default: built in."),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Take this many, spread evenly over categories.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, help="Requests at a time.")] = 1,
+    max_tokens: Annotated[int, typer.Option(min=2, help="For each answer.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
+    seed: Annotated[int, typer.Option(help="Sent with every request.")] = 0,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Make every answer max-tokens long.")] = False,
+    completions: Annotated[bool, typer.Option("--completions", help="Use /v1/completions instead of chat.")] = False,
+    peer: Annotated[str | None, typer.Option(parser=_url, metavar="URL", help="A server to compare with.")] = None,
+    peer_model: Annotated[str | None, typer.Option(help="Default: the first that the peer lists.")] = None,
+    peer_api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_PEER_API_KEY", help="For the peer.")] = None,
+    min_ratio: Annotated[
+        float | None, typer.Option(min=0, help="Exit with 1 under this multiple of the peer's decode rate.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+) -> None:
+    """Measure a server's decode rate and latency, alone or beside a peer."""
+    import asyncio
+
+    from specfleet_checks import load, report, workload
+    from specfleet_checks.client import RequestFailed
+
+    if min_ratio is not None and peer is None:
+        raise typer.BadParameter("it needs --peer.", param_hint="--min-ratio")
+    targets = [load.Target(url, model, api_key), *([load.Target(peer, peer_model, peer_api_key)] if peer else [])]
+    options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    plan = load.Plan(concurrency, completions, options | ({"ignore_eos": True} if ignore_eos else {}))
+    try:
+        chosen = workload.spread(workload.read(prompts) if prompts else workload.built_in(), limit)
+        runs = asyncio.run(load.measure(targets, chosen, plan, lambda line: typer.echo(line, err=True)))
+    except (workload.BadPrompts, RequestFailed) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(2) from None
+    summary = report.summarise(runs, plan, min_ratio)
+    (report.print_json if as_json else report.print_tables)(summary)
+    raise typer.Exit(0 if summary.passed else 1)

@@ -10,6 +10,8 @@ import aiohttp
 
 Messages = Sequence[Mapping[str, Any]]
 
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading some other JSON as OpenAI's raises
+
 
 class RequestFailed(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -70,7 +72,7 @@ class Client:
             async with self._session.get(f"{self.url}/v1/models") as response:
                 await self._check(response)
                 return [model["id"] for model in (await response.json())["data"]]
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
             raise self._broken(error) from error
 
     async def generate(
@@ -86,7 +88,7 @@ class Client:
             async with self._session.post(f"{self.url}/v1/{path}", json=body) as response:
                 await self._check(response)
                 return await self._read(response, started, on_text)
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
             raise self._broken(error) from error
 
     async def _read(

@@ -1,0 +1,26 @@
+"""Why a request was not answered, in terms that both HTTP and gRPC can carry."""
+
+from http import HTTPStatus
+
+
+class RequestError(Exception):
+    """Its message goes to the client and may quote the request, so it must never be logged."""
+
+    def __init__(
+        self,
+        message: str,
+        status: HTTPStatus = HTTPStatus.BAD_REQUEST,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+def quoted(text: str, limit: int = 100) -> str:
+    """A client's word inside an error, cut short because gRPC carries errors in a header."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")

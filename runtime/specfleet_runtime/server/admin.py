@@ -1,0 +1,43 @@
+"""Health and figures. The public port serves `/health` and `/metrics` too."""
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import TypeAdapter
+
+from specfleet_api.stats import PodStats
+from specfleet_runtime.server.state import State
+
+_STATS = TypeAdapter(PodStats)
+
+
+class Admin:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def public_routes(self) -> list[web.RouteDef]:
+        return [web.get("/health", self._health), web.get("/metrics", self._metrics)]
+
+    def routes(self) -> list[web.RouteDef]:
+        return [*self.public_routes(), web.get("/live", self._live), web.get("/stats", self._stats)]
+
+    async def _live(self, _: web.Request) -> web.Response:
+        return _verdict("dead" if self._state.dead else "ok")
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self._state.stopping:
+            return _verdict("stopping")
+        return _verdict("ok" if self._state.service else "loading")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        service = self._state.service
+        body = generate_latest(service.metrics.registry) if service else b""
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _stats(self, _: web.Request) -> web.Response:
+        if (service := self._state.service) is None:
+            return _verdict("loading")
+        return web.Response(body=_STATS.dump_json(service.metrics.stats()), content_type="application/json")
+
+
+def _verdict(status: str) -> web.Response:
+    return web.json_response({"status": status}, status=200 if status == "ok" else 503)

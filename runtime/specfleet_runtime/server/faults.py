@@ -1,0 +1,25 @@
+"""Logs the server's own faults without the prompts and answers that an exception's message may quote."""
+
+import logging
+import traceback
+from http import HTTPStatus
+
+from specfleet_protocol.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+
+def _without_message(record: logging.LogRecord) -> bool:
+    if record.exc_info and (error := record.exc_info[1]):
+        record.exc_info = None
+        record.exc_text = "".join(traceback.format_tb(error.__traceback__)) + type(error).__qualname__
+    return True
+
+
+log.addFilter(_without_message)
+
+
+def internal_error(error: Exception) -> RequestError:
+    log.error("A request failed", exc_info=error)
+    message = f"The server failed with {type(error).__name__}. Its log has the traceback."
+    return RequestError(message, HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -1,0 +1,175 @@
+"""A runtime from start to exit: listen, load, serve, drain."""
+
+import asyncio
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import uvloop
+from prometheus_client import disable_created_metrics
+
+from specfleet_api.pod import Exit, StartError
+from specfleet_api.settings import EngineSettings
+from specfleet_runtime.engine.messages import Report, Speculate
+from specfleet_runtime.models.hub import fetch
+from specfleet_runtime.server.admin import Admin
+from specfleet_runtime.server.annotations import Annotations, Orders
+from specfleet_runtime.server.engine_process import EngineProcess
+from specfleet_runtime.server.grpc_listener import GrpcListener
+from specfleet_runtime.server.http_listener import HttpListener
+from specfleet_runtime.server.openai_api import OpenAIApi
+from specfleet_runtime.server.options import ServerOptions
+from specfleet_runtime.server.prompts import Prompts
+from specfleet_runtime.server.service import Service
+from specfleet_runtime.server.state import State
+
+LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def serve(settings: EngineSettings, options: ServerOptions) -> int:
+    """Returns the exit code."""
+    disable_created_metrics()
+    try:
+        uvloop.run(_run(settings, options))
+    except StartError as error:
+        log.error("%s", error)
+        if options.termination_log:
+            options.termination_log.write_text(error.message)
+        return error.code
+    return 0
+
+
+async def _run(settings: EngineSettings, options: ServerOptions) -> None:
+    async with AsyncExitStack() as cleanup:
+        await _Runtime(settings, options, cleanup).run()
+
+
+class _Runtime:
+    def __init__(self, settings: EngineSettings, options: ServerOptions, cleanup: AsyncExitStack) -> None:
+        self._settings = settings
+        self._options = options
+        self._cleanup = cleanup
+        self._state = state = State()
+        self._annotations = Annotations(options.annotations, Orders(settings.k, settings.min_acceptance))
+        self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        api, admin = OpenAIApi(state), Admin(state)
+        self._admin = HttpListener(state, admin.routes())
+        self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors)
+        self._grpc = GrpcListener(state)
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        await self._listen()
+        if isinstance(engine := await _first(self._load(), self._signals.get()), EngineProcess):
+            await _first(self._watch(engine), self._obey(engine), self._serve_and_drain())
+
+    async def _listen(self) -> None:
+        """Ports come first, so that probes are answered and a clash shows before a long download."""
+        host = self._options.host
+        for listener, name, flag, port in (
+            (self._admin, "admin", "--admin-port", self._options.admin_port),
+            (self._http, "HTTP", "--port", self._options.port),
+            (self._grpc, "gRPC", "--grpc-port", self._options.grpc_port),
+        ):
+            if port is None:
+                continue
+            self._cleanup.push_async_callback(listener.close)
+            try:
+                log.info("Listening for %s on %s:%d", name, host, await listener.open(host, port))
+            except OSError as error:
+                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+                raise StartError(
+                    f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host."
+                ) from None
+
+    async def _load(self) -> EngineProcess:
+        started, settings, orders = time.monotonic(), self._settings, self._annotations.orders
+        log.info("Loading %s", settings.model)
+        snapshot = await _in_background(lambda: fetch(settings.model, settings.revision, weights=False))
+        # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
+        settings = replace(settings, revision=snapshot.commit, k=orders.k, min_acceptance=orders.min_acceptance)
+        engine = EngineProcess(settings, self._deliver)
+        self._cleanup.push_async_callback(engine.close)
+        prompts = await _in_background(lambda: Prompts(settings.model, snapshot.folder))
+        ready = await engine.ready()
+        self._state.service = Service(self._options, engine, ready, prompts)
+        await self._grpc.set_serving(True)
+        info = ready.info
+        log.info(
+            "Ready in %.0f s on %s: %s weights, %s cache of %d tokens, context %d, K=%d",
+            *(time.monotonic() - started, info.device, info.weights, info.kv_cache),
+            *(info.kv_tokens, info.max_context, ready.stats.k),
+        )
+        return engine
+
+    def _deliver(self, report: Report) -> None:
+        if self._state.service:
+            self._state.service.deliver(report)
+
+    async def _obey(self, engine: EngineProcess) -> None:
+        self._state.draining = self._annotations.orders.drain
+        async for orders in self._annotations.changes():
+            log.info(
+                "Annotations: K=%d, minimum acceptance %g, drain %s", orders.k, orders.min_acceptance, orders.drain
+            )
+            self._state.draining = orders.drain
+            engine.send(Speculate(orders.k, orders.min_acceptance))
+        await asyncio.Future()  # there is no file to watch
+
+    async def _watch(self, engine: EngineProcess) -> None:
+        reason = f"{await engine.death()}."
+        self._state.dead = self._state.stopping = True
+        self._state.warm().end(reason, HTTPStatus.INTERNAL_SERVER_ERROR)
+        raise StartError(reason, Exit.CRASHED)
+
+    async def _serve_and_drain(self) -> None:
+        number = await self._signals.get()
+        self._state.stopping = True
+        await self._grpc.set_serving(False)
+        timeout = self._options.drain_timeout
+        log.info("%s: finishing requests for up to %g s; a second signal stops at once", number.name, timeout)
+        linger = LINGER_SECONDS if number == signal.SIGTERM else 0
+        await _first(self._drain(linger), asyncio.sleep(timeout), self._signals.get())
+        self._state.warm().end("The server stopped before the answer was finished.", HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def _drain(self, linger: float) -> None:
+        await asyncio.sleep(linger)
+        await asyncio.gather(self._http.drain(), self._grpc.drain())
+
+
+async def _first(*rivals: Coroutine[Any, Any, Any]) -> Any:
+    """The outcome of whichever ends first. The rest are cancelled."""
+    tasks = [asyncio.create_task(rival) for rival in rivals]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _in_background(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but the process can exit on a signal without waiting for a stalled download."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -1,0 +1,133 @@
+"""What the server measures, as `/stats` for the operator and as `/metrics` for Prometheus."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, PodStats, bucket_of, upper_bound
+from specfleet_runtime.engine.messages import Output, Ready
+from specfleet_runtime.server.generation import Generation
+
+MODEL = ["model_name"]
+SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+# Every fourth bound of the fine histogram, from 0.1 ms to 10 s.
+TOKEN_BUCKETS = range(bucket_of(1e-4), bucket_of(12), BUCKETS_PER_DOUBLING // 4)
+
+
+class Metrics:
+    def __init__(self, model: str, ready: Ready) -> None:
+        self.registry = CollectorRegistry()
+        self._model = model
+        self._stats = PodStats(uuid.uuid4().hex, ready.info, ready.stats)
+        self._busy_since: float | None = None
+        self.cancelled = self._counter("specfleet_requests_cancelled", "Requests whose client left.")
+        self.shed = self._counter("specfleet_requests_shed", "Requests refused because the queue was full.")
+        self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens processed.")
+        self._generated = self._counter("vllm:generation_tokens", "Tokens generated.")
+        self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self._latency = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self._queue_time = self._histogram("vllm:request_queue_time_seconds", "Time in the engine's queue.")
+        self._mean_token = self._histogram("vllm:request_time_per_output_token_seconds", "Each request's mean.")
+        finished = Counter(
+            "vllm:request_success", "Requests answered in full.", [*MODEL, "finished_reason"], registry=self.registry
+        )
+        self._finished = {reason: finished.labels(model, reason) for reason in ("stop", "length")}
+        self.registry.register(self)
+
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return Counter(name, meaning, MODEL, registry=self.registry).labels(self._model)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(name, meaning, MODEL, registry=self.registry, buckets=SECONDS).labels(self._model)
+
+    def submitted(self) -> None:
+        self._busy_since = self._busy_since or time.monotonic()
+
+    def reported(self, engine: EngineStats, now: float, busy: bool) -> None:
+        """Only a report ends a wait. Clients that give up on a hung engine must not make it look idle."""
+        self._stats.engine = engine
+        self._busy_since = now if busy or engine.running or engine.waiting else None
+
+    def delivered(self, generation: Generation, output: Output, taken: int, now: float) -> None:
+        """Timed as the engine delivers, so that a client that reads slowly cannot breach an SLO."""
+        if output.queue_seconds is not None:
+            self._queue_time.observe(output.queue_seconds)
+        if generation.first_delivery is None:
+            generation.first_delivery = now
+            self._prompt_tokens.inc(generation.prompt_tokens)
+            self._first_token.observe(now - generation.arrived)
+            self._stats.time_to_first_token.observe(now - generation.arrived)
+        elif taken:
+            self._stats.time_per_token.observe((now - generation.last_delivery) / len(output.tokens), taken)
+        generation.last_delivery = now
+        self._generated.inc(taken)
+        if generation.finish:
+            self._stats.succeeded += 1
+            self._finished[generation.finish].inc()
+            self._latency.observe(now - generation.arrived)
+            self._stats.request_latency.observe(now - generation.arrived)
+            if generation.completion_tokens > 1:
+                self._mean_token.observe((now - generation.first_delivery) / (generation.completion_tokens - 1))
+
+    def failed(self) -> None:
+        self._stats.failed += 1
+
+    def stats(self) -> PodStats:
+        return replace(self._stats, longest_wait=time.monotonic() - self._busy_since if self._busy_since else 0.0)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats()
+        for kind, rows in ((GaugeMetricFamily, _gauges(stats)), (CounterMetricFamily, _counters(stats))):
+            for name, meaning, value in rows:
+                family = kind(name, meaning, labels=MODEL)
+                family.add_metric([self._model], value)
+                yield family
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted tokens by depth.", labels=[*MODEL, "position"]
+        )
+        for position, count in enumerate(stats.engine.accepted_by_depth):
+            by_position.add_metric([self._model, str(position)], count)
+        yield by_position
+        yield self._time_per_token()
+
+    def _time_per_token(self) -> Metric:
+        fine = self._stats.time_per_token
+        buckets: list[tuple[str, float]] = [
+            (f"{upper_bound(bound):.4g}", sum(count for bucket, count in fine.counts.items() if bucket <= bound))
+            for bound in TOKEN_BUCKETS
+        ]
+        family = HistogramMetricFamily(
+            "specfleet_time_per_token_seconds", "The gap between deliveries, shared among their tokens.", labels=MODEL
+        )
+        family.add_metric([self._model], [*buckets, ("+Inf", sum(fine.counts.values()))], fine.seconds)
+        return family
+
+
+def _gauges(stats: PodStats) -> list[tuple[str, str, float]]:
+    engine = stats.engine
+    return [
+        ("vllm:num_requests_running", "Requests in the batch.", engine.running),
+        ("vllm:num_requests_waiting", "Requests in the engine's queue.", engine.waiting),
+        ("vllm:kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.", engine.kv_usage),
+        ("specfleet_k", "The ceiling on draft depth in force.", engine.k),
+        ("specfleet_break_even_acceptance", "The acceptance under which drafting costs time.", engine.break_even),
+        ("specfleet_kv_cache_tokens", "Tokens that the KV cache can hold.", stats.info.kv_tokens),
+        ("specfleet_longest_wait_seconds", "How long the engine has had work and ended no step.", stats.longest_wait),
+    ]
+
+
+def _counters(stats: PodStats) -> list[tuple[str, str, float]]:
+    engine = stats.engine
+    return [
+        ("vllm:num_preemptions", "Requests put back in the queue for lack of pages.", engine.preemptions),
+        ("vllm:spec_decode_num_drafts", "Draft trees verified.", engine.drafts),
+        ("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.", engine.draft_tokens),
+        ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", sum(engine.accepted_by_depth)),
+        ("specfleet_probes", "Sampled drafts scored, whatever K is.", engine.probes.count),
+        ("specfleet_probes_matched", "Sampled drafts whose first token was right.", engine.probes.matched),
+        ("specfleet_requests_failed", "Requests that failed through the server's own fault.", stats.failed),
+    ]

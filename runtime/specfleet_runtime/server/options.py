@@ -1,0 +1,17 @@
+"""How one runtime is reached and stopped. What shapes its answers is in `EngineSettings`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str
+    port: int  # here and below, 0 picks a free port
+    grpc_port: int
+    admin_port: int | None
+    names: tuple[str, ...]  # the first labels the metrics
+    max_waiting: int
+    annotations: Path | None
+    drain_timeout: float  # seconds
+    termination_log: Path | None

@@ -1,0 +1,33 @@
+"""Where the process is in its life, as every listener sees it."""
+
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from specfleet_protocol.errors import RequestError
+from specfleet_runtime.server.faults import internal_error
+from specfleet_runtime.server.service import Service
+
+# A Service balances connections, not requests. Short lives let a new pod get its share, and an old one lose it.
+MAX_CONNECTION_AGE = 10  # seconds
+QUIET_SECONDS = 1  # a kept-alive connection that has been silent for this long is taken to be idle
+
+
+@dataclass
+class State:
+    service: Service | None = None  # set once the engine is warm
+    draining: bool = False  # by annotation: healthy, but clients should reconnect
+    stopping: bool = False
+    dead: bool = False
+
+    def warm(self) -> Service:
+        if self.service is None:
+            raise RequestError("The model is still loading.", HTTPStatus.SERVICE_UNAVAILABLE)
+        return self.service
+
+    def explain(self, error: Exception) -> RequestError:
+        """Anything but a `RequestError` is the server's own fault, and is logged and counted."""
+        if isinstance(error, RequestError):
+            return error
+        if self.service:
+            self.service.metrics.failed()
+        return internal_error(error)

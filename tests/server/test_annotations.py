@@ -1,0 +1,40 @@
+import pytest
+
+from specfleet_runtime.server.annotations import Annotations, Orders
+
+FLAGS = Orders(5, 0.25)
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "annotations"
+    path.write_text(
+        'note="a=b\\nspecfleet.dev/k=\\"9\\""\n'
+        'specfleet.dev/drain="true"\nspecfleet.dev/k="1"\nspecfleet.dev/min-acceptance="0.5"'
+    )
+    return path
+
+
+def test_annotations_override_the_flags_until_they_are_removed(path):
+    annotations = Annotations(path, FLAGS)
+    assert annotations.orders == Orders(1, 0.5, drain=True)
+    path.write_text("")
+    annotations.refresh()
+    assert annotations.orders == FLAGS
+
+
+@pytest.mark.parametrize("k", ["", "three", "-1", "16", "1.5"])
+def test_a_bad_value_is_named_and_changes_nothing_while_the_others_apply(path, caplog, k):
+    annotations = Annotations(path, FLAGS)
+    path.write_text(f'specfleet.dev/k="{k}"\nspecfleet.dev/min-acceptance="nan"\nspecfleet.dev/drain="false"')
+    annotations.refresh()
+    assert annotations.orders == Orders(1, 0.5, drain=False)
+    assert "specfleet.dev/k" in caplog.text
+
+
+def test_a_missing_file_changes_nothing_and_is_logged_once(path, caplog):
+    annotations = Annotations(path, FLAGS)
+    path.unlink()
+    annotations.refresh()
+    annotations.refresh()
+    assert (annotations.orders.k, len(caplog.records)) == (1, 1)

@@ -1,0 +1,127 @@
+"""A real `specfleet serve` on free loopback ports."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
+
+from specfleet_api.stats import PodStats
+
+SPECFLEET = Path(sys.executable).with_name("specfleet")
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def fetch(url, body=None):
+    """The status and the text, whatever the status is."""
+    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode())
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.status, error.read().decode()
+
+
+class Server:
+    def __init__(self, folder, model, *flags):
+        self._log, self._annotations = folder / "log", folder / "annotations"
+        self.termination_log = folder / "termination-log"
+        self.annotate()
+        ports = ["--port", "0", "--grpc-port", "0", "--admin-port", "0"]
+        files = ["--annotations", self._annotations, "--termination-log", self.termination_log]
+        command = [SPECFLEET, "serve", model, "--device", "cpu", *ports, *files, *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, start_new_session=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def logged(self, pattern):
+        def look():
+            running = self.process.poll() is None
+            found = re.search(pattern, self.log)
+            assert found or running, self.log
+            return found
+
+        return until(look, 500)[1]
+
+    @property
+    def url(self):
+        return "http://" + self.logged(r"HTTP on (\S+)\n")
+
+    @property
+    def admin(self):
+        return "http://" + self.logged(r"admin on (\S+)\n")
+
+    @property
+    def grpc(self):
+        return self.logged(r"gRPC on (\S+)\n")
+
+    @property
+    def engine_pid(self):
+        return int(self.logged(r"engine as process (\d+)\n"))
+
+    def ready(self):
+        self.logged("(Ready) in")
+        return self
+
+    def annotate(self, **values):
+        """Replaces the file in one step, as the kubelet does."""
+        lines = [f'specfleet.dev/{key.replace("_", "-")}="{value}"' for key, value in values.items()]
+        staged = self._annotations.with_suffix(".new")
+        staged.write_text("\n".join(['kubernetes.io/config.source="api"', *lines]))
+        staged.replace(self._annotations)
+
+    def set_k(self, k):
+        self.annotate(k=k)
+        until(lambda: self.stats().engine.k == k)
+
+    def stats(self):
+        return TypeAdapter(PodStats).validate_json(fetch(f"{self.admin}/stats")[1])
+
+    def samples(self):
+        families = text_string_to_metric_families(fetch(f"{self.url}/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name):
+        values = [sample.value for sample in self.samples() if sample.name == name]
+        assert values, f"there is no metric {name}"
+        return sum(values)
+
+    def idle(self):
+        stats = self.stats()
+        return not (stats.engine.running or stats.engine.waiting or stats.engine.kv_usage or stats.longest_wait)
+
+    @contextmanager
+    def engine_hung(self):
+        os.kill(self.engine_pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(self.engine_pid, signal.SIGCONT)
