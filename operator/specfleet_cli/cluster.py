@@ -1,5 +1,77 @@
 """Commands that act on a Kubernetes cluster."""
 
+from typing import Annotated
+
 import typer
 
 app = typer.Typer()
+
+NAMESPACE = "specfleet-system"
+REGISTRY = "localhost"
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("specfleet")
+
+
+@app.command()
+def operator(
+    namespace: Annotated[str, typer.Option(envvar="SPECFLEET_NAMESPACE", help="Where the Lease is.")] = "default",
+    identity: Annotated[
+        str | None, typer.Option(envvar="SPECFLEET_IDENTITY", help="This replica's name in the Lease.")
+    ] = None,
+    runtime: Annotated[
+        str,
+        typer.Option(envvar="SPECFLEET_RUNTIME", help="JSON: the chart's `runtime` values, `image` and `cpuImage`."),
+    ] = "{}",
+    health_host: Annotated[str, typer.Option(help="Where /live listens.")] = "127.0.0.1",
+    health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Off unless given.")] = None,
+    verbose: Annotated[bool, typer.Option(help="Also log each failed reading and conflict.")] = False,
+) -> None:
+    """Run the operator, in a pod or against the current kubeconfig. It must be able to reach pods' addresses."""
+    import asyncio
+    import json
+    import logging
+    import uuid
+
+    from kubernetes.aio.config import ConfigException
+
+    from specfleet_operator.config import RuntimeConfig
+    from specfleet_operator.process import Stopped, run
+
+    image = f"{REGISTRY}/specfleet-runtime:{_version()}"
+    try:
+        config = RuntimeConfig.model_validate({"image": image, "cpuImage": f"{image}-cpu"} | json.loads(runtime))
+    except (ValueError, TypeError) as error:
+        raise typer.BadParameter(str(error), param_hint="--runtime") from error
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # it would log every watch event
+    logging.getLogger("specfleet_operator").setLevel(logging.DEBUG if verbose else logging.INFO)
+    try:
+        asyncio.run(run(config, namespace, identity or str(uuid.uuid4()), health_host, health_port))
+    except (Stopped, ConfigException) as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(1) from error
+
+
+@app.command()
+def manifests(
+    namespace: Annotated[str, typer.Option(help="Where the operator runs.")] = NAMESPACE,
+    registry: Annotated[str, typer.Option(help="Where the images were pushed.")] = REGISTRY,
+    tag: Annotated[str | None, typer.Option(help="The images' tag. Unless given, this version.")] = None,
+    crd: Annotated[bool, typer.Option("--crd", help="Print the CRD alone.")] = False,
+) -> None:
+    """Print the CRD and the manifests that install the operator, for `kubectl apply -f -`."""
+    from specfleet_operator import install
+
+    try:
+        text = (
+            install.crd_text()
+            if crd
+            else install.manifests(namespace=namespace, registry=registry, tag=tag or _version())
+        )
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    typer.echo(text, nl=False)

@@ -1,1 +1,1 @@
-"""The Kubernetes operator: observe, decide, act."""
+"""The operator. Each resource is reconciled as observe, decide, act; `worker.py` is where the three meet."""

@@ -1,0 +1,2019 @@
+# Generated from crds/specfleet_api by `python -m specfleet_api.generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: speculativedeployments.specfleet.dev
+  annotations: {helm.sh/resource-policy: keep, argocd.argoproj.io/sync-options: 'Prune=false,Delete=false'}
+spec:
+  group: specfleet.dev
+  scope: Namespaced
+  names:
+    kind: SpeculativeDeployment
+    plural: speculativedeployments
+    singular: speculativedeployment
+    shortNames: [specdep]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+      scale: {specReplicasPath: .spec.replicas, statusReplicasPath: .status.replicas, labelSelectorPath: .status.selector}
+    additionalPrinterColumns:
+    - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status', priority: 0}
+    - {name: K, type: integer, jsonPath: .status.k, priority: 0}
+    - {name: Acceptance, type: number, jsonPath: .status.acceptanceRate, priority: 0}
+    - {name: Revision, type: string, jsonPath: .status.stableRevision, priority: 0}
+    - {name: Canary, type: string, jsonPath: .status.canaryRevision, priority: 1}
+    - {name: Pods, type: integer, jsonPath: .status.readyReplicas, priority: 1}
+    - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason', priority: 1}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp, priority: 0}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A language model served with speculative decoding, an adaptive K and judged rollouts.
+        required: [spec]
+        x-kubernetes-validations:
+        - {rule: 'self.metadata.name.matches(''^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$'')', message: 'the name is also the Service''s:
+            at most 63 lower-case letters, digits and hyphens, starting with a letter'}
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          spec:
+            properties:
+              replicas: {default: 1, description: How many pods serve., maximum: 1000, minimum: 0, type: integer}
+              gpus:
+                description: 'GPUs in each pod: 1, or 0 to run on CPU. Default: 1.'
+                minimum: 0
+                type: integer
+                x-kubernetes-validations:
+                - {message: 'the runtime uses one GPU a pod: set gpus to 0 or 1', rule: self <= 1}
+              image: {maxLength: 512, pattern: ^\S+$, type: string, description: 'The runtime''s image. Unless given, the
+                  chart''s, for CUDA or CPU as `gpus` says.'}
+              model:
+                properties:
+                  name: {description: 'A Hugging Face hub name, or a path in a mounted volume.', maxLength: 512, pattern: '^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$',
+                    type: string}
+                  revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: 'A hub
+                      commit. Unless given, later pods are pinned to the commit that the revision''s first pod loaded.'}
+                  servedNames:
+                    description: More names for a request's `model`. The resource's name always works, as does a request with
+                      no model.
+                    items: {maxLength: 253, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$', type: string}
+                    maxItems: 32
+                    type: array
+                  weights:
+                    description: '`checkpoint` keeps the weights as stored; `fp8` quantises them on loading. Default: "checkpoint".'
+                    enum: [checkpoint, fp8]
+                    type: string
+                  kvCache:
+                    properties:
+                      dtype:
+                        description: 'How keys and values are stored. Default: "fp8".'
+                        enum: [fp8, bf16]
+                        type: string
+                      size: {pattern: '^[0-9]{1,12}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$', x-kubernetes-int-or-string: true,
+                        description: 'The cache''s size in each pod. Unless given, it is sized from memory.'}
+                    type: object
+                    description: The paged cache of keys and values.
+                  maxContext: {maximum: 16777216, minimum: 2, type: integer, description: 'The most tokens in a prompt and
+                      its answer together. Unless given, the model''s own limit.'}
+                required: [name]
+                type: object
+                description: What to serve.
+              speculation:
+                properties:
+                  drafters:
+                    description: 'What proposes tokens. To turn speculation off, set `allowedK: [0]`. Default: [{"type": "suffix"}].'
+                    items:
+                      properties:
+                        type:
+                          description: '`model` is a small model with the target''s tokenizer; `suffix` looks up repeats in
+                            the text so far.'
+                          enum: [model, suffix]
+                          type: string
+                        name: {maxLength: 512, pattern: '^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$', type: string, description: 'The
+                            draft model: a hub name, or a path in a mounted volume.'}
+                        revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: The
+                            draft model's hub commit.}
+                      required: [type]
+                      type: object
+                      x-kubernetes-validations:
+                      - {message: a drafter of type model needs a name, rule: self.type != 'model' || has(self.name)}
+                      - {message: a drafter of type suffix takes no name or revision, rule: self.type != 'suffix' || !(has(self.name)
+                          || has(self.revision))}
+                    maxItems: 4
+                    minItems: 1
+                    type: array
+                  allowedK:
+                    default: [0, 1, 3, 5]
+                    description: The ceilings on draft depth that the operator may choose from. One value pins K; several
+                      must include 0.
+                    items: {maximum: 15, minimum: 0, type: integer}
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - {message: several values must include 0, rule: size(self) == 1 || 0 in self}
+                    - {message: values must not repeat, rule: 'self.all(k, self.exists_one(j, j == k))'}
+                  minAcceptance: {default: 0.25, description: 'Under this acceptance, a request drafts one token deep at most,
+                      and the fleet''s K comes down.', maximum: 1, minimum: 0, type: number}
+                type: object
+                default: {}
+                description: How to draft.
+              slo:
+                properties:
+                  timePerToken:
+                    properties:
+                      percentile: {default: 99, description: The percentage of samples that must be within the limit., exclusiveMaximum: true,
+                        minimum: 50, type: number, maximum: 100}
+                      limit:
+                        description: The longest acceptable time.
+                        maxLength: 48
+                        pattern: ^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                        type: string
+                        x-kubernetes-validations:
+                        - {message: must be longer than zero, rule: duration(self) > duration('0s')}
+                    required: [limit]
+                    type: object
+                    description: The gap between deliveries to a client, shared among the tokens in each.
+                  timeToFirstToken:
+                    properties:
+                      percentile: {default: 99, description: The percentage of samples that must be within the limit., exclusiveMaximum: true,
+                        minimum: 50, type: number, maximum: 100}
+                      limit:
+                        description: The longest acceptable time.
+                        maxLength: 48
+                        pattern: ^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                        type: string
+                        x-kubernetes-validations:
+                        - {message: must be longer than zero, rule: duration(self) > duration('0s')}
+                    required: [limit]
+                    type: object
+                    description: From a request's arrival to its first token.
+                  requestLatency:
+                    properties:
+                      percentile: {default: 99, description: The percentage of samples that must be within the limit., exclusiveMaximum: true,
+                        minimum: 50, type: number, maximum: 100}
+                      limit:
+                        description: The longest acceptable time.
+                        maxLength: 48
+                        pattern: ^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                        type: string
+                        x-kubernetes-validations:
+                        - {message: must be longer than zero, rule: duration(self) > duration('0s')}
+                    required: [limit]
+                    type: object
+                    description: From a request's arrival to its last token.
+                  errorRate: {maxLength: 48, pattern: '^[0-9]{1,2}(\.[0-9]{1,6})?%$', type: string, description: 'The share
+                      of requests that may fail. 4xx, 429 and cancellations do not count.'}
+                  onBreach:
+                    default: Rollback
+                    description: '`Rollback` rejects the revision; `Pause` takes it out of traffic and keeps its pods; `Observe`
+                      only reports.'
+                    enum: [Rollback, Pause, Observe]
+                    type: string
+                type: object
+                default: {}
+                description: What a revision must meet. With no objective, a canary is judged against the stable revision
+                  alone.
+              rollout:
+                properties:
+                  steps:
+                    default: [10, 50, 100]
+                    description: The canary's percentage of traffic at each step, rounded to whole pods. It is promoted after
+                      the last.
+                    items: {maximum: 100, minimum: 1, type: integer}
+                    maxItems: 20
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - {message: steps must not decrease, rule: self.isSorted()}
+                  stepDuration: {default: 60s, description: 'How long each step is watched, from when its pods are ready.',
+                    maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
+                  maxSurge: {default: 1, description: How many pods may run above `replicas`. Pods kept warm count., maximum: 1000,
+                    minimum: 0, type: integer}
+                  maxUnavailable: {default: 0, description: How many pods short of `replicas` a rollout may leave the Service.,
+                    maximum: 1000, minimum: 0, type: integer}
+                  progressDeadline:
+                    default: 30m
+                    description: How long to wait for the next pod to turn ready before reporting `Stalled`.
+                    maxLength: 48
+                    pattern: ^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
+                    type: string
+                    x-kubernetes-validations:
+                    - {message: must be longer than zero, rule: duration(self) > duration('0s')}
+                  keepWarm: {default: 10m, description: 'How long the previous revision''s pods stay loaded after a promotion,
+                      out of traffic.', maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
+                  watchWindow: {default: 1h, description: For how much time with traffic a promoted revision can still be
+                      rolled back., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
+                  drainTimeout: {default: 5m, description: How long a pod that has left the Service may take to finish its
+                      requests., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
+                type: object
+                x-kubernetes-validations:
+                - {message: maxSurge and maxUnavailable cannot both be 0, rule: 'self.?maxSurge.orValue(1) + self.?maxUnavailable.orValue(0)
+                    > 0'}
+                default: {}
+                description: How a new revision takes over.
+              resources:
+                properties:
+                  requests:
+                    additionalProperties: {pattern: '^[0-9]+(\.[0-9]+)?([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-int-or-string: true}
+                    description: As in a container.
+                    type: object
+                  limits:
+                    additionalProperties: {pattern: '^[0-9]+(\.[0-9]+)?([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-int-or-string: true}
+                    description: As in a container. `gpus` sets the GPU limit. On CPU, threads follow the `cpu` limit.
+                    type: object
+                type: object
+                description: The runtime container's requests and limits.
+              podTemplate:
+                description: A pod template, applied last by strategic merge. Specfleet's container is `runtime`.
+                type: object
+                properties:
+                  metadata:
+                    type: object
+                    properties:
+                      labels:
+                        type: object
+                        additionalProperties: {type: string}
+                      annotations:
+                        type: object
+                        additionalProperties: {type: string}
+                  spec:
+                    type: object
+                    properties:
+                      activeDeadlineSeconds: {type: integer}
+                      affinity:
+                        type: object
+                        properties:
+                          nodeAffinity:
+                            type: object
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    preference:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchFields:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                    weight: {type: integer}
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: object
+                                properties:
+                                  nodeSelectorTerms:
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchFields:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                          podAffinity:
+                            type: object
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    podAffinityTerm:
+                                      type: object
+                                      properties:
+                                        labelSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        matchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        mismatchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        namespaceSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        namespaces:
+                                          type: array
+                                          items: {type: string}
+                                        topologyKey: {type: string}
+                                    weight: {type: integer}
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    labelSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    matchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    mismatchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    namespaceSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    namespaces:
+                                      type: array
+                                      items: {type: string}
+                                    topologyKey: {type: string}
+                          podAntiAffinity:
+                            type: object
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    podAffinityTerm:
+                                      type: object
+                                      properties:
+                                        labelSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        matchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        mismatchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        namespaceSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        namespaces:
+                                          type: array
+                                          items: {type: string}
+                                        topologyKey: {type: string}
+                                    weight: {type: integer}
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    labelSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    matchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    mismatchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    namespaceSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    namespaces:
+                                      type: array
+                                      items: {type: string}
+                                    topologyKey: {type: string}
+                      automountServiceAccountToken: {type: boolean}
+                      containers:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            args:
+                              type: array
+                              items: {type: string}
+                            command:
+                              type: array
+                              items: {type: string}
+                            env:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name: {type: string}
+                                  value: {type: string}
+                                  valueFrom:
+                                    type: object
+                                    properties:
+                                      configMapKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          apiVersion: {type: string}
+                                          fieldPath: {type: string}
+                                      fileKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          optional: {type: boolean}
+                                          path: {type: string}
+                                          volumeName: {type: string}
+                                      resourceFieldRef:
+                                        type: object
+                                        properties:
+                                          containerName: {type: string}
+                                          divisor: {x-kubernetes-int-or-string: true}
+                                          resource: {type: string}
+                                      secretKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                            envFrom:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  configMapRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                                  prefix: {type: string}
+                                  secretRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                            image: {type: string}
+                            imagePullPolicy: {type: string}
+                            lifecycle:
+                              type: object
+                              properties:
+                                postStart:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                preStop:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                stopSignal: {type: string}
+                            livenessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            name: {type: string}
+                            ports:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  containerPort: {type: integer}
+                                  hostIP: {type: string}
+                                  hostPort: {type: integer}
+                                  name: {type: string}
+                                  protocol: {type: string}
+                            readinessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            resizePolicy:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  resourceName: {type: string}
+                                  restartPolicy: {type: string}
+                            resources:
+                              type: object
+                              properties:
+                                claims:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      request: {type: string}
+                                limits:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                                requests:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                            restartPolicy: {type: string}
+                            restartPolicyRules:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  action: {type: string}
+                                  exitCodes:
+                                    type: object
+                                    properties:
+                                      operator: {type: string}
+                                      values:
+                                        type: array
+                                        items: {type: integer}
+                            securityContext:
+                              type: object
+                              properties:
+                                allowPrivilegeEscalation: {type: boolean}
+                                appArmorProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                capabilities:
+                                  type: object
+                                  properties:
+                                    add:
+                                      type: array
+                                      items: {type: string}
+                                    drop:
+                                      type: array
+                                      items: {type: string}
+                                privileged: {type: boolean}
+                                procMount: {type: string}
+                                readOnlyRootFilesystem: {type: boolean}
+                                runAsGroup: {type: integer}
+                                runAsNonRoot: {type: boolean}
+                                runAsUser: {type: integer}
+                                seLinuxOptions:
+                                  type: object
+                                  properties:
+                                    level: {type: string}
+                                    role: {type: string}
+                                    type: {type: string}
+                                    user: {type: string}
+                                seccompProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                windowsOptions:
+                                  type: object
+                                  properties:
+                                    gmsaCredentialSpec: {type: string}
+                                    gmsaCredentialSpecName: {type: string}
+                                    hostProcess: {type: boolean}
+                                    runAsUserName: {type: string}
+                            startupProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            stdin: {type: boolean}
+                            stdinOnce: {type: boolean}
+                            terminationMessagePath: {type: string}
+                            terminationMessagePolicy: {type: string}
+                            tty: {type: boolean}
+                            volumeDevices:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  devicePath: {type: string}
+                                  name: {type: string}
+                            volumeMounts:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  bindMountOptions:
+                                    type: array
+                                    items: {type: string}
+                                  mountPath: {type: string}
+                                  mountPropagation: {type: string}
+                                  name: {type: string}
+                                  readOnly: {type: boolean}
+                                  recursiveReadOnly: {type: string}
+                                  subPath: {type: string}
+                                  subPathExpr: {type: string}
+                            workingDir: {type: string}
+                          required: [name]
+                          x-kubernetes-validations:
+                          - {rule: self.name == 'runtime' || has(self.image), message: Specfleet's container is named runtime;
+                              any other needs an image}
+                        maxItems: 32
+                      dnsConfig:
+                        type: object
+                        properties:
+                          nameservers:
+                            type: array
+                            items: {type: string}
+                          options:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name: {type: string}
+                                value: {type: string}
+                          searches:
+                            type: array
+                            items: {type: string}
+                      dnsPolicy: {type: string}
+                      enableServiceLinks: {type: boolean}
+                      evictionResponders:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                            priority: {type: integer}
+                      hostAliases:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            hostnames:
+                              type: array
+                              items: {type: string}
+                            ip: {type: string}
+                      hostIPC: {type: boolean}
+                      hostNetwork: {type: boolean}
+                      hostPID: {type: boolean}
+                      hostUsers: {type: boolean}
+                      hostname: {type: string}
+                      hostnameOverride: {type: string}
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                      initContainers:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            args:
+                              type: array
+                              items: {type: string}
+                            command:
+                              type: array
+                              items: {type: string}
+                            env:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name: {type: string}
+                                  value: {type: string}
+                                  valueFrom:
+                                    type: object
+                                    properties:
+                                      configMapKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          apiVersion: {type: string}
+                                          fieldPath: {type: string}
+                                      fileKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          optional: {type: boolean}
+                                          path: {type: string}
+                                          volumeName: {type: string}
+                                      resourceFieldRef:
+                                        type: object
+                                        properties:
+                                          containerName: {type: string}
+                                          divisor: {x-kubernetes-int-or-string: true}
+                                          resource: {type: string}
+                                      secretKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                            envFrom:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  configMapRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                                  prefix: {type: string}
+                                  secretRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                            image: {type: string}
+                            imagePullPolicy: {type: string}
+                            lifecycle:
+                              type: object
+                              properties:
+                                postStart:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                preStop:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-int-or-string: true}
+                                stopSignal: {type: string}
+                            livenessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            name: {type: string}
+                            ports:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  containerPort: {type: integer}
+                                  hostIP: {type: string}
+                                  hostPort: {type: integer}
+                                  name: {type: string}
+                                  protocol: {type: string}
+                            readinessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            resizePolicy:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  resourceName: {type: string}
+                                  restartPolicy: {type: string}
+                            resources:
+                              type: object
+                              properties:
+                                claims:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      request: {type: string}
+                                limits:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                                requests:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                            restartPolicy: {type: string}
+                            restartPolicyRules:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  action: {type: string}
+                                  exitCodes:
+                                    type: object
+                                    properties:
+                                      operator: {type: string}
+                                      values:
+                                        type: array
+                                        items: {type: integer}
+                            securityContext:
+                              type: object
+                              properties:
+                                allowPrivilegeEscalation: {type: boolean}
+                                appArmorProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                capabilities:
+                                  type: object
+                                  properties:
+                                    add:
+                                      type: array
+                                      items: {type: string}
+                                    drop:
+                                      type: array
+                                      items: {type: string}
+                                privileged: {type: boolean}
+                                procMount: {type: string}
+                                readOnlyRootFilesystem: {type: boolean}
+                                runAsGroup: {type: integer}
+                                runAsNonRoot: {type: boolean}
+                                runAsUser: {type: integer}
+                                seLinuxOptions:
+                                  type: object
+                                  properties:
+                                    level: {type: string}
+                                    role: {type: string}
+                                    type: {type: string}
+                                    user: {type: string}
+                                seccompProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                windowsOptions:
+                                  type: object
+                                  properties:
+                                    gmsaCredentialSpec: {type: string}
+                                    gmsaCredentialSpecName: {type: string}
+                                    hostProcess: {type: boolean}
+                                    runAsUserName: {type: string}
+                            startupProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-int-or-string: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            stdin: {type: boolean}
+                            stdinOnce: {type: boolean}
+                            terminationMessagePath: {type: string}
+                            terminationMessagePolicy: {type: string}
+                            tty: {type: boolean}
+                            volumeDevices:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  devicePath: {type: string}
+                                  name: {type: string}
+                            volumeMounts:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  bindMountOptions:
+                                    type: array
+                                    items: {type: string}
+                                  mountPath: {type: string}
+                                  mountPropagation: {type: string}
+                                  name: {type: string}
+                                  readOnly: {type: boolean}
+                                  recursiveReadOnly: {type: string}
+                                  subPath: {type: string}
+                                  subPathExpr: {type: string}
+                            workingDir: {type: string}
+                      nodeName: {type: string}
+                      nodeSelector:
+                        type: object
+                        additionalProperties: {type: string}
+                      os:
+                        type: object
+                        properties:
+                          name: {type: string}
+                      overhead:
+                        type: object
+                        additionalProperties: {x-kubernetes-int-or-string: true}
+                      preemptionPolicy: {type: string}
+                      priority: {type: integer}
+                      priorityClassName: {type: string}
+                      readinessGates:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            conditionType: {type: string}
+                      resourceClaims:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                            resourceClaimName: {type: string}
+                            resourceClaimTemplateName: {type: string}
+                      resources:
+                        type: object
+                        properties:
+                          claims:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name: {type: string}
+                                request: {type: string}
+                          limits:
+                            type: object
+                            additionalProperties: {x-kubernetes-int-or-string: true}
+                          requests:
+                            type: object
+                            additionalProperties: {x-kubernetes-int-or-string: true}
+                      restartPolicy: {type: string}
+                      runtimeClassName: {type: string}
+                      schedulerName: {type: string}
+                      schedulingGates:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                      schedulingGroup:
+                        type: object
+                        properties:
+                          podGroupName: {type: string}
+                      securityContext:
+                        type: object
+                        properties:
+                          appArmorProfile:
+                            type: object
+                            properties:
+                              localhostProfile: {type: string}
+                              type: {type: string}
+                          fsGroup: {type: integer}
+                          fsGroupChangePolicy: {type: string}
+                          runAsGroup: {type: integer}
+                          runAsNonRoot: {type: boolean}
+                          runAsUser: {type: integer}
+                          seLinuxChangePolicy: {type: string}
+                          seLinuxOptions:
+                            type: object
+                            properties:
+                              level: {type: string}
+                              role: {type: string}
+                              type: {type: string}
+                              user: {type: string}
+                          seccompProfile:
+                            type: object
+                            properties:
+                              localhostProfile: {type: string}
+                              type: {type: string}
+                          supplementalGroups:
+                            type: array
+                            items: {type: integer}
+                          supplementalGroupsPolicy: {type: string}
+                          sysctls:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name: {type: string}
+                                value: {type: string}
+                          windowsOptions:
+                            type: object
+                            properties:
+                              gmsaCredentialSpec: {type: string}
+                              gmsaCredentialSpecName: {type: string}
+                              hostProcess: {type: boolean}
+                              runAsUserName: {type: string}
+                      serviceAccount: {type: string}
+                      serviceAccountName: {type: string}
+                      setHostnameAsFQDN: {type: boolean}
+                      shareProcessNamespace: {type: boolean}
+                      subdomain: {type: string}
+                      terminationGracePeriodSeconds: {type: integer}
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            effect: {type: string}
+                            key: {type: string}
+                            operator: {type: string}
+                            tolerationSeconds: {type: integer}
+                            value: {type: string}
+                      topologySpreadConstraints:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            labelSelector:
+                              type: object
+                              properties:
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string}
+                                      values:
+                                        type: array
+                                        items: {type: string}
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string}
+                            matchLabelKeys:
+                              type: array
+                              items: {type: string}
+                            maxSkew: {type: integer}
+                            minDomains: {type: integer}
+                            nodeAffinityPolicy: {type: string}
+                            nodeTaintsPolicy: {type: string}
+                            topologyKey: {type: string}
+                            whenUnsatisfiable: {type: string}
+                      volumes:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            awsElasticBlockStore:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                partition: {type: integer}
+                                readOnly: {type: boolean}
+                                volumeID: {type: string}
+                            azureDisk:
+                              type: object
+                              properties:
+                                cachingMode: {type: string}
+                                diskName: {type: string}
+                                diskURI: {type: string}
+                                fsType: {type: string}
+                                kind: {type: string}
+                                readOnly: {type: boolean}
+                            azureFile:
+                              type: object
+                              properties:
+                                readOnly: {type: boolean}
+                                secretName: {type: string}
+                                shareName: {type: string}
+                            cephfs:
+                              type: object
+                              properties:
+                                monitors:
+                                  type: array
+                                  items: {type: string}
+                                path: {type: string}
+                                readOnly: {type: boolean}
+                                secretFile: {type: string}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                user: {type: string}
+                            cinder:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                volumeID: {type: string}
+                            configMap:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                items:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      key: {type: string}
+                                      mode: {type: integer}
+                                      path: {type: string}
+                                      user: {type: integer}
+                                name: {type: string}
+                                optional: {type: boolean}
+                            csi:
+                              type: object
+                              properties:
+                                driver: {type: string}
+                                fsType: {type: string}
+                                nodePublishSecretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                readOnly: {type: boolean}
+                                volumeAttributes:
+                                  type: object
+                                  additionalProperties: {type: string}
+                            downwardAPI:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                items:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          apiVersion: {type: string}
+                                          fieldPath: {type: string}
+                                      mode: {type: integer}
+                                      path: {type: string}
+                                      resourceFieldRef:
+                                        type: object
+                                        properties:
+                                          containerName: {type: string}
+                                          divisor: {x-kubernetes-int-or-string: true}
+                                          resource: {type: string}
+                                      user: {type: integer}
+                            emptyDir:
+                              type: object
+                              properties:
+                                medium: {type: string}
+                                mode: {type: integer}
+                                sizeLimit: {x-kubernetes-int-or-string: true}
+                            ephemeral:
+                              type: object
+                              properties:
+                                volumeClaimTemplate:
+                                  type: object
+                                  properties:
+                                    metadata:
+                                      type: object
+                                      properties:
+                                        labels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                        annotations:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    spec:
+                                      type: object
+                                      properties:
+                                        accessModes:
+                                          type: array
+                                          items: {type: string}
+                                        dataSource:
+                                          type: object
+                                          properties:
+                                            apiGroup: {type: string}
+                                            kind: {type: string}
+                                            name: {type: string}
+                                        dataSourceRef:
+                                          type: object
+                                          properties:
+                                            apiGroup: {type: string}
+                                            kind: {type: string}
+                                            name: {type: string}
+                                            namespace: {type: string}
+                                        resources:
+                                          type: object
+                                          properties:
+                                            limits:
+                                              type: object
+                                              additionalProperties: {x-kubernetes-int-or-string: true}
+                                            requests:
+                                              type: object
+                                              additionalProperties: {x-kubernetes-int-or-string: true}
+                                        selector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        storageClassName: {type: string}
+                                        volumeAttributesClassName: {type: string}
+                                        volumeMode: {type: string}
+                                        volumeName: {type: string}
+                            fc:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                lun: {type: integer}
+                                readOnly: {type: boolean}
+                                targetWWNs:
+                                  type: array
+                                  items: {type: string}
+                                wwids:
+                                  type: array
+                                  items: {type: string}
+                            flexVolume:
+                              type: object
+                              properties:
+                                driver: {type: string}
+                                fsType: {type: string}
+                                options:
+                                  type: object
+                                  additionalProperties: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                            flocker:
+                              type: object
+                              properties:
+                                datasetName: {type: string}
+                                datasetUUID: {type: string}
+                            gcePersistentDisk:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                partition: {type: integer}
+                                pdName: {type: string}
+                                readOnly: {type: boolean}
+                            gitRepo:
+                              type: object
+                              properties:
+                                directory: {type: string}
+                                repository: {type: string}
+                                revision: {type: string}
+                            glusterfs:
+                              type: object
+                              properties:
+                                endpoints: {type: string}
+                                path: {type: string}
+                                readOnly: {type: boolean}
+                            hostPath:
+                              type: object
+                              properties:
+                                path: {type: string}
+                                type: {type: string}
+                            image:
+                              type: object
+                              properties:
+                                pullPolicy: {type: string}
+                                reference: {type: string}
+                            iscsi:
+                              type: object
+                              properties:
+                                chapAuthDiscovery: {type: boolean}
+                                chapAuthSession: {type: boolean}
+                                fsType: {type: string}
+                                initiatorName: {type: string}
+                                iqn: {type: string}
+                                iscsiInterface: {type: string}
+                                lun: {type: integer}
+                                portals:
+                                  type: array
+                                  items: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                targetPortal: {type: string}
+                            name: {type: string}
+                            nfs:
+                              type: object
+                              properties:
+                                path: {type: string}
+                                readOnly: {type: boolean}
+                                server: {type: string}
+                            persistentVolumeClaim:
+                              type: object
+                              properties:
+                                claimName: {type: string}
+                                readOnly: {type: boolean}
+                            photonPersistentDisk:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                pdID: {type: string}
+                            portworxVolume:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                readOnly: {type: boolean}
+                                volumeID: {type: string}
+                            projected:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                sources:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      clusterTrustBundle:
+                                        type: object
+                                        properties:
+                                          labelSelector:
+                                            type: object
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  properties:
+                                                    key: {type: string}
+                                                    operator: {type: string}
+                                                    values:
+                                                      type: array
+                                                      items: {type: string}
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                          path: {type: string}
+                                          signerName: {type: string}
+                                          user: {type: integer}
+                                      configMap:
+                                        type: object
+                                        properties:
+                                          items:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string}
+                                                mode: {type: integer}
+                                                path: {type: string}
+                                                user: {type: integer}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      downwardAPI:
+                                        type: object
+                                        properties:
+                                          items:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                fieldRef:
+                                                  type: object
+                                                  properties:
+                                                    apiVersion: {type: string}
+                                                    fieldPath: {type: string}
+                                                mode: {type: integer}
+                                                path: {type: string}
+                                                resourceFieldRef:
+                                                  type: object
+                                                  properties:
+                                                    containerName: {type: string}
+                                                    divisor: {x-kubernetes-int-or-string: true}
+                                                    resource: {type: string}
+                                                user: {type: integer}
+                                      podCertificate:
+                                        type: object
+                                        properties:
+                                          certificateChainPath: {type: string}
+                                          credentialBundlePath: {type: string}
+                                          keyPath: {type: string}
+                                          keyType: {type: string}
+                                          maxExpirationSeconds: {type: integer}
+                                          signerName: {type: string}
+                                          user: {type: integer}
+                                          userAnnotations:
+                                            type: object
+                                            additionalProperties: {type: string}
+                                      secret:
+                                        type: object
+                                        properties:
+                                          items:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string}
+                                                mode: {type: integer}
+                                                path: {type: string}
+                                                user: {type: integer}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      serviceAccountToken:
+                                        type: object
+                                        properties:
+                                          audience: {type: string}
+                                          expirationSeconds: {type: integer}
+                                          path: {type: string}
+                                          user: {type: integer}
+                            quobyte:
+                              type: object
+                              properties:
+                                group: {type: string}
+                                readOnly: {type: boolean}
+                                registry: {type: string}
+                                tenant: {type: string}
+                                user: {type: string}
+                                volume: {type: string}
+                            rbd:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                image: {type: string}
+                                keyring: {type: string}
+                                monitors:
+                                  type: array
+                                  items: {type: string}
+                                pool: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                user: {type: string}
+                            scaleIO:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                gateway: {type: string}
+                                protectionDomain: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                sslEnabled: {type: boolean}
+                                storageMode: {type: string}
+                                storagePool: {type: string}
+                                system: {type: string}
+                                volumeName: {type: string}
+                            secret:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                items:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      key: {type: string}
+                                      mode: {type: integer}
+                                      path: {type: string}
+                                      user: {type: integer}
+                                optional: {type: boolean}
+                                secretName: {type: string}
+                            storageos:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                volumeName: {type: string}
+                                volumeNamespace: {type: string}
+                            vsphereVolume:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                storagePolicyID: {type: string}
+                                storagePolicyName: {type: string}
+                                volumePath: {type: string}
+            required: [model]
+            type: object
+          status:
+            properties:
+              observedGeneration: {description: The generation that this status describes., type: integer}
+              conditions:
+                description: The state, as kstatus and `kubectl wait` read it.
+                items:
+                  properties:
+                    type: {description: '`Ready`, `Reconciling`, `Stalled`, `Available` or `SLOMet`.', type: string}
+                    status:
+                      description: Whether it holds.
+                      enum: ['True', 'False', Unknown]
+                      type: string
+                    reason: {description: 'Why, in one word.', type: string}
+                    message: {description: 'Why, with figures.', type: string}
+                    observedGeneration: {type: integer, description: The generation that it describes.}
+                    lastTransitionTime: {format: date-time, type: string, description: When `status` last changed.}
+                  required: [type, status]
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys: [type]
+                x-kubernetes-list-type: map
+              k: {type: integer, description: The ceiling on draft depth in force on the stable revision.}
+              kChangedAt: {format: date-time, type: string, description: When that last moved.}
+              acceptanceRate: {type: number, description: 'How often a draft''s first token was right, when there was last
+                  enough traffic to tell.'}
+              precision:
+                properties:
+                  device: {description: '`cpu`, or the GPU''s name.', type: string}
+                  weights: {description: The weights' type., type: string}
+                  kvCache: {description: The cache's type., type: string}
+                required: [device, weights, kvCache]
+                type: object
+                description: What the stable revision's pods run with.
+              stableRevision: {type: string, description: The revision that was last promoted.}
+              canaryRevision: {type: string, description: The revision on trial.}
+              previousRevision: {type: string, description: What a breach in the watch window goes back to.}
+              latestRevision: {type: string, description: The revision that the spec describes.}
+              rollout:
+                properties:
+                  revision: {description: 'The canary, or the promoted revision that is still watched.', type: string}
+                  phase:
+                    description: '`Waiting` for pods, `Analysing` a step, `Paused` by a breach, or `Watching` after promotion.'
+                    enum: [Waiting, Analysing, Paused, Watching]
+                    type: string
+                  since: {description: When the phase's clock started., format: date-time, type: string}
+                  step: {description: An index into `spec.rollout.steps`., type: integer}
+                  readyReplicas: {description: The most pods that have been ready at once., type: integer}
+                  trafficPercent: {description: The revision's real share of the Service's pods., type: integer}
+                  hold:
+                    properties:
+                      reason: {description: 'Why, in one word.', type: string}
+                      message: {description: 'Why, with figures.', type: string}
+                    required: [reason, message]
+                    type: object
+                    description: What keeps the rollout where it is.
+                  evidenceSince: {description: Samples from before this time are not judged., format: date-time, type: string}
+                  hadTraffic: {description: Whether the revision has served anything to be judged on., type: boolean}
+                  capacity: {description: How many pods served before the rollout., type: integer}
+                  k: {description: The canary's ceiling on draft depth., type: integer}
+                  kChangedAt: {format: date-time, type: string, description: When that last moved.}
+                  kLimit: {type: integer, description: 'A bound on K, set when speculation explained a breach.'}
+                  watchedSeconds: {description: How much of the watch window has passed., type: integer}
+                required: [revision, since, evidenceSince, k]
+                type: object
+                description: The rollout under way.
+              warmUntil: {format: date-time, type: string, description: When the previous revision's pods go.}
+              replicas: {description: Pods that serve or are meant to., type: integer}
+              readyReplicas: {description: Ready pods in the Service., type: integer}
+              scrapedReplicas: {description: How many of those have readable statistics., type: integer}
+              observedReplicas: {type: integer, description: '`spec.replicas` as last seen.'}
+              heldReplicas: {type: integer, description: 'The stable revision''s size, while a cut that came with a new revision
+                  awaits its promotion.'}
+              selector: {type: string, description: 'The serving pods'' labels, for the scale subresource.'}
+              retryToken: {type: string, description: The last value of `specfleet.dev/retry` that was acted on.}
+              history:
+                description: How recent rollouts ended, newest first.
+                items:
+                  properties:
+                    reason: {description: 'Why, in one word.', type: string}
+                    message: {description: 'Why, with figures.', type: string}
+                    revision: {description: The revision., type: string}
+                    outcome:
+                      description: How its rollout ended. A revision that was rolled back stays rejected.
+                      enum: [Promoted, RolledBack, Superseded]
+                      type: string
+                    time: {description: When., format: date-time, type: string}
+                  required: [reason, message, revision, outcome, time]
+                  type: object
+                type: array
+            type: object
+            default: {observedGeneration: -1}

@@ -1,0 +1,69 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "specfleet.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "specfleet.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "specfleet.name" . }}
+  labels: {{- include "specfleet.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [specfleet.dev]
+    resources: [speculativedeployments]
+    verbs: [get, list, watch]
+  - apiGroups: [specfleet.dev]
+    resources: [speculativedeployments/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [list, create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "specfleet.name" . }}
+  labels: {{- include "specfleet.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "specfleet.name" . }}
+subjects: {{- include "specfleet.subjects" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ include "specfleet.name" . }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "specfleet.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [specfleet-operator]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ include "specfleet.name" . }}-lease
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "specfleet.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "specfleet.name" . }}-lease
+subjects: {{- include "specfleet.subjects" . | nindent 2 }}

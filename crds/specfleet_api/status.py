@@ -1,0 +1,133 @@
+"""The SpeculativeDeployment's status. It is also all that the operator remembers of a rollout across a restart."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from specfleet_api.resource import Part
+from specfleet_api.units import Time
+
+Phase = Literal["Waiting", "Analysing", "Paused", "Watching"]
+Outcome = Literal["Promoted", "RolledBack", "Superseded"]
+
+
+class Condition(Part):
+    type: str
+    """`Ready`, `Reconciling`, `Stalled`, `Available` or `SLOMet`."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str = ""
+    """Why, in one word."""
+    message: str = ""
+    """Why, with figures."""
+    observed_generation: int | None = None
+    """The generation that it describes."""
+    last_transition_time: Time | None = None
+    """When `status` last changed."""
+
+
+class Cause(Part):
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, with figures."""
+
+
+class Ending(Cause):
+    revision: str
+    """The revision."""
+    outcome: Outcome
+    """How its rollout ended. A revision that was rolled back stays rejected."""
+    time: Time
+    """When."""
+
+
+class Progress(Part):
+    revision: str
+    """The canary, or the promoted revision that is still watched."""
+    phase: Phase = "Waiting"
+    """`Waiting` for pods, `Analysing` a step, `Paused` by a breach, or `Watching` after promotion."""
+    since: Time
+    """When the phase's clock started."""
+    step: int = 0
+    """An index into `spec.rollout.steps`."""
+    ready_replicas: int = 0
+    """The most pods that have been ready at once."""
+    traffic_percent: int = 0
+    """The revision's real share of the Service's pods."""
+    hold: Cause | None = None
+    """What keeps the rollout where it is."""
+    evidence_since: Time
+    """Samples from before this time are not judged."""
+    had_traffic: bool = False
+    """Whether the revision has served anything to be judged on."""
+    capacity: int = 0
+    """How many pods served before the rollout."""
+    k: int
+    """The canary's ceiling on draft depth."""
+    k_changed_at: Time | None = None
+    """When that last moved."""
+    k_limit: int | None = None
+    """A bound on K, set when speculation explained a breach."""
+    watched_seconds: int = 0
+    """How much of the watch window has passed."""
+
+
+class Precision(Part):
+    device: str
+    """`cpu`, or the GPU's name."""
+    weights: str
+    """The weights' type."""
+    kv_cache: str
+    """The cache's type."""
+
+
+class Status(Part):
+    observed_generation: int = -1
+    """The generation that this status describes."""
+    conditions: list[Condition] = Field(
+        default=[], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    )
+    """The state, as kstatus and `kubectl wait` read it."""
+    k: int | None = None
+    """The ceiling on draft depth in force on the stable revision."""
+    k_changed_at: Time | None = None
+    """When that last moved."""
+    acceptance_rate: float | None = None
+    """How often a draft's first token was right, when there was last enough traffic to tell."""
+    precision: Precision | None = None
+    """What the stable revision's pods run with."""
+    stable_revision: str | None = None
+    """The revision that was last promoted."""
+    canary_revision: str | None = None
+    """The revision on trial."""
+    previous_revision: str | None = None
+    """What a breach in the watch window goes back to."""
+    latest_revision: str | None = None
+    """The revision that the spec describes."""
+    rollout: Progress | None = None
+    """The rollout under way."""
+    warm_until: Time | None = None
+    """When the previous revision's pods go."""
+    replicas: int = 0
+    """Pods that serve or are meant to."""
+    ready_replicas: int = 0
+    """Ready pods in the Service."""
+    scraped_replicas: int = 0
+    """How many of those have readable statistics."""
+    observed_replicas: int | None = None
+    """`spec.replicas` as last seen."""
+    held_replicas: int | None = None
+    """The stable revision's size, while a cut that came with a new revision awaits its promotion."""
+    selector: str | None = None
+    """The serving pods' labels, for the scale subresource."""
+    retry_token: str | None = None
+    """The last value of `specfleet.dev/retry` that was acted on."""
+    history: list[Ending] = Field(default=[])
+    """How recent rollouts ended, newest first."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def rejection(self, revision: str) -> Ending | None:
+        return next((e for e in self.history if e.revision == revision and e.outcome == "RolledBack"), None)

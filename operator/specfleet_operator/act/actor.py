@@ -1,0 +1,157 @@
+"""Writes a decision: status first, so that nothing is done which a new leader could not find out about."""
+
+import logging
+from dataclasses import dataclass, field
+
+from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANNOTATION, REVISION_LABEL
+from specfleet_api.resource import PLURAL
+from specfleet_api.status import Cause, Status
+from specfleet_api.units import format_time
+from specfleet_operator.act import children
+from specfleet_operator.act.template import template
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.decide.decision import Decision
+from specfleet_operator.decide.ledger import Event
+from specfleet_operator.kube import MANAGER, ApiError, Body, Kube
+from specfleet_operator.labels import SERVING_LABEL, owns, reference, serving_selector
+from specfleet_operator.observe.observer import Objects
+from specfleet_operator.revisions import FINDINGS_ANNOTATION, Blueprint, Record
+
+REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
+REFUSAL_PAUSE = 10.0  # seconds
+MAX_MESSAGE = 1000
+
+log = logging.getLogger(__name__)
+
+
+def _json(status: Status) -> Body:
+    return status.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+@dataclass
+class Refusals:
+    """Why the API server last refused each revision's pod, and when to ask again."""
+
+    causes: dict[str, Cause] = field(default_factory=dict)
+    retry_at: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Actor:
+    kube: Kube
+    config: RuntimeConfig
+    objects: Objects
+    decision: Decision
+    refusals: Refusals
+    now: float
+    wrote: bool = False
+
+    @property
+    def _name(self) -> str:
+        return self.objects.resource["metadata"]["name"]
+
+    def _writing(self) -> Kube:
+        self.wrote = True
+        return self.kube
+
+    async def act(self) -> None:
+        await self._write_status()
+        try:
+            await self._route()
+        finally:  # traffic moves first, but a transition that is recorded must be told whatever happens
+            for event in self.decision.events:
+                await self._tell(event)
+        await self._keep_service()
+        await self._keep_records()
+        for name, seconds in self.decision.placement.delete.items():
+            await self._writing().delete(f"pods/{name}", gracePeriodSeconds=children.grace_period(seconds))
+        for revision in self.decision.placement.create:
+            await self._create(revision)
+
+    async def _write_status(self) -> None:
+        """The only writer. The resourceVersion that it sends refuses a decision made on an outdated resource."""
+        selector = ",".join(f"{key}={value}" for key, value in serving_selector(self._name).items())
+        status = _json(self.decision.status) | {"selector": selector}
+        if status != _json(self.objects.status):
+            await self._writing().replace(f"{PLURAL}/{self._name}/status", self.objects.resource | {"status": status})
+
+    async def _tell(self, event: Event) -> None:
+        namespace, time = self.objects.resource["metadata"]["namespace"], format_time(self.now)
+        log.info("%s/%s %s: %s", namespace, self._name, event.reason, event.message)
+        body = {
+            "metadata": {"generateName": f"{self._name}-"},
+            "involvedObject": reference(self.objects.resource) | {"namespace": namespace},
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": event.message[:MAX_MESSAGE],
+            "source": {"component": MANAGER},
+            "firstTimestamp": time,
+            "lastTimestamp": time,
+            "count": 1,
+        }
+        try:
+            await self.kube.create("events", body)
+        except ApiError as error:
+            log.warning("%s/%s: the event was not stored: %s", namespace, self._name, error)
+
+    def _annotations(self, revision: str) -> dict[str, str]:
+        annotations = {MIN_ACCEPTANCE_ANNOTATION: f"{self.objects.spec.speculation.min_acceptance:g}"}
+        k = self.decision.ceilings.get(revision)
+        return annotations if k is None else annotations | {K_ANNOTATION: str(k)}
+
+    async def _route(self) -> None:
+        """Pods join the Service before any leaves it, so that it is never empty."""
+        placement = self.decision.placement
+        for name in sorted(self.objects.pods.keys() - placement.delete, key=lambda name: name not in placement.serving):
+            metadata = self.objects.pods[name]["metadata"]
+            label = metadata["labels"].get(SERVING_LABEL)
+            serving = "true" if name in placement.serving else label and "false"
+            drain = {DRAIN_ANNOTATION: "true" if name in placement.draining else None}
+            annotations = self._annotations(metadata["labels"].get(REVISION_LABEL, "")) | drain
+            if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
+                patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
+                await self._writing().patch(f"pods/{name}", {"metadata": patch})
+
+    async def _keep_service(self) -> None:
+        live, wanted = self.objects.service, children.service(self.objects.resource)
+        if live is None or (owns(self.objects.resource, live) and children.has_drifted(live, wanted)):
+            await self._writing().apply(f"services/{self._name}", wanted)
+
+    async def _keep_records(self) -> None:
+        objects, records = self.objects, self.objects.records
+        for revision, findings in self.decision.findings.items():
+            patch = {"metadata": {"annotations": {FINDINGS_ANNOTATION: findings.model_dump_json(by_alias=True)}}}
+            await self._writing().patch(f"controllerrevisions/{records[revision].name}", patch)
+        for revision in self.decision.forget:
+            await self._writing().delete(f"controllerrevisions/{records[revision].name}")
+        if objects.revision not in records:
+            blueprint = Blueprint(
+                model=objects.spec.model.name,
+                template=template(self._name, objects.spec, self.config),
+                retry_token=self.decision.status.retry_token,
+            )
+            body = children.record(objects.resource, objects.revision, blueprint)
+            await self._writing().create("controllerrevisions", body)
+            records[objects.revision] = Record(name=body["metadata"]["name"], blueprint=blueprint)
+
+    async def _create(self, revision: str) -> None:
+        if self.now < self.refusals.retry_at.get(revision, 0):
+            return
+        record = self.objects.records.get(revision)
+        if record is None:
+            return self._refuse(revision, "RecordMissing", "its ControllerRevision was deleted")
+        drain_timeout = self.objects.spec.rollout.drain_timeout
+        body = children.pod(self.objects.resource, revision, record, self._annotations(revision), drain_timeout)
+        try:
+            await self._writing().create("pods", body)
+        except ApiError as error:
+            if error.status not in REFUSED:
+                raise
+            # Each attempt's pod has a new name, which would make each refusal a new status.
+            return self._refuse(revision, "PodRefused", error.message.split('" ', 1)[-1])
+        self.refusals.causes.pop(revision, None)
+
+    def _refuse(self, revision: str, reason: str, why: str) -> None:
+        message = f"A pod of revision {revision} cannot be made: {why}"
+        self.refusals.causes[revision] = Cause(reason=reason, message=message[:MAX_MESSAGE])
+        self.refusals.retry_at[revision] = self.now + REFUSAL_PAUSE

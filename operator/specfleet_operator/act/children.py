@@ -1,0 +1,85 @@
+"""The objects that a deployment owns."""
+
+import math
+
+from specfleet_api.pod import GRPC_PORT, HTTP_PORT, REVISION_LABEL
+from specfleet_api.resource import CONTAINER
+from specfleet_operator.act.merge import merge
+from specfleet_operator.act.template import PRE_STOP
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import child_metadata, serving_selector
+from specfleet_operator.revisions import Blueprint, Record
+
+SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests
+
+
+def grace_period(drain_timeout: float) -> int:
+    return math.ceil(drain_timeout) + SHUTDOWN
+
+
+def _pinned(arguments: list[str], record: Record) -> list[str]:
+    """Pins each checkpoint to the commit that the revision's first pod loaded."""
+    commits = record.findings.commits if record.findings else {}
+    drafters = {f"--drafter=model:{name}": f"@{commit}" for name, commit in commits.items()}
+    pinned = [argument + drafters.get(argument, "") for argument in arguments]
+    if commit := commits.get(record.blueprint.model):
+        return [*(argument for argument in pinned if not argument.startswith("--revision=")), f"--revision={commit}"]
+    return pinned
+
+
+def _of_revision(resource: Body, revision: str) -> Body:
+    return merge(child_metadata(resource), {"labels": {REVISION_LABEL: revision}})
+
+
+def pod(resource: Body, revision: str, record: Record, annotations: dict[str, str], drain_timeout: float) -> Body:
+    template = record.blueprint.template
+    runtime = next(container for container in template["spec"]["containers"] if container["name"] == CONTAINER)
+    arguments = runtime["args"]
+    if arguments[:1] == ["serve"]:  # a pod template may have replaced them
+        arguments = [*_pinned(arguments, record), f"--drain-timeout={drain_timeout:g}"]
+    stem = f"{resource['metadata']['name'][:46]}-{revision}-"  # the API server cuts it at 58
+    ours = {
+        "metadata": _of_revision(resource, revision) | {"generateName": stem, "annotations": annotations},
+        "spec": {"containers": [{"name": CONTAINER, "args": arguments}]},
+    }
+    base = {"apiVersion": "v1", "kind": "Pod", "spec": {"terminationGracePeriodSeconds": grace_period(drain_timeout)}}
+    return merge(merge(base, template), ours)
+
+
+def record(resource: Body, revision: str, blueprint: Blueprint) -> Body:
+    metadata = resource["metadata"]
+    name = f"{metadata['name']}-{revision}-{metadata['uid'][:5]}"  # a namesake's records may not be collected yet
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "ControllerRevision",
+        "metadata": _of_revision(resource, revision) | {"name": name},
+        "revision": metadata["generation"],
+        "data": blueprint.model_dump(by_alias=True, exclude_none=True),
+    }
+
+
+def service(resource: Body) -> Body:
+    name = resource["metadata"]["name"]
+    ports = (("http", HTTP_PORT, "http"), ("grpc", GRPC_PORT, "kubernetes.io/h2c"))
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": child_metadata(resource) | {"name": name},
+        "spec": {
+            "selector": serving_selector(name),
+            "ports": [
+                {"name": key, "port": port, "targetPort": key, "protocol": "TCP", "appProtocol": protocol}
+                for key, port, protocol in ports
+            ],
+        },
+    }
+
+
+def has_drifted(live: Body, wanted: Body) -> bool:
+    """Looks only at the fields that we set: a Service's type, node ports and the rest may be someone else's."""
+    ports = live["spec"].get("ports", ())
+    return (
+        live["spec"].get("selector") != wanted["spec"]["selector"]
+        or not wanted["metadata"]["labels"].items() <= live["metadata"].get("labels", {}).items()
+        or not all(any(port.items() <= other.items() for other in ports) for port in wanted["spec"]["ports"])
+    )

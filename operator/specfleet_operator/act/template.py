@@ -1,0 +1,114 @@
+"""A revision's pod template, with every default resolved."""
+
+from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, GRPC_PORT, HTTP_PORT
+from specfleet_api.resource import CONTAINER, Drafter, Spec
+from specfleet_operator.act.merge import merge
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.kube import Body
+
+USER = 65532
+PRE_STOP = 3  # seconds for an evicted pod's leaving to reach every kube-proxy
+ENVIRONMENT = {
+    "HOME": "/tmp",
+    "USER": "specfleet",  # torch asks for a user name, and an image need not have one for the uid
+    "HF_HOME": "/cache/huggingface",
+    "NUMBA_CACHE_DIR": "/cache/numba",
+    "TRITON_CACHE_DIR": "/cache/triton",
+}
+MOUNTS = {"cache": "/cache", "tmp": "/tmp", "shm": "/dev/shm", "podinfo": "/etc/specfleet"}
+
+
+def _drafter(drafter: Drafter) -> str:
+    name = f":{drafter.name}" if drafter.name else ""
+    return f"{drafter.type}{name}@{drafter.revision}" if drafter.revision else f"{drafter.type}{name}"
+
+
+def _arguments(name: str, spec: Spec) -> list[str]:
+    model = spec.model
+    flags = [
+        ("revision", model.revision),
+        ("host", "0.0.0.0"),
+        ("port", HTTP_PORT),
+        ("grpc-port", GRPC_PORT),
+        ("admin-port", ADMIN_PORT),
+        *(("served-model-name", served) for served in dict.fromkeys([name, *model.served_names])),
+        ("device", "cuda" if spec.gpus else "cpu"),
+        ("weights", model.weights),
+        ("kv-cache", model.kv_cache.dtype),
+        ("kv-cache-size", model.kv_cache.size),
+        ("max-context", model.max_context),
+        *(("drafter", _drafter(drafter)) for drafter in spec.speculation.drafters),
+        ("annotations", f"{MOUNTS['podinfo']}/annotations"),
+        ("termination-log", "/dev/termination-log"),
+    ]
+    return ["serve", model.name, *(f"--{flag}={value}" for flag, value in flags if value is not None)]
+
+
+def _probe(path: str, period: int, failures: int) -> Body:
+    check = {"httpGet": {"path": path, "port": "admin"}, "timeoutSeconds": 5}
+    return check | {"periodSeconds": period, "failureThreshold": failures}
+
+
+def _container(name: str, spec: Spec, config: RuntimeConfig) -> Body:
+    resources = spec.resources.model_dump(exclude_defaults=True)
+    ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT}
+    return {
+        "name": CONTAINER,
+        "image": spec.image or (config.image if spec.gpus else config.cpu_image),
+        "imagePullPolicy": config.image_pull_policy,
+        "args": _arguments(name, spec),
+        "env": merge([{"name": key, "value": value} for key, value in ENVIRONMENT.items()], config.env, "env"),
+        "ports": [{"name": key, "containerPort": port} for key, port in ports.items()],
+        "resources": merge(resources, {"limits": {config.gpu_resource: spec.gpus}}) if spec.gpus else resources,
+        # /live answers while the model loads, so no load is too long for these.
+        "startupProbe": _probe("/live", period=1, failures=600),
+        "livenessProbe": _probe("/live", period=10, failures=6),
+        "readinessProbe": _probe("/health", period=2, failures=3),
+        "lifecycle": {"preStop": {"sleep": {"seconds": PRE_STOP}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": key, "mountPath": path} for key, path in MOUNTS.items()],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
+    annotations = {"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}}
+    pod: Body = {
+        "containers": [_container(name, spec, config)],
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "imagePullSecrets": config.image_pull_secrets,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER,
+            "runAsGroup": USER,
+            "fsGroup": USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "topologySpreadConstraints": [
+            {
+                "maxSkew": 1,
+                "topologyKey": "kubernetes.io/hostname",
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": {DEPLOYMENT_LABEL: name}},
+            }
+        ],
+        "volumes": [
+            {"name": "cache", **(config.cache_volume or {"emptyDir": {}})},
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            {"name": "podinfo", "downwardAPI": {"items": [annotations]}},
+        ],
+    }
+    if spec.gpus and config.runtime_class_name:
+        pod["runtimeClassName"] = config.runtime_class_name
+    merged = merge({"metadata": {}, "spec": pod}, spec.pod_template)
+    if spec.gpus:  # after the merge, where a user's own tolerations would have replaced it
+        toleration = {"key": config.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
+        merged["spec"]["tolerations"] = [*merged["spec"].get("tolerations", ()), toleration]
+    return merged

@@ -1,0 +1,20 @@
+"""What the installation, and not the resource, decides about runtime pods."""
+
+from typing import Any
+
+from pydantic import Field
+
+from specfleet_api.resource import Part
+
+
+class RuntimeConfig(Part):
+    """The chart passes this as JSON in `SPECFLEET_RUNTIME`."""
+
+    image: str
+    cpu_image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[dict[str, str]] = Field(default=[])
+    runtime_class_name: str = ""
+    gpu_resource: str = "nvidia.com/gpu"
+    cache_volume: dict[str, Any] = Field(default={})
+    env: list[dict[str, Any]] = Field(default=[])

@@ -1,0 +1,97 @@
+"""The fleet's loop: which of `allowedK` a revision's pods get."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from specfleet_api.resource import Speculation
+from specfleet_operator.series import Interval, Series, total
+
+# Short windows catch a collapse, and long ones settle a close call or thin traffic.
+WINDOWS = (6, 12, 24, 48, 96, 192, 384, 768)  # seconds
+MIN_PROBES = 30
+Z_DOWN, Z_UP = 2.0, 2.5  # standard errors
+MARGIN = 0.05  # how far above a threshold acceptance must be for K to go back up
+WORTH_KEEPING = 0.02  # of decode time
+SAVING_NOISE = 0.8  # about 2.5 standard deviations of one probe's saving
+
+
+@dataclass(frozen=True)
+class Move:
+    k: int
+    why: str
+
+
+def highest(speculation: Speculation, limit: int | None = None) -> int:
+    return max((k for k in speculation.allowed_k if limit is None or k <= limit), default=min(speculation.allowed_k))
+
+
+def windows(series: list[Series], since: float, now: float) -> Iterator[Interval]:
+    """Ever longer stretches of the recent past that hold enough probes, none reaching back past `since`."""
+    seen = MIN_PROBES - 1
+    for seconds in WINDOWS if now - since >= WINDOWS[0] else ():
+        start = max(since, now - seconds)
+        probes = sum(interval.probes for one in series for interval in one.since(start))
+        if probes > seen:
+            seen = probes
+            yield total(series, start)
+
+
+def wilson(window: Interval, z: float) -> float:
+    """A bound on the true acceptance: an upper one for positive z."""
+    n, p = window.probes, window.matched / window.probes
+    return (p + z * z / (2 * n) + z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)
+
+
+def time_per_token(window: Interval, k: int) -> float:
+    """Under the ceiling k, relative to no speculation."""
+    known = [depth for depth, tokens in enumerate(window.probe_tokens[: k + 1]) if tokens > 0]
+    return window.probe_cost[known[-1]] / window.probe_tokens[known[-1]] if known else 1.0
+
+
+def _saving_above(window: Interval, k: int, allowed: list[int]) -> float:
+    best = min(time_per_token(window, deeper) for deeper in allowed if deeper >= k)
+    return 1 - best / time_per_token(window, k)
+
+
+def _choice(window: Interval, speculation: Speculation, break_even: float, acceptance: float, worth: float) -> int:
+    cap = 0 if acceptance < break_even else 1 if acceptance < speculation.min_acceptance else None
+    allowed, floor = sorted(speculation.allowed_k), highest(speculation, cap)
+    # A fleet's average hides requests that speculate well, so depth that pays stays whatever the average is.
+    return next(k for k in allowed if k >= floor and _saving_above(window, k, allowed) <= worth)
+
+
+def _explain(window: Interval, speculation: Speculation, break_even: float, k: int) -> str:
+    return (
+        f"acceptance {window.matched / window.probes:.2f} over {window.probes} probes in "
+        f"{window.end - window.start:.0f}s (minAcceptance {speculation.min_acceptance:.2f}, break-even "
+        f"{break_even:.2f}); depth past {k} saves {_saving_above(window, k, speculation.allowed_k):.1%} of decode time"
+    )
+
+
+def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: float, now: float) -> Move | None:
+    """Moves K only when even the reading least favourable to the move asks for it."""
+    if k not in speculation.allowed_k:
+        return Move(highest(speculation, k), f"allowedK is {speculation.allowed_k}")
+    evens = [one.latest.engine.break_even for one in series if one.latest]
+    break_even = sum(evens) / max(len(evens), 1)
+    for window in windows(series, changed_at, now):
+        at_most = _choice(window, speculation, break_even, wilson(window, Z_DOWN), WORTH_KEEPING)
+        surely_worth = WORTH_KEEPING + SAVING_NOISE / math.sqrt(window.probes)
+        at_least = _choice(window, speculation, break_even, max(wilson(window, -Z_UP) - MARGIN, 0), surely_worth)
+        if not at_least <= k <= at_most:
+            new = at_most if at_most < k else at_least
+            return Move(new, _explain(window, speculation, break_even, min(k, new)))
+        if at_least == at_most:
+            break  # the recent past is clear, and a longer window would only add stale traffic
+    return None
+
+
+def acceptance(reported: float | None, series: list[Series], now: float) -> float | None:
+    """The figure for status. It stays put within the noise, since every change is a write."""
+    window = next(windows(series, 0.0, now), None)
+    if window is None:
+        return reported
+    rate = window.matched / window.probes
+    noise = max(0.02, 1.5 * math.sqrt(rate * (1 - rate) / window.probes))
+    return reported if reported is not None and abs(rate - reported) <= noise else round(rate, 2)

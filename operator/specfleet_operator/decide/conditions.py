@@ -1,0 +1,129 @@
+"""Derives the conditions from the state. Reconciling and Stalled are present only while true, as kstatus expects."""
+
+from specfleet_api.resource import RETRY_ANNOTATION
+from specfleet_api.status import Cause, Condition, Progress
+from specfleet_api.units import format_duration
+from specfleet_operator.decide import objectives
+from specfleet_operator.decide.faults import fault
+from specfleet_operator.decide.intent import Intent, past_deadline
+from specfleet_operator.decide.ledger import Ledger
+from specfleet_operator.decide.placement import Placement
+
+OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet")
+RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
+NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."
+
+
+def _cannot_start(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
+    snapshot, lead = ledger.snapshot, intent.lead.revision
+    making_room = snapshot.terminating or placement.retiring
+    for replica in snapshot.of(lead):
+        if replica.name in placement.retiring or not (found := fault(replica, ledger.now)):
+            continue
+        if found.cause.reason != "Unschedulable":
+            return found.cause
+        if not making_room:
+            hint = f" {NO_ROOM}" if not intent.lead.proven and not snapshot.spec.rollout.max_unavailable else ""
+            return Cause(reason=found.cause.reason, message=found.cause.message + hint)
+    return snapshot.refusals.get(lead) if lead in placement.create else None
+
+
+def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
+    snapshot, status, now = ledger.snapshot, ledger.status, ledger.now
+    progress, deadline = status.rollout, snapshot.spec.rollout.progress_deadline
+    if rejection := status.rejection(snapshot.revision):
+        reason = "Misconfigured" if rejection.reason == "Misconfigured" else "RolledBack"
+        message = f"Revision {snapshot.revision} was rolled back: {rejection.message}. {RETRY}"
+        return Cause(reason=reason, message=message)
+    if progress and progress.phase == "Paused" and progress.hold:
+        message = f"Revision {progress.revision} is out of traffic: {progress.hold.message}. {RETRY}"
+        return Cause(reason="PausedOnBreach", message=message)
+    cause = snapshot.conflict or _cannot_start(ledger, intent, placement)
+    stuck = intent.lead.proven and any(
+        not replica.ready and now - replica.ready_changed >= deadline for replica in snapshot.of(intent.lead.revision)
+    )
+    if cause is None and (stuck or past_deadline(snapshot, status, now)):
+        message = f"No pod of revision {intent.lead.revision} has turned ready in {format_duration(deadline)}."
+        return Cause(reason="ProgressDeadlineExceeded", message=message)
+    return cause
+
+
+def _canary(ledger: Ledger, progress: Progress) -> Cause:
+    steps = ledger.snapshot.spec.rollout.steps
+    where = f"Revision {progress.revision} is at step {progress.step + 1} of {len(steps)}"
+    if progress.hold:
+        return Cause(reason=progress.hold.reason, message=f"{where}, held: {progress.hold.message}")
+    if progress.phase == "Waiting":
+        return Cause(reason="Loading", message=f"{where}, waiting for its pods.")
+    evidence = "" if progress.had_traffic else " It has had no traffic, so there is no evidence yet."
+    return Cause(reason="Analysing", message=f"{where}, with {progress.traffic_percent}% of the pods.{evidence}")
+
+
+def _reconciling(ledger: Ledger, intent: Intent) -> Cause | None:
+    status, lead = ledger.status, intent.lead
+    if status.rollout and not lead.proven:
+        return _canary(ledger, status.rollout)
+    ready = sum(replica.ready and replica.serving for replica in ledger.snapshot.of(lead.revision))
+    if ready < lead.pods:
+        return Cause(reason="Loading", message=f"{ready} of {lead.pods} pods of revision {lead.revision} serve.")
+    return None
+
+
+def _steady(ledger: Ledger) -> Cause:
+    status = ledger.status
+    promotion = next((e for e in status.history if e.revision == status.stable_revision), None)
+    unjudged = f" It was promoted {promotion.message}." if promotion and promotion.reason == "NoEvidence" else ""
+    return Cause(reason="Serving", message=f"Revision {status.stable_revision} serves.{unjudged}")
+
+
+def _slo_met(ledger: Ledger) -> tuple[bool, Cause] | None:
+    known = ledger.snapshot.status.condition("SLOMet")
+    # The figures of a breach that goes on are left alone, as is one that has not clearly ended.
+    if (
+        known
+        and known.status == "False"
+        and (ledger.breach.reason == known.reason if ledger.breach else ledger.suspect)
+    ):
+        return False, Cause(reason=known.reason, message=known.message)
+    if ledger.breach:
+        return False, ledger.breach
+    if objectives.stated(ledger.snapshot.spec.slo):
+        return True, Cause(reason="NoBreach", message="No objective is in breach.")
+    return None
+
+
+def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, tuple[bool, Cause] | None]:
+    stalled = _stalled(ledger, intent, placement)
+    reconciling = None if stalled else _reconciling(ledger, intent)
+    conflict, serving = ledger.snapshot.conflict, ledger.status.ready_replicas
+    pods = Cause(reason="PodsServing" if serving else "NoPodServing", message=f"Pods that serve: {serving}.")
+    return {
+        "Ready": (not (stalled or reconciling), stalled or reconciling or _steady(ledger)),
+        "Reconciling": (True, reconciling) if reconciling else None,
+        "Stalled": (True, stalled) if stalled else None,
+        "Available": (serving > 0 and not conflict, conflict or pods),
+        "SLOMet": _slo_met(ledger),
+    }
+
+
+def settle(ledger: Ledger, intent: Intent, placement: Placement) -> None:
+    before, conditions = ledger.snapshot.status, []
+    for kind, state in _states(ledger, intent, placement).items():
+        if state is None:
+            continue
+        (holds, cause), old = state, before.condition(kind)
+        conditions.append(
+            Condition(
+                type=kind,
+                status="True" if holds else "False",
+                reason=cause.reason,
+                message=cause.message,
+                observed_generation=ledger.snapshot.generation,
+                last_transition_time=old.last_transition_time if old and old.status == str(holds) else ledger.now,
+            )
+        )
+        rejected = ledger.status.rejection(ledger.snapshot.revision)  # RolledBack has said so
+        if kind == "Stalled" and not rejected and not (old and old.reason == cause.reason):
+            ledger.tell(cause.reason, cause.message, warning=True)
+    ledger.status.conditions = conditions + [other for other in before.conditions if other.type not in OURS]
+    ledger.status.observed_generation = ledger.snapshot.generation

@@ -1,0 +1,120 @@
+"""One reconciliation's whole decision, as a pure function of a snapshot and a clock."""
+
+from dataclasses import dataclass, replace
+
+from specfleet_api.status import Cause, Precision, Status
+from specfleet_operator.decide import ceiling, conditions, objectives, records, rollout
+from specfleet_operator.decide.intent import Intent, intent
+from specfleet_operator.decide.ledger import Event, Ledger
+from specfleet_operator.decide.placement import Placement, place
+from specfleet_operator.revisions import Findings
+from specfleet_operator.series import Series
+from specfleet_operator.snapshot import Snapshot
+
+FAST, BUSY, IDLE = 0.5, 2.0, 4.0  # seconds between readings
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: Status
+    events: list[Event]
+    placement: Placement
+    ceilings: dict[str, int]  # K by revision
+    findings: dict[str, Findings]
+    forget: set[str]  # records to delete
+    pause: float  # seconds until the next reading
+
+
+def _series(ledger: Ledger, revision: str | None) -> list[Series]:
+    return [replica.series for replica in ledger.snapshot.of(revision)]
+
+
+def _moved(ledger: Ledger, revision: str, k: int, changed_at: float | None, limit: int | None) -> int:
+    speculation = ledger.snapshot.spec.speculation
+    if limit is not None:
+        allowed = [value for value in speculation.allowed_k if value <= ceiling.highest(speculation, limit)]
+        speculation = speculation.model_copy(update={"allowed_k": allowed})
+    move = ceiling.next_k(k, _series(ledger, revision), speculation, changed_at or 0.0, ledger.now)
+    if move:
+        ledger.tell("KChanged", f"Revision {revision}: K {k} -> {move.k}: {move.why}")
+    return move.k if move else k
+
+
+def _steer(ledger: Ledger) -> None:
+    """Each revision has its own K, since each may have its own drafters."""
+    status, progress = ledger.status, ledger.status.rollout
+    if progress:
+        k = _moved(ledger, progress.revision, progress.k, progress.k_changed_at, progress.k_limit)
+        if k != progress.k:
+            progress.k, progress.k_changed_at = k, ledger.now
+    if progress and status.stable_revision in (None, progress.revision):
+        status.k, status.k_changed_at = progress.k, progress.k_changed_at
+    elif status.stable_revision and status.k is not None:
+        k = _moved(ledger, status.stable_revision, status.k, status.k_changed_at, None)
+        if k != status.k:
+            status.k, status.k_changed_at = k, ledger.now
+    reported = status.acceptance_rate
+    fresh = ceiling.acceptance(
+        reported if status.k == ledger.snapshot.status.k else None, _series(ledger, status.stable_revision), ledger.now
+    )
+    status.acceptance_rate = reported if fresh is None else fresh
+
+
+def _judge_stable(ledger: Ledger) -> None:
+    """With no rollout under way a breach is only reported."""
+    stable = ledger.status.stable_revision
+    if stable is None or ledger.status.rollout:
+        return
+    verdicts = objectives.worst(objectives.stated(ledger.snapshot.spec.slo), _series(ledger, stable), 0.0, ledger.now)
+    ledger.suspect = bool(verdicts)
+    if verdicts and verdicts[0].finding.breached:
+        message = f"{verdicts[0].message}; no rollout is under way, so there is nothing to go back to"
+        ledger.report_breach(stable, Cause(reason="NothingToRollBackTo", message=message))
+
+
+def _count(ledger: Ledger, wish: Intent, placement: Placement) -> None:
+    snapshot, status = ledger.snapshot, ledger.status
+    serving = [replica for replica in snapshot.replicas if replica.ready and replica.serving]
+    status.ready_replicas = len(serving)
+    status.scraped_replicas = sum(not replica.series.unreadable(ledger.now) for replica in serving)
+    status.replicas = sum(
+        replica.name in placement.serving
+        or (replica.revision == wish.lead.revision and replica.name not in placement.retiring)
+        for replica in snapshot.replicas
+    )
+    if progress := status.rollout:
+        ours = sum(replica.revision == progress.revision for replica in serving)
+        progress.traffic_percent = round(100 * ours / max(len(serving), 1))
+    if info := next((one.latest.info for one in _series(ledger, status.stable_revision) if one.latest), None):
+        status.precision = Precision(device=info.device, weights=info.weights, kv_cache=info.kv_cache)
+
+
+def _pause(ledger: Ledger, placement: Placement) -> float:
+    """Readings are frequent only where a decision may be near."""
+    replicas, progress, now = ledger.snapshot.replicas, ledger.status.rollout, ledger.now
+    leaving = any(r.name not in placement.draining and r.left is not None for r in replicas) or placement.retiring
+    on_trial = progress and progress.phase != "Paused" and any(r.ready for r in ledger.snapshot.of(progress.revision))
+    if leaving or (progress and on_trial and (progress.phase != "Watching" or ledger.suspect)):
+        return FAST
+    return BUSY if any(replica.series.since(now - 30) for replica in replicas) else IDLE
+
+
+def decide(snapshot: Snapshot, now: float) -> Decision:
+    ledger = Ledger(snapshot, now, snapshot.status.model_copy(deep=True))
+    status = ledger.status
+    rollout.advance(ledger)
+    _judge_stable(ledger)
+    _steer(ledger)
+    wish = intent(snapshot, status, now)
+    placement, forget = place(snapshot, wish, now), records.unneeded(snapshot, status)
+    if records.redrawn(snapshot, status):
+        forget.add(snapshot.revision)
+        outdated = {replica.name: 0.0 for replica in snapshot.of(snapshot.revision)}
+        placement = replace(placement, create=(), delete=placement.delete | outdated)
+    _count(ledger, wish, placement)
+    conditions.settle(ledger, wish, placement)
+    ceilings = {status.stable_revision: status.k} if status.stable_revision and status.k is not None else {}
+    if status.rollout:
+        ceilings[status.rollout.revision] = status.rollout.k
+    findings = records.learnt(snapshot, status)
+    return Decision(status, ledger.events, placement, ceilings, findings, forget, _pause(ledger, placement))

@@ -1,0 +1,46 @@
+"""Names what is wrong with a pod, and whose fault that is."""
+
+from dataclasses import dataclass
+
+from specfleet_api.pod import Exit
+from specfleet_api.status import Cause
+from specfleet_operator.snapshot import Replica
+
+HUNG = 60.0  # seconds for which an engine has had work and finished no step
+CRASH_LOOP = 2  # restarts
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    of_revision: bool  # otherwise the cluster's or the hub's, and worth retrying
+
+
+def _fault(replica: Replica, reason: str, message: str, of_revision: bool = True) -> Fault:
+    return Fault(Cause(reason=reason, message=f"Pod {replica.name}: {message}"), of_revision)
+
+
+def fault(replica: Replica, now: float) -> Fault | None:
+    stats, exited = replica.series.fresh(now), replica.exited
+    if stats and stats.longest_wait >= HUNG:
+        return _fault(replica, "EngineHung", f"the engine has finished no step for over {HUNG:.0f}s")
+    if replica.ready:
+        return None
+    if replica.obstacle:
+        return _fault(replica, replica.obstacle.reason, replica.obstacle.message, of_revision=False)
+    if exited is None:
+        return None
+    said = f"{exited.message or exited.reason} (exit code {exited.code})"
+    if exited.code == Exit.MISCONFIGURED:
+        return _fault(replica, "Misconfigured", said)
+    if exited.code == Exit.UNAVAILABLE:
+        return _fault(replica, "DownloadFailed", said, of_revision=False)
+    if exited.reason == "OOMKilled":
+        return _fault(replica, "OOMKilled", f"it ran out of memory (exit code {exited.code})")
+    return _fault(replica, "CrashLoop", said) if replica.restarts >= CRASH_LOOP else None
+
+
+def revision_fault(replicas: list[Replica], now: float) -> Cause | None:
+    """A fault of the revision's own that most of its pods share. One sick pod or node does not condemn the rest."""
+    causes = [found.cause for replica in replicas if (found := fault(replica, now)) and found.of_revision]
+    return causes[0] if len(causes) > len(replicas) / 2 else None

@@ -1,0 +1,42 @@
+"""The status being drawn up, and the events that go with its changes."""
+
+from dataclasses import dataclass, field
+
+from specfleet_api.status import Cause, Ending, Outcome, Status
+from specfleet_operator.snapshot import Snapshot
+
+HISTORY = 20
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass
+class Ledger:
+    snapshot: Snapshot
+    now: float
+    status: Status  # a copy: the snapshot's own stays as it was observed
+    events: list[Event] = field(default_factory=list)
+    breach: Cause | None = None  # one that stands, and that no rollback has ended
+    suspect: bool = False
+
+    def tell(self, reason: str, message: str, warning: bool = False) -> None:
+        self.events.append(Event(reason, message, warning))
+
+    def conclude(self, revision: str, outcome: Outcome, cause: Cause) -> None:
+        ending = Ending(revision=revision, outcome=outcome, time=self.now, reason=cause.reason, message=cause.message)
+        history = [ending, *self.status.history]
+        # Rejections outlast other entries, since they are what keeps a bad revision from running again.
+        if len(history) > HISTORY:
+            history.remove(next((e for e in reversed(history[2:]) if e.outcome != "RolledBack"), history[-1]))
+        self.status.history = history
+
+    def report_breach(self, revision: str, cause: Cause) -> None:
+        known = self.snapshot.status.condition("SLOMet")
+        if not (known and known.status == "False" and known.reason == cause.reason):
+            self.tell("SLOBreached", f"Revision {revision}: {cause.message}", warning=True)
+        self.breach = cause

@@ -1,0 +1,96 @@
+"""Turns weights into pods: which the Service selects, which to make, and which to let go."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from specfleet_operator.decide.intent import Intent
+from specfleet_operator.snapshot import Replica, Snapshot
+
+PROPAGATION = 1.0  # seconds for a pod's leaving to reach kube-proxy; a client told to reconnect sooner may come back
+LINGER = 5.0  # seconds that a pod stays after leaving, so that kept-alive clients are told to move first
+QUIET = 1.0  # seconds without traffic after which it is drained
+
+
+@dataclass(frozen=True)
+class Placement:
+    serving: frozenset[str]
+    draining: frozenset[str]
+    create: tuple[str, ...]  # a revision for each new pod
+    delete: dict[str, float]  # the seconds that each may still take
+    retiring: frozenset[str]  # out of the Service and unwanted, whether deleted now or still draining
+
+
+def _ranked(replicas: list[Replica]) -> list[Replica]:
+    """Best first, in an order that acting on it does not change."""
+    return sorted(replicas, key=lambda r: (not r.ready, not r.serving, r.obstacle is not None, r.name))
+
+
+def _members(intent: Intent, kept: list[Replica], surplus: list[Replica]) -> list[Replica]:
+    """The ready pods whose split comes nearest the weights. Where those are too few, traffic follows capacity."""
+    lead, other = intent.lead, intent.other
+    members = [r for r in kept if r.ready and r.revision == lead.revision]
+    if other and other.weight:
+        wanted = max(round(len(members) * other.weight / lead.weight), 1)
+        members += [r for r in kept if r.ready and r.revision == other.revision][:wanted]
+    spare = [r for r in kept + surplus if r.ready and r not in members]
+    # Pods of a condemned revision are better than none, and better than burying the few good ones.
+    for condemned, enough in ((False, intent.capacity), (True, math.ceil(intent.capacity / 2))):
+        fitting = [r for r in spare if (r.revision in intent.condemned) == condemned]
+        members += fitting[: max(enough - len(members), 0)]
+    return members
+
+
+def _wanted(intent: Intent, replicas: list[Replica], room: int) -> dict[str, int]:
+    lead, other = intent.lead, intent.other
+    if other is None:
+        return {lead.revision: lead.pods}
+    ready = min(sum(r.ready for r in replicas if r.revision == lead.revision), lead.pods)
+    needed = intent.min_serving - ready if other.proven else 0
+    return {other.revision: min(other.pods, max(room - lead.pods, needed, 0)), lead.revision: lead.pods}
+
+
+def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[str, float]:
+    timeout, deletions = snapshot.spec.rollout.drain_timeout, {}
+    for replica in retiring:
+        if replica.serving and replica.ready:
+            continue  # it leaves the Service first
+        if not replica.ready or replica.left is None:
+            deletions[replica.name] = timeout
+        elif (out := now - replica.left) >= timeout or (out >= LINGER and replica.series.idle_for(now) >= QUIET):
+            deletions[replica.name] = max(timeout - out, 0)
+    return deletions
+
+
+def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
+    lead, other = intent.lead, intent.other
+    replicas = _ranked([replica for replica in snapshot.replicas if not replica.finished])
+    crowded = any(r.revision == lead.revision and r.obstacle and r.obstacle.reason == "Unschedulable" for r in replicas)
+    # Where the cluster has no room for a surge, pods that are merely kept give way, and maxUnavailable is used.
+    room = min(intent.max_pods, intent.capacity) if crowded and not snapshot.terminating else intent.max_pods
+    wanted = _wanted(intent, replicas, room)
+    kept = [r for revision, pods in wanted.items() for r in [r for r in replicas if r.revision == revision][:pods]]
+    surplus = [replica for replica in replicas if replica not in kept]
+    missing = Counter(wanted) - Counter(replica.revision for replica in kept)
+    if other and other.parked:
+        del missing[other.revision]
+
+    members = _members(intent, kept, surplus)
+    borrowed = [replica for replica in members if replica in surplus]
+    shortage = len(kept) + len(borrowed) + missing.total() - room
+    for _ in range(min(shortage, len(members) - intent.min_serving, len(borrowed))):
+        members.remove(borrowed.pop())
+
+    retiring = [r for r in surplus if r not in members] + [r for r in snapshot.replicas if r.finished]
+    # These join without the operator's help, should it be down when they turn ready.
+    proven = {share.revision for share in (lead, other) if share and share.proven and share.weight}
+    serving = frozenset(r.name for r in members + [r for r in kept if not r.ready and r.revision in proven])
+    return Placement(
+        serving=serving,
+        draining=frozenset(
+            r.name for r in replicas if r.name not in serving and r.left is not None and now - r.left >= PROPAGATION
+        ),
+        create=tuple(missing.elements())[: max(intent.max_pods - len(replicas), 0)],
+        delete=_deletions(snapshot, retiring, now),
+        retiring=frozenset(replica.name for replica in retiring),
+    )

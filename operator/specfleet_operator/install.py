@@ -1,0 +1,45 @@
+"""The install manifests, for those without Helm.
+
+`install.yaml` is the chart as Helm renders it, with placeholders for the three values below, so the two cannot differ.
+Run `python -m specfleet_operator.install` in a checkout, with helm on the path, after changing the chart.
+"""
+
+import re
+import subprocess
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from specfleet_api.generate import crd_text
+
+PATTERNS = {
+    "namespace": r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?",
+    "registry": r"[A-Za-z0-9][A-Za-z0-9._:/-]*[A-Za-z0-9]",
+    "tag": r"[A-Za-z0-9_][A-Za-z0-9._-]{0,120}",
+}
+PLACEHOLDERS = {name: f"placeholder-{name}" for name in PATTERNS}
+TEMPLATES = ("rbac.yaml", "deployment.yaml")
+
+
+def manifests(**values: str) -> str:
+    text = files("specfleet_operator").joinpath("install.yaml").read_text(encoding="utf-8")
+    for name, pattern in PATTERNS.items():
+        if not re.fullmatch(pattern, values[name]):
+            raise ValueError(f"{values[name]!r} is not a valid {name}")
+        text = text.replace(PLACEHOLDERS[name], values[name])
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": values["namespace"]}}
+    return f"{crd_text()}---\n{yaml.safe_dump(namespace)}{text}"
+
+
+def render(chart: Path, helm: str = "helm") -> str:
+    command = [helm, "template", "specfleet", str(chart), f"--namespace={PLACEHOLDERS['namespace']}"]
+    command += [f"--set={name}={PLACEHOLDERS[name]}" for name in ("registry", "tag")]
+    command += ["--kube-version=1.30.0", *(f"--show-only=templates/{name}" for name in TEMPLATES)]
+    rendered = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return "".join(line for line in rendered.splitlines(keepends=True) if line.strip())
+
+
+if __name__ == "__main__":
+    here = Path(__file__)
+    here.with_suffix(".yaml").write_text(render(here.parents[2] / "charts/specfleet"), encoding="utf-8")

@@ -1,0 +1,148 @@
+---
+# Source: specfleet/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: specfleet-operator
+  namespace: "placeholder-namespace"
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+---
+# Source: specfleet/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: specfleet-operator
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+rules:
+  - apiGroups: [specfleet.dev]
+    resources: [speculativedeployments]
+    verbs: [get, list, watch]
+  - apiGroups: [specfleet.dev]
+    resources: [speculativedeployments/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [apps]
+    resources: [controllerrevisions]
+    verbs: [list, create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+# Source: specfleet/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: specfleet-operator
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: specfleet-operator
+subjects:
+  - kind: ServiceAccount
+    name: specfleet-operator
+    namespace: "placeholder-namespace"
+---
+# Source: specfleet/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: specfleet-operator-lease
+  namespace: "placeholder-namespace"
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [specfleet-operator]
+    verbs: [get, update]
+---
+# Source: specfleet/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: specfleet-operator-lease
+  namespace: "placeholder-namespace"
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: specfleet-operator-lease
+subjects:
+  - kind: ServiceAccount
+    name: specfleet-operator
+    namespace: "placeholder-namespace"
+---
+# Source: specfleet/templates/deployment.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: specfleet-operator
+  namespace: "placeholder-namespace"
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: specfleet-operator
+      app.kubernetes.io/instance: "specfleet"
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: specfleet-operator
+        app.kubernetes.io/instance: "specfleet"
+    spec:
+      serviceAccountName: specfleet-operator
+      enableServiceLinks: false
+      imagePullSecrets: []
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: "placeholder-registry/specfleet-operator:placeholder-tag"
+          imagePullPolicy: IfNotPresent
+          args: [operator, --health-host=0.0.0.0, --health-port=8080]
+          env:
+            - name: SPECFLEET_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: SPECFLEET_IDENTITY
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: SPECFLEET_RUNTIME
+              value: "{\"cacheVolume\":{},\"cpuImage\":\"placeholder-registry/specfleet-runtime:placeholder-tag-cpu\",\"env\":[],\"gpuResource\":\"nvidia.com/gpu\",\"image\":\"placeholder-registry/specfleet-runtime:placeholder-tag\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"runtimeClassName\":\"\"}"
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /live, port: health}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 180
+          livenessProbe:
+            httpGet: {path: /live, port: health}
+            timeoutSeconds: 5
+          resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"50m","memory":"192Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

@@ -1,0 +1,1 @@
+"""Reads the cluster and the pods into a snapshot."""

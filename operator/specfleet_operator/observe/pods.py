@@ -1,0 +1,63 @@
+"""Reads a Pod as a replica."""
+
+from specfleet_api.pod import REVISION_LABEL
+from specfleet_api.resource import CONTAINER
+from specfleet_api.status import Cause
+from specfleet_api.units import parse_time
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import SERVING_LABEL
+from specfleet_operator.series import Series
+from specfleet_operator.snapshot import Exited, Replica
+
+MAX_MESSAGE = 600
+NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
+PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+
+
+def _condition(pod: Body, kind: str) -> Body:
+    return next((c for c in pod["status"].get("conditions", ()) if c["type"] == kind), {})
+
+
+def is_ready(pod: Body) -> bool:
+    return _condition(pod, "Ready").get("status") == "True"
+
+
+def _obstacle(pod: Body) -> Cause | None:
+    scheduled, status = _condition(pod, "PodScheduled"), pod["status"]
+    if scheduled.get("reason") == "Unschedulable":
+        return Cause(reason="Unschedulable", message=scheduled.get("message", "")[:MAX_MESSAGE])
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        waiting = container.get("state", {}).get("waiting", {})
+        reason, name = waiting.get("reason"), container["name"]
+        if reason in PULL_FAILURES:
+            return Cause(reason="ImagePullFailed", message=f"image {container['image']} cannot be pulled")
+        if reason and reason not in NORMAL_WAITS and (reason, name) != ("CrashLoopBackOff", CONTAINER):
+            return Cause(reason=reason, message=f"container {name}: {waiting.get('message', reason)}"[:MAX_MESSAGE])
+    return None
+
+
+def _exited(container: Body) -> Exited | None:
+    ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
+    if not ended:
+        return None
+    # With no termination message the kubelet gives the log's tail, and a traceback's last line names the cause.
+    last_line = ended.get("message", "").strip().rpartition("\n")[2]
+    return Exited(ended["exitCode"], ended.get("reason", "Error"), last_line[:MAX_MESSAGE])
+
+
+def replica(pod: Body, series: Series, left: float | None) -> Replica:
+    metadata, status = pod["metadata"], pod["status"]
+    container: Body = next((c for c in status.get("containerStatuses", ()) if c["name"] == CONTAINER), {})
+    return Replica(
+        name=metadata["name"],
+        revision=metadata["labels"].get(REVISION_LABEL, ""),
+        ready=is_ready(pod),
+        ready_changed=parse_time(_condition(pod, "Ready").get("lastTransitionTime") or metadata["creationTimestamp"]),
+        serving=metadata["labels"].get(SERVING_LABEL) == "true",
+        left=left,
+        finished=status.get("phase") in ("Failed", "Succeeded"),
+        obstacle=_obstacle(pod),
+        restarts=container.get("restartCount", 0),
+        exited=_exited(container),
+        series=series,
+    )
