@@ -1,0 +1,210 @@
+"""Paged tree attention.
+
+A few queries share each load of keys and values. Their scores fit in the processor's cache, so the softmax takes two
+exact passes instead of rescaling as it goes. Each query's scores are put in logical order first, and its values are
+summed in that order, which makes a tree's node bit-equal to the same token decoded alone.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specfleet_kernels.cpu import tile
+from specfleet_kernels.cpu.compiler import kernel, routine
+from specfleet_kernels.cpu.elementary import exp
+from specfleet_kernels.cpu.simd import (
+    LANES,
+    Bytes,
+    Floats,
+    Halves,
+    Ints,
+    at,
+    fma,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+)
+from specfleet_kernels.cpu.tile import ATTENTION_ROWS, LIFT, SETTLE
+from specfleet_kernels.interface import PAGE, TILE
+
+
+class Head(NamedTuple):
+    """One KV head of one sequence."""
+
+    keys: Any
+    values: Any
+    scales: Any
+    table: Any
+    heads: int
+    dim: int
+    fp8: int
+
+
+def scratch_floats(most_pages: int, dim: int) -> int:
+    return LANES + ATTENTION_ROWS * (dim + PAGE + _stride.py_func(most_pages))
+
+
+@routine
+def _stride(pages: int) -> int:
+    """Floats from one query's scores to the next's; off a power of two, so that they do not evict each other."""
+    return pages * PAGE + LANES
+
+
+@kernel
+def attention(
+    task: int,
+    scratch: Floats,
+    qkv: Floats,
+    bases: Ints,
+    masks: Ints,
+    starts: Ints,
+    tables: Ints,
+    keys: Bytes,
+    values: Bytes,
+    scales: Floats,
+    scale: Floats,
+    out: Halves,
+    spans: int,
+    most_pages: int,
+    group: int,
+    heads: int,
+    dim: int,
+    fp8: int,
+) -> None:
+    """A task is one KV head of one span. Its queries are numbered by row, then by head within the group."""
+    kv_head, span = task // spans, task % spans
+    offset, lift = kv_head * PAGE * dim * (1 if fp8 else 2), np.float32(scale[0] * (LIFT if fp8 else 1.0))
+    table = at(tables, span * most_pages)
+    head = Head(at(keys, offset), at(values, offset), at(scales, kv_head * 2 * dim), table, heads, dim, fp8)
+    totals, vectors, sums = scratch, at(scratch, LANES), at(scratch, LANES + ATTENTION_ROWS * dim)
+    scores, stride = at(sums, ATTENTION_ROWS * PAGE), _stride(most_pages)
+    queries = (starts[span + 1] - starts[span]) * group
+    blocks = -(-queries // ATTENTION_ROWS)
+    for block in range(blocks):
+        first = starts[span] * group + queries * block // blocks
+        count = queries * (block + 1) // blocks - queries * block // blocks
+        end = 0
+        for q in range(count):
+            row, member = (first + q) // group, kv_head * group + (first + q) % group
+            for i in range(0, dim, LANES):
+                store(vectors, q * dim + i, load(qkv, (row * heads * (group + 2) + member) * dim + i) * lift)
+            while masks[row] >> max(end - bases[row], 0):
+                end = max(end, bases[row]) + 1
+        _score(head, vectors, count, end, sums, scores, stride)
+        for q in range(count):
+            row = (first + q) // group
+            totals[q] = _exponentiate(at(scores, q * stride), bases[row], masks[row])
+        shared = bases[first // group]
+        for column in range(0, dim, TILE):
+            for i in range(0, count * TILE, LANES):
+                store(sums, i, splat(0.0))
+            _sum_shared(head, column, scores, stride, count, shared, vectors, sums)
+            for q in range(count):
+                row, member = (first + q) // group, kv_head * group + (first + q) % group
+                own = at(sums, q * TILE)
+                _sum_own(head, column, at(scores, q * stride), shared, bases[row], masks[row], vectors, own)
+                for i in range(0, TILE, LANES):
+                    result = load(own, i) * ((SETTLE if fp8 else 1.0) / totals[q])
+                    store(out, (row * heads * group + member) * dim + column + i, result)
+
+
+@routine
+def _multiply(
+    fp8: int, rows: int, steps: int, matrix: Bytes, stride: int, x: Floats, x_stride: int, sums: Floats, ahead: Bytes
+) -> None:
+    if fp8:
+        tile.cache_fp8(rows, steps, matrix, stride, x, x_stride, sums, ahead, 64)
+    else:
+        tile.cache_bf16(rows, steps, matrix, 2 * stride, x, x_stride, sums, ahead, 64)
+
+
+@routine
+def _element(head: Head, store: Bytes, page: int, index: int) -> Bytes:
+    return at(store, (head.table[page] * head.heads * PAGE * head.dim + index) * (1 if head.fp8 else 2))
+
+
+@routine
+def _scales(head: Head, page: int, which: int, column: int) -> Floats:
+    return at(head.scales, (head.table[page] * head.heads * 2 + which) * head.dim + column)
+
+
+@routine
+def _score(head: Head, queries: Floats, count: int, end: int, sums: Floats, scores: Floats, stride: int) -> None:
+    """Scores whole pages. What lies past `end`, or off a query's path, is garbage that nothing reads."""
+    pages = -(-end // PAGE)
+    for page in range(pages):
+        for column in range(0, head.dim, TILE):
+            for i in range(0, count * PAGE, LANES):
+                store(sums, i, splat(0.0))
+            keys = _element(head, head.keys, page, column * PAGE)
+            if page + 1 < pages:
+                ahead = _element(head, head.keys, page + 1, column * PAGE)
+            else:
+                ahead = _element(head, head.values, 0, column * PAGE)
+            _multiply(head.fp8, count, TILE, keys, PAGE, at(queries, column), head.dim, sums, ahead)
+            for i in range(0, PAGE, LANES):
+                scale = load(_scales(head, page, 0, column), i) * SETTLE if head.fp8 else splat(1.0)
+                for q in range(count):
+                    place = q * stride + page * PAGE + i
+                    store(
+                        scores,
+                        place,
+                        fma(load(sums, q * PAGE + i), scale, load(scores, place) if column else splat(0.0)),
+                    )
+
+
+@routine
+def _exponentiate(scores: Floats, base: int, mask: int) -> float:
+    """Closes the gaps between a query's ancestors, and replaces scores by their exponentials. Returns the sum."""
+    length, index = base, base
+    while mask:
+        if mask & 1:
+            scores[length] = scores[index]
+            length += 1
+        mask, index = mask >> 1, index + 1
+    store(scores, length, splat(-np.inf))
+    peaks, sums = splat(-np.inf), splat(0.0)
+    for i in range(0, length, LANES):
+        peaks = maximum(load(scores, i), peaks)
+    peak = largest(peaks)
+    for i in range(0, length, LANES):
+        share = exp(load(scores, i) - peak)
+        store(scores, i, share)
+        sums = sums + share
+    return total(sums)
+
+
+@routine
+def _sum_shared(
+    head: Head, column: int, shares: Floats, stride: int, count: int, end: int, weights: Floats, sums: Floats
+) -> None:
+    """Adds the values of the first `end` tokens, which all of the queries see."""
+    pages = -(-end // PAGE)
+    for page in range(pages):
+        for i in range(0, PAGE, LANES):
+            scale = load(_scales(head, page, 1, column), i) * LIFT if head.fp8 else splat(1.0)
+            for q in range(count):
+                store(weights, q * PAGE + i, load(shares, q * stride + page * PAGE + i) * scale)
+        values = _element(head, head.values, page, column)
+        ahead = _element(head, head.values, min(page + 1, pages - 1), column * PAGE)
+        _multiply(head.fp8, count, min(PAGE, end - page * PAGE), values, head.dim, weights, PAGE, sums, ahead)
+
+
+@routine
+def _sum_own(
+    head: Head, column: int, shares: Floats, start: int, base: int, mask: int, weight: Floats, sums: Floats
+) -> None:
+    """Adds the rest of one query's values, a token at a time."""
+    position, index = start, start
+    while index < base or mask >> (index - base):
+        if index < base or mask >> (index - base) & 1:
+            page, offset = index // PAGE, index % PAGE
+            scale = _scales(head, page, 1, column)[offset] * np.float32(LIFT) if head.fp8 else np.float32(1)
+            weight[0] = shares[position] * scale
+            value = _element(head, head.values, page, offset * head.dim + column)
+            _multiply(head.fp8, 1, 1, value, head.dim, weight, PAGE, sums, value)
+            position += 1
+        index += 1

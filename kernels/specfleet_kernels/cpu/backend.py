@@ -1,0 +1,89 @@
+"""Turns each operation into launches of the CPU kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from specfleet_kernels.cpu import attention, linear, memory, rows, sample
+from specfleet_kernels.cpu import cache as kv
+from specfleet_kernels.cpu.simd import LANES
+from specfleet_kernels.cpu.team import Launch, Team
+from specfleet_kernels.interface import Batch, Cache, Draws, Weight
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int) -> None:
+        self._team = Team(threads)
+        self._weights = memory.Arena()
+        self._staging = torch.empty(0)
+        self._recording: list[Launch] | None = None
+
+    def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
+        return linear.pack(self._weights, data, scales, gated)
+
+    def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
+        return kv.allocate(layers, pages, heads, dim, fp8)
+
+    def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
+        self._launch(Launch(rows.embed, len(out), (table, tokens, out, out.shape[1])))
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
+        self._launch(Launch(rows.norm, len(out), (x, weight, eps, out, picks, picks is not None, out.shape[1])))
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+        if x.numel() > len(self._staging):
+            self._staging = memory.allocate((2 * x.numel(),), torch.float32)
+        self._launch(*linear.launches(x, weight, out, add, self._staging, self._team.threads))
+
+    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
+        _, heads, dim, _ = shape = _shape(qkv, cache)
+        arguments = (qkv, angles, batch.bases, batch.masks, batch.slots, *_layer(cache, layer), len(qkv), *shape)
+        self._launch(Launch(kv.rotary_write, heads, arguments, 2 * dim))
+
+    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
+        _, heads, dim, _ = shape = _shape(qkv, cache)
+        spans, most_pages = batch.tables.shape
+        inputs = (qkv, batch.bases, batch.masks, batch.starts, batch.tables, *_layer(cache, layer))
+        arguments = (*inputs, scale, out, spans, most_pages, *shape)
+        self._launch(Launch(attention.attention, spans * heads, arguments, attention.scratch_floats(most_pages, dim)))
+
+    def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
+        layers, pages, heads, _, dim = cache.values.shape
+        stores = (cache.keys, cache.values, cache.scales)
+        arguments = (*stores, sources, targets, len(sources), pages, heads, dim, cache.scales is not None)
+        self._launch(Launch(kv.move, layers, arguments))
+
+    def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
+        count, width = logits.shape
+        tensors = (logits, draws.temperatures, draws.top_ps, draws.keys, tokens, chances)
+        arguments = (*tensors, width, vocab, tokens.shape[1], chances is not None)
+        self._launch(Launch(sample.sample, count, arguments, 2 * (width + LANES)))
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        self._recording = []
+        try:
+            launch()
+            return self._team.program(self._recording)
+        finally:
+            self._recording = None
+
+    def bucket(self, count: int) -> int:
+        return count  # a padding row would cost as much as a real one
+
+    def _launch(self, *launches: Launch) -> None:
+        if self._recording is None:
+            self._team.program(list(launches))()
+        else:
+            self._recording += launches
+
+
+def _shape(qkv: Tensor, cache: Cache) -> tuple[int, int, int, bool]:
+    _, _, heads, _, dim = cache.values.shape
+    return qkv.shape[1] // heads - 2, heads, dim, cache.scales is not None
+
+
+def _layer(cache: Cache, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    return cache.keys[layer], cache.values[layer], None if cache.scales is None else cache.scales[layer]

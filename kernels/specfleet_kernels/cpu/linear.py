@@ -1,0 +1,115 @@
+"""Rows times a matrix stored as panels of 64 columns, each [depth / n][64 columns][n], with n filling four bytes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specfleet_kernels.cpu import tile
+from specfleet_kernels.cpu.compiler import kernel, routine
+from specfleet_kernels.cpu.elementary import exp
+from specfleet_kernels.cpu.memory import Arena
+from specfleet_kernels.cpu.simd import LANES, Bytes, Floats, Halves, at, load, magnitude, retype, splat, store, where
+from specfleet_kernels.cpu.team import Launch
+from specfleet_kernels.cpu.tile import COLUMNS, LIFT, LINEAR_ROWS, PAIRED, SETTLE
+from specfleet_kernels.interface import Weight
+
+STORE, ADD, GATE = range(3)
+STEP = 4 * COLUMNS  # bytes in a step of a panel's depth
+import os
+
+AHEAD = int(os.environ.get("AHEAD", 4096))
+TASK_BYTES = 1 << 20
+
+
+def pack(arena: Arena, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
+    def by_panel(rows: Tensor) -> Tensor:
+        """A gated panel has 32 columns of the gate, then the matching 32 of the up projection."""
+        return rows.unflatten(0, (2 if gated else 1, len(rows) // COLUMNS, -1)).transpose(0, 1).flatten(1, 2)
+
+    if scales is None:
+        words = data.contiguous().view(torch.int32)
+    else:
+        words = data.unflatten(1, (-1, 4))[..., [2, 0, 3, 1]].flatten(1).contiguous().view(torch.int32)
+        scales = by_panel(scales * SETTLE).flatten()
+    return Weight(arena.copy(by_panel(words).transpose(1, 2)), scales, gated)
+
+
+def launches(x: Tensor, weight: Weight, out: Tensor, add: bool, staging: Tensor, threads: int) -> list[Launch]:
+    (rows, depth), (panels, steps, _) = x.shape, weight.data.shape
+    fp8, blocks = weight.scales is not None, -(-rows // LINEAR_ROWS)
+    tasks = min(panels, threads * max(1, min(8, weight.data.nbytes * blocks // (threads * TASK_BYTES))))
+    mode = GATE if weight.gated else ADD if add else STORE
+    arguments = (staging, weight.data, weight.scales, out, rows, depth, blocks, panels, steps, tasks, fp8, mode)
+    return [
+        Launch(_stage, blocks, (x, staging, rows, depth, blocks, fp8), depth),
+        Launch(_multiply, tasks, arguments, LINEAR_ROWS * COLUMNS),
+    ]
+
+
+@kernel
+def _stage(
+    block: int, scratch: Floats, x: Halves, staged: Floats, rows: int, depth: int, blocks: int, fp8: int
+) -> None:
+    """Interleaves a block of rows by depth, so that the tile reads them as one stream."""
+    first, last = rows * block // blocks, rows * (block + 1) // blocks
+    count, words = last - first, depth // 2 if PAIRED else depth
+    for row in range(first, last):
+        for i in range(0, depth, LANES):
+            lifted = load(x, row * depth + i) * (LIFT if fp8 else 1.0)
+            if PAIRED:
+                store(retype(scratch, np.uint16), i, lifted)
+            else:
+                store(scratch, i, lifted)
+        target = at(staged, first * words + row - first)
+        for i in range(words):
+            target[i * count] = scratch[i]
+
+
+@kernel
+def _multiply(
+    task: int,
+    sums: Floats,
+    staged: Floats,
+    matrix: Bytes,
+    scales: Floats,
+    out: Floats,
+    rows: int,
+    depth: int,
+    blocks: int,
+    panels: int,
+    steps: int,
+    tasks: int,
+    fp8: int,
+    mode: int,
+) -> None:
+    for panel in range(panels * task // tasks, panels * (task + 1) // tasks):
+        weights = at(matrix, panel * steps * STEP)
+        for block in range(blocks):
+            first = rows * block // blocks
+            count = rows * (block + 1) // blocks - first
+            x = at(staged, first * (depth // 2 if PAIRED else depth))
+            for i in range(0, count * COLUMNS, LANES):
+                store(sums, i, splat(0.0))
+            pace = -(-64 // blocks)
+            ahead = at(weights, (AHEAD if AHEAD and rows <= 6 else steps * STEP) + block * steps * 4 * pace)
+            if fp8:
+                tile.linear_fp8(count, steps, weights, STEP, x, 0, sums, ahead, pace)
+                for i in range(0, count * COLUMNS, LANES):
+                    store(sums, i, load(sums, i) * load(scales, panel * COLUMNS + i % COLUMNS))
+            else:
+                tile.linear_bf16(count, steps, weights, STEP, x, 0, sums, ahead, pace)
+            for row in range(count):
+                _finish(at(sums, row * COLUMNS), out, ((first + row) * panels + panel) * COLUMNS, mode)
+
+
+@routine
+def _finish(sums: Floats, out: Floats, place: int, mode: int) -> None:
+    if mode == GATE:
+        for i in range(0, COLUMNS // 2, LANES):
+            gate = load(sums, i)
+            decay = exp(0.0 - magnitude(gate))
+            silu = gate * where(gate > 0.0, 1.0, decay) / (decay + 1.0)
+            store(retype(out, np.uint16), place // 2 + i, silu * load(sums, COLUMNS // 2 + i))
+    else:
+        for i in range(0, COLUMNS, LANES):
+            store(out, place + i, load(sums, i) + load(out, place + i) if mode == ADD else load(sums, i))

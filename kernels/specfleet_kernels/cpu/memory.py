@@ -1,0 +1,35 @@
+"""Aligned memory on huge pages. Decoding streams gigabytes a step, which with small pages is bound by address lookups."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+LINE = 64
+HUGE_PAGE = 2 << 20
+CHUNK = 128 << 20
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written."""
+    size = math.prod(shape) * dtype.itemsize
+    region = mmap.mmap(-1, -(-size // HUGE_PAGE) * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without them
+            region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=dtype, count=math.prod(shape)).view(shape)
+
+
+class Arena:
+    """Lays weights end to end, so that small matrices share huge pages."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, source: Tensor) -> Tensor:
+        if source.nbytes > len(self._free):
+            self._free = allocate((max(source.nbytes, CHUNK),), torch.uint8)
+        taken, self._free = self._free[: source.nbytes], self._free[-(-source.nbytes // LINE) * LINE :]
+        return taken.view(source.dtype).view(source.shape).copy_(source)

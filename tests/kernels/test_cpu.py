@@ -1,0 +1,39 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from kernel_checks import KernelChecks, run_sample
+from scipy.stats import chisquare
+
+from specfleet_kernels.cpu.backend import CpuKernels
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return CpuKernels(threads=2)
+
+
+class TestCpu(KernelChecks):
+    pass
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.6, 1.0), (1.3, 0.8)])
+def test_samples_follow_the_distribution(kernels, temperature, top_p):
+    logits, draws = torch.linspace(2, -2, 64), 40_000
+    expected = (logits.double() / temperature).softmax(0)
+    expected = expected[expected.cumsum(0) - expected < top_p]
+    tokens, _ = run_sample(kernels, logits.repeat(draws, 1), temperature, top_p, 64)
+    seen = tokens.flatten().bincount()
+    assert len(seen) == len(expected)
+    assert chisquare(seen, expected / expected.sum() * draws).pvalue > 1e-3
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the other register shapes are chosen by x86 features")
+def test_the_same_holds_on_a_processor_with_only_avx2():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestCpu"]
+    result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,179 @@
+"""What every back end must do: agree with the reference, and give a row the same bits wherever it sits.
+
+Subclass `KernelChecks` in a module that has a `kernels` fixture.
+"""
+
+import pytest
+import torch
+
+from specfleet_kernels import fp8, noise
+from specfleet_kernels.interface import PAGE, SPAN, Batch, Draws
+from specfleet_kernels.reference import ReferenceKernels, read_cache
+
+REFERENCE = ReferenceKernels()
+BF16 = {"rtol": 2**-6, "atol": 2e-3}
+PAGES = [5, 2, 7, 0, 3]
+both_precisions = pytest.mark.parametrize("quantised", [True, False], ids=["fp8", "bf16"])
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def ints(kernels, values):
+    return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+
+def run_linear(kernels, x, matrix, quantised, mode):
+    weight = kernels.pack(*(fp8.quantise(matrix) if quantised else (matrix.bfloat16(), None)), mode == "gated")
+    shape, dtype = ((len(x), len(matrix) // 2), torch.bfloat16) if mode == "gated" else ((len(x), len(matrix)), None)
+    out = torch.ones(shape, dtype=dtype, device=kernels.device)
+    kernels.linear(x.to(kernels.device), weight, out, add=mode == "add")
+    return out.cpu()
+
+
+def run_sample(kernels, logits, temperature, top_p, vocab, choices=1, positions=None):
+    rows, device = len(logits), kernels.device
+    keys = ints(kernels, [noise.key(7, position) for position in positions or range(rows)])
+    draws = Draws(torch.full((rows,), temperature, device=device), torch.full((rows,), top_p, device=device), keys)
+    tokens = torch.zeros(rows, choices, dtype=torch.int32, device=device)
+    chances = torch.zeros(rows, choices, device=device) if choices > 1 else None
+    kernels.sample(logits.to(device), vocab, draws, tokens, chances)
+    return tokens.cpu(), chances if chances is None else chances.cpu()
+
+
+class Layer:
+    """Layer 1 of a cache that starts full of NaN, holding one sequence in scattered pages."""
+
+    def __init__(self, kernels, quantised, heads=2, group=3, dim=64):
+        self.kernels, self.shape = kernels, (heads * (group + 2), dim)
+        self.width = heads * group * dim
+        self.cache = kernels.allocate(2, 8, heads, dim, quantised)
+        for store in (self.cache.keys, self.cache.values):
+            store.fill_(0x7F if quantised else torch.nan)
+        if quantised:
+            self.cache.scales.fill_(torch.nan)
+        turns = torch.arange(len(PAGES) * PAGE)[:, None] * 1e4 ** -(torch.arange(0, dim, 2) / dim)
+        self.angles = torch.cat([turns.cos(), turns.sin()], 1).to(kernels.device)
+
+    def rows(self, count, seed=0):
+        return normal(count, *self.shape, seed=seed)
+
+    def slots(self, indices):
+        return [PAGES[index // PAGE] * PAGE + index % PAGE for index in indices]
+
+    def attend(self, qkv, bases, masks, padding=0):
+        count = len(qkv)
+        slots = self.slots(base + mask.bit_length() - 1 for base, mask in zip(bases, masks, strict=True))
+        starts = [*range(0, count, SPAN), *[count] * (1 + padding)]
+        columns = ([*column, *[0] * padding] for column in (bases, masks, slots))
+        batch = Batch(*(ints(self.kernels, x) for x in (*columns, starts, [PAGES] * (len(starts) - 1))))
+        qkv = torch.cat([qkv, self.rows(padding)]).to(self.kernels.device)
+        out = torch.zeros(len(qkv), self.width, dtype=torch.bfloat16, device=self.kernels.device)
+        self.kernels.rotary_write(qkv, self.angles, batch, self.cache, 1)
+        self.kernels.attention(qkv, batch, self.cache, 1, self.shape[1] ** -0.5, out)
+        return out[:count].cpu()
+
+    def extend(self, qkv, start=0):
+        return self.attend(qkv, range(start, start + len(qkv)), [1] * len(qkv))
+
+    def read(self, indices):
+        return torch.stack(read_cache(self.cache, 1, ints(self.kernels, self.slots(indices)))).cpu()
+
+
+# Node 0 is the root; 1 and 2 are its children, 3 and 4 are 2's, and 5 is 4's.
+TREE = [0b1, 0b11, 0b101, 0b1101, 0b10101, 0b110101]
+PATH = [0, 2, 4, 5]
+
+
+class KernelChecks:
+    def test_embedding_widens_the_rows_of_the_tokens(self, kernels):
+        table, out = normal(50, 192).bfloat16(), torch.zeros(3, 192, device=kernels.device)
+        kernels.embed(table.to(kernels.device), ints(kernels, [49, 0, 7]), out)
+        assert torch.equal(out.cpu(), table[[49, 0, 7]].float())
+
+    def test_norm_matches_the_reference_and_picked_rows_keep_their_bits(self, kernels):
+        def run(kernels, picks):
+            out = torch.zeros(len(picks or x), 576, dtype=torch.bfloat16, device=kernels.device)
+            kernels.norm(x.to(kernels.device), weight.to(kernels.device), 0.01, out, picks and ints(kernels, picks))
+            return out.cpu()
+
+        x, weight = normal(5, 576) * torch.logspace(-2, 3, 5)[:, None], normal(576, seed=1)
+        torch.testing.assert_close(run(kernels, None), run(REFERENCE, None), **BF16)
+        assert torch.equal(run(kernels, [4, 1]), run(kernels, None)[[4, 1]])
+
+    @both_precisions
+    @pytest.mark.parametrize("mode", ["store", "add", "gated"])
+    def test_linear_matches_the_reference(self, kernels, quantised, mode):
+        x, matrix = normal(7, 320).bfloat16(), normal(384, 320, seed=1) * torch.logspace(-3, -1, 384)[:, None]
+        expected = run_linear(REFERENCE, x, matrix, quantised, mode)
+        tolerance = BF16 if mode == "gated" else {"rtol": 1e-4, "atol": 1e-4}
+        torch.testing.assert_close(run_linear(kernels, x, matrix, quantised, mode), expected, **tolerance)
+
+    @both_precisions
+    def test_linear_gives_a_row_the_same_bits_among_any_others(self, kernels, quantised):
+        x, matrix = normal(70, 576).bfloat16(), normal(128, 576, seed=1)
+        whole = run_linear(kernels, x, matrix, quantised, "store")
+        for count in (1, 2, 3, 4, 5, 6, 7, 12, 13, 17, 33):
+            assert torch.equal(run_linear(kernels, x[-count:], matrix, quantised, "store"), whole[-count:]), count
+
+    @both_precisions
+    def test_the_cache_holds_exactly_what_the_reference_writes(self, kernels, quantised):
+        """Values are not rotated, so they leave no room for a difference in rounding; keys may move by one step."""
+        ours, theirs = (Layer(k, quantised, dim=128) for k in (kernels, REFERENCE))
+        qkv = ours.rows(5) * torch.logspace(-6, 4, 128)
+        qkv[3] = 0
+        for layer in (ours, theirs):
+            layer.extend(qkv, start=0)
+        (keys, values), (expected_keys, expected_values) = ours.read(range(5)), theirs.read(range(5))
+        assert torch.equal(values, expected_values)
+        assert torch.isclose(keys, expected_keys, rtol=1e-5, atol=0).float().mean() > 0.99
+
+    @both_precisions
+    @pytest.mark.parametrize(("heads", "group", "dim"), [(2, 3, 64), (1, 1, 128)])
+    def test_attention_matches_the_reference_on_a_prompt_then_a_tree(self, kernels, quantised, heads, group, dim):
+        def run(kernels):
+            layer = Layer(kernels, quantised, heads, group, dim)
+            prompt = layer.extend(layer.rows(125))
+            return torch.cat([prompt, layer.attend(layer.rows(6, seed=1), [125] * 6, TREE, padding=2)])
+
+        torch.testing.assert_close(run(kernels), run(REFERENCE), rtol=2e-2, atol=2e-2)
+
+    @both_precisions
+    @pytest.mark.parametrize("length", [1, 61, 64])
+    def test_a_path_through_a_tree_has_the_bits_of_plain_decoding_and_of_prefill(self, kernels, quantised, length):
+        tree, plain, prefill = (Layer(kernels, quantised) for _ in range(3))
+        prompt, nodes = tree.rows(length), tree.rows(len(TREE), seed=1)
+        expected = prefill.extend(torch.cat([prompt, nodes[PATH]]))[length:]
+        plain.extend(prompt)
+        assert torch.equal(torch.cat([plain.extend(nodes[[n]], length + i) for i, n in enumerate(PATH)]), expected)
+        tree.extend(prompt)
+        assert torch.equal(tree.attend(nodes, [length] * len(TREE), TREE)[PATH], expected)
+
+        sources, targets = (tree.slots(length + n for n in path) for path in (PATH[1:], [1, 2, 3]))
+        kernels.move(tree.cache, ints(kernels, sources), ints(kernels, targets))
+        assert torch.equal(tree.read(range(length + 4)), prefill.read(range(length + 4)))
+
+    @pytest.mark.parametrize(("temperature", "top_p"), [(0.0, 1.0), (0.7, 1.0), (1.0, 0.6), (1.5, 1e-6)])
+    def test_sampling_matches_the_reference_and_never_picks_padding(self, kernels, temperature, top_p):
+        logits = normal(24, 1024) * 2
+        logits[:, 1001:] = 50
+        tokens, chances = run_sample(kernels, logits, temperature, top_p, 1001, choices=3)
+        expected_tokens, expected_chances = run_sample(REFERENCE, logits, temperature, top_p, 1001, choices=3)
+        assert torch.equal(tokens, expected_tokens)
+        torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-6)
+        alone, _ = run_sample(kernels, logits[5:6], temperature, top_p, 1001, positions=[5])
+        assert alone[0, 0] == tokens[5, 0]
+
+    def test_ties_go_to_the_lowest_id(self, kernels):
+        logits = torch.zeros(1, 256)
+        logits[0, [200, 37, 48]] = 3
+        assert run_sample(kernels, logits, 0.0, 1.0, 256, choices=3)[0].tolist() == [[37, 48, 200]]
+
+    def test_a_capture_replays_on_new_contents(self, kernels):
+        table, tokens = normal(9, 64).bfloat16().to(kernels.device), ints(kernels, [1, 2])
+        out = torch.zeros(2, 64, device=kernels.device)
+        replay = kernels.capture(lambda: kernels.embed(table, tokens, out))
+        tokens.copy_(ints(kernels, [8, 3]))
+        replay()
+        assert torch.equal(out, table[[8, 3]].float())
