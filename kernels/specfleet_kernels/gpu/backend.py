@@ -1,0 +1,88 @@
+"""The Triton back end: on the current CUDA device, or on the CPU under `TRITON_INTERPRET=1`."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+from torch import Tensor
+
+from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample
+from specfleet_kernels.gpu.launcher import Launcher
+from specfleet_kernels.gpu.numbers import INTERPRETED
+from specfleet_kernels.interface import Batch, Cache, Draws, Weight
+from specfleet_kernels.reference import allocate_cache
+
+OLDEST_ARCH = 80
+
+
+class TritonKernels:
+    """Implements `interface.Kernels`. Operations and graphs share scratch memory, so they must run one at a time."""
+
+    def __init__(self) -> None:
+        if INTERPRETED:
+            self.device, arch = torch.device("cpu"), OLDEST_ARCH
+        else:
+            self.device, arch = _find_gpu()
+        self.launch = Launcher(self.device, arch)
+
+    def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
+        if scales is not None:
+            scales = (panels.alternate(scales) if gated else scales).to(self.device, copy=True).contiguous()
+        return Weight(panels.pack(data.to(self.device), gated, self.launch.arch), scales, gated)
+
+    def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
+        return allocate_cache(self.device, layers, pages, heads, dim, fp8)
+
+    def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
+        embed.embed(self.launch, table, tokens, out)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
+        norm.norm(self.launch, x, weight, eps, out, picks)
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+        linear.linear(self.launch, x, weight, out, add)
+
+    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
+        rotary.rotary_write(self.launch, qkv, angles, batch, cache, layer)
+
+    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
+        attention.attention(self.launch, qkv, batch, cache, layer, scale, out)
+
+    def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
+        move.move(self.launch, cache, sources, targets)
+
+    def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
+        sample.sample(self.launch, logits, vocab, draws, tokens, chances)
+
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        if INTERPRETED:
+            return launch
+        launch()  # compiles and loads the kernels, which a capture must not do
+        graph = torch.cuda.CUDAGraph()
+        # Only this thread's calls belong to the capture: another thread may use CUDA meanwhile.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            launch()
+        return _Graph(graph, launch, self.launch)
+
+    def bucket(self, count: int) -> int:
+        """Powers of two, and from 128 up multiples of it: the height of the largest tile."""
+        return triton.next_power_of_2(count) if count < 128 else triton.cdiv(count, 128) * 128
+
+
+class _Graph:
+    """A graph holds bare addresses, so this keeps alive the owners of its buffers."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, *owners: object) -> None:
+        self._graph, self._owners = graph, owners
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+def _find_gpu() -> tuple[torch.device, int]:
+    if not torch.cuda.is_available():
+        raise RuntimeError("no CUDA GPU is available to PyTorch")
+    major, minor = torch.cuda.get_device_capability()
+    if 10 * major + minor < OLDEST_ARCH:
+        raise RuntimeError(f"{torch.cuda.get_device_name()} has compute capability {major}.{minor}; 8.0 is the least")
+    return torch.device("cuda", torch.cuda.current_device()), 10 * major + minor

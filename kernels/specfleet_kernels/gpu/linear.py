@@ -1,0 +1,161 @@
+"""Activations times a BF16 or FP8 weight.
+
+The weight is the left operand of the tensor cores, so every tiling uses the same instruction (Hopper's needs 64 rows
+on the left), and FP8 is decoded in the registers that feed it. The depth is cut into parts by the weight's shape
+alone. Each part is summed from zero and the parts are added in order: by the last program to finish when few rows
+leave the card short of work, and by a single program otherwise.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from specfleet_kernels.gpu.launcher import Launcher, take_turn
+from specfleet_kernels.gpu.numbers import decode, dot, to_bfloat16
+from specfleet_kernels.gpu.panels import PANEL, first_tile, load_tile
+from specfleet_kernels.interface import Weight
+
+PROGRAMS = 256  # about two for each of an H100's 132 multiprocessors
+MOST_PARTS = tl.constexpr(8)
+
+
+class Tiling(NamedTuple):
+    most_rows: float
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+    spread: bool  # a program for each part of the depth
+
+
+TILINGS = (
+    Tiling(32, rows=16, outputs=64, warps=4, stages=5, spread=True),
+    Tiling(256, rows=64, outputs=64, warps=4, stages=3, spread=True),
+    Tiling(float("inf"), rows=128, outputs=128, warps=8, stages=3, spread=False),
+)
+
+
+def part_steps(panels: int, steps: int) -> int:
+    """The steps in each part of the depth but the last. It decides the bits, so it must not depend on the rows."""
+    return max(triton.cdiv(steps, min(triton.cdiv(PROGRAMS, panels), MOST_PARTS.value)), 2)
+
+
+def linear(launch: Launcher, x: Tensor, weight: Weight, out: Tensor, add: bool) -> None:
+    rows, inputs = x.shape
+    panels, steps, _, step = weight.data.shape
+    outputs, part = panels * PANEL.value, part_steps(panels, steps)
+    tiling = next(tiling for tiling in TILINGS if rows <= tiling.most_rows)
+    parts = triton.cdiv(steps, part) if tiling.spread else 1
+    # Programs that read the same weights start together, and meet them in the L2 cache.
+    grid = (triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), parts)
+    launch(
+        _linear,
+        grid,
+        *(x, weight.data, weight.scales, out, launch.scratch, launch.counters, rows, inputs, outputs, part, int(add)),
+        GATED=weight.gated,
+        ROWS=tiling.rows,
+        OUTPUTS=tiling.outputs,
+        STEP=step,
+        SPREAD=tiling.spread,
+        num_warps=tiling.warps,
+        STAGES=tiling.stages,
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "part", "add"])
+def _linear(
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    counters: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    part: tl.tensor,
+    add: tl.tensor,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    SPREAD: tl.constexpr,
+    STAGES: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    take_turn(ARCH)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    depth = tl.arange(0, STEP)
+    steps = (inputs + STEP - 1) // STEP
+    weights = first_tile(weights, outputs // PANEL, steps, OUTPUTS, STEP, ARCH)
+    x += row.to(tl.int64)[None, :] * inputs + depth[:, None]
+
+    first = tl.program_id(2) * part
+    last = tl.minimum(first + part, steps) if SPREAD else steps
+    total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    sums = total
+    for step in tl.range(first, last, num_stages=STAGES):
+        activations = tl.load(x + step * STEP, (row < rows)[None, :] & (step * STEP + depth < inputs)[:, None], 0.0)
+        sums = dot(decode(load_tile(weights, step, OUTPUTS, STEP), ARCH), activations, sums)
+        if not SPREAD:  # noqa: SIM102 (decided when compiling)
+            if (step + 1) % part == 0:
+                total += sums
+                sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+
+    total = tl.trans(total + sums)
+    if SPREAD:  # noqa: SIM102
+        if tl.num_programs(2) > 1:
+            total, finished = _add_parts(total, scratch, counters, row, rows)
+            if not finished:
+                return
+    if scales is not None:
+        output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+        total *= tl.load(scales + output, output < outputs)[None, :]
+    _store(total, out, row, rows, outputs, add, GATED)
+
+
+@triton.jit
+def _add_parts(
+    mine: tl.tensor, scratch: tl.tensor, counters: tl.tensor, row: tl.tensor, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Hands in a part of a tile. The last program to do so gets the sum of all the parts, and True."""
+    tile, parts = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(2)
+    size: tl.constexpr = mine.shape[0] * mine.shape[1]
+    scratch += tile * parts * size + tl.arange(0, mine.shape[0])[:, None] * mine.shape[1] + tl.arange(0, mine.shape[1])
+    tl.store(scratch + tl.program_id(2) * size, mine, row[:, None] < rows)
+    tl.debug_barrier()  # one thread counts, and its release must cover the stores of all
+    finished = tl.atomic_add(counters + tile, 1, sem="acq_rel") == parts - 1
+    total = tl.full(mine.shape, 0, tl.float32)
+    if finished:
+        tl.store(counters + tile, 0)
+        for part in tl.static_range(MOST_PARTS):
+            real = row[:, None] < tl.where(part < parts, rows, 0)
+            total += tl.load(scratch + part * size, real, 0.0, cache_modifier=".cg")  # past this processor's L1 cache
+    return total, finished
+
+
+@triton.jit
+def _store(
+    total: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    add: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+        total = gate / (1 + tl.exp(-gate)) * up
+        outputs = tl.multiple_of(outputs // 2, PANEL // 2)
+    column = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])
+    out += row.to(tl.int64)[:, None] * outputs + column[None, :]
+    real = (row < rows)[:, None] & (column < outputs)[None, :]
+    if GATED:
+        tl.store(out, to_bfloat16(total), real)
+    else:
+        if add != 0:
+            total += tl.load(out, real)
+        tl.store(out, total, real)

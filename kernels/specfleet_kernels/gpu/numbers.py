@@ -1,0 +1,71 @@
+"""Conversions and products, as the kernels do them.
+
+Triton's interpreter truncates to bfloat16 and cannot multiply it, so under the interpreter alone those are spelt out.
+"""
+
+import triton
+import triton.language as tl
+
+from specfleet_kernels import fp8
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_INVERSE_LARGEST = tl.constexpr(1 / fp8.LARGEST)
+_SMALLEST = tl.constexpr(fp8.SMALLEST)
+_MIN_SCALE = tl.constexpr(fp8.MIN_SCALE)
+
+
+@triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """Rounds float32 to nearest even."""
+    if INTERPRETED:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = x.to(tl.bfloat16)
+    return rounded
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """Adds the product of two bfloat16 matrices to float32 sums, on tensor cores."""
+    if INTERPRETED:
+        # In float64, so that the result does not hang on how the host's BLAS orders a sum for each shape.
+        a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True).to(tl.float64)
+        b = (b.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True).to(tl.float64)
+        sums += tl.dot(a, b, out_dtype=tl.float64).to(tl.float32)
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums
+
+
+@triton.jit
+def decode(data: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """FP8 bytes to bfloat16, exactly. bfloat16 passes through."""
+    if data.dtype == tl.bfloat16:
+        values = data
+    elif ARCH >= 89:
+        wide = data.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+        values = (wide.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        wide = (data.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+        values = (wide.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values
+
+
+@triton.jit
+def quantise(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`fp8.quantise` for the rows of a matrix. Integer rounding gives the same bytes on every processor."""
+    scales = tl.maximum(tl.max(tl.abs(x), 1) * _INVERSE_LARGEST, _MIN_SCALE)
+    scaled = tl.div_rn(x, scales[:, None])
+    bits = scaled.to(tl.uint32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    code = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3)  # 3 bits of mantissa; the bias falls from 127 to 7
+    return tl.where(tl.abs(scaled) < _SMALLEST, 0, code | bits >> 24 & 0x80).to(tl.uint8), scales
+
+
+@triton.jit
+def popcount(bits: tl.tensor) -> tl.tensor:
+    """The set bits in non-negative int32."""
+    bits -= bits >> 1 & 0x55555555
+    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333)
+    return ((bits + (bits >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24
