@@ -5,9 +5,9 @@ import sys
 
 import pytest
 import torch
-from kernel_checks import KernelChecks, run_sample
 from scipy.stats import chisquare
 
+from kernel_checks import KernelChecks, run_sample
 from specfleet_kernels.cpu.backend import CpuKernels
 
 

@@ -9,7 +9,6 @@ operand by `LIFT`, so that the sums stay clear of subnormals, and the result by 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from llvmlite import ir

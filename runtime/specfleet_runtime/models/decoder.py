@@ -1,0 +1,137 @@
+"""Runs a model over ragged rows, on static buffers, replaying one capture for each size bucket."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from specfleet_kernels import noise
+from specfleet_kernels.interface import PAGE, SPAN, TILE, Batch, Draws
+from specfleet_runtime.models.interface import Model
+from specfleet_runtime.models.rows import Rows
+from specfleet_runtime.models.staged import Staged
+
+CAPTURES = 512  # kept, of each kind
+GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most of each that one pass holds."""
+
+    rows: int
+    sequences: int
+    picks: int  # rows that are sampled
+    shared_prefill: int  # prompt rows beside sequences that are decoding, whose next token waits for them
+
+
+def page_bytes(model: Model, fp8: bool) -> int:
+    tile_bytes = TILE + 4 if fp8 else TILE * 2
+    return len(model.layers) * model.kv_heads * 2 * PAGE * model.head_dim // TILE * tile_bytes
+
+
+class Decoder:
+    def __init__(self, model: Model, limits: Limits, pages: int, fp8_cache: bool, vocab: int, choices: int = 1) -> None:
+        self.model, self.limits, self._vocab = model, limits, vocab
+        self._kernels = kernels = model.build.kernels
+        self.cache = kernels.allocate(len(model.layers), pages, model.kv_heads, model.head_dim, fp8_cache)
+        rows, picks, device = kernels.bucket(limits.rows), kernels.bucket(limits.picks), kernels.device
+        self._most_spans = kernels.bucket(limits.sequences + limits.rows // SPAN)
+        self._most_pages = -(-(model.context + SPAN) // PAGE)
+        per_row, per_pick = ("tokens", "bases", "masks", "slots"), ("picks", "temperatures", "top_ps")
+        sizes = dict.fromkeys(per_row, rows) | dict.fromkeys(per_pick, picks)
+        tables = self._most_spans * self._most_pages
+        self._inputs = Staged(device, **sizes, keys=2 * picks, starts=self._most_spans + 1, tables=tables)
+        self._moves = Staged(device, sources=picks, targets=picks)
+        self._residual = torch.zeros(rows, model.width, device=device)
+        self.logits = torch.zeros(picks, model.logit_width, device=device)
+        self._chosen = torch.zeros(picks, choices, dtype=torch.int32, device=device)
+        self._chances = torch.zeros(picks, choices, device=device) if choices > 1 else None
+        self._body, self._head = lru_cache(CAPTURES)(self._capture_body), lru_cache(CAPTURES)(self._capture_head)
+        self._picks = 0
+
+    def warm(self) -> None:
+        """Compiles the kernels, and captures every bucket unless the back end has too many to keep."""
+        self.move([(0, 1)])
+        counts = (self.limits.rows, self._most_spans, self.limits.picks)
+        rows, spans, picks = ({self._kernels.bucket(n + 1) for n in range(count)} for count in counts)
+        shapes = [(r, s) for r in rows for s in spans if s <= r]
+        for shape in shapes if len(shapes) <= CAPTURES else [(1, 1)]:
+            self._body(*shape)
+        for count in picks:
+            self._head(count)
+
+    def launch(self, rows: Rows) -> None:
+        bucket, self._picks = self._kernels.bucket, len(rows.picks)
+        count, spans = bucket(len(rows.tokens)), bucket(len(rows.starts))
+        self._fill(rows, count, spans)
+        self._body(count, spans)()
+        if rows.picks:
+            self._head(bucket(self._picks))()
+
+    def chosen(self) -> list[list[int]]:
+        """Waits for the last launch. For each pick, its choices of token."""
+        return self._chosen[: max(self._picks, 1)].tolist()[: self._picks]
+
+    def chances(self) -> list[list[float]]:
+        assert self._chances is not None
+        return self._chances[: self._picks].tolist()
+
+    def move(self, pairs: list[tuple[int, int]]) -> None:
+        """Copies each source slot to its target, in order."""
+        moves, count = self._moves, len(pairs)
+        moves.wait()
+        moves.host["sources"][:count], moves.host["targets"][:count] = zip(*pairs, strict=True)
+        moves.send()
+        self._kernels.move(self.cache, moves.device["sources"][:count], moves.device["targets"][:count])
+
+    def _fill(self, rows: Rows, count: int, spans: int) -> None:
+        self._inputs.wait()
+        host, used, picks = self._inputs.host, len(rows.tokens), len(rows.picks)
+        for name in ("bases", "masks", "slots", "picks"):
+            values = getattr(rows, name)
+            host[name][: len(values)] = values
+        host["tokens"][:used] = np.minimum(
+            rows.tokens, self.model.vocab - 1
+        )  # a drafter may lack its target's last ids
+        host["masks"][used:count] = 0
+        host["starts"][: spans + 1] = rows.starts + [used] * (spans + 1 - len(rows.starts))
+        for span, pages in enumerate(rows.tables):
+            table = pages[: self._most_pages]
+            host["tables"][span * self._most_pages :][: len(table)] = table
+        temperatures, top_ps = host["temperatures"].view(np.float32), host["top_ps"].view(np.float32)
+        host["picks"][picks:], temperatures[:] = 0, 0
+        for pick, (sequence, position) in enumerate(rows.picked):
+            sampling = sequence.sampling
+            if sampling.temperature > GREEDY_BELOW:
+                temperatures[pick], top_ps[pick] = sampling.temperature, sampling.top_p
+                host["keys"][2 * pick : 2 * pick + 2] = noise.key(sampling.seed, position)
+        self._inputs.send(unused=(self._most_spans - spans) * self._most_pages)
+
+    def _capture_body(self, rows: int, spans: int) -> Callable[[], None]:
+        inputs, residual = self._inputs.device, self._residual[:rows]
+        tables = inputs["tables"][: spans * self._most_pages].view(spans, -1)
+        batch = Batch(
+            *(inputs[name][:rows] for name in ("bases", "masks", "slots")), inputs["starts"][: spans + 1], tables
+        )
+
+        def launch() -> None:
+            self.model.embed(inputs["tokens"][:rows], residual)
+            for index in self.model.layers:
+                self.model.layer(index, residual, batch, self.cache)
+
+        return self._kernels.capture(launch)
+
+    def _capture_head(self, picks: int) -> Callable[[], None]:
+        inputs, logits = self._inputs.device, self.logits[:picks]
+        temperatures, top_ps = (inputs[name][:picks].view(torch.float32) for name in ("temperatures", "top_ps"))
+        draws = Draws(temperatures, top_ps, inputs["keys"][: 2 * picks].view(picks, 2))
+        chances = None if self._chances is None else self._chances[:picks]
+
+        def launch() -> None:
+            self.model.head(self._residual, inputs["picks"][:picks], logits)
+            self._kernels.sample(logits, self._vocab, draws, self._chosen[:picks], chances)
+
+        return self._kernels.capture(launch)

@@ -1,0 +1,43 @@
+"""Finds a checkpoint, in a folder or on the Hugging Face hub. Importing this does not import torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+
+from specfleet_api.pod import Exit, StartError
+
+DESCRIPTION = ["config.json", "generation_config.json", "*token*.json", "tokenizer.model", "chat_template.*"]
+WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    commit: str | None  # a folder has none
+
+
+def fetch(name: str, revision: str | None, weights: bool) -> Snapshot:
+    if Path(name).expanduser().is_dir():
+        return Snapshot(Path(name).expanduser(), None)
+    try:
+        patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except HFValidationError:
+        raise StartError(f"Model {name!r} is neither a folder nor a hub name of the form owner/model.") from None
+    except OSError as error:
+        raise _explain(name, revision, error) from error
+    return Snapshot(folder, folder.name)
+
+
+def _explain(name: str, revision: str | None, error: OSError) -> StartError:
+    answer = next((e for e in (error, error.__cause__) if isinstance(e, HfHubHTTPError)), None)
+    if isinstance(answer, RevisionNotFoundError):
+        return StartError(f"Model {name!r} has no revision {revision!r} on the hub.")
+    if isinstance(answer, GatedRepoError):
+        return StartError(f"Model {name!r} is gated: accept its terms on the hub, and set HF_TOKEN.")
+    if answer is not None and answer.response.status_code in (401, 403, 404):
+        return StartError(f"Model {name!r} was not found: it is no folder, and the hub has no such model open to us.")
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    return StartError(f"Model {name!r} is not in the cache and could not be downloaded: {cause}", Exit.UNAVAILABLE)

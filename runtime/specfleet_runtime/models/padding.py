@@ -1,0 +1,27 @@
+"""Zero-pads a checkpoint's tensors to the sizes that the kernels take. The common models need none of it."""
+
+import torch
+from torch import Tensor
+
+from specfleet_kernels.interface import ALIGN
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGN) * ALIGN
+
+
+def aligned_head(dim: int) -> int:
+    return max(ALIGN, 1 << (dim - 1).bit_length())
+
+
+def pad(x: Tensor) -> Tensor:
+    extra = [amount for size in reversed(x.shape) for amount in (0, aligned(size) - size)]
+    return torch.nn.functional.pad(x, extra) if any(extra) else x
+
+
+def pad_heads(x: Tensor, axis: int, dim: int) -> Tensor:
+    """Widens each half of each head apart, since the rotary step pairs element i with i + dim / 2."""
+    if aligned_head(dim) == dim:
+        return x
+    halves = x.movedim(axis, -1).unflatten(-1, (-1, dim // 2))
+    return torch.nn.functional.pad(halves, (0, (aligned_head(dim) - dim) // 2)).flatten(-2).movedim(-1, axis)

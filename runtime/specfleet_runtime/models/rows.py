@@ -1,0 +1,47 @@
+"""Builds the rows of one pass."""
+
+from dataclasses import dataclass, field
+
+from specfleet_kernels.interface import PAGE, SPAN
+from specfleet_runtime.sequence import Sequence
+
+
+@dataclass
+class Rows:
+    """The host's description of a pass; `Batch` says what the fields mean."""
+
+    tokens: list[int] = field(default_factory=list)
+    bases: list[int] = field(default_factory=list)
+    masks: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    tables: list[tuple[int, ...]] = field(default_factory=list)
+    picks: list[int] = field(default_factory=list)
+    picked: list[tuple[Sequence, int]] = field(default_factory=list)  # and the position of the token to choose
+
+    def add_run(self, sequence: Sequence, start: int, end: int, pick: bool) -> None:
+        """Adds committed tokens, and perhaps asks for the token after the last."""
+        for first in range(start, end, SPAN):
+            last = min(first + SPAN, end)
+            self._add_span(sequence, sequence.tokens[first:last], list(range(first, last)), [1] * (last - first))
+        if pick:
+            self.picks.append(len(self.tokens) - 1)
+            self.picked.append((sequence, end))
+
+    def add_nodes(self, sequence: Sequence, base: int, tokens: list[int], masks: list[int]) -> None:
+        """Adds nodes of a tree that hangs from the first `base` tokens, and asks for the token after each."""
+        self.picks += range(len(self.tokens), len(self.tokens) + len(tokens))
+        self.picked += [(sequence, base + mask.bit_count()) for mask in masks]
+        self._add_span(sequence, tokens, [base] * len(tokens), masks)
+
+    def _add_span(self, sequence: Sequence, tokens: list[int], bases: list[int], masks: list[int]) -> None:
+        self.starts.append(len(self.tokens))
+        self.tables.append(sequence.pages)
+        self.tokens += tokens
+        self.bases += bases
+        self.masks += masks
+        self.slots += [slot(sequence, base + mask.bit_length() - 1) for base, mask in zip(bases, masks, strict=True)]
+
+
+def slot(sequence: Sequence, index: int) -> int:
+    return sequence.pages[index // PAGE] * PAGE + index % PAGE

@@ -1,0 +1,69 @@
+"""Loads the model and its drafters, sizes the cache, and warms everything up."""
+
+import torch
+
+from specfleet_api.pod import StartError
+from specfleet_api.settings import EngineSettings
+from specfleet_api.stats import EngineInfo, EngineStats
+from specfleet_kernels.interface import PAGE, SPAN, Kernels
+from specfleet_runtime.drafters.interface import Target
+from specfleet_runtime.drafters.kinds import KINDS
+from specfleet_runtime.models import families
+from specfleet_runtime.models.checkpoint import Checkpoint
+from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
+from specfleet_runtime.models.interface import Build
+from specfleet_runtime.runner import machine
+from specfleet_runtime.runner.planner import Planner
+from specfleet_runtime.runner.runner import Runner
+from specfleet_runtime.runner.speculator import Speculator
+
+LIMITS = {
+    "cpu": Limits(rows=96, sequences=32, picks=64, shared_prefill=24),
+    "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512),
+}
+
+
+def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> tuple[Runner, EngineInfo]:
+    limits, fp8_cache = LIMITS[kernels.device.type], settings.kv_cache == "fp8"
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context)
+    model = families.load(checkpoint, build)
+    if (settings.max_context or 0) > model.context:
+        raise StartError(
+            f"The context of {settings.max_context} tokens is beyond the {model.context} of model {settings.model!r}."
+        )
+    drafters = [
+        KINDS[drafter.type](drafter, Target(checkpoint, model, limits, fp8_cache)) for drafter in settings.drafters
+    ]
+
+    page_size = page_bytes(model, fp8_cache) + sum(drafter.page_bytes for drafter in drafters)
+    pages = _count_pages(settings, kernels.device, page_size, limits.sequences * -(-(model.context + SPAN) // PAGE))
+    decoder = Decoder(model, limits, pages, fp8_cache, model.vocab)
+    decoder.warm()
+    for drafter in drafters:
+        drafter.allocate(pages)
+    speculator = Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats)
+
+    commits = {name: commit for drafter in drafters for name, commit in drafter.commits.items()}
+    info = EngineInfo(
+        device=torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
+        weights="fp8" if build.fp8 else "bf16",
+        kv_cache=settings.kv_cache,
+        kv_tokens=pages * PAGE,
+        max_context=min(model.context, pages * PAGE - SPAN),
+        vocab_size=model.vocab,
+        commits=commits | ({settings.model: checkpoint.commit} if checkpoint.commit else {}),
+    )
+    return Runner(decoder, speculator, stats), info
+
+
+def _count_pages(settings: EngineSettings, device: torch.device, page_size: int, most_useful: int) -> int:
+    size = settings.kv_cache_size or min(machine.cache_budget(device), most_useful * page_size)
+    needed = -(-((settings.max_context or 1) + SPAN) // PAGE) * page_size
+    if size < needed:
+        raise StartError(
+            f"The KV cache has {max(size, 0) / 2**20:.1f} MiB, but a context of {settings.max_context or PAGE - SPAN} tokens needs "
+            f"{needed / 2**20:.1f} MiB: give it more memory, or shorten the context."
+        )
+    return size // page_size

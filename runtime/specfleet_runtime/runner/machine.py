@@ -1,0 +1,55 @@
+"""What this process may use: its device, its cores and its memory."""
+
+import os
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from specfleet_api.pod import StartError
+from specfleet_api.settings import Device
+from specfleet_kernels.interface import Kernels
+
+CGROUP = Path("/sys/fs/cgroup")  # a container sees its own group here
+GPU_SHARE = 0.9
+CPU_CACHE = 4 << 30  # the most that is taken unasked
+
+
+def choose_kernels(device: Device) -> Kernels:
+    """Imports only the back end in use: a GPU host needs no numba, and macOS has no Triton."""
+    torch.set_num_threads(threads())
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartError(f"A GPU was asked for, but torch {torch.__version__} finds none.")
+    if device != "cpu" and torch.cuda.is_available():
+        from specfleet_kernels.gpu.backend import TritonKernels
+
+        return TritonKernels()
+    from specfleet_kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(threads())
+
+
+def threads(cgroup: Path = CGROUP) -> int:
+    """More threads than the container's limit would be throttled in the middle of a step."""
+    quota = _numbers(cgroup, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    limit = max(quota[0] // quota[1], 1) if len(quota) == 2 else torch.get_num_threads()
+    return min(limit, torch.get_num_threads())
+
+
+def cache_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
+    """Bytes for the KV cache when the user names no size, once the weights are loaded."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return int(free - total * (1 - GPU_SHARE))
+    limits = _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes")
+    memory = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return min((memory - used) // 2, CPU_CACHE)  # the other half is for the server and for safety
+
+
+def _numbers(cgroup: Path, *files: str) -> list[int]:
+    """From whichever of cgroup v2's and v1's files exist. "max" and -1, which mean no limit, are left out."""
+    words = (word for file in files if (cgroup / file).exists() for word in (cgroup / file).read_text().split())
+    return [int(word) for word in words if word.isdigit()]

@@ -1,0 +1,54 @@
+"""Chooses how many drafted nodes a step verifies, across the whole batch."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from specfleet_kernels.interface import SPAN
+from specfleet_runtime.drafters.interface import Prices
+from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.runner.tree import Tree
+
+TYPICAL_NODES = 3  # a sequence, over which the price of one more is averaged
+MEMORY = 0.95
+
+
+@dataclass(frozen=True)
+class Load:
+    """A step without its drafts."""
+
+    decoding: int  # sequences
+    rows: int  # prompt tokens too
+    context: int
+
+
+class Planner:
+    """Keeps a node if its chance of survival is worth more than the tokens that its time would yield elsewhere."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+        self._tokens = self._steps = 1.0  # lately: tokens a sequence, and the time that they took in plain steps
+
+    def seconds(self, load: Load, nodes: int = 0) -> float:
+        return self._costs.seconds(load.rows + nodes, load.context, nodes / load.decoding)
+
+    def prices(self, load: Load) -> Prices:
+        plain = Load(load.decoding, load.decoding, load.context)
+        second = max(self._tokens / self._steps, 1.0) * load.decoding / self.seconds(plain)
+        nodes = min(TYPICAL_NODES * load.decoding, max(len(self._costs.by_rows) - 1 - load.rows, 1))
+        return Prices(second, second * (self.seconds(load, nodes) - self.seconds(load)) / nodes)
+
+    def select(self, trees: list[Tree], load: Load, budget: int) -> list[Tree]:
+        ranked = sorted(((s, index) for index, tree in enumerate(trees) for s in tree.survivals[1:SPAN]), reverse=True)
+        price, gain = self.prices(load).second, 0.0
+        best, most = 0, -price * self.seconds(load)
+        for count, (survival, _) in enumerate(ranked[:budget], 1):
+            gain += survival
+            if (profit := gain - price * self.seconds(load, count)) > most:
+                best, most = count, profit
+        sizes = Counter(index for _, index in ranked[:best])
+        return [tree.first(1 + sizes[index]) for index, tree in enumerate(trees)]
+
+    def record(self, load: Load, nodes: int, drafting: float, tokens: int) -> None:
+        """A step verified `nodes`, after drafting for some seconds, and yielded `tokens`."""
+        self._tokens = self._tokens * MEMORY + tokens / load.decoding
+        self._steps = self._steps * MEMORY + (drafting + self.seconds(load, nodes)) / self.seconds(load)

@@ -1,0 +1,56 @@
+"""A tree of guesses, and the one rule by which they are accepted."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from specfleet_runtime.drafters.interface import ROOT, Node
+
+
+@dataclass
+class Tree:
+    """Node 0 is the last committed token. Nodes go from the likeliest down, so any prefix of them is a tree too."""
+
+    tokens: list[int]
+    parents: list[int] = field(default_factory=lambda: [ROOT])
+    survivals: list[float] = field(default_factory=lambda: [1.0])  # the chance that a node and its ancestors are right
+
+    @classmethod
+    def merge(cls, root: int, proposals: Iterable[list[Node]]) -> Self:
+        chances: dict[tuple[int, ...], float] = {}  # by path; parents come first
+        for nodes in proposals:
+            paths: dict[int, tuple[int, ...]] = {ROOT: ()}
+            for index, node in enumerate(nodes):
+                paths[index] = path = (*paths[node.parent], node.token)
+                chances[path] = 1 - (1 - chances.get(path, 0.0)) * (1 - node.chance)
+        siblings: dict[tuple[int, ...], float] = {}
+        for path, chance in chances.items():
+            siblings[path[:-1]] = siblings.get(path[:-1], 0.0) + chance
+        survivals: dict[tuple[int, ...], float] = {(): 1.0}
+        for path, chance in chances.items():
+            survivals[path] = survivals[path[:-1]] * (chance / max(siblings[path[:-1]], 1.0))  # at most one is right
+        order = {path: index for index, path in enumerate(sorted(survivals, key=survivals.__getitem__, reverse=True))}
+        guesses = list(order)[1:]
+        return cls(
+            [root, *(path[-1] for path in guesses)],
+            [ROOT, *(order[path[:-1]] for path in guesses)],
+            [survivals[path] for path in order],
+        )
+
+    def first(self, count: int) -> "Tree":
+        return Tree(self.tokens[:count], self.parents[:count], self.survivals[:count])
+
+    def masks(self) -> list[int]:
+        """For each node, a bit for itself and one for each ancestor."""
+        masks = [1]
+        for node in range(1, len(self.tokens)):
+            masks.append(masks[self.parents[node]] | 1 << node)
+        return masks
+
+    def accept(self, choice: Callable[[int, int], int | None]) -> list[int]:
+        """The path from the root along which each node is the target's own `choice(parent, parent's depth)`."""
+        path = [0]
+        for node in range(1, len(self.tokens)):
+            if self.parents[node] == path[-1] and self.tokens[node] == choice(path[-1], len(path) - 1):
+                path.append(node)
+        return path

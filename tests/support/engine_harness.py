@@ -1,0 +1,115 @@
+"""Runs a whole engine in this process, on any back end, and records the logits behind every committed token."""
+
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from specfleet_api.settings import DrafterSettings, EngineSettings
+from specfleet_runtime.drafters.interface import ROOT, Node
+from specfleet_runtime.drafters.kinds import KINDS
+from specfleet_runtime.drafters.suffix import SuffixDrafter
+from specfleet_runtime.engine.engine import Engine
+from specfleet_runtime.engine.messages import Speculate, Submit
+from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.models.decoder import Decoder
+from specfleet_runtime.runner import assemble
+from specfleet_runtime.sampling import Sampling
+
+GREEDY = Sampling()
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    finish: str | None = None
+    logits: list = field(default_factory=list)  # a row for each token
+
+    def same_bits(self, other):
+        return self.tokens == other.tokens and torch.equal(torch.stack(self.logits), torch.stack(other.logits))
+
+
+class Oracle(SuffixDrafter):
+    """Knows the answers, and offers each token as the second child, behind a likelier wrong one."""
+
+    def __init__(self):
+        super().__init__()
+        self.texts = []  # prompts with their answers
+
+    def propose(self, asks, prices):
+        return [self._tree(ask) for ask in asks]
+
+    def _tree(self, ask):
+        known = ask.sequence.tokens[: ask.length]
+        text = next((text for text in self.texts if text[: ask.length] == known), [])
+        nodes, parent = [], ROOT
+        for token in text[ask.length : ask.length + ask.depth]:
+            nodes += [Node(token ^ 1, parent, 0.51, None), Node(token, parent, 0.49, None)]
+            parent = len(nodes) - 1
+        return nodes
+
+
+class Harness:
+    """Plans with a cost table in which drafts always pay, so that a test does not depend on the machine's timing.
+
+    `drafters` are `DrafterSettings` or ready-made drafters. `limits` makes passes smaller and the interpreter, which
+    cannot afford to warm every bucket, passes `warm=False`.
+    """
+
+    def __init__(self, kernels, model, drafters=(DrafterSettings("suffix"),), limits=None, warm=True, **settings):
+        made = {f"made{i}": lambda *_, d=d: d for i, d in enumerate(drafters)}
+        named = tuple(
+            d if isinstance(d, DrafterSettings) else DrafterSettings(f"made{i}") for i, d in enumerate(drafters)
+        )
+
+        def costs(decoder, pages):
+            target = decoder._chances is None
+            return Costs(tuple(target + 1e-4 * rows for rows in range(decoder.limits.rows + 1)))
+
+        with (
+            mock.patch.dict(KINDS, made),
+            mock.patch.dict(assemble.LIMITS, {kernels.device.type: limits} if limits else {}),
+            mock.patch.object(Costs, "measure", costs),
+            mock.patch.object(Decoder, "warm", Decoder.warm if warm else lambda self: None),
+        ):
+            settings = {"kv_cache_size": 4 << 20} | settings
+            self.engine = Engine(EngineSettings(str(model), drafters=named, **settings), kernels)
+        self._ids = 0
+
+    @property
+    def accepted(self):
+        return sum(self.engine.stats().accepted_by_depth)
+
+    def generate(self, prompts, max_tokens, k, sampling=GREEDY, stop_tokens=(), min_acceptance=0.0):
+        """Answers the prompts as one batch. `k` may be a function of the step's number."""
+        answers = {}
+        for prompt in prompts:
+            self._ids += 1
+            answers[self._ids] = Answer()
+            self.engine.obey(Submit(self._ids, tuple(prompt), max_tokens, sampling, frozenset(stop_tokens)))
+        step = 0
+        while not self.engine.scheduler.idle:
+            self.engine.obey(Speculate(k(step) if callable(k) else k, min_acceptance))
+            self._step(answers)
+            step += 1
+        return list(answers.values())
+
+    def _step(self, answers):
+        runner = self.engine.runner
+        with mock.patch.object(runner.decoder, "launch", wraps=runner.decoder.launch) as launch:
+            outputs = self.engine.step()
+        for output in outputs:
+            rows, sequence, answer = launch.call_args.args[0], runner._sequences[output.id], answers[output.id]
+            picks = [pick for pick, (owner, _) in enumerate(rows.picked) if owner is sequence]
+            pick = picks[0]
+            for token in output.tokens:
+                answer.logits.append(runner.decoder.logits[pick, : self.engine.info.vocab_size].cpu().clone())
+                mask = rows.masks[rows.picks[pick]]
+                children = (p for p in picks if p != pick and _parent_mask(rows.masks[rows.picks[p]]) == mask)
+                pick = next((p for p in children if rows.tokens[rows.picks[p]] == token), None)
+            answer.tokens += output.tokens
+            answer.finish = output.finish
+
+
+def _parent_mask(mask):
+    return mask ^ 1 << (mask.bit_length() - 1)
