@@ -42,12 +42,13 @@ async def measure(targets: Sequence[Target], prompts: Sequence[Prompt], plan: Pl
     """Peers take turns, a prompt each (or as many as run at once), so that a machine's moods fall on both alike."""
     if plan.completions and not all(isinstance(prompt.content, str) for prompt in prompts):
         raise BadPrompts('Prompts given as "messages" cannot be sent to /v1/completions.')
+    brief: dict[str, Any] = plan.options | {"max_tokens": 8}
     async with AsyncExitStack() as stack:
         sides = []
         for target in targets:
             client = await stack.enter_async_context(Client(target.url, target.model, api_key=target.api_key))
             client.model = client.model or next(iter(await client.models()), None)
-            await client.generate(_content(WARM_UP, plan), **plan.options | {"max_tokens": 8})
+            await client.generate(_content(WARM_UP, plan), **brief)
             sides.append((client, Run(client.url, client.model, prompts)))
         size = plan.concurrency if len(sides) > 1 else len(prompts)
         for turn, start in enumerate(range(0, len(prompts), size)):

@@ -42,12 +42,18 @@ def serve(settings: EngineSettings, options: ServerOptions) -> int:
     disable_created_metrics()
     try:
         uvloop.run(_run(settings, options))
+        return 0
     except StartError as error:
-        log.error("%s", error)
-        if options.termination_log:
-            options.termination_log.write_text(error.message)
-        return error.code
-    return 0
+        failure = error
+    except Exception as error:
+        log.exception("The server crashed")
+        failure = StartError(
+            f"The server crashed with {type(error).__name__}; its log has the traceback.", Exit.CRASHED
+        )
+    log.error("%s", failure)
+    if options.termination_log:
+        options.termination_log.write_text(failure.message)
+    return failure.code
 
 
 async def _run(settings: EngineSettings, options: ServerOptions) -> None:

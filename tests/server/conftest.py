@@ -1,0 +1,49 @@
+import aiohttp
+import grpc
+import openai
+import pytest
+
+import tiny_model
+from serving import Server, until
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny_model.write(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory, model):
+    names = ["--served-model-name", "tiny", "--served-model-name", "org/alias"]
+    with Server(
+        tmp_path_factory.mktemp("server"), model, *names, "--kv-cache-size", "32Mi", "--max-waiting", 16
+    ) as server:
+        yield server.ready()
+
+
+@pytest.fixture
+def server(shared_server):
+    """Every test must leave it with no request, no page in use, and no fault."""
+    yield shared_server
+    shared_server.set_k(5)
+    until(shared_server.idle)
+    assert shared_server.stats().failed == 0
+    assert "Traceback" not in shared_server.log
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+async def session(server):
+    async with aiohttp.ClientSession(server.url) as session:
+        yield session
+
+
+@pytest.fixture
+def channel(server):
+    with grpc.insecure_channel(server.grpc) as channel:
+        yield channel

@@ -1,0 +1,136 @@
+"""Starting, failing to start, and stopping. Each of these needs a process of its own."""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import subprocess
+
+import aiohttp
+import grpc
+import pytest
+
+from serving import SPECFLEET, Server, fetch, until
+from specfleet_api.pod import Exit
+from specfleet_checks.client import Client, RequestFailed
+from specfleet_protocol.v1.inference_pb2 import GenerateRequest
+from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
+
+SMALL = ("--kv-cache-size", "32Mi")
+SHORT = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}
+
+
+def assert_gone(pid):
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+async def keep_asking(url):
+    """Asks over one kept-alive connection, with no retry, until told to close it."""
+    async with aiohttp.ClientSession(url) as session:
+        while True:
+            async with session.post("/v1/completions", json=SHORT | {"stream": True}) as response:
+                assert '"finish_reason":"length"' in await response.text()
+                if response.headers.get("Connection") == "close":
+                    return
+
+
+async def test_it_is_ready_only_when_warm_and_sigterm_fails_no_request(tmp_path, model):
+    with Server(tmp_path, model, *SMALL) as server:
+        with server.engine_hung():
+            assert [fetch(server.admin + path)[0] for path in ("/live", "/health", "/stats")] == [200, 503, 503]
+            assert fetch(f"{server.url}/v1/completions", SHORT)[0] == 503
+        assert fetch(f"{server.ready().admin}/health")[0] == 200
+        async with Client(server.url) as client, grpc.aio.insecure_channel(server.grpc) as channel:
+            askers = [asyncio.create_task(keep_asking(server.url)) for _ in range(16)]
+            await asyncio.sleep(0.5)
+            with server.engine_hung():  # so that these are still in flight when the ports have closed
+                stream = asyncio.create_task(client.generate("a", max_tokens=50, ignore_eos=True))
+                call = InferenceStub(channel).Generate(GenerateRequest(**SHORT))
+                await asyncio.sleep(0.5)
+                os.killpg(server.process.pid, signal.SIGTERM)
+                until(lambda: fetch(f"{server.admin}/health")[0] == 503)
+                assert fetch(f"{server.admin}/live")[0] == 200
+                await asyncio.sleep(4)
+            await asyncio.gather(*askers)
+            assert (await stream).completion_tokens == 50
+            assert [reply async for reply in call][-1].usage.completion_tokens == 4
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+        assert_gone(server.engine_pid)
+
+
+async def test_the_drain_timeout_ends_what_is_left_with_an_error(tmp_path, model):
+    with Server(tmp_path, model, *SMALL, "--drain-timeout", 0) as server:
+        async with Client(server.ready().url) as client:
+            with pytest.raises(RequestFailed, match="stopped before the answer was finished"):
+                await client.generate(
+                    "a", on_text=lambda _: server.process.terminate(), max_tokens=8000, ignore_eos=True
+                )
+        assert server.process.wait(60) == 0
+
+
+async def test_a_dead_engine_fails_its_requests_and_ends_the_process(tmp_path, model):
+    with Server(tmp_path, model, *SMALL) as server:
+        async with (
+            aiohttp.ClientSession(server.ready().url) as session,
+            grpc.aio.insecure_channel(server.grpc) as channel,
+        ):
+            with server.engine_hung():
+                whole = asyncio.create_task(session.post("/v1/completions", json=SHORT))
+                call = InferenceStub(channel).Generate(GenerateRequest(**SHORT))
+                streamed = await session.post("/v1/completions", json=SHORT | {"stream": True})
+                await asyncio.sleep(1)
+                os.kill(server.engine_pid, signal.SIGKILL)
+            assert (await whole).status == 500
+            assert await call.code() == grpc.StatusCode.INTERNAL
+            for said in (await (await whole).text(), await streamed.text(), await call.details()):
+                assert "The engine was killed" in said
+        assert server.process.wait(60) == Exit.CRASHED
+        assert "The engine was killed" in server.termination_log.read_text()
+
+
+def test_a_signal_while_loading_stops_both_processes(tmp_path, model):
+    with Server(tmp_path, model) as server, server.engine_hung():
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert_gone(server.engine_pid)
+
+
+def failure(tmp_path, *arguments):
+    with Server(tmp_path, *arguments) as server:
+        assert server.process.wait(300) == Exit.MISCONFIGURED, server.log
+        assert "Traceback" not in server.log
+        return server.termination_log.read_text()
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_is_named(tmp_path, model, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        message = failure(tmp_path, model, flag, port)
+    assert all(word in message for word in (f"127.0.0.1:{port}", "in use", flag))
+
+
+def test_a_missing_model_is_named(tmp_path):
+    assert str(tmp_path / "absent") in failure(tmp_path, tmp_path / "absent")
+
+
+def test_a_broken_tokenizer_is_named(tmp_path, model):
+    broken = shutil.copytree(model, tmp_path / "model")
+    (broken / "tokenizer.json").write_text("{")
+    assert "tokenizer" in failure(tmp_path, broken)
+
+
+def test_the_engines_reason_for_not_starting_is_passed_on(tmp_path, model):
+    assert "no-drafter" in failure(tmp_path, model, "--drafter", f"model:{tmp_path / 'no-drafter'}")
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--drafter", "medusa"), ("--drafter", "model"), ("--kv-cache-size", "2gigs"), ("--k", "16")]
+)
+def test_a_bad_flag_is_named(flag, value):
+    result = subprocess.run([SPECFLEET, "serve", "any", flag, value], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert value in result.stderr
