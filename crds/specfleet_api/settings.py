@@ -1,4 +1,4 @@
-"""What shapes one runtime. `specfleet serve` has a flag for each field, and the operator sets them from the resource."""
+"""What shapes one runtime. Each field has a flag of `specfleet serve`, which the operator sets from the resource."""
 
 from dataclasses import dataclass
 from typing import Literal

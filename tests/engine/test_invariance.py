@@ -1,4 +1,4 @@
-"""The promise: a request's logits have the same bits whatever K, the drafter, its neighbours or the state of the cache."""
+"""A request's logits have the same bits whatever K, the drafter, its neighbours or the state of the cache."""
 
 import random
 

@@ -17,6 +17,7 @@ from specfleet_runtime.runner import assemble
 from specfleet_runtime.sampling import Sampling
 
 GREEDY = Sampling()
+SUFFIX = DrafterSettings("suffix")
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Harness:
     cannot afford to warm every bucket, passes `warm=False`.
     """
 
-    def __init__(self, kernels, model, drafters=(DrafterSettings("suffix"),), limits=None, warm=True, **settings):
+    def __init__(self, kernels, model, drafters=(SUFFIX,), limits=None, warm=True, **settings):
         made = {f"made{i}": lambda *_, d=d: d for i, d in enumerate(drafters)}
         named = tuple(
             d if isinstance(d, DrafterSettings) else DrafterSettings(f"made{i}") for i, d in enumerate(drafters)

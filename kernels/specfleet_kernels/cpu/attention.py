@@ -116,9 +116,9 @@ def _multiply(
     fp8: int, rows: int, steps: int, matrix: Bytes, stride: int, x: Floats, x_stride: int, sums: Floats, ahead: Bytes
 ) -> None:
     if fp8:
-        tile.cache_fp8(rows, steps, matrix, stride, x, x_stride, sums, ahead, 64)
+        tile.cache_fp8(rows, steps, matrix, stride, x, x_stride, sums, ahead)
     else:
-        tile.cache_bf16(rows, steps, matrix, 2 * stride, x, x_stride, sums, ahead, 64)
+        tile.cache_bf16(rows, steps, matrix, 2 * stride, x, x_stride, sums, ahead)
 
 
 @routine

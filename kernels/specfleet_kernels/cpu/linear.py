@@ -1,4 +1,4 @@
-"""Rows times a matrix stored as panels of 64 columns, each [depth / n][64 columns][n], with n filling four bytes."""
+"""Rows times a matrix stored in strips of [depth / n][columns][n], where n fills four bytes. A panel is 64 columns."""
 
 import numpy as np
 import torch
@@ -10,14 +10,11 @@ from specfleet_kernels.cpu.elementary import exp
 from specfleet_kernels.cpu.memory import Arena
 from specfleet_kernels.cpu.simd import LANES, Bytes, Floats, Halves, at, load, magnitude, retype, splat, store, where
 from specfleet_kernels.cpu.team import Launch
-from specfleet_kernels.cpu.tile import COLUMNS, LIFT, LINEAR_ROWS, PAIRED, SETTLE
+from specfleet_kernels.cpu.tile import COLUMNS, LIFT, LINEAR_ROWS, PAIRED, SETTLE, STRIP
 from specfleet_kernels.interface import Weight
 
 STORE, ADD, GATE = range(3)
 STEP = 4 * COLUMNS  # bytes in a step of a panel's depth
-import os
-
-AHEAD = int(os.environ.get("AHEAD", 4096))
 TASK_BYTES = 1 << 20
 
 
@@ -31,11 +28,11 @@ def pack(arena: Arena, data: Tensor, scales: Tensor | None, gated: bool) -> Weig
     else:
         words = data.unflatten(1, (-1, 4))[..., [2, 0, 3, 1]].flatten(1).contiguous().view(torch.int32)
         scales = by_panel(scales * SETTLE).flatten()
-    return Weight(arena.copy(by_panel(words).transpose(1, 2)), scales, gated)
+    return Weight(arena.copy(by_panel(words).unflatten(1, (-1, STRIP)).transpose(2, 3)), scales, gated)
 
 
 def launches(x: Tensor, weight: Weight, out: Tensor, add: bool, staging: Tensor, threads: int) -> list[Launch]:
-    (rows, depth), (panels, steps, _) = x.shape, weight.data.shape
+    (rows, depth), (panels, _, steps, _) = x.shape, weight.data.shape
     fp8, blocks = weight.scales is not None, -(-rows // LINEAR_ROWS)
     tasks = min(panels, threads * max(1, min(8, weight.data.nbytes * blocks // (threads * TASK_BYTES))))
     mode = GATE if weight.gated else ADD if add else STORE
@@ -90,14 +87,12 @@ def _multiply(
             x = at(staged, first * (depth // 2 if PAIRED else depth))
             for i in range(0, count * COLUMNS, LANES):
                 store(sums, i, splat(0.0))
-            pace = -(-64 // blocks)
-            ahead = at(weights, (AHEAD if AHEAD and rows <= 6 else steps * STEP) + block * steps * 4 * pace)
             if fp8:
-                tile.linear_fp8(count, steps, weights, STEP, x, 0, sums, ahead, pace)
+                tile.linear_fp8(count, steps, weights, x, sums)
                 for i in range(0, count * COLUMNS, LANES):
                     store(sums, i, load(sums, i) * load(scales, panel * COLUMNS + i % COLUMNS))
             else:
-                tile.linear_bf16(count, steps, weights, STEP, x, 0, sums, ahead, pace)
+                tile.linear_bf16(count, steps, weights, x, sums)
             for row in range(count):
                 _finish(at(sums, row * COLUMNS), out, ((first + row) * panels + panel) * COLUMNS, mode)
 

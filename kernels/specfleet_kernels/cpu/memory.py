@@ -1,4 +1,4 @@
-"""Aligned memory on huge pages. Decoding streams gigabytes a step, which with small pages is bound by address lookups."""
+"""Aligned memory on huge pages. A step streams gigabytes, and with small pages it would wait on address lookups."""
 
 import contextlib
 import math

@@ -7,7 +7,7 @@ An FP8 byte becomes a float by moving its bits into place, which gives 2**-120 o
 operand by `LIFT`, so that the sums stay clear of subnormals, and the result by `SETTLE`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +30,11 @@ WIDTH = 16 if _AVX512 else 8  # floats in a register
 SUMS = 24 if _AVX512 else 12  # registers to spare for sums
 LINEAR_ROWS = SUMS // 2
 ATTENTION_ROWS = 6
+STRIP = 2 * WIDTH  # columns of a weight that are stored together
+PREFETCH = 4096  # bytes ahead in a strip
 
 _FLOATS, _WORDS, _SHORTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH), ir.VectorType(I16, 2 * WIDTH)
+_SIZE, _RAW, _ROWS = types.int64, types.CPointer(types.uint8), types.CPointer(types.float32)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,15 @@ class Format:
     @property
     def size(self) -> int:
         return self.stored.count * self.stored.element.width // 8
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a tile's operands are."""
+
+    matrix: Callable[[ir.Value, ir.Value, int], ir.Value]  # by step, first vector of the tile, and vector within it
+    x: Callable[[ir.Value, int, int], ir.Value]  # by step, operand and row
+    ahead: ir.Value  # bytes from a load to the memory that it prefetches
 
 
 def _all(kind: ir.VectorType, value: int) -> ir.Constant:
@@ -94,63 +106,88 @@ def _multiply_add(b: ir.IRBuilder, form: Format, weights: ir.Value, x: ir.Value,
     return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, b.bitcast(weights, pairs), b.bitcast(x, pairs))
 
 
-def _emit(b: ir.IRBuilder, form: Format, rows: int, args: Any, interleaved: bool) -> None:
-    _, steps, matrix, stride, x, x_stride, out, ahead, pace = args
-    vectors = next(count for count in (4, 2, 1) if count * rows <= SUMS)
+def _offset(b: ir.IRBuilder, base: ir.Value, kind: ir.Type, *terms: tuple[ir.Value | int, ir.Value | int]) -> ir.Value:
+    """A pointer to `kind` at `base` plus the sum of some products, in units of what `base` points to."""
+    for term in terms:
+        base = b.gep(base, [b.mul(*(I64(factor) if isinstance(factor, int) else factor for factor in term))])
+    return b.bitcast(base, kind.as_pointer())
+
+
+def _emit(
+    b: ir.IRBuilder, form: Format, rows: int, vectors: int, out: ir.Value, steps: ir.Value, source: Source
+) -> None:
     sums = [[cgutils.alloca_once(b, _FLOATS) for _ in range(vectors)] for _ in range(rows)]
-
-    def address(base: ir.Value, kind: ir.Type, *terms: tuple[ir.Value, Any]) -> ir.Value:
-        for index, scale in terms:
-            base = b.gep(base, [b.mul(index, I64(scale) if isinstance(scale, int) else scale)])
-        return b.bitcast(base, kind.as_pointer())
-
     with cgutils.for_range(b, I64(COLUMNS // (vectors * WIDTH))) as part:
         places = [
-            (sums[r][v], address(out, _FLOATS, (part.index, vectors * WIDTH), (I64(r * COLUMNS + v * WIDTH), 1)))
+            (sums[r][v], _offset(b, out, _FLOATS, (part.index, vectors * WIDTH), (r, COLUMNS), (v, WIDTH)))
             for r in range(rows)
             for v in range(vectors)
         ]
         for register, place in places:
             b.store(b.load(place, align=4), register)
         with cgutils.for_range(b, steps) as step:
-            lines = max(vectors * form.size // 64, 1)
-            turn = b.add(b.mul(part.index, steps), step.index)
-            for v in range(lines):
-                line = address(ahead, I8, (b.add(b.mul(turn, I64(lines)), I64(v)), pace))
-                call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(LOCALITY), I32(1))
-            first = address(matrix, I8, (step.index, stride), (part.index, vectors * form.size))
-            raw = [b.load(address(first, form.stored, (I64(v), form.size)), align=1) for v in range(vectors)]
-            for index in range(form.operands):
-                weights = [form.decode(b, vector, index) for vector in raw]
+            addresses = [source.matrix(step.index, b.mul(part.index, I64(vectors)), v) for v in range(vectors)]
+            for address in addresses[:: max(64 // form.size, 1)]:
+                call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(address, [source.ahead]), I32(0), I32(3), I32(1))
+            raw = [b.load(_offset(b, address, form.stored), align=1) for address in addresses]
+            for operand in range(form.operands):
+                weights = [form.decode(b, vector, operand) for vector in raw]
                 for r in range(rows):
-                    if interleaved:
-                        terms = (step.index, form.operands * rows), (I64(index * rows + r), 1)
-                    else:
-                        terms = (step.index, 1), (I64(r), x_stride)
-                    spread = broadcast(b, b.load(address(x, F32, *terms)), WIDTH)
+                    spread = broadcast(b, b.load(source.x(step.index, operand, r)), WIDTH)
                     for register, vector in zip(sums[r], weights, strict=True):
                         b.store(_multiply_add(b, form, vector, spread, b.load(register)), register)
         for register, place in places:
             b.store(b.load(register), place, align=4)
 
 
-import os
+def _each_count(b: ir.IRBuilder, rows: ir.Value, most: int) -> Iterator[int]:
+    """Branches on the number of rows, since registers cannot be indexed at run time."""
+    for count in range(1, most + 1):
+        with b.if_then(b.icmp_signed("==", rows, I64(count))):
+            yield count
 
-LOCALITY = int(os.environ.get("LOC", 3))
 
+def _linear(form: Format) -> Any:
+    """Adds x [depth][rows] times strips of [steps][STRIP columns] to out [rows][64]."""
 
-def _tile(form: Format, most_rows: int, interleaved: bool) -> Any:
+    def emit(b: ir.IRBuilder, rows: int, steps: ir.Value, strips: ir.Value, x: ir.Value, out: ir.Value) -> None:
+        def matrix(step: ir.Value, first: ir.Value, v: int) -> ir.Value:
+            pair = b.mul(b.add(first, I64(v - v % 2)), steps)
+            return _offset(b, strips, I8, (pair, form.size), (step, 2 * form.size), (v % 2, form.size))
+
+        def element(step: ir.Value, operand: int, row: int) -> ir.Value:
+            return _offset(b, x, F32, (step, form.operands * rows), (operand, rows), (row, 1))
+
+        # One strip at a time streams best, but two narrow sums cannot hide the latency of a multiply-add.
+        vectors = 4 if WIDTH == 8 and rows <= 2 else 2
+        _emit(b, form, rows, vectors, out, steps, Source(matrix, element, I64(PREFETCH)))
+
     def codegen(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
-        for rows in range(1, most_rows + 1):
-            with b.if_then(b.icmp_signed("==", args[0], I64(rows))):
-                _emit(b, form, rows, args, interleaved)
+        for rows in _each_count(b, args[0], LINEAR_ROWS):
+            emit(b, rows, *args[1:])
 
-    size, raw, floats = types.int64, types.CPointer(types.uint8), types.CPointer(types.float32)
-    signature = types.void(size, size, raw, size, floats, size, floats, raw, size)
-    return intrinsic(lambda _, rows, steps, matrix, stride, x, x_stride, out, ahead, pace: (signature, codegen))
+    signature = types.void(_SIZE, _SIZE, _RAW, _ROWS, _ROWS)
+    return intrinsic(lambda _, rows, steps, strips, x, out: (signature, codegen))
 
 
-linear_fp8 = _tile(_in_pairs(2, _fp8_pairs), LINEAR_ROWS, True)
-linear_bf16 = _tile(_in_pairs(1, lambda b, raw, index: raw), LINEAR_ROWS, True)
-cache_fp8 = _tile(Format(ir.VectorType(I8, WIDTH), 1, _fp8), ATTENTION_ROWS, False)
-cache_bf16 = _tile(Format(ir.VectorType(I16, WIDTH), 1, _bf16), ATTENTION_ROWS, False)
+def _cache(form: Format) -> Any:
+    """Adds x [rows][x_stride] times a page's [steps][stride] to out [rows][64], and fetches the page `upcoming`."""
+
+    def codegen(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+        count, steps, page, stride, x, x_stride, out, upcoming = args
+        source = Source(
+            lambda step, first, v: _offset(b, page, I8, (step, stride), (first, form.size), (v, form.size)),
+            lambda step, operand, row: _offset(b, x, F32, (step, 1), (row, x_stride)),
+            b.sub(b.ptrtoint(upcoming, I64), b.ptrtoint(page, I64)),
+        )
+        for rows in _each_count(b, count, ATTENTION_ROWS):
+            _emit(b, form, rows, 4 if 4 * rows <= SUMS else 2, out, steps, source)
+
+    signature = types.void(_SIZE, _SIZE, _RAW, _SIZE, _ROWS, _SIZE, _ROWS, _RAW)
+    return intrinsic(lambda _, rows, steps, page, stride, x, x_stride, out, upcoming: (signature, codegen))
+
+
+linear_fp8 = _linear(_in_pairs(2, _fp8_pairs))
+linear_bf16 = _linear(_in_pairs(1, lambda b, raw, index: raw))
+cache_fp8 = _cache(Format(ir.VectorType(I8, WIDTH), 1, _fp8))
+cache_bf16 = _cache(Format(ir.VectorType(I16, WIDTH), 1, _bf16))

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model that has the target's vocabulary. It branches where it is torn, and stops when unsure."""
+"""Guesses with a smaller model that has the target's vocabulary. It branches where torn, and stops when unsure."""
 
 import math
 from collections.abc import Iterator

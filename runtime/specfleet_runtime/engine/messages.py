@@ -11,7 +11,7 @@ Finish = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Submit:
-    """The server has checked that every id is in the vocabulary and that `len(prompt) + max_tokens` fits the context."""
+    """The server has checked that each id is in the vocabulary, and that the prompt and `max_tokens` fit the context."""
 
     id: int
     prompt: tuple[int, ...]

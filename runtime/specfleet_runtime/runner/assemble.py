@@ -60,10 +60,10 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
 
 def _count_pages(settings: EngineSettings, device: torch.device, page_size: int, most_useful: int) -> int:
     size = settings.kv_cache_size or min(machine.cache_budget(device), most_useful * page_size)
-    needed = -(-((settings.max_context or 1) + SPAN) // PAGE) * page_size
-    if size < needed:
+    context = settings.max_context or PAGE - SPAN
+    if size < (needed := -(-(context + SPAN) // PAGE) * page_size):
         raise StartError(
-            f"The KV cache has {max(size, 0) / 2**20:.1f} MiB, but a context of {settings.max_context or PAGE - SPAN} tokens needs "
-            f"{needed / 2**20:.1f} MiB: give it more memory, or shorten the context."
+            f"The KV cache has {max(size, 0) / 2**20:.2f} MiB, but a context of {context} tokens needs "
+            f"{needed / 2**20:.2f} MiB: give it more memory, or shorten the context."
         )
     return size // page_size

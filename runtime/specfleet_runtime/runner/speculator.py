@@ -84,7 +84,7 @@ class Speculator:
             self._mark_probes(sequence, count)
 
     def _mark_probes(self, sequence: Sequence, count: int) -> None:
-        """Probes fall on positions, even inside an accepted run: steps start on the hard ones, the more so at high K."""
+        """Probes fall on positions, even inside an accepted run, because at high K steps start on the hard ones."""
         self._until_probe -= count
         while self._until_probe <= 0:
             self._tracks[sequence].due.append(len(sequence.tokens) + self._until_probe)

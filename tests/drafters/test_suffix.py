@@ -1,0 +1,43 @@
+from specfleet_runtime.drafters.interface import ROOT, Ask, Prices
+from specfleet_runtime.drafters.suffix import SuffixDrafter
+from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sequence import Sequence
+
+
+def propose(text, depth=4, length=None, drafter=None):
+    drafter, sequence = drafter or SuffixDrafter(), Sequence(list(text.encode()), Sampling())
+    drafter.admit(sequence)
+    drafter.prefilled([(sequence, len(text))])
+    (nodes,) = drafter.propose([Ask(sequence, length or len(text), depth)], Prices(1.0, 0.0))
+    drafter.release(sequence)
+    return nodes
+
+
+def spelt(nodes):
+    return bytes(node.token for node in nodes).decode()
+
+
+def test_it_continues_the_longest_match_and_offers_the_runner_up_as_a_second_branch():
+    nodes = propose("a quick FOXES; thick DOGS; a quick ")
+    assert spelt(nodes[:5]) == "FOXED"
+    assert [node.parent for node in nodes[:5]] == [ROOT, 0, 1, 2, ROOT] and nodes[0].chance > nodes[4].chance
+
+
+def test_it_goes_round_a_loop():
+    assert spelt(propose("xabababab", depth=5)) == "ababa"
+
+
+def test_it_has_nothing_to_say_after_a_new_token():
+    assert propose("abcabcz") == propose("a") == []
+
+
+def test_a_probe_of_an_earlier_position_cannot_see_what_came_after():
+    assert propose("abcdef abcdef", length=3) == []
+
+
+def test_misses_lower_its_confidence():
+    drafter = SuffixDrafter()
+    before = propose("abcdefg abcd", drafter=drafter)[0]
+    for _ in range(30):
+        drafter.calibration.record(before.cue, False)
+    assert propose("abcdefg abcd", drafter=drafter)[0].chance < before.chance / 3

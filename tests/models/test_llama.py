@@ -1,0 +1,104 @@
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tiny_model
+from engine_harness import Harness
+from specfleet_api.settings import DrafterSettings
+from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_kernels.interface import Batch
+from specfleet_kernels.reference import ReferenceKernels
+from specfleet_runtime.engine.messages import Submit
+from specfleet_runtime.models import families
+from specfleet_runtime.models.checkpoint import Checkpoint
+from specfleet_runtime.models.interface import Build, Shard
+from specfleet_runtime.sampling import Sampling
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+SHAPES = {
+    "aligned": {},
+    "odd-sizes": {"hidden_size": 48, "intermediate_size": 100, "head_dim": 12, "num_attention_heads": 4},
+    "wide-heads-tied": {"head_dim": 96, "num_key_value_heads": 2, "tie_word_embeddings": True},
+    "llama3-rotary": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
+}
+
+
+def log_probabilities(model, prompt, count, **settings):
+    """Ours, and those of transformers in FP32 for the same tokens."""
+    (answer,) = Harness(CpuKernels(2), model, **settings).generate([prompt], count, k=3)
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
+    return torch.stack(answer.logits).log_softmax(-1), expected.log_softmax(-1)
+
+
+def divergence(ours, expected):
+    return (expected.exp() * (expected - ours)).sum(-1).mean()
+
+
+@pytest.mark.parametrize("config", SHAPES.values(), ids=SHAPES)
+def test_tiny_models_match_transformers(tmp_path, config):
+    ours, expected = log_probabilities(tiny_model.write(tmp_path, **config), list(range(150)), 10, kv_cache="bf16")
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0.03)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("weights", "kv_cache", "worst", "mean_kl"), [("checkpoint", "bf16", 0.15, 5e-4), ("fp8", "fp8", 2.0, 0.05)]
+)
+def test_smollm2_matches_transformers(weights, kv_cache, worst, mean_kl):
+    chat = [{"role": "user", "content": "Explain how a lighthouse works, and why each one flashes in its own pattern."}]
+    prompt = AutoTokenizer.from_pretrained(SMALL).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    ours, expected = log_probabilities(SMALL, prompt, 80, weights=weights, kv_cache=kv_cache, kv_cache_size=32 << 20)
+    likeliest = expected.topk(20).indices
+    print((ours - expected).gather(1, likeliest).abs().max(), divergence(ours, expected))
+    assert (ours - expected).gather(1, likeliest).abs().max() < worst
+    assert divergence(ours, expected) < mean_kl
+
+
+def test_speculative_sampling_follows_the_targets_distribution(tmp_path):
+    """The second token is the first that a draft can supply, so its law given the first is what is tested."""
+    model, draws, temperature = tiny_model.write(tmp_path / "target"), 3000, 0.15
+    drafter = DrafterSettings("model", str(tiny_model.write(tmp_path / "drafter", rms_norm_eps=3e-3)))
+    engine, prompt = Harness(CpuKernels(2), model, [drafter], kv_cache="bf16").engine, (5, 9, 2)
+    for seed in range(draws):
+        engine.obey(Submit(seed, prompt, 3, Sampling(temperature, seed=seed)))
+    answers = {seed: [] for seed in range(draws)}
+    while not engine.scheduler.idle:
+        for output in engine.step():
+            answers[output.id] += output.tokens
+    assert 0.2 < engine.stats().accepted_by_depth[0] / draws < 0.95
+
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        chances = (
+            oracle(torch.tensor([[*prompt, first] for first in range(258)])).logits.double() / temperature
+        ).softmax(-1)
+    expected = (chances[0, -2, :, None] * chances[:, -1]).flatten() * draws
+    seen = torch.tensor([first * 258 + second for first, second, _ in answers.values()]).bincount(minlength=258**2)
+    common = expected >= 10
+    assert common.sum() > 15
+    seen, expected = ([*counts[common], counts[~common].sum()] for counts in (seen, expected))
+    assert chisquare(seen, expected).pvalue > 1e-3
+
+
+def test_shards_by_layer_compose_and_shards_by_rank_add_up(tmp_path):
+    checkpoint = Checkpoint(str(tiny_model.write(tmp_path, num_key_value_heads=2)))
+    kernels, rows = ReferenceKernels(), torch.arange(3, dtype=torch.int32)
+    batch = Batch(rows, torch.ones_like(rows), rows, torch.tensor([0, 3]), torch.tensor([[0]]))
+
+    def run(shard, residual, silence_mlp=False):
+        model, residual = families.load(checkpoint, Build(kernels, False, 3, shard=shard)), residual.clone()
+        cache = kernels.allocate(len(model.layers), 1, model.kv_heads, model.head_dim, False)
+        for index in model.layers:
+            if silence_mlp:
+                model._layers[index].down.data.zero_()
+            model.layer(index, residual, batch, cache)
+        return residual
+
+    x = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(run(Shard(layers=range(1, 2)), run(Shard(layers=range(1)), x)), run(Shard(), x))
+    halves = [run(Shard(rank, 2, range(1)), x, silence_mlp=True) - x for rank in range(2)]
+    torch.testing.assert_close(x + sum(halves), run(Shard(layers=range(1)), x, silence_mlp=True))

@@ -1,0 +1,94 @@
+import random
+
+import pytest
+
+from specfleet_api.stats import EngineStats
+from specfleet_runtime.drafters.interface import ROOT, Ask, Node
+from specfleet_runtime.drafters.suffix import SuffixDrafter
+from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.runner.planner import Load, Planner
+from specfleet_runtime.runner.speculator import Speculator
+from specfleet_runtime.runner.tree import Tree
+from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sequence import Sequence
+
+ALONE = Load(1, 1, 0)
+
+
+def costs(per_row):
+    return Costs(tuple(1 + per_row * (rows - 1) for rows in range(64)))
+
+
+def chain(tokens, chance):
+    return [Node(token, index - 1, chance, None) for index, token in enumerate(tokens)]
+
+
+class Scripted(SuffixDrafter):
+    """The text is all ones, and it guesses right exactly at the positions in `right`."""
+
+    learned = True
+
+    def __init__(self, right):
+        super().__init__()
+        self.right, self.depths = right, []
+
+    def propose(self, asks, prices):
+        self.depths += [ask.depth for ask in asks if not prices.insist]
+        return [chain([int(self.right[ask.length + i]) for i in range(ask.depth)], 0.9) for ask in asks]
+
+
+def decode(drafter, k, length, min_acceptance=0.0):
+    """Returns the statistics, and the steps that a token took on average."""
+    stats, sequence, steps = EngineStats(), Sequence([1], Sampling()), 0
+    speculator = Speculator([drafter], Planner(costs(0.001)), stats)
+    speculator.admit(sequence)
+    while len(sequence.tokens) < length:
+        (tree,) = speculator.draft([Ask(sequence, len(sequence.tokens), k)], ALONE, 15, min_acceptance)
+        gained = len(tree.accept(lambda node, depth: 1))
+        sequence.tokens += [1] * gained
+        speculator.committed([(sequence, gained)])
+        steps += 1
+    return stats, steps / length
+
+
+def test_proposals_merge_into_one_tree_whose_prefixes_are_trees():
+    tree = Tree.merge(7, [chain([1, 2, 3], 0.5), [*chain([1, 4], 0.4), Node(9, ROOT, 0.1, None)]])
+    assert tree.tokens == [7, 1, 2, 4, 3, 9] and tree.parents == [ROOT, 0, 1, 1, 2, 0]
+    assert tree.survivals[1] > 0.5 and tree.survivals == sorted(tree.survivals, reverse=True)
+    assert tree.masks() == [0b1, 0b11, 0b111, 0b1011, 0b10111, 0b100001]
+
+
+def test_acceptance_follows_the_targets_choices_through_any_child_and_no_further():
+    tree = Tree([7, 1, 2, 3, 3], [ROOT, 0, 0, 1, 2], [1.0] * 5)
+    assert tree.accept(lambda node, _: [2, 3, 3, 0, 0][node]) == [0, 2, 4]
+    assert tree.accept(lambda node, _: [3, 3, 3, 0, 0][node]) == [0]
+
+
+def test_the_planner_spends_its_budget_on_the_likeliest_nodes_of_the_batch():
+    trees = [Tree.merge(0, [chain(range(5), chance)]) for chance in (0.9, 0.3, 0.7)]
+    chosen = Planner(costs(0.001)).select(trees, Load(3, 3, 0), budget=6)
+    assert [len(tree.tokens) - 1 for tree in chosen] == [5, 0, 1]
+
+
+@pytest.mark.parametrize(("per_row", "kept"), [(0.01, 5), (0.2, 2), (0.6, 0)])
+def test_the_planner_keeps_only_what_pays(per_row, kept):
+    (tree,) = Planner(costs(per_row)).select([Tree.merge(0, [chain(range(5), 0.5)])], ALONE, 15)
+    assert len(tree.tokens) - 1 == kept
+
+
+def test_low_acceptance_holds_a_learned_drafter_to_one_token_until_it_recovers():
+    drafter = Scripted([not 100 < position < 200 for position in range(450)])
+    decode(drafter, 5, 400, min_acceptance=0.25)
+    assert drafter.depths[0] == drafter.depths[-1] == 5
+    assert 80 < drafter.depths.count(1) < 100
+
+
+def test_probes_report_the_same_acceptance_at_any_k_and_predict_what_each_k_takes():
+    rng = random.Random(0)
+    right = [rng.random() < (0.95 if position // 100 % 2 else 0.1) for position in range(6100)]
+    runs = {k: decode(Scripted(right), k, 6000) for k in (0, 1, 5)}
+    for stats, _ in runs.values():
+        probes = stats.probes
+        assert probes.matched / probes.count == pytest.approx(0.525, abs=0.04)
+        for k, (_, steps) in runs.items():
+            assert probes.cost[k] / probes.tokens[k] == pytest.approx(steps, abs=0.04)
