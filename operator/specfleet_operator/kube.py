@@ -4,6 +4,7 @@ import json
 import os
 from typing import Any
 
+import aiohttp
 from kubernetes.aio import client, config
 
 from specfleet_api.resource import GROUP, PLURAL, VERSION
@@ -11,7 +12,7 @@ from specfleet_api.resource import GROUP, PLURAL, VERSION
 Body = dict[str, Any]
 MANAGER = "specfleet"
 TIMEOUT = 15.0  # seconds
-PREFIXES = {PLURAL: f"/apis/{GROUP}/{VERSION}", "controllerrevisions": "/apis/apps/v1"}
+PREFIXES = {PLURAL: f"/apis/{GROUP}/{VERSION}", "controllerrevisions": "/apis/apps/v1", "leases": "/apis/coordination.k8s.io/v1"}
 WRITING = {"fieldManager": MANAGER, "fieldValidation": "Strict"}
 
 
@@ -20,6 +21,9 @@ class ApiError(Exception):
         super().__init__(f"{status}: {message}")
         self.status = status
         self.message = message
+
+
+FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 async def connect() -> client.ApiClient:

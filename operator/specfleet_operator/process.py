@@ -9,9 +9,9 @@ import aiohttp
 from aiohttp import web
 
 from specfleet_api.resource import PLURAL
-from specfleet_operator import lease
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import ApiError, Kube, connect
+from specfleet_operator.lease import Lease
 from specfleet_operator.watches import Watches
 from specfleet_operator.worker import Workers
 
@@ -48,34 +48,41 @@ async def _check_access(kube: Kube) -> None:
         raise Stopped(f"The API server cannot be reached: {error}") from error
 
 
-async def _lead(kube: Kube, workers: Workers, election: asyncio.Task[None]) -> None:
+async def _elected(lease: Lease) -> bool:
+    """False if the process is told to stop first."""
+    standing_by = asyncio.create_task(lease.acquire())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, standing_by.cancel)
+    await asyncio.wait([standing_by])
+    if standing_by.cancelled():
+        return False
+    standing_by.result()
+    return True
+
+
+async def _lead(kube: Kube, workers: Workers, lease: Lease) -> None:
     watches, stop = Watches(kube, workers), asyncio.Event()
-    audit = asyncio.create_task(watches.audit())
+    renewal, audit = asyncio.create_task(lease.keep()), asyncio.create_task(watches.audit())
     watching = asyncio.create_task(watches.run(stop))  # kopf takes over the signals, and returns on one
-    done, _ = await asyncio.wait((election, audit, watching), return_when=asyncio.FIRST_COMPLETED)
+    done, _ = await asyncio.wait((renewal, audit, watching), return_when=asyncio.FIRST_COMPLETED)
     await workers.stop()
+    renewal.cancel()
     audit.cancel()
     stop.set()
     await watching
-    if election in done:
-        raise Stopped("The Lease was lost.") from election.exception()
+    for task in done:
+        task.result()
+    if renewal in done:
+        raise Stopped("The Lease was lost.")
+    await lease.release()
     if audit in done:
-        raise Stopped(str(audit.exception()))
+        raise Stopped("The watch on SpeculativeDeployments no longer delivers edits.")
 
 
 async def run(config: RuntimeConfig, namespace: str, identity: str, host: str, port: int | None) -> None:
-    leading, signalled = asyncio.Event(), asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signalled.set)
     pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
     # The Lease has its own connections, so that a busy operator cannot starve its renewal.
     async with pods, await connect() as api, await connect() as lease_api, _liveness(host, port):
         await _check_access(Kube(api))
-        election = asyncio.create_task(lease.hold(lease_api, namespace, identity, leading))
-        standby = [election, *(asyncio.create_task(event.wait()) for event in (leading, signalled))]
-        try:
-            await asyncio.wait(standby, return_when=asyncio.FIRST_COMPLETED)
-            if not signalled.is_set():
-                await _lead(Kube(api), Workers(api, pods, config), election)
-        finally:
-            for task in standby:
-                task.cancel()
+        lease = Lease(Kube(lease_api, namespace), identity)
+        if await _elected(lease):
+            await _lead(Kube(api), Workers(api, pods, config), lease)

@@ -1,13 +1,15 @@
 """A pod's counters, turned into what happened between one reading and the next."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import zip_longest
-from operator import add
+from operator import sub
+from typing import TypeVar
 
-from specfleet_api.stats import PodStats
+from specfleet_api.stats import PodStats, Probes
+
+Key = TypeVar("Key")
+Number = TypeVar("Number", int, float)
 
 LATENCIES = ("time_per_token", "time_to_first_token", "request_latency")  # named alike in PodStats and the SLO
 MAX_INTERVALS = 40
@@ -15,8 +17,25 @@ HORIZON = 1800.0  # seconds
 STALE = 10.0  # seconds without a reading, after which a pod's statistics count as unavailable
 
 
-def _sum(first: list[float], second: list[float], sign: int = 1) -> list[float]:
-    return [a + sign * b for a, b in zip_longest(first, second, fillvalue=0.0)]
+def _column_sums(rows: Iterable[list[float]]) -> list[float]:
+    return [sum(column) for column in zip_longest(*rows, fillvalue=0.0)]
+
+
+def _sum_by_key(tables: Iterable[Mapping[Key, Number]]) -> dict[Key, Number]:
+    sums: dict[Key, Number] = {}
+    for table in tables:
+        for key, value in table.items():
+            sums[key] = sums.get(key, 0) + value
+    return sums
+
+
+def _growth(old: Mapping[Key, Number], new: Mapping[Key, Number]) -> dict[Key, Number]:
+    return {key: more for key, value in new.items() if (more := value - old.get(key, 0)) > 0}
+
+
+def sum_probes(parts: Sequence[Probes]) -> Probes:
+    count, matched = sum(part.count for part in parts), sum(part.matched for part in parts)
+    return Probes(count, matched, _column_sums(p.tokens for p in parts), _column_sums(p.cost for p in parts))
 
 
 @dataclass(frozen=True)
@@ -25,57 +44,53 @@ class Interval:
     end: float
     busy: float = 0.0  # seconds with traffic
     queued: float = 0.0  # seconds with requests waiting or preempted
-    latencies: dict[str, Counter[int]] = field(default_factory=dict)
+    latencies: dict[str, dict[int, int]] = field(default_factory=dict)
     succeeded: int = 0
     failed: int = 0
-    probes: int = 0
-    matched: int = 0
-    probe_tokens: list[float] = field(default_factory=list)
-    probe_cost: list[float] = field(default_factory=list)
-    steps: Counter[str] = field(default_factory=Counter)
+    probes: Probes = field(default_factory=Probes)
+    steps: dict[str, int] = field(default_factory=dict)
     step_seconds: dict[str, float] = field(default_factory=dict)
 
-    def __add__(self, other: "Interval") -> "Interval":
-        steps = self.steps + other.steps
-        return Interval(
-            start=min(self.start, other.start),
-            end=max(self.end, other.end),
-            busy=self.busy + other.busy,
-            queued=self.queued + other.queued,
-            latencies={name: self.histogram(name) + other.histogram(name) for name in LATENCIES},
-            succeeded=self.succeeded + other.succeeded,
-            failed=self.failed + other.failed,
-            probes=self.probes + other.probes,
-            matched=self.matched + other.matched,
-            probe_tokens=_sum(self.probe_tokens, other.probe_tokens),
-            probe_cost=_sum(self.probe_cost, other.probe_cost),
-            steps=steps,
-            step_seconds={key: self.step_seconds.get(key, 0) + other.step_seconds.get(key, 0) for key in steps},
-        )
+    def histogram(self, name: str) -> dict[int, int]:
+        return self.latencies.get(name, {})
 
-    def histogram(self, name: str) -> Counter[int]:
-        return self.latencies.get(name) or Counter()
+
+def merged(parts: Sequence[Interval]) -> Interval:
+    return Interval(
+        start=min((part.start for part in parts), default=0.0),
+        end=max((part.end for part in parts), default=0.0),
+        busy=sum(part.busy for part in parts),
+        queued=sum(part.queued for part in parts),
+        latencies={name: _sum_by_key(part.histogram(name) for part in parts) for name in LATENCIES},
+        succeeded=sum(part.succeeded for part in parts),
+        failed=sum(part.failed for part in parts),
+        probes=sum_probes([part.probes for part in parts]),
+        steps=_sum_by_key(part.steps for part in parts),
+        step_seconds=_sum_by_key(part.step_seconds for part in parts),
+    )
 
 
 def between(old: PodStats, new: PodStats, start: float, end: float) -> Interval:
     before, after = old.engine, new.engine
-    steps = Counter({key: time.count for key, time in after.step_times.items()})
-    steps -= Counter({key: time.count for key, time in before.step_times.items()})
+    steps = _growth(*({key: time.count for key, time in engine.step_times.items()} for engine in (before, after)))
     earlier = {key: time.seconds for key, time in before.step_times.items()}
-    latencies = {name: Counter(getattr(new, name).counts) - Counter(getattr(old, name).counts) for name in LATENCIES}
+    latencies = {name: _growth(getattr(old, name).counts, getattr(new, name).counts) for name in LATENCIES}
     succeeded, failed = new.succeeded - old.succeeded, new.failed - old.failed
+    probes = Probes(
+        after.probes.count - before.probes.count,
+        after.probes.matched - before.probes.matched,
+        list(map(sub, after.probes.tokens, before.probes.tokens)),
+        list(map(sub, after.probes.cost, before.probes.cost)),
+    )
     return Interval(
         start=start,
         end=end,
-        busy=end - start if steps or succeeded or failed or any(latencies.values()) else 0.0,
+        busy=end - start if steps or succeeded or failed or probes.count or any(latencies.values()) else 0.0,
         queued=end - start if after.waiting or after.preemptions > before.preemptions else 0.0,
         latencies=latencies,
         succeeded=succeeded,
         failed=failed,
-        probes=after.probes.count - before.probes.count,
-        matched=after.probes.matched - before.probes.matched,
-        probe_tokens=_sum(after.probes.tokens, before.probes.tokens, -1),
-        probe_cost=_sum(after.probes.cost, before.probes.cost, -1),
+        probes=probes,
         steps=steps,
         step_seconds={key: after.step_times[key].seconds - earlier.get(key, 0) for key in steps},
     )
@@ -100,7 +115,7 @@ class Series:
         if len(intervals) > MAX_INTERVALS:
             pairs = range(len(intervals) - 1)
             i = min(pairs, key=lambda i: (intervals[i + 1].end - intervals[i].start) / (now - intervals[i].start))
-            intervals[i : i + 2] = [intervals[i] + intervals[i + 1]]
+            intervals[i : i + 2] = [merged(intervals[i : i + 2])]
         return Series(tuple(intervals), stats, now, self.first_read if self.latest else now, self.first_tried)
 
     def since(self, time: float) -> list[Interval]:
@@ -121,4 +136,4 @@ class Series:
 
 
 def total(series: Iterable[Series], since: float) -> Interval:
-    return reduce(add, (interval for one in series for interval in one.since(since)), Interval(since, since))
+    return merged([interval for one in series for interval in one.since(since)])

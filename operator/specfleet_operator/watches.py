@@ -9,22 +9,17 @@ import itertools
 import logging
 from typing import Any
 
-import aiohttp
 import kopf
 
 from specfleet_api.pod import DEPLOYMENT_LABEL
 from specfleet_api.resource import GROUP, PLURAL, VERSION
-from specfleet_operator.kube import ApiError, Kube
+from specfleet_operator.kube import FAILURES, Kube
 from specfleet_operator.worker import Workers
 
 CHILDREN = ("pods", "services")
 AUDIT = 45.0  # seconds
 
 log = logging.getLogger(__name__)
-
-
-class WatchEnded(Exception):
-    pass
 
 
 def _settings() -> kopf.OperatorSettings:
@@ -69,13 +64,13 @@ class Watches:
         await kopf.operator(registry=registry, settings=_settings(), standalone=True, clusterwide=True, stop_flag=stop)
 
     async def audit(self, period: float = AUDIT) -> None:
-        """Raises when the watch has missed an edit for a whole period, since kopf would stay up without it."""
+        """Returns when the watch has missed an edit for a whole period, since kopf would stay up without it."""
         missed: set[tuple[str, int]] = set()
         while True:
             await asyncio.sleep(period)
             try:
                 listed = await self._kube.metadata(PLURAL)
-            except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+            except FAILURES as error:
                 log.warning("The resources could not be listed: %r", error)
                 missed.clear()
                 continue
@@ -84,7 +79,7 @@ class Watches:
                 self._workers.wake(meta["namespace"], meta["name"], start=True)
             before, missed = missed, {(meta["uid"], meta["generation"]) for meta in unseen}
             if before & missed:
-                raise WatchEnded("The watch on SpeculativeDeployments no longer delivers edits.")
+                return
 
 
 def _login(**arguments: Any) -> kopf.ConnectionInfo | None:

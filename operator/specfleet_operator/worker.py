@@ -12,7 +12,7 @@ from kubernetes.aio.client import ApiClient
 from specfleet_operator.act.actor import Actor, Refusals
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import FAST, decide
-from specfleet_operator.kube import ApiError, Kube
+from specfleet_operator.kube import FAILURES, ApiError, Kube
 from specfleet_operator.observe.observer import Objects, Observer, fetch
 from specfleet_operator.observe.scraper import Scraper
 
@@ -81,7 +81,7 @@ class Worker:
     def _report(self, error: Exception) -> None:
         if isinstance(error, ApiError) and error.status in (404, 409):
             log.debug("%s/%s changed meanwhile: %s", self._namespace, self._name, error)
-        elif isinstance(error, ApiError | aiohttp.ClientError | TimeoutError):
+        elif isinstance(error, FAILURES):
             log.warning("%s/%s: the API server failed: %r", self._namespace, self._name, error)
         else:
             log.error("%s/%s could not be reconciled", self._namespace, self._name, exc_info=error)

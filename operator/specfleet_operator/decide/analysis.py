@@ -57,10 +57,10 @@ def _worse_drafts(trial: Trial, window: Interval) -> str | None:
     """Equal steps can still yield fewer tokens."""
     stable = [replica.series for replica in trial.snapshot.of(trial.stable)]
     theirs = next(ceiling.windows(stable, 0.0, trial.now), None)
-    if theirs is None or window.probes < ceiling.MIN_PROBES:
+    if theirs is None or window.probes.count < ceiling.MIN_PROBES:
         return None
     depth = ceiling.highest(trial.snapshot.spec.speculation)
-    ratio = min(ceiling.time_per_token(window, depth), 1) / min(ceiling.time_per_token(theirs, depth), 1)
+    ratio = min(ceiling.time_per_token(window.probes, depth), 1) / min(ceiling.time_per_token(theirs, depth), 1)
     return (
         f"with its drafts a token takes {ratio:.1f}x as long as with the stable revision's"
         if ratio > TOLERANCE
@@ -69,10 +69,10 @@ def _worse_drafts(trial: Trial, window: Interval) -> str | None:
 
 
 def _cheaper_k(trial: Trial, verdict: Verdict, window: Interval) -> int | None:
-    if verdict.finding.far > verdict.finding.over / 2 or window.probes < ceiling.MIN_PROBES:
+    if verdict.finding.far > verdict.finding.over / 2 or window.probes.count < ceiling.MIN_PROBES:
         return None
-    lower = [(ceiling.time_per_token(window, k), k) for k in trial.snapshot.spec.speculation.allowed_k if k < trial.k]
-    return min(lower)[1] if lower and min(lower)[0] <= CHEAPER * ceiling.time_per_token(window, trial.k) else None
+    lower = [(ceiling.time_per_token(window.probes, k), k) for k in trial.snapshot.spec.speculation.allowed_k if k < trial.k]
+    return min(lower)[1] if lower and min(lower)[0] <= CHEAPER * ceiling.time_per_token(window.probes, trial.k) else None
 
 
 def _blame(trial: Trial, verdict: Verdict) -> Situation:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from specfleet_api.resource import Speculation
-from specfleet_operator.series import Interval, Series, total
+from specfleet_api.stats import Probes
+from specfleet_operator.series import Series, sum_probes
 
 # Short windows catch a collapse, and long ones settle a close call or thin traffic.
 WINDOWS = (6, 12, 24, 48, 96, 192, 384, 768)  # seconds
@@ -26,46 +27,51 @@ def highest(speculation: Speculation, limit: int | None = None) -> int:
     return max((k for k in speculation.allowed_k if limit is None or k <= limit), default=min(speculation.allowed_k))
 
 
-def windows(series: list[Series], since: float, now: float) -> Iterator[Interval]:
+def windows(series: list[Series], since: float, now: float) -> Iterator[Probes]:
     """Ever longer stretches of the recent past that hold enough probes, none reaching back past `since`."""
-    seen = MIN_PROBES - 1
-    for seconds in WINDOWS if now - since >= WINDOWS[0] else ():
-        start = max(since, now - seconds)
-        probes = sum(interval.probes for one in series for interval in one.since(start))
-        if probes > seen:
-            seen = probes
-            yield total(series, start)
+    if now - since < WINDOWS[0]:
+        return
+    left = sorted((interval for one in series for interval in one.since(since)), key=lambda interval: interval.start)
+    window = Probes()
+    for seconds in WINDOWS:
+        parts = [window]
+        while left and left[-1].start >= now - seconds:
+            parts.append(left.pop().probes)
+        if len(parts) > 1 and (window := sum_probes(parts)).count >= MIN_PROBES:
+            yield window
 
 
-def wilson(window: Interval, z: float) -> float:
+def wilson(window: Probes, z: float) -> float:
     """A bound on the true acceptance: an upper one for positive z."""
-    n, p = window.probes, window.matched / window.probes
+    n, p = window.count, min(window.matched / window.count, 1)
     return (p + z * z / (2 * n) + z * math.sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)
 
 
-def time_per_token(window: Interval, k: int) -> float:
-    """Under the ceiling k, relative to no speculation."""
-    known = [depth for depth, tokens in enumerate(window.probe_tokens[: k + 1]) if tokens > 0]
-    return window.probe_cost[known[-1]] / window.probe_tokens[known[-1]] if known else 1.0
+def time_per_token(window: Probes, k: int) -> float:
+    """Under the ceiling k, relative to no speculation. A depth that was not probed counts as the last that was."""
+    for depth in reversed(range(min(k + 1, len(window.tokens)))):
+        if window.tokens[depth] > 0 and window.cost[depth] > 0:
+            return window.cost[depth] / window.tokens[depth]
+    return 1.0
 
 
-def _saving_above(window: Interval, k: int, allowed: list[int]) -> float:
+def _saving_above(window: Probes, k: int, allowed: list[int]) -> float:
     best = min(time_per_token(window, deeper) for deeper in allowed if deeper >= k)
     return 1 - best / time_per_token(window, k)
 
 
-def _choice(window: Interval, speculation: Speculation, break_even: float, acceptance: float, worth: float) -> int:
+def _choice(window: Probes, speculation: Speculation, break_even: float, acceptance: float, worth: float) -> int:
     cap = 0 if acceptance < break_even else 1 if acceptance < speculation.min_acceptance else None
     allowed, floor = sorted(speculation.allowed_k), highest(speculation, cap)
     # A fleet's average hides requests that speculate well, so depth that pays stays whatever the average is.
     return next(k for k in allowed if k >= floor and _saving_above(window, k, allowed) <= worth)
 
 
-def _explain(window: Interval, speculation: Speculation, break_even: float, k: int) -> str:
+def _explain(window: Probes, speculation: Speculation, break_even: float, k: int) -> str:
+    saving = _saving_above(window, k, speculation.allowed_k)
     return (
-        f"acceptance {window.matched / window.probes:.2f} over {window.probes} probes in "
-        f"{window.end - window.start:.0f}s (minAcceptance {speculation.min_acceptance:.2f}, break-even "
-        f"{break_even:.2f}); depth past {k} saves {_saving_above(window, k, speculation.allowed_k):.1%} of decode time"
+        f"acceptance {window.matched / window.count:.2f} over {window.count} probes (minAcceptance "
+        f"{speculation.min_acceptance:.2f}, break-even {break_even:.2f}); depth past {k} saves {saving:.1%} of decode time"
     )
 
 
@@ -77,7 +83,7 @@ def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: f
     break_even = sum(evens) / max(len(evens), 1)
     for window in windows(series, changed_at, now):
         at_most = _choice(window, speculation, break_even, wilson(window, Z_DOWN), WORTH_KEEPING)
-        surely_worth = WORTH_KEEPING + SAVING_NOISE / math.sqrt(window.probes)
+        surely_worth = WORTH_KEEPING + SAVING_NOISE / math.sqrt(window.count)
         at_least = _choice(window, speculation, break_even, max(wilson(window, -Z_UP) - MARGIN, 0), surely_worth)
         if not at_least <= k <= at_most:
             new = at_most if at_most < k else at_least
@@ -92,6 +98,6 @@ def acceptance(reported: float | None, series: list[Series], now: float) -> floa
     window = next(windows(series, 0.0, now), None)
     if window is None:
         return reported
-    rate = window.matched / window.probes
-    noise = max(0.02, 1.5 * math.sqrt(rate * (1 - rate) / window.probes))
+    rate = window.matched / window.count
+    noise = max(0.02, 1.5 * math.sqrt(rate * (1 - rate) / window.count))
     return reported if reported is not None and abs(rate - reported) <= noise else round(rate, 2)

@@ -44,7 +44,7 @@ class Baseline:
     def slowdown(self, window: Interval) -> float | None:
         for expected in (self.measured, self.at_most):
             means = {key: mean for key in window.steps if (mean := expected(key))}
-            if sum(window.steps[key] for key in means) >= max(MIN_STEPS, window.steps.total() / 4):
+            if sum(window.steps[key] for key in means) >= max(MIN_STEPS, sum(window.steps.values()) / 4):
                 taken = sum(window.step_seconds[key] for key in means)
                 return taken / sum(window.steps[key] * mean for key, mean in means.items())
         return None

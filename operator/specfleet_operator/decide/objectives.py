@@ -1,6 +1,5 @@
 """Puts a revision's samples to the sequential test: against its SLOs or, without any, against the stable revision."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -38,8 +37,8 @@ class Verdict:
     message: str
 
 
-def _percentile(histogram: Counter[int], percentile: float) -> float:
-    buckets, rank = sorted(histogram), histogram.total() * percentile / 100
+def _percentile(histogram: dict[int, int], percentile: float) -> float:
+    buckets, rank = sorted(histogram), sum(histogram.values()) * percentile / 100
     running = accumulate(histogram[bucket] for bucket in buckets)
     return upper_bound(next(bucket for bucket, seen in zip(buckets, running, strict=True) if seen >= rank))
 
@@ -51,7 +50,7 @@ def _latency(name: str, slo: LatencyObjective) -> Objective:
     def count(interval: Interval) -> tuple[int, int, int]:
         counts = interval.histogram(name)
         over = {bucket: n for bucket, n in counts.items() if bucket > limit}
-        return counts.total(), sum(over.values()), sum(n for bucket, n in over.items() if bucket > far)
+        return sum(counts.values()), sum(over.values()), sum(n for bucket, n in over.items() if bucket > far)
 
     def describe(window: Interval) -> str:
         seen = format_duration(_percentile(window.histogram(name), slo.percentile))
@@ -99,7 +98,7 @@ def assess(objective: Objective, series: list[Series], since: float, now: float)
     """The middle pod's verdict, if suspect: most pods with traffic must agree, so one sick pod decides nothing."""
     findings = []
     for one in series:
-        tallies = [Tally(i.start, i.end, *objective.count(i)) for i in one.since(since)]
+        tallies = [Tally(i.start, i.end, i.busy, *objective.count(i)) for i in one.since(since)]
         if any(tally.samples for tally in tallies):
             findings.append((judge(tallies, objective.allowed, now), one))
     if not findings:

@@ -19,7 +19,9 @@ def advance(ledger: Ledger) -> None:
     if progress and status.stable_revision is None:
         if ledger.snapshot.spec.replicas == 0 or any(r.ready for r in ledger.snapshot.of(progress.revision)):
             _promote(ledger, progress, Cause(reason="FirstRevision", message="it is the first"))
-    elif progress and progress.phase != "Paused":
+    elif progress and progress.phase == "Paused":
+        ledger.breach = progress.hold
+    elif progress:
         _try(ledger, progress)
     if status.warm_until is not None and ledger.now >= status.warm_until:
         status.warm_until = None
@@ -166,7 +168,7 @@ def _grounds(ledger: Ledger, progress: Progress) -> Cause:
     if not progress.had_traffic:
         return Cause(reason="NoEvidence", message="on health alone: it had no traffic, so there is no evidence")
     intervals = [i for r in ledger.snapshot.of(progress.revision) for i in r.series.since(progress.evidence_since)]
-    tokens = sum(interval.histogram("time_per_token").total() for interval in intervals)
+    tokens = sum(sum(interval.histogram("time_per_token").values()) for interval in intervals)
     requests = sum(interval.succeeded + interval.failed for interval in intervals)
     took = format_duration(ledger.now - progress.evidence_since)
     return Cause(reason="AnalysisPassed", message=f"no breach in {requests} requests and {tokens} tokens, after {took}")

@@ -2,7 +2,8 @@
 
 It is a CUSUM of the log-likelihood ratio, against a mild, a clear and a gross alternative at once, so the worse the
 breach the sooner it is decided. Samples close in time move together, so what counts is time: however many samples a
-stretch of CORRELATION seconds holds, they weigh as one.
+stretch of CORRELATION seconds holds, they weigh as one. That would waste heavy traffic, where a small excess shows in every
+reading, so a fourth CUSUM asks only whether nearly all readings are over.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 ODDS_RATIOS = (2.5, 8.0, 40.0)
+NEARLY_ALL = 9.0  # the odds of a reading being over, against even ones at the limit
 CORRELATION = 2.5  # seconds
 FAR = 1.5  # a sample this many times the limit weighs double
 BREACH = 7.0
@@ -22,6 +24,7 @@ RECENT = 60.0  # seconds
 class Tally:
     start: float
     end: float
+    busy: float  # seconds with traffic
     samples: int
     over: int
     far: int = 0
@@ -46,8 +49,7 @@ def _cusum(tallies: Sequence[Tally], allowed: float, ratio: float) -> tuple[floa
         if score == 0:
             onset = index
         # A quiet spell before a reading makes it more nearly independent, up to one whole sample.
-        span = tally.end - tally.start
-        weight = min(tally.samples, max(span, min(tally.end - previous, CORRELATION)) / CORRELATION)
+        weight = min(tally.samples, max(tally.busy, min(tally.end - previous, CORRELATION)) / CORRELATION)
         evidence = (tally.over + tally.far) * over + (tally.samples - tally.over) * within
         score = min(max(score + weight * evidence / tally.samples, 0.0), 2 * BREACH)
         previous = tally.end
@@ -60,7 +62,8 @@ def judge(tallies: Sequence[Tally], allowed: float, now: float) -> Finding:
     recent = [tally for tally in tallies if tally.end > now - RECENT]
     if sum(tally.over for tally in recent) <= allowed * sum(tally.samples for tally in recent):
         return Finding()
-    score, onset = max(_cusum(tallies, allowed, ratio) for ratio in ODDS_RATIOS)
+    signs = [Tally(t.start, t.end, t.busy, t.samples, t.samples * (t.over > allowed * t.samples)) for t in tallies]
+    score, onset = max(_cusum(signs, 0.5, NEARLY_ALL), *(_cusum(tallies, allowed, ratio) for ratio in ODDS_RATIOS))
     run = tallies[onset:]
     return Finding(
         breached=score >= BREACH and sum(tally.over > 0 for tally in run) >= MIN_READINGS,
