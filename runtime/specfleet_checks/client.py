@@ -126,6 +126,8 @@ class Client:
         raise RequestFailed(f"{self.url} answered {response.status}: {reason}", response.status)
 
     def _broken(self, error: Exception) -> RequestFailed:
+        if isinstance(error, aiohttp.ClientConnectorError):
+            return RequestFailed(f"Cannot connect to {self.url}: {error.os_error}")
         if isinstance(error, aiohttp.ClientError | TimeoutError):
             return RequestFailed(f"{self.url} gave no answer: {str(error) or type(error).__name__}")
         return RequestFailed(f"{self.url} does not answer in OpenAI's format: {error!r}")

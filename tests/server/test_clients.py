@@ -5,7 +5,6 @@ import gzip
 import http.client
 import io
 import json
-import socket
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -42,19 +41,6 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
         until(lambda: server.stats().engine.kv_usage)
     until(server.idle)
     assert (server.stats().succeeded, server.metric("specfleet_requests_cancelled_total")) == before
-
-
-def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(server):
-    body, before = LONG | {"max_tokens": 1500, "seed": 1}, server.stats().succeeded
-    with connect(server) as connection:
-        connection.sock = socket.socket()
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        connection.sock.connect((connection.host, connection.port))
-        connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
-        expected = json.loads(fetch(f"{server.url}/v1/completions", body)[1])["choices"][0]["text"]
-        until(lambda: server.stats().succeeded == before + 2)
-        events = connection.getresponse().read().split(b"\n\n")[:-2]
-    assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events) == expected
 
 
 async def test_a_full_queue_sheds_load_and_a_hung_engine_blocks_nothing(server, session, channel):

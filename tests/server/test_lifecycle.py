@@ -1,6 +1,7 @@
 """Starting, failing to start, and stopping. Each of these needs a process of its own."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -13,7 +14,7 @@ import pytest
 
 from serving import SPECFLEET, Server, fetch, until
 from specfleet_api.pod import Exit
-from specfleet_checks.client import Client, RequestFailed
+from specfleet_checks.client import Client
 from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 
@@ -52,6 +53,7 @@ async def test_it_is_ready_only_when_warm_and_sigterm_fails_no_request(tmp_path,
                 os.killpg(server.process.pid, signal.SIGTERM)
                 until(lambda: fetch(f"{server.admin}/health")[0] == 503)
                 assert fetch(f"{server.admin}/live")[0] == 200
+                server.process.terminate()  # a repeat must not cut the drain short
                 await asyncio.sleep(4)
             await asyncio.gather(*askers)
             assert (await stream).completion_tokens == 50
@@ -61,14 +63,23 @@ async def test_it_is_ready_only_when_warm_and_sigterm_fails_no_request(tmp_path,
         assert_gone(server.engine_pid)
 
 
-async def test_the_drain_timeout_ends_what_is_left_with_an_error(tmp_path, model):
-    with Server(tmp_path, model, *SMALL, "--drain-timeout", 0) as server:
-        async with Client(server.ready().url) as client:
-            with pytest.raises(RequestFailed, match="stopped before the answer was finished"):
-                await client.generate(
-                    "a", on_text=lambda _: server.process.terminate(), max_tokens=8000, ignore_eos=True
-                )
-        assert server.process.wait(60) == 0
+async def test_a_slow_reader_stalls_nobody_and_the_drain_timeout_ends_what_is_left(tmp_path, model):
+    name = "n" * 100_000  # every chunk repeats it, so that a short answer overflows the sockets' buffers
+    body = SHORT | {"max_tokens": 300, "seed": 1}
+    with Server(tmp_path, model, *SMALL, "--drain-timeout", 0, "--served-model-name", name) as server:
+        async with aiohttp.ClientSession(server.ready().url) as session:
+            slow, absent = [await session.post("/v1/completions", json=body | {"stream": True}) for _ in range(2)]
+            expected = json.loads(fetch(f"{server.url}/v1/completions", body)[1])["choices"][0]["text"]
+            until(lambda: server.stats().succeeded == 3)
+            texts = [json.loads(event[6:])["choices"][0]["text"] for event in (await slow.read()).split(b"\n\n")[:-2]]
+            assert "".join(texts) == expected
+            assert len(texts[-1]) > 50, "what it had not read should have been gathered into one chunk"
+            cut = await session.post("/v1/completions", json=body | {"stream": True, "max_tokens": 8000})
+            server.process.terminate()
+            assert "stopped before the answer was finished" in await cut.text()
+            assert server.process.wait(60) == 0
+            absent.close()
+        assert "Traceback" not in server.log
 
 
 async def test_a_dead_engine_fails_its_requests_and_ends_the_process(tmp_path, model):
@@ -133,4 +144,4 @@ def test_the_engines_reason_for_not_starting_is_passed_on(tmp_path, model):
 def test_a_bad_flag_is_named(flag, value):
     result = subprocess.run([SPECFLEET, "serve", "any", flag, value], capture_output=True, text=True)
     assert result.returncode == 2
-    assert value in result.stderr
+    assert f"'{flag}'" in result.stderr

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 
 from serving import fetch
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
 HELLO = [{"role": "user", "content": "Hello"}]
 REPEATS = "one two three " * 12
 

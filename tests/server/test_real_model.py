@@ -4,7 +4,7 @@ import pytest
 
 from serving import Server
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated")]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIST = "apple banana cherry 🍒 日本 " * 8 + "apple"

@@ -4,6 +4,9 @@ import logging
 import traceback
 from http import HTTPStatus
 
+from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
+
 from specfleet_protocol.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -11,8 +14,11 @@ log = logging.getLogger(__name__)
 
 def _without_message(record: logging.LogRecord) -> bool:
     if record.exc_info and (error := record.exc_info[1]):
+        if isinstance(error, HttpProcessingError | RequestPayloadError):
+            return False  # malformed HTTP, which aiohttp logs: the client's fault, and it has had its 400
+        frames = "".join(traceback.format_tb(error.__traceback__))
         record.exc_info = None
-        record.exc_text = "".join(traceback.format_tb(error.__traceback__)) + type(error).__qualname__
+        record.exc_text = f"Traceback (most recent call last):\n{frames}{type(error).__qualname__}"
     return True
 
 

@@ -145,10 +145,15 @@ class _Runtime:
         self._state.stopping = True
         await self._grpc.set_serving(False)
         timeout = self._options.drain_timeout
-        log.info("%s: finishing requests for up to %g s; a second signal stops at once", number.name, timeout)
+        log.info("%s: finishing requests for up to %g s; Ctrl-C stops at once", number.name, timeout)
         linger = LINGER_SECONDS if number == signal.SIGTERM else 0
-        await _first(self._drain(linger), asyncio.sleep(timeout), self._signals.get())
+        await _first(self._drain(linger), asyncio.sleep(timeout), self._interrupted())
         self._state.warm().end("The server stopped before the answer was finished.", HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def _interrupted(self) -> None:
+        """A repeated SIGTERM does not count: a wrapper often passes on one that its whole group has had."""
+        while await self._signals.get() != signal.SIGINT:
+            pass
 
     async def _drain(self, linger: float) -> None:
         await asyncio.sleep(linger)

@@ -1,5 +1,6 @@
 """OpenAI's endpoints."""
 
+import asyncio
 import time
 from contextlib import suppress
 from http import HTTPStatus
@@ -14,6 +15,7 @@ from specfleet_protocol.responses import Json, Responses, error_body, model_card
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.state import State
 
+INLINE_BYTES = 2**16  # checking a larger body on the loop could delay other streams
 RETRY_AFTER = {"Retry-After": "1"}
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 DONE = b"data: [DONE]\n\n"
@@ -64,7 +66,8 @@ class OpenAIApi:
         body = await _body(http)
         arrived = time.monotonic()  # after the upload, whose pace is the client's
         service = self._state.warm()
-        request = kind.from_json(body)
+        request: CompletionRequest | ChatRequest
+        request = kind.from_json(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(kind.from_json, body)
         responses = Responses(request, service.resolve(request.model))
         async with service.generate(request, arrived) as generation:
             if not request.stream:
