@@ -73,8 +73,12 @@ spec:
                         description: 'How keys and values are stored. Default: "fp8".'
                         enum: [fp8, bf16]
                         type: string
-                      size: {pattern: '^[0-9]{1,12}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$', x-kubernetes-int-or-string: true,
-                        description: 'The cache''s size in each pod. Unless given, it is sized from memory.'}
+                      size:
+                        pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                        x-kubernetes-int-or-string: true
+                        description: The cache's size in each pod. Unless given, it is sized from memory.
+                        x-kubernetes-validations:
+                        - {message: must not be negative, rule: type(self) == string || self >= 0}
                     type: object
                     description: The paged cache of keys and values.
                   maxContext: {maximum: 16777216, minimum: 2, type: integer, description: 'The most tokens in a prompt and
@@ -219,11 +223,11 @@ spec:
               resources:
                 properties:
                   requests:
-                    additionalProperties: {pattern: '^[0-9]+(\.[0-9]+)?([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-int-or-string: true}
+                    additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
                     description: As in a container.
                     type: object
                   limits:
-                    additionalProperties: {pattern: '^[0-9]+(\.[0-9]+)?([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-int-or-string: true}
+                    additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
                     description: As in a container. `gpus` sets the GPU limit. On CPU, threads follow the `cpu` limit.
                     type: object
                 type: object
@@ -554,7 +558,7 @@ spec:
                                         type: object
                                         properties:
                                           containerName: {type: string}
-                                          divisor: {x-kubernetes-int-or-string: true}
+                                          divisor: {x-kubernetes-preserve-unknown-fields: true}
                                           resource: {type: string}
                                       secretKeyRef:
                                         type: object
@@ -762,10 +766,10 @@ spec:
                                       request: {type: string}
                                 limits:
                                   type: object
-                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                                 requests:
                                   type: object
-                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                             restartPolicy: {type: string}
                             restartPolicyRules:
                               type: array
@@ -986,7 +990,7 @@ spec:
                                         type: object
                                         properties:
                                           containerName: {type: string}
-                                          divisor: {x-kubernetes-int-or-string: true}
+                                          divisor: {x-kubernetes-preserve-unknown-fields: true}
                                           resource: {type: string}
                                       secretKeyRef:
                                         type: object
@@ -1194,10 +1198,10 @@ spec:
                                       request: {type: string}
                                 limits:
                                   type: object
-                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                                 requests:
                                   type: object
-                                  additionalProperties: {x-kubernetes-int-or-string: true}
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                             restartPolicy: {type: string}
                             restartPolicyRules:
                               type: array
@@ -1334,7 +1338,7 @@ spec:
                           name: {type: string}
                       overhead:
                         type: object
-                        additionalProperties: {x-kubernetes-int-or-string: true}
+                        additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                       preemptionPolicy: {type: string}
                       priority: {type: integer}
                       priorityClassName: {type: string}
@@ -1364,10 +1368,10 @@ spec:
                                 request: {type: string}
                           limits:
                             type: object
-                            additionalProperties: {x-kubernetes-int-or-string: true}
+                            additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                           requests:
                             type: object
-                            additionalProperties: {x-kubernetes-int-or-string: true}
+                            additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                       restartPolicy: {type: string}
                       runtimeClassName: {type: string}
                       schedulerName: {type: string}
@@ -1572,7 +1576,7 @@ spec:
                                         type: object
                                         properties:
                                           containerName: {type: string}
-                                          divisor: {x-kubernetes-int-or-string: true}
+                                          divisor: {x-kubernetes-preserve-unknown-fields: true}
                                           resource: {type: string}
                                       user: {type: integer}
                             emptyDir:
@@ -1580,7 +1584,7 @@ spec:
                               properties:
                                 medium: {type: string}
                                 mode: {type: integer}
-                                sizeLimit: {x-kubernetes-int-or-string: true}
+                                sizeLimit: {x-kubernetes-preserve-unknown-fields: true}
                             ephemeral:
                               type: object
                               properties:
@@ -1620,10 +1624,10 @@ spec:
                                           properties:
                                             limits:
                                               type: object
-                                              additionalProperties: {x-kubernetes-int-or-string: true}
+                                              additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                                             requests:
                                               type: object
-                                              additionalProperties: {x-kubernetes-int-or-string: true}
+                                              additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
                                         selector:
                                           type: object
                                           properties:
@@ -1812,7 +1816,7 @@ spec:
                                                   type: object
                                                   properties:
                                                     containerName: {type: string}
-                                                    divisor: {x-kubernetes-int-or-string: true}
+                                                    divisor: {x-kubernetes-preserve-unknown-fields: true}
                                                     resource: {type: string}
                                                 user: {type: integer}
                                       podCertificate:

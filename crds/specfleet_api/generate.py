@@ -26,8 +26,8 @@ spec:
 ```
 
 A Service of the same name serves `http` on 8000 and `grpc` on 9000, so the name must be a valid Service name. Pods
-carry the labels `specfleet.dev/deployment` and `specfleet.dev/revision`. [Rollouts](rollouts.md) explains the conditions
-and events, and [examples](../examples) has whole manifests.
+carry the labels `specfleet.dev/deployment` and `specfleet.dev/revision`. [Rollouts](rollouts.md) explains the
+conditions and events, and [examples](../examples) has whole manifests.
 
 A duration is written `120ms`, `60s` or `1h30m`, a size `512Mi` or `2Gi`, and a percentage `0.5%`.
 

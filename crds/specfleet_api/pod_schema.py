@@ -4,7 +4,7 @@ from typing import Any
 
 from kubernetes.aio.client import models
 
-from specfleet_api.resource import CONTAINER, rules
+from specfleet_api.resource import CONTAINER, QUANTITY, rules
 from specfleet_api.units import INT_OR_STRING
 
 SCALARS: dict[str, dict[str, Any]] = {
@@ -24,7 +24,7 @@ def _schema(kind: str, quantity: bool = False) -> dict[str, Any]:
     if container.lower() == "dict":
         return {"type": "object", "additionalProperties": _schema(inner.removeprefix("str, "), quantity)}
     if kind in SCALARS:
-        return dict(INT_OR_STRING if quantity else SCALARS[kind])
+        return dict(QUANTITY if quantity else SCALARS[kind])
     model = getattr(models, kind)
     fields = {model.attribute_map[name]: inner for name, inner in model.openapi_types.items()}
     names = ("labels", "annotations") if kind == "V1ObjectMeta" else [name for name in fields if name not in OMITTED]

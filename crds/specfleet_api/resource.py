@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from specfleet_api.settings import DEFAULT_MIN_ACCEPTANCE, MAX_K, CacheType, DrafterType, Weights
-from specfleet_api.units import INT_OR_STRING, Duration, Percent, Size
+from specfleet_api.units import Duration, Percent, Size
 
 GROUP = "specfleet.dev"
 VERSION = "v1alpha1"
@@ -23,9 +23,10 @@ REVISION_FIELDS = ("gpus", "image", "model", "speculation.drafters", "resources"
 Checkpoint = Annotated[str, Field(max_length=512, pattern=r"^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$")]
 ServedName = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$")]
 Commit = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./-]*$")]
+# Untyped, because Kubernetes' int-or-string would refuse `cpu: 0.5`, which a pod accepts.
+QUANTITY: dict[str, Any] = {"x-kubernetes-preserve-unknown-fields": True}
 Quantity = Annotated[
-    int | str,
-    WithJsonSchema({**INT_OR_STRING, "pattern": r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$"}),
+    Any, WithJsonSchema(QUANTITY | {"pattern": r"^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$"})
 ]
 
 
@@ -51,7 +52,9 @@ def default(value: Any, **constraints: Any) -> Any:
 class KvCache(Part):
     dtype: CacheType = "fp8"
     """How keys and values are stored."""
-    size: Size | None = None
+    size: Size | None = Field(
+        default=None, json_schema_extra=rules(("type(self) == string || self >= 0", "must not be negative"))
+    )
     """The cache's size in each pod. Unless given, it is sized from memory."""
 
 

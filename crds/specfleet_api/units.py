@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
 
-NUMBER = r"[0-9]{1,12}(\.[0-9]{1,9})?"
+NUMBER = r"[0-9]{1,19}(\.[0-9]{1,9})?"
 SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 BYTES = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 DURATION = r"^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$"

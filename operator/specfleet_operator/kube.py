@@ -12,7 +12,11 @@ from specfleet_api.resource import GROUP, PLURAL, VERSION
 Body = dict[str, Any]
 MANAGER = "specfleet"
 TIMEOUT = 15.0  # seconds
-PREFIXES = {PLURAL: f"/apis/{GROUP}/{VERSION}", "controllerrevisions": "/apis/apps/v1", "leases": "/apis/coordination.k8s.io/v1"}
+PREFIXES = {
+    PLURAL: f"/apis/{GROUP}/{VERSION}",
+    "controllerrevisions": "/apis/apps/v1",
+    "leases": "/apis/coordination.k8s.io/v1",
+}
 WRITING = {"fieldManager": MANAGER, "fieldValidation": "Strict"}
 
 

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import time
 
-
 from specfleet_api.units import format_time
 from specfleet_operator.kube import FAILURES, Body, Kube
 
@@ -35,7 +34,11 @@ class Lease:
 
     async def _claim(self) -> bool:
         began = time.monotonic()
-        spec = {"holderIdentity": self._identity, "leaseDurationSeconds": DURATION, "renewTime": format_time(time.time())}
+        spec = {
+            "holderIdentity": self._identity,
+            "leaseDurationSeconds": DURATION,
+            "renewTime": format_time(time.time()),
+        }
         try:
             lease = await self._kube.get(f"leases/{NAME}")
             if lease is None:

@@ -15,7 +15,7 @@ class Exited:
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replica:
     """One unit of capacity: today, one pod. Terminating pods are no capacity, and are not in a snapshot."""
 

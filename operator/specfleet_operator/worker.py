@@ -74,7 +74,12 @@ class Worker:
         await actor.act()
         if actor.wrote:
             self.wake()
-        if decision.status.condition("Stalled") or decision.status.condition("Reconciling"):
+        status = decision.status
+        if (
+            status.condition("Stalled")
+            or status.condition("Reconciling")
+            or status.scraped_replicas < status.ready_replicas
+        ):
             self._fetch_at = min(self._fetch_at, now + UNSETTLED_RESYNC)
         return max(self._read_at + decision.pause - time.time() - BREATH, 0.001)
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from time import time_ns
 
 from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANNOTATION, REVISION_LABEL
 from specfleet_api.resource import PLURAL
@@ -79,7 +80,7 @@ class Actor:
         namespace, time = self.objects.resource["metadata"]["namespace"], format_time(self.now)
         log.info("%s/%s %s: %s", namespace, self._name, event.reason, event.message)
         body = {
-            "metadata": {"generateName": f"{self._name}-"},
+            "metadata": {"name": f"{self._name}.{time_ns():x}"},  # sorts in order within a second
             "involvedObject": reference(self.objects.resource) | {"namespace": namespace},
             "type": "Warning" if event.warning else "Normal",
             "reason": event.reason,

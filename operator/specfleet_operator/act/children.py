@@ -7,7 +7,7 @@ from specfleet_api.resource import CONTAINER
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import PRE_STOP
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import child_metadata, serving_selector
+from specfleet_operator.labels import SERVING_LABEL, child_metadata, serving_selector
 from specfleet_operator.revisions import Blueprint, Record
 
 SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests
@@ -20,8 +20,8 @@ def grace_period(drain_timeout: float) -> int:
 def _pinned(arguments: list[str], record: Record) -> list[str]:
     """Pins each checkpoint to the commit that the revision's first pod loaded."""
     commits = record.findings.commits if record.findings else {}
-    drafters = {f"--drafter=model:{name}": f"@{commit}" for name, commit in commits.items()}
-    pinned = [argument + drafters.get(argument, "") for argument in arguments]
+    drafters = {f"--drafter=model:{name}": f"--drafter=model:{name}@{commit}" for name, commit in commits.items()}
+    pinned = [drafters.get(argument.partition("@")[0], argument) for argument in arguments]
     if commit := commits.get(record.blueprint.model):
         return [*(argument for argument in pinned if not argument.startswith("--revision=")), f"--revision={commit}"]
     return pinned
@@ -43,7 +43,9 @@ def pod(resource: Body, revision: str, record: Record, annotations: dict[str, st
         "spec": {"containers": [{"name": CONTAINER, "args": arguments}]},
     }
     base = {"apiVersion": "v1", "kind": "Pod", "spec": {"terminationGracePeriodSeconds": grace_period(drain_timeout)}}
-    return merge(merge(base, template), ours)
+    made = merge(merge(base, template), ours)
+    made["metadata"]["labels"].pop(SERVING_LABEL, None)  # or a pod template could put a canary straight into traffic
+    return made
 
 
 def record(resource: Body, revision: str, blueprint: Blueprint) -> Body:

@@ -45,7 +45,8 @@ class Trial:
 
 def _lost_capacity(trial: Trial, window: Interval) -> str | None:
     serving = sum(replica.ready and replica.serving for replica in trial.snapshot.replicas)
-    if serving < trial.progress.capacity:
+    gives_up_pods = trial.snapshot.spec.rollout.max_unavailable or trial.snapshot.status.held_replicas
+    if gives_up_pods and serving < trial.progress.capacity:
         return f"the rollout left {serving} pods serving, of {trial.progress.capacity} before"
     ours, theirs = trial.kv_tokens(trial.progress.revision), trial.kv_tokens(trial.stable)
     if window.queued and ours and theirs and ours < SMALLER_CACHE * theirs:
@@ -71,8 +72,12 @@ def _worse_drafts(trial: Trial, window: Interval) -> str | None:
 def _cheaper_k(trial: Trial, verdict: Verdict, window: Interval) -> int | None:
     if verdict.finding.far > verdict.finding.over / 2 or window.probes.count < ceiling.MIN_PROBES:
         return None
-    lower = [(ceiling.time_per_token(window.probes, k), k) for k in trial.snapshot.spec.speculation.allowed_k if k < trial.k]
-    return min(lower)[1] if lower and min(lower)[0] <= CHEAPER * ceiling.time_per_token(window.probes, trial.k) else None
+    lower = [
+        (ceiling.time_per_token(window.probes, k), k) for k in trial.snapshot.spec.speculation.allowed_k if k < trial.k
+    ]
+    return (
+        min(lower)[1] if lower and min(lower)[0] <= CHEAPER * ceiling.time_per_token(window.probes, trial.k) else None
+    )
 
 
 def _blame(trial: Trial, verdict: Verdict) -> Situation:

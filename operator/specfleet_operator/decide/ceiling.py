@@ -71,7 +71,8 @@ def _explain(window: Probes, speculation: Speculation, break_even: float, k: int
     saving = _saving_above(window, k, speculation.allowed_k)
     return (
         f"acceptance {window.matched / window.count:.2f} over {window.count} probes (minAcceptance "
-        f"{speculation.min_acceptance:.2f}, break-even {break_even:.2f}); depth past {k} saves {saving:.1%} of decode time"
+        f"{speculation.min_acceptance:.2f}, break-even {break_even:.2f}); "
+        f"depth past {k} saves {saving:.1%} of decode time"
     )
 
 

@@ -9,6 +9,7 @@ from specfleet_operator.snapshot import Replica, Snapshot
 
 PROPAGATION = 1.0  # seconds for a pod's leaving to reach kube-proxy; a client told to reconnect sooner may come back
 LINGER = 5.0  # seconds that a pod stays after leaving, so that kept-alive clients are told to move first
+REPLACE_AFTER = 10.0  # seconds, so that pods which a node turns away are not made again in a tight loop
 QUIET = 1.0  # seconds without traffic after which it is drained
 
 
@@ -62,28 +63,39 @@ def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[
     return deletions
 
 
-def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
+def _is_over(replica: Replica, now: float) -> bool:
+    return replica.finished and now - replica.ready_changed >= REPLACE_AFTER
+
+
+def _plan(snapshot: Snapshot, intent: Intent, replicas: list[Replica]) -> tuple[list[Replica], Counter[str], int]:
+    """The pods to keep, those missing by revision, and how many pods there is room for."""
     lead, other = intent.lead, intent.other
-    replicas = _ranked([replica for replica in snapshot.replicas if not replica.finished])
     crowded = any(r.revision == lead.revision and r.obstacle and r.obstacle.reason == "Unschedulable" for r in replicas)
-    # Where the cluster has no room for a surge, pods that are merely kept give way, and maxUnavailable is used.
-    room = min(intent.max_pods, intent.capacity) if crowded and not snapshot.terminating else intent.max_pods
+    # Where the cluster has no room for a surge, pods that are merely kept give way and maxUnavailable is used, unless a
+    # terminating pod is about to make room. Even then nothing is made that could take that room.
+    free = min(intent.max_pods, intent.capacity) if crowded else intent.max_pods
+    room = intent.max_pods if snapshot.terminating else free
     wanted = _wanted(intent, replicas, room)
     kept = [r for revision, pods in wanted.items() for r in [r for r in replicas if r.revision == revision][:pods]]
-    surplus = [replica for replica in replicas if replica not in kept]
-    missing = Counter(wanted) - Counter(replica.revision for replica in kept)
+    missing = Counter(_wanted(intent, replicas, free)) - Counter(replica.revision for replica in kept)
     if other and other.parked:
         del missing[other.revision]
+    return kept, missing, room
 
+
+def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
+    replicas = _ranked([replica for replica in snapshot.replicas if not _is_over(replica, now)])
+    kept, missing, room = _plan(snapshot, intent, replicas)
+    surplus = [replica for replica in replicas if replica not in kept]
     members = _members(intent, kept, surplus)
     borrowed = [replica for replica in members if replica in surplus]
     shortage = len(kept) + len(borrowed) + missing.total() - room
     for _ in range(min(shortage, len(members) - intent.min_serving, len(borrowed))):
         members.remove(borrowed.pop())
 
-    retiring = [r for r in surplus if r not in members] + [r for r in snapshot.replicas if r.finished]
+    retiring = [r for r in surplus if r not in members] + [r for r in snapshot.replicas if _is_over(r, now)]
     # These join without the operator's help, should it be down when they turn ready.
-    proven = {share.revision for share in (lead, other) if share and share.proven and share.weight}
+    proven = {share.revision for share in (intent.lead, intent.other) if share and share.proven and share.weight}
     serving = frozenset(r.name for r in members + [r for r in kept if not r.ready and r.revision in proven])
     return Placement(
         serving=serving,

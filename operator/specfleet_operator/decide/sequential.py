@@ -2,8 +2,8 @@
 
 It is a CUSUM of the log-likelihood ratio, against a mild, a clear and a gross alternative at once, so the worse the
 breach the sooner it is decided. Samples close in time move together, so what counts is time: however many samples a
-stretch of CORRELATION seconds holds, they weigh as one. That would waste heavy traffic, where a small excess shows in every
-reading, so a fourth CUSUM asks only whether nearly all readings are over.
+stretch of CORRELATION seconds holds, they weigh as one. That would waste heavy traffic, where a small excess shows
+in every reading, so a fourth CUSUM asks only whether nearly all readings are over.
 """
 
 import math

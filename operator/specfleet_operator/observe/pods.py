@@ -26,6 +26,8 @@ def _obstacle(pod: Body) -> Cause | None:
     scheduled, status = _condition(pod, "PodScheduled"), pod["status"]
     if scheduled.get("reason") == "Unschedulable":
         return Cause(reason="Unschedulable", message=scheduled.get("message", "")[:MAX_MESSAGE])
+    if status.get("phase") == "Failed" and "reason" in status:  # evicted, or turned away by its node
+        return Cause(reason=status["reason"], message=status.get("message", "")[:MAX_MESSAGE])
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         waiting = container.get("state", {}).get("waiting", {})
         reason, name = waiting.get("reason"), container["name"]

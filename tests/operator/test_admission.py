@@ -1,0 +1,77 @@
+"""What a real API server accepts, and what kubectl says of the rest."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from control_plane import Refused, manifest
+from specfleet_api.resource import KIND, Spec
+from specfleet_operator.act import children
+from specfleet_operator.act.template import template
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.revisions import Blueprint, Record, revision_of
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
+
+
+def admit(plane, text):
+    return json.loads(plane.kubectl("create", "--dry-run=server", "-f-", "-ojson", stdin=text))
+
+
+def runtime(**fields):
+    return {"spec": {"containers": [{"name": "runtime", **fields}]}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "said"),
+    [
+        ({"replcas": 2}, 'unknown field "spec.replcas"'),
+        ({"resources": {"limts": {}}}, 'unknown field "spec.resources.limts"'),
+        ({"podTemplate": {"spec": {"nodeSelectr": {}}}}, 'unknown field "spec.podTemplate.spec.nodeSelectr"'),
+        ({"podTemplate": runtime(env=[{"name": "A", "vaule": "b"}])}, "containers[0].env[0].vaule"),
+        ({"podTemplate": runtime(name="runtim")}, "container is named runtime"),
+        ({"name": "llama-3.1"}, "also the Service's"),
+        ({"model": {}}, "spec.model.name: Required"),
+        ({"model": "--help"}, "spec.model.name"),
+        ({"model": "$(HF_TOKEN)"}, "spec.model.name"),
+        ({"model": {"name": "a", "kvCache": {"size": "2GB"}}}, "spec.model.kvCache.size"),
+        ({"model": {"name": "a", "kvCache": {"size": -1}}}, "spec.model.kvCache.size"),
+        ({"resources": {"limits": {"cpu": 0.5, "memory": "8GB"}}}, "spec.resources.limits.memory"),
+        ({"gpus": 2}, "one GPU a pod"),
+        ({"speculation": {"drafters": [{"type": "eagle3", "name": "a"}]}}, 'supported values: "model", "suffix"'),
+        ({"speculation": {"drafters": [{"type": "model"}]}}, "needs a name"),
+        ({"speculation": {"drafters": [{"type": "suffix", "name": "a"}]}}, "takes no name"),
+        ({"speculation": {"allowedK": [1, 3]}}, "must include 0"),
+        ({"speculation": {"allowedK": [0, 3, 3]}}, "must not repeat"),
+        ({"speculation": {"allowedK": [16]}}, "less than or equal to 15"),
+        ({"slo": {"timePerToken": {"limit": "120"}}}, "spec.slo.timePerToken.limit"),
+        ({"slo": {"timePerToken": {"limit": "0ms"}}}, "longer than zero"),
+        ({"slo": {"timePerToken": {"limit": "1s", "percentile": 100}}}, "less than 100"),
+        ({"rollout": {"steps": [50, 10]}}, "must not decrease"),
+        ({"rollout": {"maxSurge": 0}}, "cannot both be 0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_kubectl_names_the_mistake(plane, spec, said):
+    with pytest.raises(Refused) as refusal:
+        admit(plane, manifest(**spec))
+    assert said in str(refusal.value)
+
+
+def test_defaulting_marks_a_resource_unseen_and_leaves_its_revision_alone(plane):
+    stored = admit(plane, manifest())
+    assert stored["status"] == {"observedGeneration": -1}
+    assert stored["spec"]["rollout"]["steps"] == [10, 50, 100]
+    assert revision_of(stored["spec"]) == revision_of(yaml.safe_load(manifest())["spec"])
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_each_example_and_its_pod_are_admitted(plane, path):
+    (written,) = (document for document in yaml.safe_load_all(path.read_text()) if document["kind"] == KIND)
+    resource = admit(plane, json.dumps(written))
+    spec, config = Spec.model_validate(resource["spec"]), RuntimeConfig(image="cuda", cpu_image="cpu")
+    blueprint = Blueprint(model=spec.model.name, template=template(resource["metadata"]["name"], spec, config))
+    pod = admit(plane, json.dumps(children.pod(resource, "abc", Record(name="abc", blueprint=blueprint), {}, 300)))
+    assert pod["spec"]["containers"][0]["args"][:2] == ["serve", spec.model.name]

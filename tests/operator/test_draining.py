@@ -1,0 +1,40 @@
+"""How a pod leaves: out of the Service, then told to shed its clients, then deleted once its requests are done."""
+
+import pytest
+
+from pod_model import PodModel
+from specfleet_api.resource import Spec
+from specfleet_api.status import Status
+from specfleet_operator.decide.intent import Intent, Share
+from specfleet_operator.decide.placement import place
+from specfleet_operator.series import Series
+from specfleet_operator.snapshot import Replica, Snapshot
+
+NOW = 1000.0
+
+
+def reading(running):
+    model = PodModel()
+    model.stats.engine.running = running
+    return Series(latest=model.stats, read_at=NOW, first_tried=0)
+
+
+@pytest.mark.parametrize(
+    ("state", "draining", "deleted"),
+    [
+        pytest.param({"serving": True}, False, False, id="in the Service"),
+        pytest.param({"left": NOW - 0.2}, False, False, id="kube-proxy may not know yet"),
+        pytest.param({"left": NOW - 2}, True, False, id="kept-alive clients are being told"),
+        pytest.param({"left": NOW - 6, "series": reading(0)}, True, True, id="idle"),
+        pytest.param({"left": NOW - 40, "series": reading(1)}, True, False, id="in a 40 s stream"),
+        pytest.param({"left": NOW - 301, "series": reading(1)}, True, True, id="past drainTimeout"),
+        pytest.param({}, False, True, id="never served"),
+        pytest.param({"ready": False, "finished": True, "serving": True}, False, True, id="evicted"),
+    ],
+)
+def test_a_surplus_pod_goes_only_when_no_request_needs_it(state, draining, deleted):
+    replicas = (Replica("a", "r", ready=True, serving=True), Replica("b", "r", **{"ready": True} | state))
+    snapshot = Snapshot(1, Spec.model_validate({"model": {"name": "m"}}), "r", Status(), replicas)
+    placement = place(snapshot, Intent(Share("r", 1, 100, proven=True), None, 1, 2, 1), NOW)
+    assert placement.serving == {"a"}
+    assert ("b" in placement.draining, "b" in placement.delete) == (draining, deleted)

@@ -1,0 +1,424 @@
+"""Whole rollouts, in a simulated cluster."""
+
+import random
+
+import pytest
+
+from fleet_simulator import Fleet, Start
+from pod_model import Behaviour
+from specfleet_api.status import Cause, Condition
+from specfleet_operator.snapshot import Exited
+
+SLO = {"timePerToken": {"limit": "50ms"}}
+QUICK = {"stepDuration": "10s", "keepWarm": "30s", "watchWindow": "2m"}
+SLOW = Behaviour(step_seconds=0.15)
+
+
+@pytest.fixture
+def fleet():
+    fleet = Fleet()
+    fleet.behaviours["slow"] = SLOW
+    return fleet
+
+
+def state(fleet):
+    return {kind for kind in ("Ready", "Reconciling", "Stalled", "Available") if fleet.holds(kind)}
+
+
+def test_the_conditions_follow_the_table_from_loading_to_a_rollback_and_back(fleet):
+    assert fleet.status.observed_generation == -1
+    fleet.apply(slo=SLO)
+    fleet.run(2)
+    assert state(fleet) == {"Reconciling"}
+    fleet.run(15)
+    assert state(fleet) == {"Ready", "Available"}
+    fleet.apply("slow", slo=SLO)
+    fleet.run(1)
+    assert state(fleet) == {"Reconciling", "Available"}
+    fleet.run(30)
+    assert state(fleet) == {"Stalled", "Available"}
+    assert fleet.status.condition("Reconciling") is None
+    fleet.apply(slo=SLO)
+    fleet.tick()
+    assert state(fleet) == {"Ready", "Available"}
+    assert {condition.observed_generation for condition in fleet.status.conditions} == {3}
+    reasons = ["RolloutStarted", "Promoted", "RolloutStarted", "SLOBreached", "RolledBack"]
+    assert [event.reason for event in fleet.events] == reasons
+
+
+@pytest.mark.parametrize(
+    ("replicas", "surge", "unavailable"), [(1, 1, 0), (1, 0, 1), (2, 1, 0), (4, 1, 0), (4, 0, 2), (5, 2, 1), (3, 9, 0)]
+)
+@pytest.mark.parametrize("model", ["better", "slow"])
+def test_a_rollout_stays_within_its_budget_whichever_way_it_ends(fleet, model, replicas, surge, unavailable):
+    spec = {"replicas": replicas, "slo": SLO, "rollout": QUICK | {"maxSurge": surge, "maxUnavailable": unavailable}}
+    fleet.settle(**spec)
+    fleet.apply(model, **spec)
+    winner = "good" if model == "slow" else model
+    fleet.until(lambda: not fleet.status.canary_revision and fleet.models() == fleet.serving() == [winner] * replicas)
+    assert fleet.most_pods <= replicas + surge
+    assert fleet.fewest_serving >= replicas - unavailable
+    assert fleet.status.replicas == replicas
+
+
+@pytest.mark.parametrize(("replicas", "shares"), [(1, [50, 100]), (4, [20, 50, 100]), (10, [10, 50, 100])])
+def test_steps_round_to_whole_pods_and_status_shows_the_real_share(fleet, replicas, shares):
+    fleet.settle(replicas=replicas, rollout=QUICK)
+    fleet.apply("better", replicas=replicas, rollout=QUICK)
+    seen = []
+
+    def promoted():
+        progress = fleet.status.rollout
+        if progress.phase == "Analysing" and fleet.now - progress.since > 2:
+            seen.append(progress.traffic_percent)
+        return fleet.told("Promoted")
+
+    fleet.until(promoted)
+    assert sorted(set(seen)) == shares
+
+
+def test_a_revision_three_times_over_its_limit_leaves_traffic_within_seconds(fleet):
+    fleet.settle(slo=SLO)
+    fleet.apply("slow", slo=SLO)
+    fleet.until(lambda: "slow" in fleet.serving())
+    assert fleet.until(lambda: fleet.serving() == ["good"]) <= 3.5
+    assert "timePerToken P99 is 15" in fleet.told("SLOBreached")[0]
+    assert "7.5x as long" in fleet.told("RolledBack")[0]
+
+
+@pytest.mark.parametrize(
+    ("slo", "behaviour", "reason"),
+    [
+        ({"timeToFirstToken": {"percentile": 95, "limit": "300ms"}}, SLOW, "TimeToFirstToken"),
+        ({"requestLatency": {"percentile": 50, "limit": "1s"}}, SLOW, "RequestLatency"),
+        ({"errorRate": "1%"}, Behaviour(error_share=0.5), "ErrorRate"),
+        ({"errorRate": "0%"}, Behaviour(error_share=0.1), "ErrorRate"),
+        ({}, SLOW, "SlowerThanStable"),
+        ({}, Behaviour(error_share=0.5), "ErrorRate"),
+        (SLO, Behaviour(hung=True), "EngineHung"),
+        (SLO, Behaviour(rows=4, kv_tokens=512, waiting=9), "TimePerToken"),
+    ],
+)
+def test_each_kind_of_breach_rolls_back_under_its_own_reason(fleet, slo, behaviour, reason):
+    fleet.behaviours["bad"] = behaviour
+    stable = fleet.settle(slo=slo)
+    bad = fleet.apply("bad", slo=slo, rollout={"stepDuration": "20s"})
+    fleet.until(lambda: fleet.holds("Stalled"))
+    assert (fleet.status.rejection(bad).reason, fleet.status.stable_revision) == (reason, stable)
+    assert not fleet.told("Promoted")
+
+
+@pytest.mark.parametrize(
+    ("exited", "reason"),
+    [
+        (Exited(78, "Error", "No model typo/x."), "Misconfigured"),
+        (Exited(137, "OOMKilled", ""), "OOMKilled"),
+        (Exited(1, "Error", "ValueError: no"), "CrashLoop"),
+    ],
+)
+def test_a_canary_that_cannot_run_is_rejected_with_its_last_words(fleet, exited, reason):
+    fleet.starts["bad"] = Start(exited=exited)
+    fleet.settle()
+    bad = fleet.apply("bad")
+    fleet.run(20)
+    assert fleet.status.rejection(bad).reason == reason
+    assert f"{exited.message} (exit code {exited.code})" in fleet.status.condition("Stalled").message
+    assert (fleet.models(), fleet.fewest_serving) == (["good"], 1)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        Start(exited=Exited(69, "Error", "The hub is down.")),
+        Start(obstacle=Cause(reason="ImagePullFailed", message="")),
+    ],
+)
+def test_a_failure_to_pull_or_download_is_reported_and_rejects_nothing(fleet, start):
+    fleet.starts["better"] = start
+    fleet.settle(rollout=QUICK)
+    better = fleet.apply("better", rollout=QUICK)
+    fleet.run(60)
+    assert state(fleet) == {"Stalled", "Available"}
+    assert len(fleet.told(fleet.reason())) == 1
+    fleet.starts["better"] = Start()
+    fleet.until(lambda: fleet.holds("Ready"))
+    assert fleet.status.stable_revision == better
+
+
+def test_a_canary_with_no_traffic_is_promoted_and_status_says_there_was_no_evidence(fleet):
+    fleet.traffic = False
+    fleet.settle(slo=SLO)
+    fleet.apply("slow", slo=SLO, rollout=QUICK)
+    assert fleet.until(lambda: fleet.holds("Ready")) >= 30
+    assert "no evidence" in fleet.status.condition("Ready").message
+
+
+def test_the_watch_window_counts_only_traffic_and_brings_back_pods_that_are_gone(fleet):
+    stable = fleet.settle(slo=SLO)
+    fleet.traffic = False
+    fleet.apply("slow", slo=SLO, rollout=QUICK)
+    fleet.until(lambda: fleet.holds("Ready"))
+    fleet.run(25)
+    assert (fleet.models(), fleet.serving(), fleet.status.replicas) == (["good", "slow"], ["slow"], 1)
+    fleet.run(10)
+    fleet.writes = 0
+    fleet.run(300)
+    assert (fleet.models(), fleet.writes) == (["slow"], 0)
+    fleet.traffic = True
+    fleet.until(lambda: fleet.models() == ["good"])
+    assert (fleet.status.stable_revision, fleet.reason(), fleet.fewest_serving) == (stable, "RolledBack", 1)
+
+
+def test_a_regression_after_promotion_goes_straight_back_to_the_warm_pod(fleet):
+    fleet.settle(slo=SLO)
+    (warm,) = fleet.pods
+    fleet.apply("better", slo=SLO, rollout=QUICK)
+    fleet.until(lambda: fleet.holds("Ready"))
+    fleet.behaviours["better"] = SLOW
+    assert fleet.until(lambda: fleet.serving() == ["good"]) <= 10
+    assert warm in fleet.pods
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_breach_with_nothing_to_go_back_to_removes_no_pod(fleet, watched):
+    fleet.settle("earlier" if watched else "good", slo=SLO)
+    fleet.apply(slo=SLO, rollout=QUICK)
+    fleet.until(lambda: fleet.status.rollout is None)
+    pods = set(fleet.pods)
+    fleet.behaviours["good"] = SLOW
+    fleet.run(60)
+    assert "nothing to go back to" in fleet.status.condition("SLOMet").message
+    assert (set(fleet.pods), len(fleet.told("SLOBreached")), fleet.holds("Ready")) == (pods, 1, True)
+    fleet.behaviours["good"] = Behaviour()
+    fleet.until(lambda: fleet.holds("SLOMet"), limit=70)
+
+
+def test_a_rejected_revision_stays_rejected_and_a_new_token_gives_exactly_one_try(fleet):
+    fleet.settle(slo=SLO)
+    for model in ("slow", "good", "slow"):
+        fleet.apply(model, slo=SLO)
+        fleet.run(30)
+    assert (len(fleet.told("RolloutStarted")), fleet.models()) == (1, ["good"])
+    fleet.retry_token = "again"
+    fleet.run(90)
+    assert (len(fleet.told("RolloutStarted")), len(fleet.told("RolledBack")), fleet.models()) == (2, 2, ["good"])
+
+
+def test_a_retry_redraws_a_revision_that_never_ran(fleet):
+    fleet.starts["good"] = Start(obstacle=Cause(reason="ImagePullFailed", message=""))
+    revision = fleet.apply()
+    fleet.run(5)
+    stuck, fleet.retry_token = set(fleet.pods), "again"
+    fleet.run(5)
+    assert fleet.records[revision].blueprint.retry_token == "again"
+    assert len(fleet.pods) == 1
+    assert not stuck & set(fleet.pods)
+
+
+def test_a_third_revision_supersedes_the_second_and_traffic_follows_ready_capacity(fleet):
+    spec = {"replicas": 4, "rollout": QUICK}
+    fleet.settle(**spec)
+    second = fleet.apply("second", **spec)
+    fleet.until(lambda: fleet.serving().count("second") == 3)
+    fleet.apply("third", **spec)
+    fleet.until(lambda: fleet.models() == ["third"] * 4)
+    assert [ending.outcome for ending in fleet.status.history if ending.revision == second] == ["Superseded"]
+    assert (fleet.fewest_serving, fleet.most_pods) == (4, 5)
+
+
+def test_new_pods_that_never_turn_ready_stall_at_the_deadline_and_give_capacity_back(fleet):
+    fleet.starts["stuck"] = Start(seconds=1e9)
+    spec = {"replicas": 2, "rollout": {"maxSurge": 0, "maxUnavailable": 1, "progressDeadline": "1m"}}
+    fleet.settle(**spec)
+    fleet.apply("stuck", **spec)
+    assert fleet.until(lambda: not fleet.holds("Reconciling")) == pytest.approx(60, abs=1)
+    fleet.run(20)
+    assert (fleet.reason("Stalled"), fleet.serving()) == ("ProgressDeadlineExceeded", ["good", "good"])
+
+
+def test_a_model_that_takes_six_minutes_to_load_is_left_alone(fleet):
+    fleet.starts["large"] = Start(seconds=360)
+    fleet.settle(slo=SLO)
+    fleet.apply("large", slo=SLO, rollout=QUICK)
+    fleet.until(lambda: fleet.holds("Ready"))
+    assert [event.reason for event in fleet.events] == ["RolloutStarted", "Promoted"]
+    assert "large-1" in fleet.pods
+
+
+def test_the_only_pod_crash_looping_turns_ready_false_with_its_reason(fleet):
+    fleet.settle()
+    fleet.starts["good"] = Start(exited=Exited(1, "Error", "RuntimeError: ECC error"))
+    fleet.run(2)
+    assert (state(fleet), fleet.reason()) == ({"Stalled"}, "CrashLoop")
+    assert "ECC error" in fleet.status.condition("Ready").message
+
+
+def test_with_one_gpu_a_rollout_says_at_once_that_it_cannot_move_and_moves_when_allowed(fleet):
+    fleet.gpus = 1
+    fleet.settle()
+    fleet.apply("better", rollout=QUICK)
+    fleet.run(2)
+    assert "maxUnavailable" in fleet.status.condition("Stalled").message
+    assert fleet.serving() == ["good"]
+    fleet.apply("better", rollout=QUICK | {"maxUnavailable": 1})
+    fleet.until(lambda: fleet.holds("Ready") and fleet.models() == ["better"])
+
+
+def test_with_one_gpu_a_rollback_frees_it_for_the_stable_revision(fleet):
+    fleet.gpus = 1
+    fleet.settle(slo=SLO)
+    fleet.apply("slow", slo=SLO, rollout={"maxUnavailable": 1})
+    fleet.until(lambda: fleet.told("RolledBack") and fleet.models() == fleet.serving() == ["good"])
+
+
+def test_overload_holds_the_rollout_and_removes_no_pod(fleet):
+    fleet.settle(slo=SLO)
+    fleet.apply("better", slo=SLO, rollout=QUICK | {"progressDeadline": "30s"})
+    fleet.behaviours["good"] = fleet.behaviours["better"] = Behaviour(rows=8, waiting=3)
+    fleet.run(30)
+    fleet.writes = 0
+    fleet.run(90)
+    assert (fleet.reason("Reconciling"), fleet.serving()) == ("Overloaded", ["better", "good"])
+    assert len(fleet.told("SLOBreached")) == 1
+    assert fleet.writes < 30
+    fleet.behaviours.clear()
+    fleet.until(lambda: fleet.told("Promoted"))
+
+
+def test_a_canary_that_merely_drew_more_of_the_load_is_not_blamed(fleet):
+    fleet.behaviours["better"] = Behaviour(rows=8)
+    fleet.settle(slo=SLO)
+    fleet.apply("better", slo=SLO, rollout=QUICK)
+    fleet.run(60)
+    assert fleet.reason() == "Overloaded"
+
+
+def test_overload_that_the_rollouts_own_loss_of_capacity_caused_is_rolled_back(fleet):
+    fleet.behaviours["better"] = Behaviour(rows=8)
+    fleet.settle(replicas=3, slo=SLO)
+    fleet.apply("better", replicas=1, slo=SLO, rollout=QUICK | {"steps": [100]})
+    fleet.until(lambda: fleet.told("RolledBack"))
+    assert "left 1 pods serving, of 3 before" in fleet.told("RolledBack")[0]
+    fleet.until(lambda: fleet.models() == ["good"] * 3)
+
+
+def test_a_cut_that_comes_with_a_revision_reaches_stable_only_on_promotion(fleet):
+    fleet.settle(replicas=3)
+    fleet.apply("better", replicas=1, rollout=QUICK)
+    fleet.until(lambda: fleet.models().count("good") < 3 or fleet.told("Promoted"))
+    assert fleet.told("Promoted")
+    fleet.until(lambda: fleet.models() == ["better"])
+
+
+def test_one_sick_pod_does_not_condemn_its_revision(fleet):
+    spec = {"replicas": 3, "slo": SLO, "rollout": QUICK | {"steps": [100], "maxSurge": 3}}
+    fleet.settle(**spec)
+    fleet.apply("better", **spec)
+    fleet.tick()
+    fleet.pods["better-3"].behaviour = SLOW
+    fleet.until(lambda: fleet.holds("Ready"))
+    assert not fleet.told("SLOBreached")
+
+
+def test_k_is_lowered_first_when_speculation_explains_a_marginal_breach(fleet):
+    slo = {"timePerToken": {"limit": "22ms"}}
+    fleet.behaviours["eager"] = Behaviour(step_seconds=0.025, acceptance=0.4, draft_cost=0.3)
+    fleet.settle(slo=slo)
+    eager = fleet.apply("eager", slo=slo, rollout=QUICK)
+    fleet.until(lambda: fleet.told("KChanged"))
+    assert "K 5 -> 1" in fleet.told("KChanged")[0]
+    fleet.behaviours["eager"].step_seconds = 0.02
+    fleet.until(lambda: fleet.holds("Ready"))
+    assert (fleet.status.stable_revision, fleet.status.k) == (eager, 1)
+
+
+def test_metrics_that_cannot_be_read_hold_the_rollout(fleet):
+    fleet.settle()
+    fleet.apply("better", rollout=QUICK)
+    fleet.tick()
+    fleet.pods["better-1"].readable = False
+    fleet.run(120)
+    assert (fleet.reason("Reconciling"), fleet.status.rollout.step) == ("MetricsUnavailable", 0)
+    fleet.pods["better-1"].readable = True
+    fleet.until(lambda: fleet.holds("Ready"))
+
+
+def test_pause_keeps_the_canary_out_of_traffic_until_a_retry(fleet):
+    slo = SLO | {"onBreach": "Pause"}
+    fleet.settle(slo=slo)
+    fleet.apply("slow", slo=slo, rollout=QUICK)
+    fleet.run(90)
+    assert (state(fleet), fleet.reason()) == ({"Stalled", "Available"}, "PausedOnBreach")
+    assert (fleet.models(), fleet.serving()) == (["good", "slow"], ["good"])
+    assert not fleet.holds("SLOMet")
+    fleet.behaviours["slow"], fleet.retry_token = Behaviour(), "fixed"
+    fleet.until(lambda: fleet.holds("Ready"))
+    assert "slow-1" in fleet.pods
+
+
+def test_observe_reports_a_breach_once_and_goes_on(fleet):
+    slo = SLO | {"onBreach": "Observe"}
+    fleet.settle(slo=slo)
+    slow = fleet.apply("slow", slo=slo, rollout=QUICK)
+    fleet.run(90)
+    assert (fleet.status.stable_revision, len(fleet.told("SLOBreached")), fleet.holds("SLOMet")) == (slow, 1, False)
+
+
+@pytest.mark.parametrize("model", ["better", "slow"])
+@pytest.mark.parametrize("at", [2, 7, 15, 26, 36])
+def test_a_change_of_leader_at_any_point_leaves_the_outcome_alone(fleet, model, at):
+    fleet.settle(slo=SLO)
+    fleet.apply(model, slo=SLO, rollout=QUICK)
+    fleet.run(at)
+    fleet.change_leader()
+    fleet.until(lambda: len(fleet.pods) == 1 and not fleet.status.canary_revision)
+    assert (fleet.serving(), fleet.fewest_serving) == (["good" if model == "slow" else model], 1)
+    assert len(fleet.told("Promoted")) == (model == "better")
+
+
+def test_scaling_to_zero_and_back_starts_no_rollout(fleet):
+    fleet.settle(replicas=2)
+    fleet.apply(replicas=0)
+    fleet.until(lambda: not fleet.pods)
+    assert state(fleet) == {"Ready"}
+    fleet.apply(replicas=1)
+    fleet.until(lambda: state(fleet) == {"Ready", "Available"})
+    assert fleet.events == []
+
+
+def test_another_controllers_condition_is_kept_and_changes_nothing(fleet):
+    fleet.settle()
+    fleet.status.conditions.append(Condition(type="Audited", status="False"))
+    fleet.run(2)
+    assert (fleet.status.condition("Audited").status, state(fleet)) == ("False", {"Ready", "Available"})
+
+
+def test_history_and_records_stay_bounded_and_a_rejection_outlasts_them(fleet):
+    fleet.settle(slo=SLO)
+    slow = fleet.apply("slow", slo=SLO)
+    fleet.run(20)
+    fleet.traffic = False
+    for number in range(30):
+        fleet.apply(f"model{number}", rollout={"steps": [100], "stepDuration": "0s", "keepWarm": "0s"})
+        fleet.until(lambda: fleet.holds("Ready"))
+    assert len(fleet.status.history) == 20
+    assert len(fleet.records) <= 20
+    assert fleet.status.rejection(slow)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_sequence_of_edits_keeps_a_pod_serving_and_ends_on_the_last_good_spec(fleet, seed):
+    choose = random.Random(seed).choice
+    fleet.step, fleet.starts["broken"] = 1, Start(exited=Exited(78, "Error", "No."))
+    fleet.settle(slo=SLO)
+    for number in range(8):
+        rollout = QUICK | {"maxSurge": choose([1, 2]), "steps": choose([[100], [10, 50], [25, 100]])}
+        slo = SLO | {"onBreach": choose(["Rollback", "Pause"])}
+        fleet.apply(choose(["good", "better", "slow", "broken"]), replicas=choose([1, 2, 3]), slo=slo, rollout=rollout)
+        choose([fleet.change_leader, fleet.tick])()
+        fleet.retry_token = choose([fleet.retry_token, str(number)])
+        fleet.run(choose([1, 6, 15, 40]))
+    fleet.apply("best", replicas=2, slo=SLO, rollout=QUICK)
+    fleet.until(lambda: fleet.holds("Ready") and fleet.models() == fleet.serving() == ["best"] * 2)
+    assert fleet.fewest_serving >= 1
+    assert fleet.most_pods <= 5

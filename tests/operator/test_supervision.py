@@ -1,0 +1,64 @@
+"""The parts that keep the process honest, run in this process against a real API server."""
+
+import asyncio
+import secrets
+
+import aiohttp
+import pytest
+import yaml
+
+from control_plane import manifest
+from specfleet_api.resource import PLURAL
+from specfleet_operator import lease
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.kube import Kube
+from specfleet_operator.watches import Watches
+from specfleet_operator.worker import Workers
+
+
+@pytest.fixture
+async def workers(api):
+    async with aiohttp.ClientSession() as session:
+        workers = Workers(api, session, RuntimeConfig(image="cuda", cpu_image="cpu"))
+        yield workers
+        await workers.stop()
+
+
+async def create(kube, name):
+    await kube.create(PLURAL, yaml.safe_load(manifest(name, replicas=0)))
+
+
+async def test_a_hundred_resources_deleted_at_once_all_go_and_leave_no_task(api, namespace, workers):
+    kube, names, tasks = Kube(api, namespace), [f"chat-{n}" for n in range(100)], asyncio.all_tasks()
+    for name in names:
+        await create(kube, name)
+        workers.wake(namespace, name, start=True)
+    assert len(workers) == 100
+    await kube.delete(PLURAL)
+    assert await kube.metadata(PLURAL) == []
+    for name in names:
+        workers.wake(namespace, name)
+    await asyncio.wait(asyncio.all_tasks() - tasks, timeout=120)
+    assert (len(workers), asyncio.all_tasks() - tasks) == (0, set())
+
+
+async def test_a_watch_that_misses_an_edit_ends_the_process_and_the_edit_is_picked_up(api, namespace, workers):
+    kube = Kube(api, namespace)
+    audit = asyncio.create_task(Watches(kube, workers).audit(period=0.1))
+    assert not (await asyncio.wait([audit], timeout=0.5))[0]
+    await create(kube, "chat")
+    await asyncio.wait_for(audit, 30)
+    assert len(workers) == 1
+    await kube.delete(PLURAL)
+
+
+async def test_a_leader_whose_lease_is_taken_stops_leading(api, namespace, monkeypatch):
+    monkeypatch.setattr(lease, "DEADLINE", 1)
+    monkeypatch.setattr(lease, "RETRY", 0.1)
+    kube, usurper = Kube(api, namespace), secrets.token_hex()
+    held = lease.Lease(kube, "first")
+    await held.acquire()
+    await kube.patch(f"leases/{lease.NAME}", {"spec": {"holderIdentity": usurper}})
+    await asyncio.wait_for(held.keep(), 30)
+    await held.release()
+    assert (await kube.get(f"leases/{lease.NAME}"))["spec"]["holderIdentity"] == usurper

@@ -1,0 +1,73 @@
+"""The counters of a runtime pod under made-up traffic, for testing the operator without a model."""
+
+import pickle
+import random
+from dataclasses import dataclass, field
+
+from specfleet_api.settings import MAX_K
+from specfleet_api.stats import EngineInfo, EngineStats, PodStats, StepTime
+
+
+@dataclass
+class Behaviour:
+    """How a pod performs. A step takes `step_seconds` for each of `rows` streams, and gives each a token."""
+
+    step_seconds: float = 0.02
+    rows: int = 1
+    acceptance: float = 0.7
+    probes_per_second: float = 50
+    draft_cost: float = 0.1  # of a plain step, for each token of depth
+    break_even: float = 0.1
+    error_share: float = 0.0
+    kv_tokens: int = 8192
+    waiting: int = 0
+    hung: bool = False
+
+
+@dataclass
+class PodModel:
+    commits: dict = field(default_factory=dict)
+    seed: int = 0
+
+    def __post_init__(self):
+        self.random = random.Random(self.seed)
+        info = EngineInfo("cpu", "fp8", "fp8", 8192, 1024, 49152, self.commits)
+        self.stats = PodStats(f"boot-{self.seed}", info, EngineStats())
+        self.owed = {"steps": 0.0, "probes": 0.0, "requests": 0.0}
+
+    def due(self, kind, amount):
+        whole, self.owed[kind] = divmod(self.owed[kind] + amount, 1)
+        return int(whole)
+
+    def run(self, seconds, behaviour, traffic):
+        stats, engine = self.stats, self.stats.engine
+        stats.info = EngineInfo("cpu", "fp8", "fp8", behaviour.kv_tokens, 1024, 49152, self.commits)
+        engine.break_even = behaviour.break_even
+        engine.running, engine.waiting = (behaviour.rows, behaviour.waiting) if traffic else (0, 0)
+        stats.longest_wait = stats.longest_wait + seconds if traffic and behaviour.hung else 0.0
+        if not traffic or behaviour.hung:
+            return
+        step = behaviour.step_seconds * behaviour.rows
+        if steps := self.due("steps", seconds / step):
+            stats.time_per_token.observe(step, steps * behaviour.rows)
+            time = engine.step_times.setdefault(f"{behaviour.rows}/256", StepTime())
+            time.count, time.seconds = time.count + steps, time.seconds + steps * step
+        for _ in range(self.due("requests", 2 * seconds)):
+            failed = self.random.random() < behaviour.error_share
+            stats.failed, stats.succeeded = stats.failed + failed, stats.succeeded + (not failed)
+            stats.time_to_first_token.observe(5 * step)
+            stats.request_latency.observe(25 * step)
+        self.probe(self.due("probes", behaviour.probes_per_second * seconds), behaviour)
+
+    def probe(self, count, behaviour):
+        probes, alive, tokens = self.stats.engine.probes, count, count
+        probes.count += count
+        for k in range(MAX_K + 1):
+            probes.tokens[k] += tokens
+            probes.cost[k] += count * (1 + behaviour.draft_cost * k)
+            alive = sum(self.random.random() < behaviour.acceptance for _ in range(alive))
+            tokens += alive
+            probes.matched += alive if k == 0 else 0
+
+    def reading(self):
+        return pickle.loads(pickle.dumps(self.stats))
