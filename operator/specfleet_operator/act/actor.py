@@ -68,6 +68,7 @@ class Actor:
             await self._writing().delete(f"pods/{name}", gracePeriodSeconds=children.grace_period(seconds))
         for revision in self.decision.placement.create:
             await self._create(revision)
+        await self._note_findings()
 
     async def _write_status(self) -> None:
         """The only writer. The resourceVersion that it sends refuses a decision made on an outdated resource."""
@@ -120,9 +121,6 @@ class Actor:
 
     async def _keep_records(self) -> None:
         objects, records = self.objects, self.objects.records
-        for revision, findings in self.decision.findings.items():
-            patch = {"metadata": {"annotations": {FINDINGS_ANNOTATION: findings.model_dump_json(by_alias=True)}}}
-            await self._writing().patch(f"controllerrevisions/{records[revision].name}", patch)
         for revision in self.decision.forget:
             await self._writing().delete(f"controllerrevisions/{records[revision].name}")
         if objects.revision not in records:
@@ -132,8 +130,14 @@ class Actor:
                 retry_token=self.decision.status.retry_token,
             )
             body = children.record(objects.resource, objects.revision, blueprint)
-            await self._writing().create("controllerrevisions", body)
-            records[objects.revision] = Record(name=body["metadata"]["name"], blueprint=blueprint)
+            records[objects.revision] = record = Record(name=body["metadata"]["name"], blueprint=blueprint)
+            # Applied, so that the data is stored in the server's own spelling: it is compared byte by byte on a patch.
+            await self._writing().apply(f"controllerrevisions/{record.name}", body)
+
+    async def _note_findings(self) -> None:
+        for revision, findings in self.decision.findings.items():
+            patch = {"metadata": {"annotations": {FINDINGS_ANNOTATION: findings.model_dump_json(by_alias=True)}}}
+            await self._writing().patch(f"controllerrevisions/{self.objects.records[revision].name}", patch)
 
     async def _create(self, revision: str) -> None:
         if self.now < self.refusals.retry_at.get(revision, 0):

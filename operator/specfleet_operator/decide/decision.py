@@ -116,5 +116,5 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     ceilings = {status.stable_revision: status.k} if status.stable_revision and status.k is not None else {}
     if status.rollout:
         ceilings[status.rollout.revision] = status.rollout.k
-    findings = records.learnt(snapshot, status)
+    findings = {key: value for key, value in records.learnt(snapshot, status).items() if key not in forget}
     return Decision(status, ledger.events, placement, ceilings, findings, forget, _pause(ledger, placement))
