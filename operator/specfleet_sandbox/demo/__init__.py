@@ -1,0 +1,1 @@
+"""The main job from end to end, shown to a person or checked by a test."""

@@ -1,0 +1,23 @@
+"""Runs in a pod. Sends each line of its input to a URL as a request, and prints a line of JSON for the outcome."""
+
+import asyncio
+import json
+import sys
+from dataclasses import asdict
+
+from specfleet_checks.client import Client, RequestFailed
+
+
+async def main(url: str) -> None:
+    # A Service picks a pod for each connection, so a kept one would never meet the canary.
+    async with Client(url, timeout=120, keep_alive=False) as client:
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            try:
+                outcome = {"answer": asdict(await client.generate(**json.loads(line)))}
+            except RequestFailed as error:
+                outcome = {"error": str(error), "status": error.status}
+            print(json.dumps(outcome), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))

@@ -1,0 +1,96 @@
+"""Sends requests from a pod, so that in any cluster they pass through its DNS and the Service, as a client's do."""
+
+import json
+import subprocess
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from specfleet_api.pod import HTTP_PORT
+from specfleet_checks.client import Answer, RequestFailed
+from specfleet_sandbox.cluster import Cluster, Manifest
+from specfleet_sandbox.demo import client_pod
+from specfleet_sandbox.demo.workload import Request
+from specfleet_sandbox.shell import SandboxError
+
+
+class Traffic:
+    """One user, who asks again as soon as an answer ends. Nothing is retried, and every outcome is kept."""
+
+    def __init__(self, client: subprocess.Popen[str]) -> None:
+        self._client = client
+        self.answers: list[Answer] = []
+        self.failures: list[str] = []
+
+    def ask(self, request: Request) -> Answer:
+        assert self._client.stdin and self._client.stdout
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=self._client.stdin, flush=True)
+        if not (line := self._client.stdout.readline()):
+            self.failures.append("The connection to the client's pod broke.")
+            raise SandboxError(self.failures[-1])
+        outcome = json.loads(line)
+        if "error" in outcome:
+            self.failures.append(outcome["error"])
+            raise RequestFailed(outcome["error"], outcome["status"])
+        self.answers.append(Answer(**outcome["answer"]))
+        return self.answers[-1]
+
+    @contextmanager
+    def flowing(self, requests: Iterator[Request]) -> Iterator[None]:
+        """Sends requests for as long as the block lasts."""
+        stop = threading.Event()
+
+        def send() -> None:
+            while not stop.is_set():
+                try:
+                    self.ask(next(requests))
+                except RequestFailed:
+                    stop.wait(0.5)
+
+        with ThreadPoolExecutor(1) as pool:
+            sender = pool.submit(send)
+            try:
+                yield
+            except BaseException:
+                self._client.kill()  # so as not to wait for the answer in flight
+                raise
+            finally:
+                stop.set()
+            sender.result()
+
+
+@contextmanager
+def to_service(cluster: Cluster, service: str) -> Iterator[Traffic]:
+    name = f"{service}-client"
+    with cluster.applied(_pod(name, cluster.operators()[0]["spec"]["template"]["spec"])):
+        cluster.kubectl("wait", "--for=condition=Ready", f"pod/{name}", "--timeout=5m")
+        program = ["python", "-m", client_pod.__name__, f"http://{service}:{HTTP_PORT}"]
+        command = cluster.kubectl_command("exec", "--stdin", name, "--", *program)
+        client = subprocess.Popen(command, env=cluster.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        try:
+            yield Traffic(client)
+        finally:
+            client.kill()
+            with suppress(BrokenPipeError):
+                client.communicate()
+
+
+def _pod(name: str, operator: Manifest) -> Manifest:
+    """It borrows the operator's image, which is small, holds the client, and is known to be pullable."""
+    container = {key: operator["containers"][0][key] for key in ("image", "imagePullPolicy", "securityContext")}
+    resources = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "500m", "memory": "256Mi"}}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name},
+        "spec": {
+            "containers": [{**container, "name": "client", "command": ["sleep", "2h"], "resources": resources}],
+            "imagePullSecrets": operator.get("imagePullSecrets", []),
+            "securityContext": operator["securityContext"],
+            "automountServiceAccountToken": False,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 0,
+        },
+    }

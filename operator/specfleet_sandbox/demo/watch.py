@@ -1,0 +1,73 @@
+"""Follows one SpeculativeDeployment as a user would: through its status, its pods and its events."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from specfleet_api.pod import DEPLOYMENT_LABEL
+from specfleet_api.resource import GROUP, KIND, PLURAL
+from specfleet_api.status import Status
+from specfleet_sandbox.cluster import Cluster, Manifest
+from specfleet_sandbox.shell import SandboxError, wait_for
+
+
+@dataclass(frozen=True)
+class Event:
+    time: str
+    reason: str
+    message: str
+
+
+def holds(status: Status, kind: str) -> bool:
+    condition = status.condition(kind)
+    return condition is not None and condition.status == "True"
+
+
+def summary(status: Status) -> str:
+    ready = status.condition("Ready")
+    return f"{ready.reason}: {ready.message}" if ready else "not yet seen by the operator"
+
+
+@dataclass(frozen=True)
+class Watch:
+    cluster: Cluster
+    name: str
+
+    def status(self) -> Status:
+        """Empty until the operator has seen the latest spec."""
+        resource = self.cluster.get(f"{PLURAL}.{GROUP}", self.name)
+        status = Status.model_validate(resource.get("status", {}))
+        return status if status.observed_generation == resource["metadata"]["generation"] else Status()
+
+    def until(self, what: str, reached: Callable[[Status], object], timeout: float = 300) -> Status:
+        """Gives up early on a deployment that has stalled short of the goal."""
+        status = Status()
+
+        def check() -> bool:
+            nonlocal status
+            status = self.status()
+            if reached(status):
+                return True
+            if holds(status, "Stalled"):
+                raise SandboxError(f"{self.name} stalled before {what}.")
+            return False
+
+        try:
+            wait_for(what, check, timeout, interval=2)
+        except SandboxError as error:
+            raise SandboxError(f"{error}\nThe last status of {self.name} was {summary(status)}") from error
+        return status
+
+    def pods(self) -> list[Manifest]:
+        return self.cluster.items("pods", f"--selector={DEPLOYMENT_LABEL}={self.name}")
+
+    def containers(self) -> set[str]:
+        """Ids, which any restart or replacement changes."""
+        return {each["containerID"] for pod in self.pods() for each in pod["status"]["containerStatuses"]}
+
+    def events(self) -> list[Event]:
+        about = f"--field-selector=involvedObject.kind={KIND},involvedObject.name={self.name}"
+        events = [
+            Event(each.get("eventTime") or each["metadata"]["creationTimestamp"], each["reason"], each["message"])
+            for each in self.cluster.items("events", about)
+        ]
+        return sorted(events, key=lambda event: event.time)

@@ -1,0 +1,51 @@
+"""What the sandbox needs of its host, and the one folder where it keeps everything."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from specfleet_sandbox.shell import SandboxError, succeeds
+
+HOME = Path(os.environ.get("SPECFLEET_SANDBOX_HOME", "/var/cache/specfleet")).resolve()
+
+PROGRAMS = HOME / "programs"
+BUILDS = HOME / "builds"
+CONTAINERD = HOME / "containerd"
+POD_CACHE = HOME / "pod-cache"
+LOGS = HOME / "logs"
+KEPT = (PROGRAMS, BUILDS, CONTAINERD, POD_CACHE, LOGS)
+STATE = HOME / "state"  # removed when the cluster stops
+
+# Runs a command so that all of its processes end with the caller, and none of its mounts reach the host.
+ISOLATED = ("setpriv", "--pdeathsig", "KILL", "unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
+
+ALTERNATIVES = (
+    "Without the sandbox, `specfleet demo --context NAME` runs in a cluster of yours, "
+    "and `specfleet serve MODEL` runs one model with no cluster."
+)
+
+
+def obstacle() -> str | None:
+    """Says why the sandbox cannot run here, if it cannot."""
+    if sys.platform != "linux":
+        return "The sandbox needs Linux: run it with sudo on a Linux machine, real or virtual."
+    if os.geteuid() != 0:
+        return "The sandbox needs root, to make namespaces and cgroups: run the same command with sudo."
+    if missing := [name for name in ("apt-get", "perl", "unshare", "nsenter", "setpriv") if not shutil.which(name)]:
+        return f"The sandbox needs {', '.join(missing)}, as found on Debian and Ubuntu."
+    if not succeeds([*ISOLATED, "--net", "--cgroup", "true"]):
+        return "The sandbox may not make namespaces here: in a container, it needs --privileged."
+    return None
+
+
+def require() -> None:
+    if reason := obstacle():
+        raise SandboxError(f"{reason}\n{ALTERNATIVES}")
+
+
+if __name__ == "__main__":  # for the Makefile, before anything is installed
+    try:
+        require()
+    except SandboxError as error:
+        sys.exit(str(error))

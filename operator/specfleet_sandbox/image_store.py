@@ -1,0 +1,64 @@
+"""Moves built images into the node's containerd, sending only the layers that it lacks."""
+
+import json
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from specfleet_sandbox import programs
+from specfleet_sandbox.host import BUILDS
+from specfleet_sandbox.images import Buildah
+from specfleet_sandbox.shell import run, succeeds, wait_for
+
+LAYOUT = BUILDS / "export"  # an OCI layout, kept so that an unchanged layer is packed only once
+BLOBS = LAYOUT / "blobs/sha256"
+
+
+def load(images: Sequence[str], socket: Path) -> set[str]:
+    """Returns the images that the node did not yet have in this form."""
+    ctr = ["ctr", f"--address={socket}", "--namespace=k8s.io"]
+    env = programs.environment()
+
+    def digests() -> dict[str, str]:
+        rows = (line.split() for line in run([*ctr, "images", "list"], env=env).splitlines()[1:])
+        return {name: digest for name, _, digest, *_ in rows}
+
+    wanted = _export(images)
+    wait_for("containerd", lambda: succeeds([*ctr, "version"], env), timeout=60)
+    before = digests()
+    present = set(run([*ctr, "content", "list", "--quiet"], env=env).split())
+    with tempfile.NamedTemporaryFile(dir=BUILDS / "tmp") as archive:
+        with tarfile.open(archive.name, "w") as tar:
+            missing = [blob for blob in BLOBS.iterdir() if f"sha256:{blob.name}" not in present]
+            for path in (LAYOUT / "oci-layout", LAYOUT / "index.json", *missing):
+                tar.add(path, str(path.relative_to(LAYOUT)))
+        run([*ctr, "images", "import", archive.name], env=env)
+
+    changed = {image for image in images if before.get(image) != wanted[image]}
+    # The kubelet's runtime also names each image by its id, which would keep every older build on disk.
+    replaced = {before[image] for image in changed if image in before}
+    if stale := [name for name, digest in digests().items() if digest in replaced]:
+        run([*ctr, "images", "remove", *stale], env=env)
+    return changed
+
+
+def _export(images: Sequence[str]) -> dict[str, str]:
+    """Leaves just these images in the layout, and returns the digest of each."""
+    index_file = LAYOUT / "index.json"
+    index_file.unlink(missing_ok=True)
+    for image in images:
+        Buildah().export(image, LAYOUT)
+    index = json.loads(index_file.read_text())
+    digests, used = {}, set()
+    for entry in index["manifests"]:
+        image = entry["annotations"]["org.opencontainers.image.ref.name"]
+        entry["annotations"]["io.containerd.image.name"] = image
+        digests[image] = entry["digest"]
+        manifest = json.loads((BLOBS / entry["digest"].removeprefix("sha256:")).read_text())
+        used |= {part["digest"] for part in (entry, manifest["config"], *manifest["layers"])}
+    index_file.write_text(json.dumps(index))
+    for blob in BLOBS.iterdir():
+        if f"sha256:{blob.name}" not in used:
+            blob.unlink()
+    return digests

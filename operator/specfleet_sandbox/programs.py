@@ -1,0 +1,117 @@
+"""Fetches the cluster's programs into the sandbox's folder. Nothing is installed on the host."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from specfleet_sandbox.host import PROGRAMS
+from specfleet_sandbox.shell import SandboxError, run
+
+CONDA_FORGE = (
+    "buildah=1.43.0",
+    "cni-plugins=1.3.0",
+    "coredns=1.8.4",
+    "etcd=3.4.16",
+    "kubernetes-client=1.34.3",
+    "kubernetes-helm=4.2.0",
+    "kubernetes-node=1.34.3",
+    "kubernetes-server=1.34.3",
+    "openssl=3",
+    "runc=1.4.1",
+    "skopeo=1.22.0",
+)
+
+# What conda-forge lacks. Debian replaces a package when it patches it, so only the upstream version can be pinned.
+DEBIAN = ("busybox-static=1:1.35.0*", "containerd=1.6.20*", "mmdebstrap=1.3.5*", "nftables=1.0.6*")
+NFT_LIBRARIES = "libbsd0 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libtinfo6 libxtables12"
+DEBIAN_RELEASE = "bookworm"
+DEBIAN_MIRROR = os.environ.get("SPECFLEET_DEBIAN_MIRROR", "http://deb.debian.org/debian")
+
+CONDA_ROOT = PROGRAMS / "conda-forge"
+DEBIAN_ROOT = PROGRAMS / "debian"
+DEBIAN_KEY = DEBIAN_ROOT / "release-key.asc"
+DEBIAN_SOURCE = f"deb [signed-by={DEBIAN_KEY}] {DEBIAN_MIRROR} {DEBIAN_RELEASE} main"
+BUSYBOX = DEBIAN_ROOT / "bin/busybox"
+CLIENTS = CONDA_ROOT / "clients"  # kubectl and helm alone, so that they can lead a user's PATH and hide nothing else
+
+
+def environment() -> dict[str, str]:
+    """The caller's environment, with the fetched programs first on its PATH."""
+    folders = [str(CONDA_ROOT / "bin"), str(DEBIAN_ROOT / "usr/bin"), os.environ["PATH"], "/usr/sbin", "/sbin"]
+    return {**os.environ, "PATH": os.pathsep.join(folders)}
+
+
+def fetch() -> None:
+    _fill(CONDA_ROOT, CONDA_FORGE, _from_conda_forge)
+    _fill(DEBIAN_ROOT, DEBIAN, _from_debian)
+
+
+def _fill(folder: Path, pins: tuple[str, ...], install: Callable[[Path], None]) -> None:
+    """The list of pins is written last, so an interrupted download is done again."""
+    stamp, wanted = folder / "pins", "\n".join(pins)
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory(dir=PROGRAMS) as downloads:
+        install(Path(downloads))
+    stamp.write_text(wanted)
+
+
+def _from_conda_forge(downloads: Path) -> None:
+    import rattler  # installed on Linux only
+    from rattler.exceptions import GatewayError, InstallerError, SolverError
+
+    async def install() -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            CONDA_FORGE,
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, CONDA_ROOT, cache_dir=downloads / "packages", show_progress=False)
+
+    try:
+        asyncio.run(install())
+    except (GatewayError, InstallerError, SolverError) as error:
+        raise SandboxError(f"Could not fetch the cluster's programs from conda-forge: {error}") from error
+    CLIENTS.mkdir()
+    for name in ("kubectl", "helm"):
+        (CLIENTS / name).symlink_to(CONDA_ROOT / "bin" / name)
+
+
+def _from_debian(downloads: Path) -> None:
+    shutil.copy(Path(__file__).with_name("debian-release-key.asc"), DEBIAN_KEY)
+    (downloads / "sources.list").write_text(DEBIAN_SOURCE)
+    (downloads / "lists/partial").mkdir(parents=True)
+    (downloads / "empty").mkdir()
+    settings = {
+        "Dir::Etc::SourceList": downloads / "sources.list",
+        "Dir::Etc::SourceParts": downloads / "empty",
+        "Dir::State::Lists": downloads / "lists",
+        "Dir::State::Status": "/dev/null",
+        "Dir::Cache": downloads,
+        "APT::Sandbox::User": "root",
+        "APT::Update::Error-Mode": "any",
+        "Acquire::Languages": "none",
+    }
+    # The host's proxy settings apply, but not its hooks, which would refresh the host's own caches.
+    hooks = ("APT::Update::Pre-Invoke", "APT::Update::Post-Invoke", "APT::Update::Post-Invoke-Success")
+    lines = [f'{name} "{value}";' for name, value in settings.items()] + [f"#clear {hook};" for hook in hooks]
+    (downloads / "apt.conf").write_text("\n".join(lines) + "\n")
+    apt = ["apt-get", "--config-file", str(downloads / "apt.conf")]
+    run([*apt, "update"])
+    run([*apt, "download", *DEBIAN, *NFT_LIBRARIES.split()], cwd=downloads)
+    for package in downloads.glob("*.deb"):
+        run(["dpkg-deb", "--extract", package, DEBIAN_ROOT])
+
+    architecture = sysconfig.get_config_var("MULTIARCH")
+    libraries = shlex.quote(f"{DEBIAN_ROOT}/usr/lib/{architecture}:{DEBIAN_ROOT}/lib/{architecture}")
+    nft = DEBIAN_ROOT / "usr/bin/nft"
+    nft.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {shlex.quote(f"{DEBIAN_ROOT}/usr/sbin/nft")} "$@"\n')
+    nft.chmod(0o755)

@@ -1,0 +1,164 @@
+"""Brings the one-node cluster up with the chart installed, reaches into it, and takes it down."""
+
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub.utils import disable_progress_bars
+
+from specfleet_api.pod import StartError
+from specfleet_runtime.models import hub
+from specfleet_sandbox import host, image_store, images, programs
+from specfleet_sandbox.cluster import OPERATOR_LABEL, Cluster
+from specfleet_sandbox.display import Display
+from specfleet_sandbox.host import HOME, LOGS, POD_CACHE, STATE
+from specfleet_sandbox.node import credentials, init, keeper, network
+from specfleet_sandbox.shell import SandboxError, succeeds, wait_for
+
+OPERATOR_NAMESPACE = "specfleet-system"
+OPERATOR_IMAGE = images.name(images.LOCAL_REGISTRY, "operator")
+RUNTIME_IMAGE = images.name(images.LOCAL_REGISTRY, "runtime-cpu")
+
+# Pods have no way out of the sandbox, so they read the host's models.
+CHART_VALUES = {
+    "registry": images.LOCAL_REGISTRY,
+    "runtime": {
+        "cacheVolume": {"hostPath": {"path": str(POD_CACHE), "type": "Directory"}},
+        "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
+    },
+}
+
+
+def is_up() -> bool:
+    return keeper.pid() is not None
+
+
+def up(models: Sequence[str], display: Display, *, owned: bool = False) -> Cluster:
+    """On a sandbox that is up already, this adds the models and brings the images and the chart up to date."""
+    with exclusive(), _stopped_on_failure():
+        if models:
+            with display.step(f"Fetching {', '.join(models)}"):
+                _fetch_models(models)
+        with display.step("Fetching the cluster's programs"):
+            programs.fetch()
+        if not is_up():
+            keeper.start(Path(HF_HUB_CACHE).absolute(), owned=owned)  # it boots while the images build
+        _build_images(display)
+        with display.step("Starting Kubernetes"):
+            wait_for_node()
+        with display.step("Loading the images"):
+            socket = Path(f"/proc/{_node_pid()}/root/run/containerd/containerd.sock")
+            changed = image_store.load([images.PAUSE_IMAGE, OPERATOR_IMAGE, RUNTIME_IMAGE], socket)
+        with display.step("Installing the chart"):
+            _install_chart(new_operator=OPERATOR_IMAGE in changed)
+        return connect()
+
+
+def down(*, purge: bool = False) -> None:
+    with exclusive():
+        keeper.stop()
+        if purge:
+            for folder in host.KEPT:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def running(models: Sequence[str], display: Display) -> Iterator[Cluster]:
+    """A sandbox that was up stays up. Otherwise it ends with the block, or with this process if that is killed."""
+    host.require()
+    was_up = is_up()
+    cluster = up(models, display, owned=True)
+    try:
+        yield cluster
+    finally:
+        if not was_up:
+            down()
+
+
+def connect() -> Cluster:
+    """Commands run with the node's network and DNS, but the host's files and processes."""
+    host.require()
+    if not is_up() or not init.BOOTED.exists():
+        raise SandboxError("The sandbox is not up. Start it with `specfleet sandbox up`.")
+    prefix = (
+        *("nsenter", f"--net=/proc/{_node_pid()}/ns/net", "unshare", "--mount"),
+        *("sh", "-c", 'mount --bind "$0" /etc/resolv.conf && exec "$@"', str(network.RESOLV_CONF)),
+    )
+    env = network.without_proxies(os.environ) | {
+        "PATH": os.pathsep.join([str(programs.CLIENTS), os.environ["PATH"], str(Path(sys.executable).parent)]),
+        "KUBECONFIG": str(credentials.kubeconfig("admin")),
+        "KUBECACHEDIR": str(STATE / "kubectl"),
+        **{f"HELM_{kind}_HOME": str(STATE / "helm") for kind in ("CACHE", "CONFIG", "DATA")},
+    }
+    return Cluster(credentials.CONTEXT, prefix=prefix, env=env)
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    """One command at a time changes the sandbox's folder; another waits its turn."""
+    host.require()
+    os.umask(0o022)  # pods are not root, and must be able to read images and models
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _stopped_on_failure() -> Iterator[None]:
+    was_up = is_up()
+    try:
+        yield
+    except BaseException:
+        if not was_up:
+            keeper.stop()
+        raise
+
+
+def _node_pid() -> int:
+    return int(keeper.NODE_PID.read_text())
+
+
+def _fetch_models(models: Sequence[str]) -> None:
+    disable_progress_bars()
+    for model in models:
+        try:
+            hub.fetch(model, None, weights=True)
+        except StartError as error:
+            raise SandboxError(str(error)) from error
+
+
+def _build_images(display: Display) -> None:
+    builder = images.Buildah()
+    with display.step("Making the base image"):
+        builder.make_pause()
+        builder.make_base()
+    for target in ("operator", "runtime-cpu"):
+        with display.step(f"Building {images.TARGETS[target]}"):
+            builder.build(images.LOCAL_REGISTRY, target)
+
+
+def wait_for_node() -> None:
+    def ready() -> bool:
+        if not is_up():
+            raise SandboxError(f"The node did not start: {(LOGS / 'node.log').read_text().strip()}\nSee {LOGS}.")
+        if not init.BOOTED.exists():
+            return False
+        cluster = connect()
+        checks = (["wait", "--for=condition=Ready", f"node/{network.NODE_NAME}", "--timeout=0"], ["get", "sa/default"])
+        return all(succeeds(cluster.kubectl_command(*check), cluster.env) for check in checks)
+
+    wait_for(f"the node to be ready (its logs are in {LOGS})", ready, timeout=300)
+
+
+def _install_chart(*, new_operator: bool) -> None:
+    cluster = replace(connect(), namespace=OPERATOR_NAMESPACE)
+    if new_operator:  # the tag has not changed, so nothing else would replace a running operator
+        cluster.kubectl("delete", "pods", f"--selector={OPERATOR_LABEL}")
+    cluster.install_chart(CHART_VALUES)

@@ -1,0 +1,27 @@
+"""Finds the chart and the images' source, in a checkout or in an installed wheel."""
+
+import shutil
+import tomllib
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+_BUNDLE = Path(__file__).with_name("bundle")
+ROOT = _BUNDLE if _BUNDLE.is_dir() else Path(__file__).parents[2]
+CHART = ROOT / "charts/specfleet"
+VERSION = version("specfleet")
+
+
+def stage(context: Path) -> None:
+    """Lays out what a checkout would hold, as far as the Containerfile reads it."""
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    originals = {name: ROOT / name for name in wheel["force-include"]}
+    for package in wheel["packages"]:
+        spec = find_spec(Path(package).name)
+        assert spec and spec.origin
+        originals[package] = Path(spec.origin).parent
+    for name, original in originals.items():
+        if original.is_dir():
+            shutil.copytree(original, context / name, ignore=shutil.ignore_patterns("__pycache__", _BUNDLE.name))
+        else:
+            shutil.copy(original, context / name)
