@@ -1,0 +1,54 @@
+# Each target does its own set-up.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+# `make demo CONTEXT=name REGISTRY=...` runs in a cluster of yours instead of the sandbox.
+CONTEXT ?=
+REGISTRY ?=
+PULL_SECRET ?=
+# What builds and pushes the images: docker if it is running, else the sandbox's own builder. podman works too.
+ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker)
+
+option = $(if $2,--$1 '$2')
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or later.")'
+IMAGE_OPTIONS = $(call option,registry,$(REGISTRY)) $(call option,engine,$(ENGINE))
+
+.PHONY: install demo can-run-demo test test-gpu lint images push
+.NOTPARALLEL:
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(CHECK_PYTHON)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[all,dev]'
+	@touch $@
+
+demo: can-run-demo install
+	$(BIN)/specfleet demo $(call option,context,$(CONTEXT)) $(call option,registry,$(REGISTRY)) $(call option,pull-secret,$(PULL_SECRET))
+
+# Refuses before the minutes that `install` takes.
+can-run-demo:
+	@$(CHECK_PYTHON)
+	@$(if $(CONTEXT),,PYTHONPATH=operator $(PYTHON) -m specfleet_sandbox.host)
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs a GPU, and only torch, triton, transformers and pytest in $(PYTHON). -P keeps this folder off the import path,
+# where transformers would take kernels/ for the package of that name.
+test-gpu:
+	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu
+
+images: install
+	$(BIN)/specfleet images build $(IMAGE_OPTIONS)
+
+push: install
+	$(BIN)/specfleet images push $(IMAGE_OPTIONS)

@@ -1,0 +1,76 @@
+"""Each mistake gets an error that names it, while one deployment goes on serving."""
+
+import pytest
+
+import tiny_model
+from specfleet_checks.client import RequestFailed
+from specfleet_sandbox.demo import traffic, workload
+from specfleet_sandbox.demo.watch import Watch, holds
+from specfleet_sandbox.shell import SandboxError
+
+NAME = "steady"
+QUESTION = workload.chat("What is the capital of France?")
+
+
+@pytest.fixture(scope="module")
+def serving(sandbox):
+    watch = Watch(sandbox, NAME)
+    with sandbox.applied(workload.deployment(NAME)), traffic.to_service(sandbox, NAME) as user:
+        watch.until("it was Ready", lambda status: holds(status, "Ready"))
+        yield watch, user
+
+
+@pytest.fixture
+def watch(serving):
+    """Asks before, throughout and after the test, and expects the same answer from the same container."""
+    watch, user = serving
+    containers = watch.containers()
+    user.failures.clear()
+    user.answers.clear()
+    user.ask(QUESTION)
+    with user.flowing(iter(lambda: QUESTION, None)):
+        yield watch
+        watch.cluster.apply(workload.deployment(NAME))
+        watch.until("it was Ready again", lambda status: holds(status, "Ready") and len(watch.pods()) == 1)
+    user.ask(QUESTION)
+    assert user.failures == []
+    assert len({answer.text for answer in user.answers}) == 1
+    assert watch.containers() == containers
+
+
+def stall_message(watch, manifest):
+    watch.cluster.apply(manifest)
+    status = watch.until("it stalled", lambda status: holds(status, "Stalled"))
+    assert holds(status, "Available")
+    return status.condition("Stalled").message
+
+
+def test_kubectl_names_a_misspelt_field(watch):
+    with pytest.raises(SandboxError, match=r'unknown field "spec\.speculation\.alowedK"'):
+        watch.cluster.apply(workload.deployment(NAME, speculation={"alowedK": [0, 3]}))
+
+
+def test_status_names_an_unknown_model(watch):
+    assert "nobody/no-such-model" in stall_message(watch, workload.deployment(NAME, "nobody/no-such-model"))
+
+
+def test_status_names_a_drafter_with_another_tokenizer(watch, tmp_path):
+    folder = tiny_model.write(tmp_path / "drafter")
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+    pod = {
+        "volumes": [{"name": "drafter", "hostPath": {"path": str(folder)}}],
+        "containers": [{"name": "runtime", "volumeMounts": [{"name": "drafter", "mountPath": "/models/stranger"}]}],
+    }
+    speculation = {"drafters": [{"type": "model", "name": "/models/stranger"}]}
+    message = stall_message(watch, workload.deployment(NAME, speculation=speculation, podTemplate={"spec": pod}))
+    assert "/models/stranger" in message
+    assert "tokenizer" in message
+
+
+def test_an_over_long_prompt_gets_a_400_that_names_the_limit(serving):
+    _, user = serving
+    with pytest.raises(RequestFailed, match="1024") as refusal:
+        user.ask(workload.chat("again " * 2000))
+    assert refusal.value.status == 400
+    assert "Paris" in user.ask(QUESTION).text

@@ -1,0 +1,42 @@
+import pytest
+
+from specfleet_sandbox.demo import journey
+from specfleet_sandbox.demo.watch import holds
+from specfleet_sandbox.display import Display
+
+
+@pytest.fixture(scope="module")
+def outcome(sandbox):
+    """The demo itself. It raises if a request fails, the stable pod restarts, or a stage does not come about."""
+    return journey.run(sandbox, Display())
+
+
+def test_real_prompts_are_answered_through_the_service(outcome):
+    assert "Paris" in outcome.replies[0]
+    assert "def " in outcome.replies[1]
+
+
+def test_k_falls_and_recovers_within_one_revision(outcome):
+    high, low, recovered = outcome.k
+    assert low <= 1 < min(high, recovered)
+    assert outcome.before_rollout.latest_revision == outcome.before_rollout.stable_revision
+    assert [event.reason for event in outcome.events].count("KChanged") >= 2
+
+
+def test_the_slower_revision_is_rolled_back_and_stays_visibly_failed(outcome):
+    status = outcome.after_rollback
+    assert status.stable_revision == outcome.before_rollout.stable_revision != status.latest_revision
+    assert status.canary_revision is None
+    assert status.ready_replicas == 1
+    assert [kind for kind in ("Ready", "Reconciling", "Stalled", "Available") if holds(status, kind)] == [
+        "Stalled",
+        "Available",
+    ]
+
+
+def test_events_give_the_reason_with_its_figures(outcome):
+    last = {event.reason: event for event in outcome.events}
+    assert last["RolloutStarted"].time <= last["SLOBreached"].time <= last["RolledBack"].time
+    assert outcome.after_rollback.latest_revision in last["RolledBack"].message
+    assert "ms" in last["SLOBreached"].message
+    assert "acceptance" in last["KChanged"].message.lower()

@@ -1,0 +1,49 @@
+"""Fixtures that need a cluster. They import late, so that this file loads on a bare GPU host."""
+
+import os
+import secrets
+from dataclasses import replace
+
+import pytest
+
+# Triton reads this when it is first imported. `make test-gpu` sets it to 0.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "can_run_sandbox" in item.fixturenames:
+            item.add_marker("cluster")
+            item.add_marker(pytest.mark.timeout(1800))  # the first one may download programs and build images
+    # The shared sandbox runs until the last test, so start it as late as possible.
+    items.sort(key=lambda item: "sandbox" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def can_run_sandbox():
+    from specfleet_sandbox import host
+
+    if reason := host.obstacle():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def sandbox(can_run_sandbox):
+    """The sandbox's Cluster, with the chart and the demo's models. One that is up is updated, used and left up."""
+    from specfleet_sandbox.demo.workload import MODELS
+    from specfleet_sandbox.display import Display
+    from specfleet_sandbox.sandbox import running
+
+    with running(MODELS, Display()) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(sandbox):
+    """The sandbox, aimed at a new namespace that goes when the test ends."""
+    cluster = replace(sandbox, namespace=f"test-{secrets.token_hex(3)}")
+    with cluster.applied({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": cluster.namespace}}):
+        cluster.kubectl("wait", "--for=create", "serviceaccount/default")
+        yield cluster
+        print(cluster.kubectl("get", "specdep,pods,events", "--output=wide"))  # pytest shows it if the test failed

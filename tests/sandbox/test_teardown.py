@@ -1,0 +1,73 @@
+"""However a node ends, the host is left as it was. These nodes have a folder of their own, and no images."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specfleet_sandbox import host, programs, sandbox
+from specfleet_sandbox.node import cgroups, init
+from specfleet_sandbox.shell import wait_for
+
+OWNER = """
+import sys, time
+from pathlib import Path
+from specfleet_sandbox import sandbox
+from specfleet_sandbox.node import keeper
+keeper.start(Path(sys.argv[1]), owned=True)
+sandbox.wait_for_node()
+print(keeper.pid(), flush=True)
+time.sleep(600)
+"""
+
+
+def host_state():
+    return {
+        "mounts": Path("/proc/self/mounts").read_text(),
+        "interfaces": socket.if_nameindex(),
+        "hostname": socket.gethostname(),
+        "cgroups": sorted(cgroups.ROOT.rglob("specfleet-*")),
+        "sysctls": [Path("/proc/sys", name).read_text() for name in (*init.HOST_WIDE_SYSCTLS, "net/ipv4/ip_forward")],
+        "folders": [sorted(Path(top).glob("*")) for top in ("/etc", "/opt", "/usr/libexec", "/var/lib", "/var/log")],
+        "kubeconfig": sorted(Path.home().glob(".kube/**/*")),
+    }
+
+
+def processes(state):
+    found = []
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            if bytes(state) in command.read_bytes():
+                found.append(command.parent.name)
+        except OSError:  # it has just ended
+            pass
+    return found
+
+
+@pytest.mark.parametrize("victim", ["owner", "keeper"])
+def test_nothing_outlives_a_killed_sandbox(can_run_sandbox, tmp_path, victim):
+    with sandbox.exclusive():
+        programs.fetch()
+    (tmp_path / "programs").symlink_to(host.PROGRAMS)
+    env = os.environ | {"SPECFLEET_SANDBOX_HOME": str(tmp_path)}
+    state = tmp_path / "state"
+    before = host_state()
+
+    owner = subprocess.Popen([sys.executable, "-c", OWNER, tmp_path / "models"], env=env, stdout=subprocess.PIPE)
+    with owner:
+        try:
+            keeper = int(owner.stdout.readline())
+            assert len(processes(state)) >= 7
+            os.kill(owner.pid if victim == "owner" else keeper, signal.SIGKILL)
+            wait_for("the node to end", lambda: not processes(state), timeout=60)
+        finally:
+            owner.kill()
+    if victim == "keeper":
+        subprocess.run([Path(sys.executable).with_name("specfleet"), "sandbox", "down"], env=env, check=True)
+
+    wait_for("the state to go", lambda: not state.exists(), timeout=60)
+    assert host_state() == before
