@@ -2,8 +2,8 @@
 
 A row's logical context is its committed tokens, then its ancestors. It is cut into pages, and runs of `RUN` pages are
 dealt in turn to `LANES` lanes. Each lane makes a partial result from its pages in order, and the lanes are merged in
-order. That depends on logical position alone, so the bits are the same whether each lane has a program of its own
-(decoding) or one program takes them all (long prefills, whose partial results would not fit in scratch memory).
+order. That depends on logical position alone, so the bits are the same whether each lane has a program of its own or,
+when so many partial results would not fit in scratch memory, one program takes them all and merges as it goes.
 
 A program serves one KV head and a block of a span's queries: its rows times the query heads of the group. They share
 the load of each page that lies in the cache in logical order. Only a node that has skipped a sibling gathers its last
@@ -25,8 +25,7 @@ from specfleet_kernels.interface import SPAN, Batch, Cache
 
 RUN = tl.constexpr(4)
 LANES = tl.constexpr(32)
-FEW_QUERIES = 16
-MANY_QUERIES = {64: 64, 128: 32, 256: 16}  # by a head's width: the most that registers hold
+FEW_QUERIES, MANY_QUERIES = 16, 32
 # By the bytes in a key. A page's id is read before the page, so 2n + 1 stages keep n pages in flight.
 STAGES = {64: 7, 128: 5, 256: 5, 512: 3}
 MERGE_BLOCK = 512
@@ -39,26 +38,30 @@ def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: 
     kv_heads = cache.keys.shape[2]
     group = all_heads // kv_heads - 2
     heads = group * kv_heads
+    room = len(launch.scratch) // (heads * (dim + 2))
+    if rows > room:
+        raise ValueError(f"cannot attend from {rows} rows at once: scratch memory holds {room} of this model's")
     lanes = min(triton.cdiv(most_pages, RUN.value), LANES.value)
-    spread = rows * lanes * heads * (dim + 2) <= len(launch.scratch)
-    queries = FEW_QUERIES if spread and rows * group <= FEW_QUERIES * spans else MANY_QUERIES[dim]
+    slots = lanes if rows * lanes <= room else 1
+    sums = launch.scratch  # [rows, slots, heads, dim]
+    peaks = launch.scratch[rows * slots * heads * dim :]  # [rows, slots, heads, 2], with the total shares
+    # Registers decide. Hopper's tensor cores read the queries from shared memory, which leaves room for wider heads.
+    many = rows * group > FEW_QUERIES * spans and dim <= (128 if launch.arch == 90 else 64)
+    queries = MANY_QUERIES if many else FEW_QUERIES
     blocks = triton.cdiv(min(rows, SPAN) * group, queries)
-    sums = launch.scratch  # [rows, lanes, heads, dim], then the peaks and shares [rows, lanes, heads, 2]
-    peaks = launch.scratch[rows * lanes * heads * dim if spread else 0 :]
     launch(
         _attention,
-        (spans * blocks, kv_heads, lanes if spread else 1),
-        *(qkv, batch.bases, batch.masks, batch.starts, batch.tables, *layer_of(cache, layer), out, sums, peaks),
+        (spans * blocks, kv_heads, slots),
+        *(qkv, batch.bases, batch.masks, batch.starts, batch.tables, *layer_of(cache, layer), sums, peaks),
         *(scale * math.log2(math.e), group, blocks, most_pages),
         DIM=dim,
         QUERIES=queries,
-        SPREAD=spread,
         STAGES=STAGES[dim * cache.keys.element_size()],
         num_stages=1,
+        maxnreg=None if launch.arch == 90 else 255,  # or the assembler spills a little to fit another program in
     )
-    if spread:
-        grid = (rows, triton.cdiv(heads * dim, MERGE_BLOCK))
-        launch(_merge, grid, sums, peaks, batch.bases, batch.masks, out, lanes, heads, DIM=dim, BLOCK=MERGE_BLOCK)
+    grid = (rows, triton.cdiv(heads * dim, MERGE_BLOCK))
+    launch(_merge, grid, sums, peaks, batch.bases, batch.masks, out, slots, heads, DIM=dim, BLOCK=MERGE_BLOCK)
 
 
 @triton.jit(do_not_specialize=["bases", "masks", "starts", "tables", "group", "blocks", "most_pages"])
@@ -71,7 +74,6 @@ def _attention(
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    out: tl.tensor,
     sums: tl.tensor,
     peaks: tl.tensor,
     scale: tl.tensor,
@@ -80,18 +82,18 @@ def _attention(
     most_pages: tl.tensor,
     DIM: tl.constexpr,
     QUERIES: tl.constexpr,
-    SPREAD: tl.constexpr,
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     take_turn(ARCH)
-    span, kv_heads, lane = tl.program_id(0) // blocks, tl.num_programs(1), tl.program_id(2)
+    span, kv_heads = tl.program_id(0) // blocks, tl.num_programs(1)
+    slot, slots = tl.program_id(2), tl.num_programs(2)
     query = tl.program_id(0) % blocks * QUERIES + tl.arange(0, QUERIES)
     row, head = tl.load(starts + span) + query // group, tl.program_id(1) * group + query % group
     real = row < tl.load(starts + span + 1)
     base, mask = tl.load(bases + row, real, 0), tl.load(masks + row, real, 0)
     lanes = _lanes_used(tl.max(base + popcount(mask)))
-    if lane >= lanes:
+    if slot >= lanes:
         return
 
     element = tl.arange(0, TILE)[:, None]
@@ -101,21 +103,30 @@ def _attention(
         queries += (to_bfloat16(tl.load(qkv + tile * TILE, real[None, :], 0.0)),)
     cache, table = (keys, values, scales), tables + span.to(tl.int64) * most_pages
 
-    if SPREAD:
-        peak, share, partial = _lane(lane, queries, base, mask, cache, table, scale, STAGES, ARCH)
-        index = (row * tl.num_programs(2) + lane) * group * kv_heads + head
-        tl.store(peaks + 2 * index, peak, real)
-        tl.store(peaks + 2 * index + 1, share, real)
-        for tile in tl.static_range(DIM // TILE):
-            tl.store(sums + index[None, :] * DIM + tile * TILE + element, partial[tile], real[None, :])
-    else:
-        peak, _, partial = softmax.empty(DIM // TILE, QUERIES)
-        merged = peak, tl.full((QUERIES,), 0, tl.float32), partial
-        for turn in range(lanes):
-            merged = softmax.merge(merged, _lane(turn, queries, base, mask, cache, table, scale, STAGES, ARCH))
-        out += (row.to(tl.int64) * group * kv_heads + head)[None, :] * DIM + element
-        for tile in tl.static_range(DIM // TILE):
-            tl.store(out + tile * TILE, softmax.average(merged[2][tile], merged[1]), real[None, :])
+    index = tl.where(real, (row * slots + slot) * group * kv_heads + head, -1)
+    for lane in tl.range(slot, lanes, slots, disable_licm=True):  # what is hoisted out would hold registers
+        partial = _lane(tl.cast(lane, tl.int32), queries, base, mask, cache, table, scale, STAGES, ARCH)
+        _hand_in(partial, sums, peaks, index, slot != lane)
+
+
+@triton.jit
+def _hand_in(partial: tl.tuple, sums: tl.tensor, peaks: tl.tensor, index: tl.tensor, follows: tl.tensor) -> None:
+    """Stores each query's partial result at its index, unless negative; merged with the one there if it `follows`."""
+    tiles: tl.constexpr = len(partial[2])
+    real = index >= 0
+    peaks += 2 * index
+    sums += index[None, :] * (tiles * TILE) + tl.arange(0, TILE)[:, None]
+    if follows:
+        tl.debug_barrier()  # threads read what others stored, and then overwrite what others read
+        earlier: tl.tuple = ()
+        for tile in tl.static_range(tiles):
+            earlier += (tl.load(sums + tile * TILE, real[None, :]),)
+        partial = softmax.merge((tl.load(peaks, real), tl.load(peaks + 1, real), earlier), partial)
+        tl.debug_barrier()
+    tl.store(peaks, partial[0], real)
+    tl.store(peaks + 1, partial[1], real)
+    for tile in tl.static_range(tiles):
+        tl.store(sums + tile * TILE, partial[2][tile], real[None, :])
 
 
 @triton.jit
@@ -190,14 +201,14 @@ def _stored_at(position: tl.tensor, base: tl.tensor, mask: tl.tensor) -> tl.tens
     return tl.minimum(position, base) + tl.sum(passed.to(tl.int32), 1)
 
 
-@triton.jit(do_not_specialize=["bases", "masks", "lanes", "heads"])
+@triton.jit(do_not_specialize=["bases", "masks", "slots", "heads"])
 def _merge(
     sums: tl.tensor,
     peaks: tl.tensor,
     bases: tl.tensor,
     masks: tl.tensor,
     out: tl.tensor,
-    lanes: tl.tensor,
+    slots: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -210,8 +221,11 @@ def _merge(
     base, mask = tl.load(bases + row), tl.load(masks + row)
     zeros = tl.full(head.shape, 0, tl.float32)
     merged = zeros + LOWEST, zeros, (tl.full((BLOCK // DIM, DIM), 0, tl.float32),)
-    for lane in tl.range(tl.where(mask == 0, 0, _lanes_used(base + popcount(mask))), loop_unroll_factor=4):
-        index = (row * lanes + lane) * heads + head
+    used = tl.where(mask == 0, 0, tl.minimum(_lanes_used(base + popcount(mask)), slots))
+    for slot in tl.range(used, loop_unroll_factor=4):
+        index = (row * slots + slot) * heads + head
         peak, share = tl.load(peaks + 2 * index, real, 0.0), tl.load(peaks + 2 * index + 1, real, 0.0)
         merged = softmax.merge(merged, (peak, share, (tl.load(sums + index * DIM + element, real, 0.0),)))
-    tl.store(out + (row * heads + head) * DIM + element, softmax.average(merged[2][0], merged[1]), real)
+    # A total share is at least one, except for padding. Adding zero clears the sign that an underflow may have left.
+    average = merged[2][0] / tl.maximum(merged[1], 0.5) + 0.0
+    tl.store(out + (row * heads + head) * DIM + element, to_bfloat16(average), real)

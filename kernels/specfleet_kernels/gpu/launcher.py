@@ -9,7 +9,7 @@ from triton.language.extra import cuda
 
 from specfleet_kernels.gpu.numbers import INTERPRETED
 
-SCRATCH = 2**25  # float32 elements
+SCRATCH = 2**26  # float32 elements
 COUNTERS = 2**12
 
 

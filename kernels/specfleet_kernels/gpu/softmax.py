@@ -48,10 +48,12 @@ def absorb(
     peak, shares, sums = state
     keys, values, scales = cache
     tiles: tl.constexpr = len(queries)
-    token, element = (block * PAGE + place) * (tiles * TILE), tl.arange(0, TILE)
-    keys += token[:, None] + element[None, :]
-    values += token[None, :] + element[:, None]
-    scale_at = block * (2 * tiles * PAGE) + place
+    dim: tl.constexpr = tiles * TILE
+    element = tl.arange(0, TILE)
+    keys = (keys + block * (PAGE * dim) + place * dim)[:, None] + element[None, :]
+    values = (values + block * (PAGE * dim) + place * dim)[None, :] + element[:, None]
+    if scales is not None:
+        scales = scales + block * (2 * tiles * PAGE) + place
 
     zeros = tl.full(shares.shape, 0, tl.float32)
     scores = zeros
@@ -60,7 +62,7 @@ def absorb(
         if scales is None:
             scores = dot(key, queries[tile], scores)
         else:
-            key_scale = tl.load(scales + scale_at + tile * PAGE, written, 0.0)
+            key_scale = tl.load(scales + tile * PAGE, written, 0.0)
             scores = tl.fma(dot(key, queries[tile], zeros), key_scale[:, None], scores)
     scores = tl.where(seen, scores * scale, -float("inf"))
 
@@ -72,7 +74,7 @@ def absorb(
         value = decode(tl.load(values + tile * TILE, written[None, :], 0.0), ARCH)
         scaled = weights
         if scales is not None:
-            scaled *= tl.load(scales + scale_at + (tiles + tile) * PAGE, written, 0.0)[:, None]
+            scaled *= tl.load(scales + (tiles + tile) * PAGE, written, 0.0)[:, None]
         grown += (dot(value, to_bfloat16(scaled), sums[tile] * fade),)
     return higher, tl.fma(shares, fade, weights), grown
 
@@ -92,9 +94,3 @@ def merge(left: tl.tuple, right: tl.tuple) -> tl.tuple:
     for tile in tl.static_range(len(left[2])):
         sums += (left[2][tile] * fade + right[2][tile] * gain,)
     return peak, left[1] * fade + right[1] * gain, sums
-
-
-@triton.jit
-def average(sums: tl.tensor, share: tl.tensor) -> tl.tensor:
-    """A share is at least one, except for padding. Adding zero clears the sign that an underflow may have left."""
-    return to_bfloat16(sums / tl.maximum(share, 0.5) + 0.0)

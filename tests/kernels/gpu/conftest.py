@@ -1,0 +1,43 @@
+"""These tests run on the GPU under `TRITON_INTERPRET=0`, and fail if there is none. Otherwise they are interpreted."""
+
+import dataclasses
+
+import pytest
+
+pytest.importorskip("triton", reason="Triton is built for Linux only")
+
+import numpy as np
+from triton.runtime import interpreter
+
+from specfleet_kernels.gpu.backend import TritonKernels
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    return TritonKernels()
+
+
+@pytest.fixture(params=[80, 90], ids=["ampere", "hopper"])
+def each_arch(request, kernels, monkeypatch):
+    """The kernels with each way of laying out and decoding FP8. A real card can run those of older cards too."""
+    if kernels.device.type == "cuda" and kernels.launch.arch < request.param:
+        pytest.skip("needs a newer GPU")
+    monkeypatch.setattr(kernels.launch, "arch", request.param)
+    return kernels
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    """Half of the interpreter's time goes on overflow checks that it discards, and on patching Triton at each call."""
+    builder, patch_and_call, patched = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function)
+        return patch_and_call(function, *args, **kwargs)
+
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    with np.errstate(all="ignore"):  # kernels compute with infinities on purpose
+        yield

@@ -1,0 +1,105 @@
+"""Contexts long enough for several lanes, and trees that straddle the edges between pages and lanes."""
+
+import random
+
+import pytest
+import torch
+
+from kernel_checks import REFERENCE, ints, normal
+from specfleet_kernels import fp8
+from specfleet_kernels.gpu import attention
+from specfleet_kernels.interface import PAGE, TILE, Batch, Cache
+
+LANE = attention.RUN.value * PAGE
+ROUND = attention.LANES.value * LANE
+
+
+class Context:
+    """A sequence of random keys and values in shuffled pages. Slots past its end hold NaN."""
+
+    def __init__(self, length, quantised, heads, group, dim):
+        pages = -(-length // PAGE)
+        self.table = random.Random(0).sample(range(pages), pages)
+        self.shape, self.width = (heads * (group + 2), dim), heads * group * dim
+        data = normal(2, 1, pages, heads, PAGE, dim) * normal(2, 1, pages, heads, PAGE, 1, seed=1).mul(0.3).exp()
+        data[:, :, self.table[-1], :, (length - 1) % PAGE + 1 :] = torch.nan
+        if quantised:
+            data, scales = fp8.quantise(data.unflatten(-1, (-1, TILE)))
+            self.cache = Cache(*data.flatten(-2), scales.permute(1, 2, 3, 0, 5, 4).contiguous())
+        else:
+            self.cache = Cache(*data.bfloat16(), None)
+
+    def slots(self, indices):
+        return ints(REFERENCE, [self.table[index // PAGE] * PAGE + index % PAGE for index in indices])
+
+    def attend(self, kernels, qkv, bases, masks, starts=None):
+        starts = starts or [0, len(qkv)]
+        tables = [[*self.table, 2**30]] * (len(starts) - 1)  # an entry past the end must never be followed
+        batch = Batch(*(ints(kernels, column) for column in (bases, masks, [0] * len(qkv), starts, tables)))
+        cache = Cache(*(x if x is None else x.to(kernels.device) for x in vars(self.cache).values()))
+        out = torch.full((len(qkv), self.width), torch.nan, dtype=torch.bfloat16, device=kernels.device)
+        kernels.attention(qkv.to(kernels.device), batch, cache, 0, 2 * self.shape[1] ** -0.5, out)
+        return out.cpu()
+
+    def attend_as_committed(self, kernels, query, base, mask):
+        """The result for one node, once its ancestors have been moved into place."""
+        path = [base + bit for bit in range(31) if mask >> bit & 1]
+        before = self.cache
+        self.cache = Cache(*(x if x is None else x.clone() for x in vars(before).values()))
+        REFERENCE.move(self.cache, self.slots(path), self.slots(range(base, base + len(path))))
+        result = self.attend(kernels, query[None], [base + len(path) - 1], [1])[0]
+        self.cache = before
+        return result
+
+
+def random_tree(nodes, seed):
+    rng, masks = random.Random(seed), [1]
+    for node in range(1, nodes):
+        masks.append(rng.choice(masks[-3:]) | 1 << node)
+    return masks
+
+
+@pytest.mark.parametrize(
+    ("base", "nodes", "quantised", "heads", "group", "dim"),
+    [
+        (LANE - 3, 16, True, 1, 5, 64),
+        (LANE - 9, 31, False, 1, 2, 64),
+        (2 * LANE + PAGE - 2, 7, True, 2, 3, 128),
+        (LANE - 1, 7, True, 1, 1, 256),
+        (ROUND - 2, 6, True, 1, 3, 64),
+    ],
+)
+def test_a_tree_has_the_same_bits_in_every_tiling_and_once_committed(
+    kernels, monkeypatch, base, nodes, quantised, heads, group, dim
+):
+    if kernels.device.type == "cpu":
+        monkeypatch.setattr(kernels.launch, "arch", 90)  # which has the most tilings
+    context = Context(base + nodes, quantised, heads, group, dim)
+    masks = random_tree(nodes, seed=nodes)[-16:]
+    tree = normal(len(masks), *context.shape, seed=2).bfloat16().float(), [base] * len(masks), masks
+    spread = context.attend(kernels, *tree)
+    torch.testing.assert_close(spread, context.attend(REFERENCE, *tree), rtol=2**-6, atol=2**-7)
+    for row in (-1, -2):
+        assert masks[row] & (masks[row] + 1), "the node must have skipped a sibling"
+        assert torch.equal(context.attend_as_committed(kernels, tree[0][row], base, masks[row]), spread[row])
+    # With room for one partial result a row, a single program takes every lane.
+    monkeypatch.setattr(kernels.launch, "scratch", kernels.launch.scratch[: len(masks) * heads * group * (dim + 2)])
+    assert torch.equal(context.attend(kernels, *tree), spread)
+
+
+def test_more_rows_than_scratch_memory_holds_are_refused(kernels, monkeypatch):
+    context = Context(2, True, 1, 1, 64)
+    monkeypatch.setattr(kernels.launch, "scratch", kernels.launch.scratch[:66])
+    with pytest.raises(ValueError, match="2 rows at once"):
+        context.attend(kernels, normal(2, *context.shape), [0, 1], [1, 1])
+
+
+def test_ragged_spans_and_padding_leave_each_row_its_own_bits(each_arch):
+    context = Context(LANE + 20, True, 2, 2, 64)
+    bases = [0, *range(LANE - 2, LANE + 2), 70, 71, 71, 71, 0]
+    masks = [1, 1, 1, 1, 1, 1, 0b1, 0b11, 0b101, 0]
+    qkv = normal(len(bases), *context.shape, seed=2)
+    qkv[-1] = torch.nan
+    together = context.attend(each_arch, qkv, bases, masks, starts=[0, 1, 5, 9, 9])
+    for row in (0, 1, 4, 5, 8):
+        assert torch.equal(context.attend(each_arch, qkv[[row]], [bases[row]], [masks[row]])[0], together[row]), row

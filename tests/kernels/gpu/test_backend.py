@@ -1,0 +1,5 @@
+from kernel_checks import KernelChecks
+
+
+class TestTritonKernels(KernelChecks):
+    pass

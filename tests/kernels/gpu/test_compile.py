@@ -1,0 +1,120 @@
+"""Every kernel that the launchers can pick, compiled for each supported architecture. No GPU is needed."""
+
+import collections
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gpu_compiler
+from specfleet_kernels.gpu import linear
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that a block may ask for
+
+pytestmark = [pytest.mark.parametrize("arch", SHARED_MEMORY), pytest.mark.timeout(1800)]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Other processes do the work, because one that has the interpreter on cannot compile."""
+    env = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_DISABLE_LINE_INFO": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+    def run(job):
+        return json.loads(
+            subprocess.check_output([sys.executable, gpu_compiler.__file__, *map(str, job[::-1])], env=env)
+        )
+
+    jobs, found = (
+        list(itertools.product(("attention", "others"), SHARED_MEMORY)),
+        collections.defaultdict(list),
+    )
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:
+        for (_, arch), kernels in zip(jobs, pool.map(run, jobs), strict=True):
+            found[arch] += kernels
+    return found
+
+
+def products(kernels):
+    return [kernel for kernel in kernels if kernel["name"] in ("_linear", "_attention")]
+
+
+def failing(kernels, holds):
+    assert kernels
+    return [(kernel["name"], kernel["fp8"], kernel["options"]) for kernel in kernels if not holds(kernel)]
+
+
+def test_sizes_and_alignment_cause_no_compilation_beyond_the_tables(compiled, arch):
+    assert collections.Counter(kernel["name"] for kernel in compiled[arch]) == {
+        "_linear": 2 * 2 * len(linear.TILINGS),  # precisions, gated or not
+        "_attention": 2 * (2 + (2 if arch == 90 else 1) + 1),  # precisions, and the tilings of each width of head
+        "_merge": 3,
+        "_rotary_write": 2 * 3,
+        "_move": 2 * 3,
+        "_norm": 4,
+        **dict.fromkeys(["_embed", "_find_peaks", "_scan", "_choose"], 1),
+    }
+
+
+def test_every_kernel_fits_in_shared_memory(compiled, arch):
+    assert not failing(compiled[arch], lambda kernel: kernel["shared"] <= SHARED_MEMORY[arch])
+
+
+def test_no_decode_kernel_spills_registers(compiled, arch):
+    decode = [kernel for kernel in compiled[arch] if kernel["options"].get("SPREAD", True)]
+    assert not failing(decode, lambda kernel: kernel["spilled"] == 0)
+
+
+def test_every_product_uses_one_tensor_core_instruction_with_float32_sums(compiled, arch):
+    expected = "wgmma.mma_async.sync.aligned.m64k16.f32.bf16.bf16"
+    if arch < 90:
+        expected = "mma.sync.aligned.m16k16.row.col.f32.bf16.bf16.f32"
+
+    def instructions(kernel):  # without n, the count of rows or queries
+        return {re.sub(r"n\d+k", "k", name) for name in re.findall(r"[\w.]*mma[\w.]*\.m\d+n[\w.]+", kernel["ptx"])}
+
+    assert not failing(products(compiled[arch]), lambda kernel: instructions(kernel) == {expected})
+    on_tensor_cores = r"= tt\.dot .*-> tensor<\w+, #mma\d*>"
+    assert not failing(
+        products(compiled[arch]),
+        lambda kernel: len(re.findall(on_tensor_cores, kernel["ttgir"])) == kernel["ttgir"].count("= tt.dot "),
+    )
+
+
+def test_tilings_feed_the_depth_to_tensor_cores_in_the_same_order(compiled, arch):
+    """Before Hopper, Triton permutes the depth of each product by a `kWidth` of its own choosing."""
+    orders = collections.defaultdict(set)
+    for kernel in products(compiled[arch]):
+        widths = re.findall(r"= (?:tt\.dot|ttng\.warp_group_dot) .*?(?:kWidth = (\d+).*)?$", kernel["ttgir"], re.M)
+        assert widths
+        orders[kernel["name"], kernel["fp8"]].update(widths)
+    assert all(len(widths) == 1 for widths in orders.values()), orders
+
+
+def test_weights_and_pages_are_prefetched(compiled, arch):
+    def prefetched(kernel):
+        kind = "i8" if kernel["fp8"] else "bf16"
+        return re.search(rf"async_copy_global_to_local .*: tensor<\w+!tt.ptr<{kind}>", kernel["ttgir"])
+
+    assert not failing(products(compiled[arch]), prefetched)
+
+
+def test_fp8_is_decoded_by_the_hardware_where_it_can_be(compiled, arch):
+    quantised = [kernel for kernel in products(compiled[arch]) if kernel["fp8"]]
+    assert not failing(quantised, lambda kernel: ("cvt.rn.f16x2.e4m3x2" in kernel["ptx"]) == (arch >= 89))
+
+
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory(compiled, arch):
+    def waits(kernel):
+        first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|cp)\.\S*global", kernel["ptx"])[0]
+        return (first == "griddepcontrol.wait") == kernel["options"]["launch_pdl"]
+
+    assert not failing(compiled[arch], waits)

@@ -1,0 +1,46 @@
+"""A tiny model through the whole engine on the Triton kernels."""
+
+import random
+
+import pytest
+import torch
+
+import tiny_model
+from engine_harness import GREEDY, Harness, Oracle
+from specfleet_api.settings import DrafterSettings
+from specfleet_kernels.reference import ReferenceKernels
+from specfleet_runtime.sampling import Sampling
+
+SEEDED = Sampling(temperature=0.8, top_p=0.9, seed=11)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
+
+
+def start(kernels, model, drafters, **settings):
+    """A GPU captures every bucket first, as it does in service; the interpreter cannot afford to."""
+    return Harness(kernels, model, drafters, warm=kernels.device.type == "cuda", **settings)
+
+
+def test_logit_bits_are_the_same_at_every_k_when_second_children_are_accepted_across_a_page(kernels, tiny):
+    prompt, oracle = random.Random(0).choices(range(256), k=61), Oracle()
+    harness = start(kernels, tiny, [oracle], weights="fp8")
+    [plain] = harness.generate([prompt], 7, 0, SEEDED)
+    oracle.texts = [prompt + plain.tokens]
+    for k in (1, 3, 5):
+        assert harness.generate([prompt], 7, k, SEEDED)[0].same_bits(plain)
+        assert harness.engine.stats().accepted_by_depth[k - 1] > 0
+
+
+def test_a_batch_with_a_draft_model_has_the_bits_of_plain_decoding_and_follows_the_reference(kernels, tiny):
+    prompts = [[7, 8, 9], [200]]
+    harness = start(kernels, tiny, [DrafterSettings("model", str(tiny))], kv_cache="bf16")
+    plain = [harness.generate([prompt], 4, 0, GREEDY)[0] for prompt in prompts]
+    drafted = harness.generate(prompts, 4, 3, GREEDY)
+    assert all(answer.same_bits(alone) for answer, alone in zip(drafted, plain, strict=True))
+    assert harness.accepted > 0
+    expected = start(ReferenceKernels(), tiny, [], kv_cache="bf16").generate(prompts, 1, 0, GREEDY)
+    for answer, reference in zip(plain, expected, strict=True):
+        torch.testing.assert_close(answer.logits[0], reference.logits[0], rtol=0, atol=0.03)

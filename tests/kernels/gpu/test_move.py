@@ -1,0 +1,23 @@
+import random
+
+import pytest
+import torch
+
+from kernel_checks import REFERENCE, ints, normal
+from specfleet_kernels.interface import PAGE
+
+
+@pytest.mark.parametrize("quantised", [True, False], ids=["fp8", "bf16"])
+def test_moves_that_feed_and_overwrite_each_other_act_in_turn(kernels, quantised):
+    rng, slots = random.Random(0), range(PAGE - 12, PAGE + 12)
+    sources, targets = [*slots[:16], *rng.choices(slots, k=21)], [*slots[1:17], *rng.choices(slots, k=21)]
+
+    def run(kernels):
+        cache = kernels.allocate(2, 2, 3, 128, quantised)
+        stores = [store for store in vars(cache).values() if store is not None]
+        for seed, store in enumerate(stores):
+            store.copy_(normal(*store.shape, seed=seed).abs() * 30)
+        kernels.move(cache, ints(kernels, sources), ints(kernels, targets))
+        return [store.cpu() for store in stores]
+
+    torch.testing.assert_close(run(kernels), run(REFERENCE), rtol=0, atol=0)

@@ -1,0 +1,114 @@
+"""Compiles the kernels for a GPU that need not be there, through the real launchers and Triton's own specialisation.
+
+Run as `python gpu_compiler.py ARCH attention|others` with `TRITON_INTERPRET=0`; it prints a JSON entry for each
+distinct kernel. Each operation is launched with many sizes and with misaligned index tensors.
+"""
+
+import functools
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample
+from specfleet_kernels.gpu.launcher import Launcher
+from specfleet_kernels.interface import SPAN, Batch, Draws, Weight
+from specfleet_kernels.reference import allocate_cache
+
+ROWS = (1, 2, 7, 16, 32, 64, 256, 384, 2048)
+CACHES = list(itertools.product((64, 128, 256), (True, False)))
+
+
+class Compiler(Launcher):
+    def __init__(self, arch):
+        super().__init__(torch.device("cpu"), arch)
+        self.found = {}
+        target = GPUTarget("cuda", arch, 32)
+        driver = SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+        triton.runtime.driver.set_active(driver)
+
+    def __call__(self, kernel, grid, *args, **options):
+        super().__call__({grid: functools.partial(self.compile, kernel)}, grid, *args, **options)
+
+    def compile(self, kernel, *args, **options):
+        compiled = kernel.warmup(*args, grid=(1,), **options)
+        if compiled.hash not in self.found:
+            fp8 = any(getattr(arg, "dtype", None) == torch.uint8 for arg in args)
+            self.found[compiled.hash] = {"options": options, "fp8": fp8, **describe(compiled)}
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return {
+        "name": compiled.name,
+        "shared": compiled.metadata.shared,
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "ptx": compiled.asm["ptx"],
+        "ttgir": compiled.asm["ttgir"],
+    }
+
+
+def small(*shape, dtype=torch.int32):
+    """Part of a packed buffer, aligned or not as its size falls."""
+    count = torch.Size(shape).numel()
+    return torch.empty(2 * count, dtype=dtype)[count:].view(shape)
+
+
+def bf16(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def batch(rows, spans, pages):
+    return Batch(small(rows), small(rows), small(rows), small(spans + 1), small(spans, pages))
+
+
+def launch_linear(launch):
+    for fp8, gated, (outputs, inputs) in itertools.product((True, False), (True, False), [(128, 64), (2048, 2048)]):
+        data = torch.empty(outputs, inputs, dtype=torch.uint8 if fp8 else torch.bfloat16)
+        weight = Weight(panels.pack(data, gated, launch.arch), torch.empty(outputs) if fp8 else None, gated)
+        for rows, add in itertools.product(ROWS, (True, False)):
+            out = bf16(rows, outputs // 2) if gated else torch.empty(rows, outputs)
+            linear.linear(launch, bf16(rows, inputs), weight, out, add)
+
+
+def launch_attention(launch):
+    for (dim, fp8), rows, (heads, group), pages in itertools.product(CACHES, ROWS, [(1, 1), (8, 4)], (1, 2048)):
+        cache, qkv = allocate_cache("cpu", 2, 1, heads, dim, fp8), torch.empty(rows, heads * (group + 2), dim)
+        for layer, spans in enumerate((rows, triton.cdiv(rows, SPAN))):
+            attention.attention(
+                launch, qkv, batch(rows, spans, pages), cache, layer, 1, bf16(rows, heads * group * dim)
+            )
+
+
+def launch_others(launch):
+    for (dim, fp8), rows, (heads, group) in itertools.product(CACHES, ROWS[:4], [(1, 1), (2, 16)]):
+        cache, qkv = allocate_cache("cpu", 2, rows, heads, dim, fp8), torch.empty(rows, heads * (group + 2), dim)
+        rotary.rotary_write(launch, qkv, torch.empty(8, dim), batch(rows, 1, 1), cache, 1)
+        move.move(launch, cache, small(rows), small(rows))
+    for rows, width in itertools.product(ROWS[:4], (64, 576, 4096, 8192, 16384)):
+        embed.embed(launch, bf16(2, width), small(rows), torch.empty(rows, width))
+        for picks in (None, small(rows)):
+            norm.norm(launch, torch.empty(rows, width), torch.empty(width), 1e-5, bf16(rows, width), picks)
+    for rows, vocab, choices in itertools.product(ROWS[:4], (1001, 128256), (1, 3)):
+        draws = Draws(small(rows, dtype=torch.float32), small(rows, dtype=torch.float32), small(rows, 2))
+        chances = small(rows, choices, dtype=torch.float32) if choices > 1 else None
+        sample.sample(launch, torch.empty(rows, 128256), vocab, draws, small(rows, choices), chances)
+
+
+if __name__ == "__main__":
+    compiler = Compiler(int(sys.argv[1]))
+    for launch_all in {"attention": [launch_attention], "others": [launch_linear, launch_others]}[sys.argv[2]]:
+        launch_all(compiler)
+    json.dump(list(compiler.found.values()), sys.stdout)
