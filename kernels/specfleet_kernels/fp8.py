@@ -17,7 +17,7 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.float()
     scales = (x.abs().amax(-1) * (1 / LARGEST)).clamp_min(MIN_SCALE)
     scaled = x / scales[..., None]
-    scaled.masked_fill_(scaled.abs() < SMALLEST, 0.0)
+    scaled.mul_(scaled.abs().ge_(SMALLEST)).add_(0.0)  # quicker than a mask; the addition turns -0 into 0
     return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 

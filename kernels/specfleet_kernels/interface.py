@@ -72,7 +72,7 @@ class Kernels(Protocol):
     device: torch.device
 
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-        """Moves a matrix [outputs, inputs] from the host into the layout that `linear` reads."""
+        """Copies a matrix [outputs, inputs], from the host or the device, into the layout that `linear` reads."""
 
     def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache: ...
 

@@ -1,13 +1,29 @@
 """A request as the runner and the drafters know it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from specfleet_runtime.sampling import Sampling
+
+Finish = Literal["stop", "length"]
 
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then every committed token
     sampling: Sampling
+    limit: int = 2**31  # the length at which it ends
+    stop_tokens: frozenset[int] = frozenset()
     tenant: str = ""
-    pages: tuple[int, ...] = ()  # when it may speculate, with room for a tree after its end
+    pages: tuple[int, ...] = ()  # with room for a tree after its end
+    finish: Finish | None = None
+
+    def extend(self, tokens: list[int]) -> tuple[int, ...]:
+        """Returns the tokens that were kept: an accepted run may go past the end."""
+        start = len(self.tokens)
+        for token in tokens:
+            self.tokens.append(token)
+            if token in self.stop_tokens or len(self.tokens) == self.limit:
+                self.finish = "stop" if token in self.stop_tokens else "length"
+                break
+        return tuple(self.tokens[start:])

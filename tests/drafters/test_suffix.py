@@ -8,7 +8,7 @@ def propose(text, depth=4, length=None, drafter=None):
     drafter, sequence = drafter or SuffixDrafter(), Sequence(list(text.encode()), Sampling())
     drafter.admit(sequence)
     drafter.prefilled([(sequence, len(text))])
-    (nodes,) = drafter.propose([Ask(sequence, length or len(text), depth)], Prices(1.0, 0.0))
+    (nodes,) = drafter.propose([Ask(sequence, length or len(text), depth)], Prices(1.0, 0.0)).proposals
     drafter.release(sequence)
     return nodes
 

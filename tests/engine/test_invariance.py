@@ -4,12 +4,14 @@ import random
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoTokenizer
 
 import tiny_model
 from engine_harness import GREEDY, Harness, Oracle
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_runtime.engine.messages import Submit
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.sampling import Sampling
 
@@ -38,6 +40,17 @@ def plain(tiny):
 def assert_same_bits(answers, expected):
     assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
     assert all(answer.same_bits(other) for answer, other in zip(answers, expected, strict=True))
+
+
+class CountReads(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    count = 0
+    WAITING = frozenset(["tolist", "item", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__index__", "__float__"])
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in self.WAITING
+        return function(*args, **kwargs or {})
 
 
 def oracle_for(plain):
@@ -73,13 +86,25 @@ def test_second_children_across_page_edges_give_the_plain_bits_from_a_cache_full
     assert accepted[k - 1] > 30 and accepted[k] == 0
 
 
-def test_moving_k_small_prefill_chunks_and_preemption_change_nothing(tiny, plain):
+@pytest.mark.parametrize("blind", [False, True], ids=["looking", "blind"])
+def test_moving_k_small_prefill_chunks_and_preemption_change_nothing(tiny, plain, blind):
     drafters = [DrafterSettings("model", str(tiny)), DrafterSettings("suffix")]
     limits = Limits(rows=23, sequences=4, picks=20, shared_prefill=7)
-    harness = Harness(CpuKernels(3), tiny, drafters, limits, kv_cache_size=160_000)
+    harness = Harness(CpuKernels(3), tiny, drafters, limits, blind=blind, kv_cache_size=160_000)
     assert_same_bits(harness.generate(PROMPTS, 100, lambda step: step // 3 % 7, SEEDED), plain)
     stats = harness.engine.stats()
     assert stats.preemptions > 0 and harness.accepted > 100 and stats.kv_usage == 0
+
+
+def test_a_blind_step_reads_the_device_once_and_still_learns_from_its_guesses(tiny):
+    harness = Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny)), DrafterSettings("suffix")], blind=True)
+    harness.engine.obey(Submit(0, tuple(PROMPTS[1]), 200, SEEDED))
+    for _ in range(20):
+        with CountReads() as reads:
+            harness.engine.step()
+        assert reads.count == 1
+    probes = harness.engine.stats().probes
+    assert harness.accepted > 40 and probes.matched > 0.8 * probes.count > 0
 
 
 def test_a_drafter_with_a_shorter_context_and_a_padded_vocabulary_stops_quietly(tiny, plain, tmp_path):

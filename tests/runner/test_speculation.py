@@ -1,11 +1,13 @@
 import random
 
 import pytest
+import torch
 
 from specfleet_api.stats import EngineStats
-from specfleet_runtime.drafters.interface import ROOT, Ask, Node
+from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Offer
 from specfleet_runtime.drafters.suffix import SuffixDrafter
 from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.runner.acceptance import accept, path_of
 from specfleet_runtime.runner.planner import Load, Planner
 from specfleet_runtime.runner.speculator import Speculator
 from specfleet_runtime.runner.tree import Tree
@@ -34,7 +36,7 @@ class Scripted(SuffixDrafter):
 
     def propose(self, asks, prices):
         self.depths += [ask.depth for ask in asks if not prices.insist]
-        return [chain([int(self.right[ask.length + i]) for i in range(ask.depth)], 0.9) for ask in asks]
+        return Offer([chain(map(int, self.right[ask.length :][: ask.depth]), 0.9) for ask in asks], 0.0)
 
 
 def decode(drafter, k, length, min_acceptance=0.0):
@@ -44,9 +46,10 @@ def decode(drafter, k, length, min_acceptance=0.0):
     speculator.admit(sequence)
     while len(sequence.tokens) < length:
         (tree,) = speculator.draft([Ask(sequence, len(sequence.tokens), k)], ALONE, 15, min_acceptance)
-        gained = len(tree.accept(lambda node, depth: 1))
+        speculator.learn()
+        gained = [*tree.tokens, 0].index(0)
         sequence.tokens += [1] * gained
-        speculator.committed([(sequence, gained)])
+        speculator.committed([(sequence, gained)], [])
         steps += 1
     return stats, steps / length
 
@@ -58,10 +61,20 @@ def test_proposals_merge_into_one_tree_whose_prefixes_are_trees():
     assert tree.masks() == [0b1, 0b11, 0b111, 0b1011, 0b10111, 0b100001]
 
 
+def accepted_paths(trees, choices):
+    nodes = []
+    for owner, tree in enumerate(trees):
+        first = len(nodes)
+        for node, (token, parent, mask) in enumerate(zip(tree.tokens, tree.parents, tree.masks(), strict=True)):
+            nodes.append((token, owner, first + max(parent, 0), 1 << node, (mask.bit_count() - 1) << 16 | mask))
+    tokens, *columns = torch.tensor(nodes, dtype=torch.int32).T
+    return [path_of(rank) for rank in accept(tokens, torch.tensor(choices), *columns).tolist()[: len(trees)]]
+
+
 def test_acceptance_follows_the_targets_choices_through_any_child_and_no_further():
-    tree = Tree([7, 1, 2, 3, 3], [ROOT, 0, 0, 1, 2], [1.0] * 5)
-    assert tree.accept(lambda node, _: [2, 3, 3, 0, 0][node]) == [0, 2, 4]
-    assert tree.accept(lambda node, _: [3, 3, 3, 0, 0][node]) == [0]
+    tree, twins = Tree([7, 1, 2, 3, 3], [ROOT, 0, 0, 1, 2]), Tree([7, 1, 1, 5, 6], [ROOT, 0, 0, 1, 2])
+    choices = [*(2, 3, 3, 0, 0), *(3, 3, 3, 0, 0), *(1, 6, 6, 0, 0), 7]
+    assert accepted_paths([tree, tree, twins, Tree([7])], choices) == [[0, 2, 4], [0], [0, 2, 4], [0]]
 
 
 def test_the_planner_spends_its_budget_on_the_likeliest_nodes_of_the_batch():

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from specfleet_api.settings import DrafterSettings, EngineSettings
-from specfleet_runtime.drafters.interface import ROOT, Node
+from specfleet_runtime.drafters.interface import ROOT, Node, Offer
 from specfleet_runtime.drafters.kinds import KINDS
 from specfleet_runtime.drafters.suffix import SuffixDrafter
 from specfleet_runtime.engine.engine import Engine
@@ -38,7 +38,7 @@ class Oracle(SuffixDrafter):
         self.texts = []  # prompts with their answers
 
     def propose(self, asks, prices):
-        return [self._tree(ask) for ask in asks]
+        return Offer([self._tree(ask) for ask in asks], 0.0)
 
     def _tree(self, ask):
         known = ask.sequence.tokens[: ask.length]
@@ -54,10 +54,10 @@ class Harness:
     """Plans with a cost table in which drafts always pay, so that a test does not depend on the machine's timing.
 
     `drafters` are `DrafterSettings` or ready-made drafters. `limits` makes passes smaller and the interpreter, which
-    cannot afford to warm every bucket, passes `warm=False`.
+    cannot afford to warm every bucket, passes `warm=False`. `blind` makes a CPU draft as a GPU does.
     """
 
-    def __init__(self, kernels, model, drafters=(SUFFIX,), limits=None, warm=True, **settings):
+    def __init__(self, kernels, model, drafters=(SUFFIX,), limits=None, warm=True, blind=None, **settings):
         made = {f"made{i}": lambda *_, d=d: d for i, d in enumerate(drafters)}
         named = tuple(
             d if isinstance(d, DrafterSettings) else DrafterSettings(f"made{i}") for i, d in enumerate(drafters)
@@ -75,6 +75,8 @@ class Harness:
         ):
             settings = {"kv_cache_size": 4 << 20} | settings
             self.engine = Engine(EngineSettings(str(model), drafters=named, **settings), kernels)
+        if blind is not None:
+            self.engine.runner.board.blind = blind
         self._ids = 0
 
     @property
@@ -102,12 +104,12 @@ class Harness:
         for output in outputs:
             rows, sequence, answer = launch.call_args.args[0], runner._sequences[output.id], answers[output.id]
             picks = [pick for pick, (owner, _) in enumerate(rows.picked) if owner is sequence]
-            pick = picks[0]
+            tokens, masks = runner.decoder.tokens.tolist(), rows.masks
+            path = picks[:1]  # the picks that stand for the text so far; equal siblings make several
             for token in output.tokens:
-                answer.logits.append(runner.decoder.logits[pick, : self.engine.info.vocab_size].cpu().clone())
-                mask = rows.masks[rows.picks[pick]]
-                children = (p for p in picks if p != pick and _parent_mask(rows.masks[rows.picks[p]]) == mask)
-                pick = next((p for p in children if rows.tokens[rows.picks[p]] == token), None)
+                answer.logits.append(runner.decoder.logits[path[0], : self.engine.info.vocab_size].cpu().clone())
+                parents = {masks[rows.picks[pick]] for pick in path}
+                path = [p for p in picks if _parent_mask(masks[p]) in parents and tokens[p] == token]
             answer.tokens += output.tokens
             answer.finish = output.finish
 

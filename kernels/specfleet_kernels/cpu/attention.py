@@ -23,6 +23,7 @@ from specfleet_kernels.cpu.simd import (
     largest,
     load,
     maximum,
+    prefetch,
     splat,
     store,
     total,
@@ -144,16 +145,15 @@ def _score(head: Head, queries: Floats, count: int, end: int, sums: Floats, scor
                 ahead = _element(head, head.keys, page + 1, column * PAGE)
             else:
                 ahead = _element(head, head.values, 0, column * PAGE)
+            for i in range(0, 2 * PAGE if head.fp8 else 0, LANES):
+                prefetch(at(_scales(head, min(page + 1, pages - 1), i // PAGE, column), i % PAGE))
             _multiply(head.fp8, count, TILE, keys, PAGE, at(queries, column), head.dim, sums, ahead)
             for i in range(0, PAGE, LANES):
                 scale = load(_scales(head, page, 0, column), i) * SETTLE if head.fp8 else splat(1.0)
                 for q in range(count):
                     place = q * stride + page * PAGE + i
-                    store(
-                        scores,
-                        place,
-                        fma(load(sums, q * PAGE + i), scale, load(scores, place) if column else splat(0.0)),
-                    )
+                    earlier = load(scores, place) if column else splat(0.0)
+                    store(scores, place, fma(load(sums, q * PAGE + i), scale, earlier))
 
 
 @routine

@@ -22,7 +22,9 @@ class CpuKernels:
         self._recording: list[Launch] | None = None
 
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-        return linear.pack(self._weights, data, scales, gated)
+        weight, fill = linear.pack(self._weights, data, scales, gated)
+        self._launch(fill)
+        return weight
 
     def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
         return kv.allocate(layers, pages, heads, dim, fp8)

@@ -132,6 +132,8 @@ def move(
     size = 1 if fp8 else 2
     for head in range(heads):
         for i in range(count):
+            if sources[i] == targets[i]:
+                continue
             old, old_offset = (layer * pages + sources[i] // PAGE) * heads + head, sources[i] % PAGE
             new, new_offset = (layer * pages + targets[i] // PAGE) * heads + head, targets[i] % PAGE
             key = at(keys, (old * dim * PAGE + old_offset) * size)

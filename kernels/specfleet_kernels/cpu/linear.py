@@ -8,9 +8,23 @@ from specfleet_kernels.cpu import tile
 from specfleet_kernels.cpu.compiler import kernel, routine
 from specfleet_kernels.cpu.elementary import exp
 from specfleet_kernels.cpu.memory import Arena
-from specfleet_kernels.cpu.simd import LANES, Bytes, Floats, Halves, at, load, magnitude, retype, splat, store, where
+from specfleet_kernels.cpu.simd import (
+    LANES,
+    Bytes,
+    Floats,
+    Halves,
+    Ints,
+    at,
+    even_first,
+    load,
+    magnitude,
+    retype,
+    splat,
+    store,
+    where,
+)
 from specfleet_kernels.cpu.team import Launch
-from specfleet_kernels.cpu.tile import COLUMNS, LIFT, LINEAR_ROWS, PAIRED, SETTLE, STRIP
+from specfleet_kernels.cpu.tile import COLUMNS, LIFT, LINE, LINEAR_ROWS, PAIRED, SETTLE, STRIP
 from specfleet_kernels.interface import Weight
 
 STORE, ADD, GATE = range(3)
@@ -18,17 +32,14 @@ STEP = 4 * COLUMNS  # bytes in a step of a panel's depth
 TASK_BYTES = 1 << 20
 
 
-def pack(arena: Arena, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-    def by_panel(rows: Tensor) -> Tensor:
-        """A gated panel has 32 columns of the gate, then the matching 32 of the up projection."""
-        return rows.unflatten(0, (2 if gated else 1, len(rows) // COLUMNS, -1)).transpose(0, 1).flatten(1, 2)
-
-    if scales is None:
-        words = data.contiguous().view(torch.int32)
-    else:
-        words = data.unflatten(1, (-1, 4))[..., [2, 0, 3, 1]].flatten(1).contiguous().view(torch.int32)
-        scales = by_panel(scales * SETTLE).flatten()
-    return Weight(arena.copy(by_panel(words).unflatten(1, (-1, STRIP)).transpose(2, 3)), scales, gated)
+def pack(arena: Arena, data: Tensor, scales: Tensor | None, gated: bool) -> tuple[Weight, Launch]:
+    """Each panel of a gated weight has 32 columns of the gate, then the matching 32 of the up projection."""
+    panels = len(data) // COLUMNS
+    order = torch.arange(len(data), dtype=torch.int32).view(2 if gated else 1, panels, -1).transpose(0, 1).flatten()
+    words = data.contiguous().view(torch.int32)
+    packed = arena.take((panels, COLUMNS // STRIP, words.shape[1], STRIP), torch.int32)
+    weight = Weight(packed, None if scales is None else scales[order] * SETTLE, gated)
+    return weight, Launch(_transpose, len(data) // STRIP, (words, order, packed, words.shape[1]))
 
 
 def launches(x: Tensor, weight: Weight, out: Tensor, add: bool, staging: Tensor, threads: int) -> list[Launch]:
@@ -38,7 +49,7 @@ def launches(x: Tensor, weight: Weight, out: Tensor, add: bool, staging: Tensor,
     mode = GATE if weight.gated else ADD if add else STORE
     arguments = (staging, weight.data, weight.scales, out, rows, depth, blocks, panels, steps, tasks, fp8, mode)
     return [
-        Launch(_stage, blocks, (x, staging, rows, depth, blocks, fp8), depth),
+        Launch(_stage, blocks, (x, staging, rows, depth, blocks, fp8)),
         Launch(_multiply, tasks, arguments, LINEAR_ROWS * COLUMNS),
     ]
 
@@ -47,19 +58,28 @@ def launches(x: Tensor, weight: Weight, out: Tensor, add: bool, staging: Tensor,
 def _stage(
     block: int, scratch: Floats, x: Halves, staged: Floats, rows: int, depth: int, blocks: int, fp8: int
 ) -> None:
-    """Interleaves a block of rows by depth, so that the tile reads them as one stream."""
+    """Interleaves the lines of a block of rows, so that the tile reads them as one stream."""
     first, last = rows * block // blocks, rows * (block + 1) // blocks
-    count, words = last - first, depth // 2 if PAIRED else depth
+    per_line = 2 * LINE if PAIRED else LINE
     for row in range(first, last):
         for i in range(0, depth, LANES):
-            lifted = load(x, row * depth + i) * (LIFT if fp8 else 1.0)
+            part = load(x, row * depth + i)
+            if fp8:
+                part = even_first(part * LIFT)
+            place = first * depth + (i // per_line * (last - first) + row - first) * per_line + i % per_line
             if PAIRED:
-                store(retype(scratch, np.uint16), i, lifted)
+                store(retype(staged, np.uint16), place, part)
             else:
-                store(scratch, i, lifted)
-        target = at(staged, first * words + row - first)
-        for i in range(words):
-            target[i * count] = scratch[i]
+                store(staged, place, part)
+
+
+@kernel
+def _transpose(strip: int, scratch: Floats, words: Ints, order: Ints, packed: Ints, steps: int) -> None:
+    for first in range(0, steps, LINE):
+        for column in range(STRIP):
+            source = at(words, order[strip * STRIP + column] * steps)
+            for step in range(first, first + LINE):
+                packed[(strip * steps + step) * STRIP + column] = source[step]
 
 
 @kernel

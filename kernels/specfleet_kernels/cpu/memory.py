@@ -28,8 +28,9 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, source: Tensor) -> Tensor:
-        if source.nbytes > len(self._free):
-            self._free = allocate((max(source.nbytes, CHUNK),), torch.uint8)
-        taken, self._free = self._free[: source.nbytes], self._free[-(-source.nbytes // LINE) * LINE :]
-        return taken.view(source.dtype).view(source.shape).copy_(source)
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = allocate((max(size, CHUNK),), torch.uint8)
+        taken, self._free = self._free[:size], self._free[-(-size // LINE) * LINE :]
+        return taken.view(dtype).view(shape)

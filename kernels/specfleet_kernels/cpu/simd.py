@@ -104,6 +104,17 @@ magnitude = _lanewise((FLOATS,), FLOATS, lambda b, x: call(b, "llvm.fabs.v16f32"
 maximum = _lanewise((FLOATS,) * 2, FLOATS, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 where = _lanewise((FLAGS, FLOATS, FLOATS), FLOATS, ir.IRBuilder.select)
 fma = _lanewise((FLOATS,) * 3, FLOATS, lambda b, *args: call(b, "llvm.fma.v16f32", FLOATS.llvm, *args))
+_EVEN_FIRST = WORDS.llvm([lane & ~3 | (0, 2, 1, 3)[lane & 3] for lane in range(LANES)])
+even_first = _lanewise((FLOATS,), FLOATS, lambda b, x: b.shuffle_vector(x, x, _EVEN_FIRST))  # in each four lanes
+
+
+def prefetch_line(b: ir.IRBuilder, address: ir.Value) -> None:
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda context, b, signature, args: prefetch_line(b, args[0])
 
 
 def _reduction(combine: Callable[..., ir.Value]) -> Any:

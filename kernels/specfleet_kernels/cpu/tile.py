@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from specfleet_kernels.cpu.simd import F32, I8, I16, I32, I64, broadcast, call
+from specfleet_kernels.cpu.simd import F32, I8, I16, I32, I64, broadcast, call, prefetch_line
 
 COLUMNS = 64
 LIFT, SETTLE = 2.0**80, 2.0**40
@@ -30,6 +30,7 @@ WIDTH = 16 if _AVX512 else 8  # floats in a register
 SUMS = 24 if _AVX512 else 12  # registers to spare for sums
 LINEAR_ROWS = SUMS // 2
 ATTENTION_ROWS = 6
+LINE = 16  # words of a row's depth that are stored together; a word is a float, or a pair of bfloat16
 STRIP = 2 * WIDTH  # columns of a weight that are stored together
 PREFETCH = 4096  # bytes ahead in a strip
 
@@ -73,8 +74,8 @@ def _bf16(b: ir.IRBuilder, raw: ir.Value, index: int) -> ir.Value:
 
 
 def _fp8_pairs(b: ir.IRBuilder, raw: ir.Value, index: int) -> ir.Value:
-    """A column's four bytes hold depths 2, 0, 3 and 1."""
-    high = b.shl(raw, _all(_SHORTS, 8)) if index else raw
+    """Of a column's four depths, the even ones come first."""
+    high = raw if index else b.shl(raw, _all(_SHORTS, 8))
     return b.and_(b.ashr(high, _all(_SHORTS, 4)), _all(_SHORTS, 0x87F0))
 
 
@@ -128,7 +129,7 @@ def _emit(
         with cgutils.for_range(b, steps) as step:
             addresses = [source.matrix(step.index, b.mul(part.index, I64(vectors)), v) for v in range(vectors)]
             for address in addresses[:: max(64 // form.size, 1)]:
-                call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(address, [source.ahead]), I32(0), I32(3), I32(1))
+                prefetch_line(b, b.gep(address, [source.ahead]))
             raw = [b.load(_offset(b, address, form.stored), align=1) for address in addresses]
             for operand in range(form.operands):
                 weights = [form.decode(b, vector, operand) for vector in raw]
@@ -148,7 +149,7 @@ def _each_count(b: ir.IRBuilder, rows: ir.Value, most: int) -> Iterator[int]:
 
 
 def _linear(form: Format) -> Any:
-    """Adds x [depth][rows] times strips of [steps][STRIP columns] to out [rows][64]."""
+    """Adds x [lines][rows][LINE] times strips of [steps][STRIP columns] to out [rows][64]."""
 
     def emit(b: ir.IRBuilder, rows: int, steps: ir.Value, strips: ir.Value, x: ir.Value, out: ir.Value) -> None:
         def matrix(step: ir.Value, first: ir.Value, v: int) -> ir.Value:
@@ -156,7 +157,9 @@ def _linear(form: Format) -> Any:
             return _offset(b, strips, I8, (pair, form.size), (step, 2 * form.size), (v % 2, form.size))
 
         def element(step: ir.Value, operand: int, row: int) -> ir.Value:
-            return _offset(b, x, F32, (step, form.operands * rows), (operand, rows), (row, 1))
+            word = b.mul(step, I64(form.operands))
+            line, place = b.udiv(word, I64(LINE)), b.urem(word, I64(LINE))
+            return _offset(b, x, F32, (line, rows * LINE), (place, 1), (row, LINE), (operand, 1))
 
         # One strip at a time streams best, but two narrow sums cannot hide the latency of a multiply-add.
         vectors = 4 if WIDTH == 8 and rows <= 2 else 2

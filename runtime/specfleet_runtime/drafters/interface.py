@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from specfleet_runtime.drafters.calibration import Calibration
+from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.models.interface import Model
@@ -14,10 +15,15 @@ ROOT = -1
 
 
 class Node(NamedTuple):
-    token: int
+    token: int  # negative while it is on the `Board` and not yet known
     parent: int  # an earlier node of the same proposal, or ROOT
     chance: float  # that it is right, if its parent is
     cue: Hashable  # what the chance was judged from; the outcome goes back to the calibration under it
+
+
+class Offer(NamedTuple):
+    proposals: list[list[Node]]  # one for each ask
+    seconds: float  # that making them takes, on the host or on the device
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Prices:
 class Target:
     checkpoint: Checkpoint
     model: Model
+    board: Board
     limits: Limits
     fp8_cache: bool
 
@@ -61,7 +68,7 @@ class Drafter(Protocol):
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
         """The target has read these prompts up to these lengths, and drafts will be wanted. Work ahead, or not."""
 
-    def propose(self, asks: list[Ask], prices: Prices) -> list[list[Node]]:
+    def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         """Commits show in each sequence's `tokens`. A proposal may be empty; making one never waits on a network."""
 
     def release(self, sequence: Sequence) -> None: ...

@@ -8,7 +8,7 @@ from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.interface import SPAN
 from specfleet_runtime.drafters.calibration import ANY, Calibration
-from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Prices, Target
+from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Offer, Prices, Target
 from specfleet_runtime.models import families
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.costs import Costs
@@ -16,11 +16,14 @@ from specfleet_runtime.models.decoder import Decoder, page_bytes
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.sequence import Sequence
 
-CHOICES = 3  # children of a node
+BY_RANK = [0.65, 0.12, 0.04]  # the confidence in each child of a node, when we cannot wait to see the model's own
+CHOICES = len(BY_RANK)
 BEAM = 3  # nodes of a tree that one pass extends
 LEVELS = 10  # of confidence that are calibrated apart
 PROMISE = 1.1  # what a pass yields over its children's hit rate, since it also opens the way to deeper ones
 UNLIKELY = 0.1  # a node less likely to survive is not extended
+
+Guesses = Iterator[tuple[list[int], list[float]]]  # for each pick, its tokens and the confidence in each
 
 
 @dataclass
@@ -57,7 +60,7 @@ class ModelDrafter:
 
     def allocate(self, pages: int) -> None:
         target, vocab = self._target, min(self._model.vocab, self._target.model.vocab)
-        self._decoder = Decoder(self._model, target.limits, pages, target.fp8_cache, vocab, CHOICES)
+        self._decoder = Decoder(self._model, target.board, target.limits, pages, target.fp8_cache, vocab, CHOICES)
         self._decoder.warm()
         self._costs = Costs.measure(self._decoder, pages)
 
@@ -65,40 +68,46 @@ class ModelDrafter:
         self._read[sequence] = 0
 
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
-        self._catch_up(
-            [(sequence, length) for sequence, length in progress if len(sequence.tokens) < self._model.context]
-        )
+        self._catch_up([(sequence, end) for sequence, end in progress if len(sequence.tokens) < self._model.context])
 
-    def propose(self, asks: list[Ask], prices: Prices) -> list[list[Node]]:
+    def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         growths = [_Growth(replace(ask, depth=min(ask.depth, self._model.context - ask.length))) for ask in asks]
-        growing, depth = [growth for growth in growths if growth.ask.depth > 0], 0
-        while growing and ((prices.insist and depth == 0) or self._pays(growing, prices)):
-            self._decoder.launch(self._deeper(growing) if depth else self._first(growing))
-            guesses = zip(self._decoder.chosen(), self._decoder.chances(), strict=True)
-            depth += 1
-            beam = min(BEAM, self._target.limits.picks // len(growing))
+        growing, depth, spent = [growth for growth in growths if growth.ask.depth > 0], 0, 0.0
+        while growing:
+            survivals = [growth.survivals[node] for growth in growing for node in growth.frontier]
+            seconds = self._costs.seconds(len(survivals), sum(growth.ask.length for growth in growing))
+            if self._worth(survivals, prices) < prices.second * seconds and not (prices.insist and depth == 0):
+                break
+            guesses = self._guess(self._deeper(growing) if depth else self._first(growing))
+            depth, spent = depth + 1, spent + seconds
             for growth in growing:
-                self._grow(growth, guesses, beam, prices.node)
+                self._grow(growth, guesses, min(BEAM, self._target.limits.picks // len(growing)), prices.node)
             growing = [growth for growth in growing if growth.frontier and depth < growth.ask.depth]
-        return [growth.nodes for growth in growths]
+        return Offer([growth.nodes for growth in growths], spent)
 
     def release(self, sequence: Sequence) -> None:
         del self._read[sequence]
 
-    def _pays(self, growing: list[_Growth], prices: Prices) -> bool:
-        promise = PROMISE * min(CHOICES * self.calibration.chance(ANY, 0.8 / CHOICES), 1)
-        worth = [growth.survivals[node] * promise - prices.node for growth in growing for node in growth.frontier]
-        context = sum(growth.ask.length for growth in growing)
-        return sum(max(gain, 0) for gain in worth) > prices.second * self._costs.seconds(len(worth), context)
+    def _worth(self, survivals: list[float], prices: Prices) -> float:
+        """Tokens to be gained by extending nodes with these chances of survival."""
+        promise = PROMISE * min(CHOICES * self.calibration.chance(ANY, sum(BY_RANK) / CHOICES), 1)
+        return sum(max(survival * promise - prices.node, 0) for survival in survivals)
+
+    def _guess(self, rows: Rows) -> Guesses:
+        self._decoder.launch(rows)
+        if not self._target.board.blind:
+            return zip(*self._decoder.look(), strict=True)
+        first = self._target.board.post(self._decoder.chosen)
+        starts = range(first, first + len(rows.picks) * CHOICES, CHOICES)
+        return (([~(start + rank) for rank in range(CHOICES)], BY_RANK) for start in starts)
 
     def _first(self, growing: list[_Growth]) -> Rows:
         """Reads the tokens committed since the last proposal, in the pass that makes the first guesses."""
         room = self._target.limits.rows // len(growing)
-        self._catch_up(
-            [(g.ask.sequence, g.ask.length - 1) for g in growing if g.ask.length - self._read[g.ask.sequence] > room]
-        )
+        asks = [growth.ask for growth in growing]
+        self._catch_up([(ask.sequence, ask.length - 1) for ask in asks if ask.length - self._read[ask.sequence] > room])
         rows = Rows()
-        for ask in (growth.ask for growth in growing):
+        for ask in asks:
             rows.add_run(ask.sequence, min(self._read[ask.sequence], ask.length - 1), ask.length, pick=True)
             self._read[ask.sequence] = ask.length
         return rows
@@ -114,7 +123,7 @@ class ModelDrafter:
             rows.add_nodes(growth.ask.sequence, growth.ask.length, list(tokens), list(masks))
         return rows
 
-    def _grow(self, growth: _Growth, guesses: Iterator[tuple[list[int], list[float]]], beam: int, floor: float) -> None:
+    def _grow(self, growth: _Growth, guesses: Guesses, beam: int, floor: float) -> None:
         first, greedy = len(growth.nodes), growth.ask.sequence.sampling.temperature == 0
         for parent in growth.frontier:
             for rank, (token, confidence) in enumerate(zip(*next(guesses), strict=True)):

@@ -1,9 +1,10 @@
 """Guesses that the text will go on as it did the last time that it ended this way."""
 
+import time
 from collections import defaultdict
 
 from specfleet_runtime.drafters.calibration import Calibration
-from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Prices
+from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Offer, Prices
 from specfleet_runtime.sequence import Sequence
 
 GRAMS = (3, 2, 1)
@@ -61,8 +62,9 @@ class SuffixDrafter:
         for sequence, length in progress:
             self._indexes[sequence].extend(length)
 
-    def propose(self, asks: list[Ask], prices: Prices) -> list[list[Node]]:
-        return [self._propose(ask) for ask in asks]
+    def propose(self, asks: list[Ask], prices: Prices) -> Offer:
+        start = time.thread_time()
+        return Offer([self._propose(ask) for ask in asks], time.thread_time() - start)
 
     def release(self, sequence: Sequence) -> None:
         del self._indexes[sequence]

@@ -1,17 +1,15 @@
 """What the server and the engine process say to each other, pickled over a `multiprocessing` connection."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from specfleet_api.stats import EngineInfo, EngineStats
 from specfleet_runtime.sampling import Sampling
-
-Finish = Literal["stop", "length"]
+from specfleet_runtime.sequence import Finish
 
 
 @dataclass(frozen=True)
 class Submit:
-    """The server has checked that each id is in the vocabulary, and that the prompt and `max_tokens` fit the context."""
+    """The server has checked the ids against the vocabulary, and the prompt plus `max_tokens` against the context."""
 
     id: int
     prompt: tuple[int, ...]
@@ -55,7 +53,7 @@ class Report:
     """Sent after every step, and after commands that leave the engine idle."""
 
     outputs: tuple[Output, ...]
-    stats: EngineStats
+    stats: EngineStats | None  # left out of steps that follow each other closely
 
 
 Command = Submit | Cancel | Speculate

@@ -3,11 +3,14 @@
 import contextlib
 import gc
 import signal
+import time
 from multiprocessing.connection import Connection
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine.messages import Ready, Report
+
+STATS_INTERVAL = 0.05  # seconds; pickling them after every step would slow a GPU's
 
 
 def run(settings: EngineSettings, connection: Connection) -> None:
@@ -34,9 +37,18 @@ def _serve(settings: EngineSettings, connection: Connection) -> None:
     gc.collect()
     gc.freeze()  # a full collection over the libraries' objects would pause a step for a tenth of a second
     connection.send(Ready(engine.info, engine.stats()))
+
+    def listen() -> None:
+        while connection.poll():
+            engine.obey(connection.recv())
+
+    reported = time.monotonic()
     while True:
         if engine.scheduler.idle:
             engine.obey(connection.recv())
-        while connection.poll():
-            engine.obey(connection.recv())
-        connection.send(Report(engine.step(), engine.stats()))
+            listen()
+        outputs = engine.step(meanwhile=listen)
+        due = engine.scheduler.idle or time.monotonic() - reported > STATS_INTERVAL or any(o.finish for o in outputs)
+        connection.send(Report(outputs, engine.stats() if due else None))
+        if due:
+            reported = time.monotonic()

@@ -1,15 +1,16 @@
 """Continuous batching: every running request decodes in each step, and prompts fill the rows that are left."""
 
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import PAGE, SPAN
-from specfleet_runtime.engine.messages import Finish, Output, Speculate, Submit
+from specfleet_runtime.engine.messages import Output, Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.runner.plan import Admission, Decode, Plan, Prefill, Result
+from specfleet_runtime.sequence import Finish
 
 
 @dataclass
@@ -20,15 +21,21 @@ class _Request:
     answer: list[int] = field(default_factory=list)
     pages: tuple[int, ...] = ()
     unread: int = 0  # tokens still to prefill
+    in_flight: int = 0  # plans
 
     @property
     def length(self) -> int:
         return len(self.order.prompt) + len(self.answer)
 
     @property
+    def limit(self) -> int:
+        return len(self.order.prompt) + self.order.max_tokens
+
+    @property
     def shortfall(self) -> int:
-        """Pages that it lacks for its tokens and the largest tree after them."""
-        return -(-(self.length + SPAN) // PAGE) - len(self.pages)
+        """Pages that it lacks, should every plan in flight accept a whole tree, for one more tree."""
+        longest = self.length if self.unread else min(self.length + self.in_flight * SPAN, self.limit)
+        return max(-(-(longest + SPAN) // PAGE) - len(self.pages), 0)
 
 
 class Scheduler:
@@ -36,12 +43,13 @@ class Scheduler:
         self.pages, self.speculation, self._limits, self._stats = pages, speculation, limits, stats
         self._waiting: OrderedDict[int, _Request] = OrderedDict()
         self._running: dict[int, _Request] = {}  # oldest first
+        self._in_flight: deque[list[_Request]] = deque()
         self._released: list[int] = []
         self._shortest_first = False
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._running or self._released)
+        return not (self._waiting or self._running or self._released or self._in_flight)
 
     def add(self, order: Submit) -> None:
         self._waiting[order.id] = _Request(order)
@@ -51,25 +59,35 @@ class Scheduler:
         if request in self._running:
             self._release(request)
 
-    def schedule(self) -> Plan:
-        """The plan holds its pages until `apply`, so a request may be cancelled while its step is in flight."""
+    def schedule(self) -> Plan | None:
+        """May be called while plans are in flight; returns nothing if one of them has to come back first."""
+        if self._in_flight and sum(request.shortfall for request in self._running.values()) > self.pages.free:
+            return None  # preempting would free nothing yet
         decodes = self._schedule_decodes()
         room = min(self._limits.shared_prefill, self._limits.rows - len(decodes)) if decodes else self._limits.rows
         admitted, prefills = self._schedule_prefills(room)
         rows = len(decodes) + sum(prefill.end - prefill.start for prefill in prefills)
         budget = min(self._limits.rows - rows, self._limits.picks - len(decodes) - len(prefills))
         released, self._released = tuple(self._released), []
-        plan = Plan(
-            released, admitted, decodes, prefills, self.speculation.k > 0, budget, self.speculation.min_acceptance
-        )
-        for work in plan.works:
-            self.pages.hold(work.pages)
+        if not (rows or released):
+            return None
+        plan = Plan(released, admitted, decodes, prefills, budget, self.speculation.k, self.speculation.min_acceptance)
+        self._in_flight.append([self._running[work.id] for work in plan.works])
+        for request in self._in_flight[-1]:
+            request.in_flight += 1
         return plan
 
-    def apply(self, plan: Plan, result: Result) -> tuple[Output, ...]:
-        for work in plan.works:
-            self.pages.drop(work.pages)
-        return tuple(self._extend(self._running[id], tokens) for id, tokens in result.items() if id in self._running)
+    def apply(self, result: Result) -> tuple[Output, ...]:
+        """Takes the result of the oldest plan in flight."""
+        outputs = []
+        for request in self._in_flight.popleft():
+            id = request.order.id
+            request.in_flight -= 1
+            if id not in self._running:
+                self._reclaim(request)
+            elif id in result:
+                outputs.append(self._extend(request, *result[id]))
+        return tuple(outputs)
 
     def publish(self) -> None:
         self._stats.k, self._stats.kv_usage = self.speculation.k, 1 - self.pages.free / self.pages.count
@@ -82,8 +100,7 @@ class Scheduler:
                 self._preempt_newest()
             if id in self._running and not request.unread:
                 request.pages += self.pages.take(request.shortfall)
-                left = request.order.max_tokens - len(request.answer)
-                decodes.append(Decode(id, request.pages, min(self.speculation.k, left - 1)))
+                decodes.append(Decode(id, request.pages))
         return tuple(decodes)
 
     def _schedule_prefills(self, room: int) -> tuple[tuple[Admission, ...], tuple[Prefill, ...]]:
@@ -113,7 +130,9 @@ class Scheduler:
         request.pages, request.unread = self.pages.take(request.shortfall), request.length
         if not request.answer:
             request.queue_seconds = time.monotonic() - request.arrived
-        return Admission(id, (*request.order.prompt, *request.answer), request.order.sampling, request.order.tenant)
+        order = request.order
+        tokens = (*order.prompt, *request.answer)
+        return Admission(id, tokens, order.sampling, request.limit, order.stop_tokens, order.tenant)
 
     def _preempt_newest(self) -> None:
         """It is recomputed later, to the same bits."""
@@ -124,20 +143,18 @@ class Scheduler:
 
     def _release(self, id: int) -> _Request:
         request = self._running.pop(id)
-        self.pages.drop(request.pages)
-        request.pages = ()
         self._released.append(id)
+        self._reclaim(request)
         return request
 
-    def _extend(self, request: _Request, tokens: list[int]) -> Output:
-        order = request.order
-        stop = next((i for i, token in enumerate(tokens) if token in order.stop_tokens), None)
-        kept = tokens if stop is None else tokens[: stop + 1]
-        request.answer += kept
-        finish: Finish | None = (
-            "stop" if stop is not None else "length" if len(request.answer) == order.max_tokens else None
-        )
+    def _reclaim(self, request: _Request) -> None:
+        if not request.in_flight:
+            self.pages.give_back(request.pages)
+            request.pages = ()
+
+    def _extend(self, request: _Request, tokens: tuple[int, ...], finish: Finish | None) -> Output:
+        request.answer += tokens
         if finish:
-            self._release(order.id)
+            self._release(request.order.id)
         queue_seconds, request.queue_seconds = request.queue_seconds, None
-        return Output(order.id, tuple(kept), finish, queue_seconds)
+        return Output(request.order.id, tokens, finish, queue_seconds)

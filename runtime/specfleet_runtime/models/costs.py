@@ -55,5 +55,5 @@ def _time(decoder: Decoder, sequence: Sequence, count: int, context: int) -> flo
         rows.add_nodes(sequence, context, [0] * siblings, [1 << node for node in range(siblings)])
     start = time.perf_counter()
     decoder.launch(rows)
-    decoder.chosen()
+    decoder.board.read()
     return time.perf_counter() - start

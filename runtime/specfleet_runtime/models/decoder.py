@@ -6,9 +6,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from specfleet_kernels import noise
 from specfleet_kernels.interface import PAGE, SPAN, TILE, Batch, Draws
+from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.models.staged import Staged
@@ -33,8 +35,12 @@ def page_bytes(model: Model, fp8: bool) -> int:
 
 
 class Decoder:
-    def __init__(self, model: Model, limits: Limits, pages: int, fp8_cache: bool, vocab: int, choices: int = 1) -> None:
-        self.model, self.limits, self._vocab = model, limits, vocab
+    """Launching waits for nothing: `tokens`, `logits` and `chosen` are the last pass's once the device gets there."""
+
+    def __init__(
+        self, model: Model, board: Board, limits: Limits, pages: int, fp8_cache: bool, vocab: int, choices: int = 1
+    ) -> None:
+        self.model, self.board, self.limits, self._vocab = model, board, limits, vocab
         self._kernels = kernels = model.build.kernels
         self.cache = kernels.allocate(len(model.layers), pages, model.kv_heads, model.head_dim, fp8_cache)
         rows, picks, device = kernels.bucket(limits.rows), kernels.bucket(limits.picks), kernels.device
@@ -44,17 +50,15 @@ class Decoder:
         sizes = dict.fromkeys(per_row, rows) | dict.fromkeys(per_pick, picks)
         tables = self._most_spans * self._most_pages
         self._inputs = Staged(device, **sizes, keys=2 * picks, starts=self._most_spans + 1, tables=tables)
-        self._moves = Staged(device, sources=picks, targets=picks)
         self._residual = torch.zeros(rows, model.width, device=device)
         self.logits = torch.zeros(picks, model.logit_width, device=device)
         self._chosen = torch.zeros(picks, choices, dtype=torch.int32, device=device)
         self._chances = torch.zeros(picks, choices, device=device) if choices > 1 else None
         self._body, self._head = lru_cache(CAPTURES)(self._capture_body), lru_cache(CAPTURES)(self._capture_head)
-        self._picks = 0
+        self.tokens, self.chosen = self._inputs.device["tokens"], self._chosen
 
     def warm(self) -> None:
         """Compiles the kernels, and captures every bucket unless the back end has too many to keep."""
-        self.move([(0, 1)])
         counts = (self.limits.rows, self._most_spans, self.limits.picks)
         rows, spans, picks = ({self._kernels.bucket(n + 1) for n in range(count)} for count in counts)
         shapes = [(r, s) for r in rows for s in spans if s <= r]
@@ -64,39 +68,30 @@ class Decoder:
             self._head(count)
 
     def launch(self, rows: Rows) -> None:
-        bucket, self._picks = self._kernels.bucket, len(rows.picks)
+        bucket, self.chosen = self._kernels.bucket, self._chosen[: len(rows.picks)]
         count, spans = bucket(len(rows.tokens)), bucket(len(rows.starts))
         self._fill(rows, count, spans)
+        if min(rows.tokens) < 0:
+            self.board.resolve(self.tokens[:count])
         self._body(count, spans)()
         if rows.picks:
-            self._head(bucket(self._picks))()
+            self._head(bucket(len(rows.picks)))()
 
-    def chosen(self) -> list[list[int]]:
-        """Waits for the last launch. For each pick, its choices of token."""
-        return self._chosen[: max(self._picks, 1)].tolist()[: self._picks]
-
-    def chances(self) -> list[list[float]]:
+    def look(self) -> tuple[list[list[int]], list[list[float]]]:
+        """Waits for the device. For each pick of the last launch, its choices of token and their chances."""
         assert self._chances is not None
-        return self._chances[: self._picks].tolist()
+        return self.chosen.tolist(), self._chances[: len(self.chosen)].tolist()
 
-    def move(self, pairs: list[tuple[int, int]]) -> None:
-        """Copies each source slot to its target, in order."""
-        moves, count = self._moves, len(pairs)
-        moves.wait()
-        moves.host["sources"][:count], moves.host["targets"][:count] = zip(*pairs, strict=True)
-        moves.send()
-        self._kernels.move(self.cache, moves.device["sources"][:count], moves.device["targets"][:count])
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        self._kernels.move(self.cache, sources, targets)
 
     def _fill(self, rows: Rows, count: int, spans: int) -> None:
-        self._inputs.wait()
         host, used, picks = self._inputs.host, len(rows.tokens), len(rows.picks)
         for name in ("bases", "masks", "slots", "picks"):
             values = getattr(rows, name)
             host[name][: len(values)] = values
-        host["tokens"][:used] = np.minimum(
-            rows.tokens, self.model.vocab - 1
-        )  # a drafter may lack its target's last ids
-        host["masks"][used:count] = 0
+        host["tokens"][:used] = np.minimum(rows.tokens, self.model.vocab - 1)  # a drafter may lack the last few ids
+        host["tokens"][used:count] = host["masks"][used:count] = 0
         host["starts"][: spans + 1] = rows.starts + [used] * (spans + 1 - len(rows.starts))
         for span, pages in enumerate(rows.tables):
             table = pages[: self._most_pages]

@@ -14,7 +14,7 @@ from specfleet_runtime.models.interface import Build
 from specfleet_runtime.models.padding import aligned, aligned_head, pad, pad_heads
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
-QUANTISE_ROWS = 64  # at a time, so that the float32 copies stay in the processor's cache
+QUANTISE_ROWS = {"cpu": 64, "cuda": 4096}  # at a time, to keep the float32 copies small
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,8 @@ class Llama:
     def _matrix(self, *parts: Tensor, gated: bool = False) -> Weight:
         if not self.build.fp8:
             return self._kernels.pack(torch.cat([pad(part).bfloat16() for part in parts]), None, gated)
-        blocks = (block for part in parts for block in pad(part).split(QUANTISE_ROWS))
+        device = self._kernels.device
+        blocks = (block for part in parts for block in pad(part).to(device).split(QUANTISE_ROWS[device.type]))
         data, scales = zip(*map(fp8.quantise, blocks), strict=True)
         return self._kernels.pack(torch.cat(data), torch.cat(scales), gated)
 

@@ -9,6 +9,7 @@ from specfleet_kernels.interface import PAGE, SPAN, Kernels
 from specfleet_runtime.drafters.interface import Target
 from specfleet_runtime.drafters.kinds import KINDS
 from specfleet_runtime.models import families
+from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
@@ -33,17 +34,17 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
         raise StartError(
             f"The context of {settings.max_context} tokens is beyond the {model.context} of model {settings.model!r}."
         )
-    drafters = [
-        KINDS[drafter.type](drafter, Target(checkpoint, model, limits, fp8_cache)) for drafter in settings.drafters
-    ]
+    target = Target(checkpoint, model, Board(kernels.device), limits, fp8_cache)
+    drafters = [KINDS[drafter.type](drafter, target) for drafter in settings.drafters]
 
     page_size = page_bytes(model, fp8_cache) + sum(drafter.page_bytes for drafter in drafters)
     pages = _count_pages(settings, kernels.device, page_size, limits.sequences * -(-(model.context + SPAN) // PAGE))
-    decoder = Decoder(model, limits, pages, fp8_cache, model.vocab)
+    decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab)
     decoder.warm()
     for drafter in drafters:
         drafter.allocate(pages)
-    speculator = Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats)
+    runner = Runner(decoder, Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats), stats)
+    runner.committer.warm()
 
     commits = {name: commit for drafter in drafters for name, commit in drafter.commits.items()}
     info = EngineInfo(
@@ -55,7 +56,7 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
         vocab_size=model.vocab,
         commits=commits | ({settings.model: checkpoint.commit} if checkpoint.commit else {}),
     )
-    return Runner(decoder, speculator, stats), info
+    return runner, info
 
 
 def _count_pages(settings: EngineSettings, device: torch.device, page_size: int, most_useful: int) -> int:

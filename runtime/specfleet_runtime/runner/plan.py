@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sequence import Finish
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,8 @@ class Admission:
     id: int
     tokens: tuple[int, ...]  # after a preemption, the answer so far too
     sampling: Sampling
+    limit: int
+    stop_tokens: frozenset[int]
     tenant: str
 
 
@@ -25,11 +28,10 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Decode:
-    """Read the last token, with a tree of guesses up to `depth` deep. The pages have room for a whole tree."""
+    """Read the last token and a tree of guesses, unless the sequence has ended since this was planned."""
 
     id: int
     pages: tuple[int, ...]
-    depth: int
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,13 @@ class Plan:
     admitted: tuple[Admission, ...]
     decodes: tuple[Decode, ...]
     prefills: tuple[Prefill, ...]
-    speculating: bool  # K is above 0, so drafters should read prompts along with the target
     node_budget: int
+    k: int
     min_acceptance: float
 
     @property
     def works(self) -> tuple[Decode | Prefill, ...]:
         return (*self.decodes, *self.prefills)
 
-    @property
-    def rows(self) -> int:
-        """Without drafts."""
-        return len(self.decodes) + sum(prefill.end - prefill.start for prefill in self.prefills)
 
-
-Result = dict[int, list[int]]  # each request's new tokens
+Result = dict[int, tuple[tuple[int, ...], Finish | None]]  # each request's new tokens, and whether they end it

@@ -11,53 +11,61 @@ from specfleet_runtime.runner.tree import Tree
 
 @dataclass(frozen=True)
 class Probe:
-    verified: Tree  # what the planner would have kept
+    kept: int  # nodes that the planner would have verified, the root among them
     costs: list[float]  # of the step under each ceiling, in plain steps
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draft:
     length: int  # of the sequence when it was made
     proposals: list[tuple[Calibration, list[Node]]]
     tree: Tree
     probe: Probe | None = None
+    entries: list[int] | None = None  # the board of its step, once that has ended
 
     def decided(self, tokens: list[int]) -> bool:
-        """Whether a later token can no longer lengthen the accepted path."""
-        return self.length + len(_follow(self.tree, tokens[self.length :])) <= len(tokens)
+        """Whether a later token can no longer lengthen the path that was right."""
+        return self.entries is not None and self._follow(len(self.tree.tokens), tokens)[1] < len(tokens) - self.length
 
     def score(self, tokens: list[int], probes: Probes) -> bool:
         """Tells the drafters and `probes` how it went. Returns whether the first guess was right."""
-        truth = tokens[self.length :]
         for calibration, nodes in self.proposals:
-            depths = {ROOT: 0}  # of the nodes that were right
+            positions = {ROOT: self.length}  # of the token after each node that was right
             for index, node in enumerate(nodes):
-                if (depth := depths.get(node.parent, len(truth))) < len(truth):
-                    calibration.record(node.cue, node.token == truth[depth])
-                    if node.token == truth[depth]:
-                        depths[index] = depth + 1
-        matched = self.tree.tokens[1:2] == truth[:1]
+                if (position := positions.get(node.parent, len(tokens))) < len(tokens):
+                    right = self._known(node.token) == tokens[position]
+                    calibration.record(node.cue, right)
+                    if right:
+                        positions[index] = position + 1
+        matched = self._follow(2, tokens)[1] == 1
         if self.probe:
-            _tally(probes, self.probe, truth, matched)
+            probes.count += 1
+            probes.matched += matched
+            self._tally(probes, self.probe, tokens)
         return matched
 
+    def _known(self, token: int) -> int:
+        return self.entries[~token] if token < 0 and self.entries else token
 
-def _follow(tree: Tree, truth: list[int]) -> list[int]:
-    return tree.accept(lambda node, depth: truth[depth] if depth < len(truth) else None)
+    def _follow(self, count: int, tokens: list[int]) -> tuple[int, int]:
+        """The deepest of the first `count` nodes whose path is the committed text, and its depth."""
+        depths = {0: 0}
+        for node, (token, parent) in enumerate(zip(self.tree.tokens[:count], self.tree.parents, strict=False)):
+            position = self.length + depths.get(parent, len(tokens))
+            if position < len(tokens) and self._known(token) == tokens[position]:
+                depths[node] = depths[parent] + 1
+        return max(depths.items(), key=lambda item: item[1])
 
+    def _tally(self, probes: Probes, probe: Probe, tokens: list[int]) -> None:
+        """Adds the share of a step that falls to the probed position, under each ceiling.
 
-def _tally(probes: Probes, probe: Probe, truth: list[int], matched: bool) -> None:
-    """Adds the share of a step that falls to the probed position, under each ceiling.
-
-    Probes are spread over positions, not steps. A run of right guesses and the miss that ends it take a step for every
-    k + 1 tokens, counted back from the miss; so a position owes a whole step if its distance to the miss is a multiple
-    of k + 1, and otherwise nothing. Where the draft ran out before any miss, the step is shared evenly.
-    """
-    path = _follow(probe.verified, truth)
-    run, missed = len(path) - 1, len(path) <= len(truth) and path[-1] in probe.verified.parents
-    probes.count += 1
-    probes.matched += matched
-    for k in range(MAX_K + 1):
-        share = float(run % (k + 1) == 0) if missed else 1 / (min(run, k) + 1)
-        probes.tokens[k] += 1
-        probes.cost[k] += share * probe.costs[k]
+        Probes are spread over positions, not steps. A run of right guesses and the miss that ends it take a step for
+        every k + 1 tokens, counted back from the miss; so a position owes a whole step if its distance to the miss is a
+        multiple of k + 1, and otherwise nothing. Where the draft ran out before any miss, the step is shared evenly.
+        """
+        last, run = self._follow(probe.kept, tokens)
+        missed = self.length + run < len(tokens) and last in self.tree.parents[: probe.kept]
+        for k in range(MAX_K + 1):
+            share = float(run % (k + 1) == 0) if missed else 1 / (min(run, k) + 1)
+            probes.tokens[k] += 1
+            probes.cost[k] += share * probe.costs[k]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from specfleet_api.settings import MAX_K
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import SPAN
-from specfleet_runtime.drafters.interface import Ask, Drafter, Node, Prices
+from specfleet_runtime.drafters.interface import Ask, Drafter, Prices
 from specfleet_runtime.runner.planner import Load, Planner
 from specfleet_runtime.runner.signal import Draft, Probe
 from specfleet_runtime.runner.tree import Tree
@@ -15,7 +15,8 @@ from specfleet_runtime.sequence import Sequence
 
 PROBE_SHARE = 0.01  # of decoding time
 CLOSEST_PROBES = 2  # positions apart, on average
-ACCEPTANCE_MEMORY = 0.9
+ACCEPTANCE_RATE = 0.1  # the weight of the latest outcome in a request's moving average
+TIMING_RATE = 0.2
 
 
 @dataclass
@@ -29,9 +30,10 @@ class Speculator:
     def __init__(self, drafters: list[Drafter], planner: Planner, stats: EngineStats) -> None:
         self._drafters, self._planner, self._stats = drafters, planner, stats
         self._tracks: dict[Sequence, _Track] = {}
+        self._fresh: list[Draft] = []  # made in this step
         self._random = random.Random(0)
         self._until_probe = 1  # committed tokens, over all sequences
-        self._probe_seconds = self._level_seconds = self._drafting = 0.0
+        self._probe_seconds = self._level_seconds = self._drafting_seconds = 0.0
         self._load, self._nodes = Load(1, 1, 0), 0
 
     def admit(self, sequence: Sequence) -> None:
@@ -41,8 +43,7 @@ class Speculator:
 
     def release(self, sequence: Sequence) -> None:
         for draft in self._tracks.pop(sequence).drafts:
-            if draft.length < len(sequence.tokens):
-                draft.score(sequence.tokens, self._stats.probes)
+            draft.score(sequence.tokens, self._stats.probes)
         for drafter in self._drafters:
             drafter.release(sequence)
 
@@ -54,71 +55,71 @@ class Speculator:
         """A tree to verify for each sequence, with `budget` nodes at most among them beside their roots."""
         for ask in asks:
             while due := self._tracks[ask.sequence].due:
-                self._probe(Ask(ask.sequence, due.pop(0), MAX_K), Load(load.decoding, load.decoding, load.context))
-        start = time.perf_counter()
-        wanted = [ask for ask in asks if ask.depth and budget]
+                self._probe(Ask(ask.sequence, due.pop(0), MAX_K), replace(load, rows=load.decoding))
+        trees = {ask.sequence: Tree(ask.sequence.tokens[-1:]) for ask in asks}
+        self._load, self._nodes, self._drafting_seconds = load, 0, 0.0
+        if not (wanted := [ask for ask in asks if ask.depth and budget]):
+            return list(trees.values())
         cautious = {ask.sequence for ask in wanted if self._tracks[ask.sequence].acceptance < min_acceptance}
-        drafts = self._propose(wanted, self._planner.prices(load), cautious)
-        trees = {ask.sequence: draft.tree for ask, draft in zip(wanted, drafts, strict=True)}
-        for ask, draft in zip(wanted, drafts, strict=True):
-            self._tracks[ask.sequence].drafts.append(draft)
-        chosen = self._planner.select(
-            [trees.get(ask.sequence) or Tree(ask.sequence.tokens[-1:]) for ask in asks], load, budget
-        )
-        self._load, self._nodes = load, sum(len(tree.tokens) - 1 for tree in chosen)
-        self._drafting = time.perf_counter() - start
+        drafts, self._drafting_seconds = self._propose(wanted, self._planner.prices(load), cautious)
+        trees |= {ask.sequence: draft.tree for ask, draft in zip(wanted, drafts, strict=True)}
+        chosen = self._planner.select(list(trees.values()), load, budget)
+        self._nodes = sum(len(tree.tokens) - 1 for tree in chosen)
         return chosen
 
-    def committed(self, gains: list[tuple[Sequence, int]]) -> None:
-        """The sequences of the last `draft` have grown by these many tokens."""
-        self._planner.record(self._load, self._nodes, self._drafting, sum(count for _, count in gains))
+    def committed(self, gains: list[tuple[Sequence, int]], entries: list[int]) -> None:
+        """The sequences of the last `draft` have grown by these many tokens, and the board held `entries`."""
+        self._planner.record(self._load, self._nodes, self._drafting_seconds, sum(count for _, count in gains))
+        while self._fresh:
+            self._fresh.pop().entries = entries
         for sequence, count in gains:
-            track, waiting = self._tracks[sequence], []
-            for draft in track.drafts:
+            self._mark_probes(sequence, count)
+
+    def learn(self) -> None:
+        for sequence, track in self._tracks.items():
+            drafts, track.drafts = track.drafts, []
+            for draft in drafts:
                 if draft.decided(sequence.tokens):
                     matched = draft.score(sequence.tokens, self._stats.probes)
-                    track.acceptance += (matched - track.acceptance) * (1 - ACCEPTANCE_MEMORY)
+                    track.acceptance += (matched - track.acceptance) * ACCEPTANCE_RATE
                 else:
-                    waiting.append(draft)
-            track.drafts = waiting
-            self._mark_probes(sequence, count)
+                    track.drafts.append(draft)
 
     def _mark_probes(self, sequence: Sequence, count: int) -> None:
         """Probes fall on positions, even inside an accepted run, because at high K steps start on the hard ones."""
         self._until_probe -= count
         while self._until_probe <= 0:
             self._tracks[sequence].due.append(len(sequence.tokens) + self._until_probe)
-            token_seconds = 1 / self._planner.prices(self._load).second
-            spacing = max(self._probe_seconds / (PROBE_SHARE * token_seconds), CLOSEST_PROBES)
+            spacing = max(self._probe_seconds * self._planner.prices(self._load).second / PROBE_SHARE, CLOSEST_PROBES)
             self._until_probe += round(self._random.uniform(0.5, 1.5) * spacing)
 
     def _probe(self, ask: Ask, load: Load) -> None:
-        prices, start = replace(self._planner.prices(load), insist=True), time.perf_counter()
-        (draft,) = self._propose([ask], prices, set())
-        seconds = time.perf_counter() - start
-        # Priced as if every sequence in the batch had drafted the same.
-        verified = self._planner.select([draft.tree] * load.decoding, load, load.decoding * SPAN)[0]
-        depths = [mask.bit_count() - 1 for mask in verified.masks()]
-        levels = max(max(mask.bit_count() for mask in draft.tree.masks()) - 1, 1)
-        self._probe_seconds += (seconds - self._probe_seconds) * 0.2
-        self._level_seconds += (seconds / levels - self._level_seconds) * 0.2
+        """Prices the draft as if every sequence of the batch had made the same."""
+        start = time.thread_time()
+        (draft,), seconds = self._propose([ask], replace(self._planner.prices(load), insist=True), set())
+        kept = len(self._planner.select([draft.tree] * load.decoding, load, load.decoding * SPAN)[0].tokens)
+        depths = [mask.bit_count() - 1 for mask in draft.tree.masks()]
+        levels, plain = max(*depths, 1), self._planner.seconds(load)
+        self._level_seconds += (seconds / levels - self._level_seconds) * TIMING_RATE
 
         def cost(k: int, nodes: int) -> float:
-            verifying = self._planner.seconds(load, nodes * load.decoding)
-            return (verifying + min(k, levels) * self._level_seconds) / self._planner.seconds(load)
+            return (self._planner.seconds(load, nodes * load.decoding) + min(k, levels) * self._level_seconds) / plain
 
-        costs = [cost(k, sum(0 < depth <= k for depth in depths)) for k in range(MAX_K + 1)]
+        draft.probe = Probe(kept, [cost(k, sum(depth <= k for depth in depths[1:kept])) for k in range(MAX_K + 1)])
         self._stats.break_even = cost(1, 1) - 1
-        self._tracks[ask.sequence].drafts.append(replace(draft, probe=Probe(verified, costs)))
+        self._probe_seconds += (max(seconds, time.thread_time() - start) - self._probe_seconds) * TIMING_RATE
 
-    def _propose(self, asks: list[Ask], prices: Prices, cautious: set[Sequence]) -> list[Draft]:
+    def _propose(self, asks: list[Ask], prices: Prices, cautious: set[Sequence]) -> tuple[list[Draft], float]:
+        """Also returns the seconds that the drafters took."""
         shallow = [replace(ask, depth=1) if ask.sequence in cautious else ask for ask in asks]
-        by_drafter = [drafter.propose(shallow if drafter.learned else asks, prices) for drafter in self._drafters]
+        offers = [drafter.propose(shallow if drafter.learned else asks, prices) for drafter in self._drafters]
         drafts = []
         for index, ask in enumerate(asks):
-            proposals: list[list[Node]] = [nodes[index] for nodes in by_drafter]
-            tree = Tree.merge(ask.sequence.tokens[ask.length - 1], proposals)
-            drafts.append(
-                Draft(ask.length, [(d.calibration, p) for d, p in zip(self._drafters, proposals, strict=True)], tree)
-            )
-        return drafts
+            proposals = [
+                (d.calibration, offer.proposals[index]) for d, offer in zip(self._drafters, offers, strict=True)
+            ]
+            tree = Tree.merge(ask.sequence.tokens[ask.length - 1], (nodes for _, nodes in proposals))
+            drafts.append(Draft(ask.length, proposals, tree))
+            self._tracks[ask.sequence].drafts.append(drafts[-1])
+        self._fresh += drafts
+        return drafts, sum(offer.seconds for offer in offers)

@@ -1,6 +1,6 @@
-"""A tree of guesses, and the one rule by which they are accepted."""
+"""A tree of guesses at a sequence's next tokens."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -25,7 +25,7 @@ class Tree:
                 chances[path] = 1 - (1 - chances.get(path, 0.0)) * (1 - node.chance)
         siblings: dict[tuple[int, ...], float] = {}
         for path, chance in chances.items():
-            siblings[path[:-1]] = siblings.get(path[:-1], 0.0) + chance
+            siblings[path[:-1]] = siblings.get(path[:-1], 0.0) + chance * (path[-1] >= 0)  # unseen ones may be equal
         survivals: dict[tuple[int, ...], float] = {(): 1.0}
         for path, chance in chances.items():
             survivals[path] = survivals[path[:-1]] * (chance / max(siblings[path[:-1]], 1.0))  # at most one is right
@@ -46,11 +46,3 @@ class Tree:
         for node in range(1, len(self.tokens)):
             masks.append(masks[self.parents[node]] | 1 << node)
         return masks
-
-    def accept(self, choice: Callable[[int, int], int | None]) -> list[int]:
-        """The path from the root along which each node is the target's own `choice(parent, parent's depth)`."""
-        path = [0]
-        for node in range(1, len(self.tokens)):
-            if self.parents[node] == path[-1] and self.tokens[node] == choice(path[-1], len(path) - 1):
-                path.append(node)
-        return path

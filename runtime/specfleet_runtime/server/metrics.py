@@ -47,9 +47,9 @@ class Metrics:
     def submitted(self) -> None:
         self._busy_since = self._busy_since or time.monotonic()
 
-    def reported(self, engine: EngineStats, now: float, busy: bool) -> None:
+    def reported(self, engine: EngineStats | None, now: float, busy: bool) -> None:
         """Only a report ends a wait. Clients that give up on a hung engine must not make it look idle."""
-        self._stats.engine = engine
+        self._stats.engine = engine = engine or self._stats.engine
         self._busy_since = now if busy or engine.running or engine.waiting else None
 
     def delivered(self, generation: Generation, output: Output, taken: int, now: float) -> None:

@@ -1,0 +1,33 @@
+"""The tokens chosen during a step, which stay on the device until its one synchronisation."""
+
+import torch
+from torch import Tensor
+
+
+class Board:
+    """The host can use a token before it knows it: the negative id `~i` stands for entry i.
+
+    `blind` says that waiting for the device is dear, so drafters should plan with such ids instead of looking.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.blind = device.type != "cpu"
+        self._entries = torch.zeros(4096, dtype=torch.int32, device=device)
+        self._count = 0
+
+    def post(self, values: Tensor) -> int:
+        """Returns the entry at which the values start."""
+        start, self._count = self._count, self._count + values.numel()
+        if self._count > len(self._entries):
+            self._entries = torch.cat([self._entries, self._entries.new_zeros(self._count)])
+        self._entries[start : self._count].copy_(values.flatten())
+        return start
+
+    def resolve(self, tokens: Tensor) -> None:
+        """Replaces negative ids in place."""
+        torch.where(tokens < 0, self._entries.index_select(0, (~tokens).clamp_min_(0)), tokens, out=tokens)
+
+    def read(self) -> list[int]:
+        """Waits for the device, and clears the board for the next step."""
+        count, self._count = self._count, 0
+        return self._entries[: max(count, 1)].tolist()[:count]  # with no entries there would be no wait

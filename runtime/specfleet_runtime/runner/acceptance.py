@@ -1,0 +1,64 @@
+"""The one rule by which guesses are accepted, applied on the device so that the host need not wait to commit them."""
+
+import torch
+from torch import Tensor
+
+from specfleet_kernels.interface import SPAN
+from specfleet_runtime.models.decoder import Decoder
+from specfleet_runtime.models.rows import slot
+from specfleet_runtime.models.staged import Staged
+from specfleet_runtime.runner.tree import Tree
+from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sequence import Sequence
+
+COLUMNS = ("owners", "parents", "bits", "ranks", "slots", "homes")
+
+
+def accept(tokens: Tensor, choices: Tensor, owners: Tensor, parents: Tensor, bits: Tensor, ranks: Tensor) -> Tensor:
+    """In each tree, the longest path from the root along which every node is the target's choice after its parent.
+
+    The arguments have an entry for each node of all the trees. `owners` numbers its tree, `parents` indexes its parent,
+    `bits` is its own bit of the tree's masks, and `ranks` is its depth above its mask. Returns the rank of each tree's
+    last accepted node, by the tree's number. Siblings may be equal, since a drafter may not have seen its own tokens.
+    """
+    wrong = (tokens != choices.index_select(0, parents)) * bits
+    spoilt = torch.zeros_like(bits).index_add_(0, owners, wrong).index_select(0, owners)
+    standing = ((spoilt & ranks) <= 1) * ranks  # bit 0 is the root, which is no guess
+    return torch.zeros_like(bits).scatter_reduce_(0, owners.long(), standing, "amax")
+
+
+def path_of(rank: int) -> list[int]:
+    return [node for node in range(SPAN) if rank >> node & 1]
+
+
+class Committer:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._nodes = Staged(decoder.logits.device, **dict.fromkeys(COLUMNS, decoder.limits.picks))
+
+    def warm(self) -> None:
+        """Compiles and loads what a commit runs, and what resolving a token does."""
+        self._decoder.board.resolve(self._decoder.tokens)
+        self.commit([Sequence([0], Sampling(), pages=(0,))], [Tree([0])])
+
+    def commit(self, sequences: list[Sequence], trees: list[Tree]) -> Tensor:
+        """Moves the accepted paths of the trees that opened the decoder's last pass into place. Returns their ranks.
+
+        Rejected nodes need no undoing: they lie past the end of their sequence.
+        """
+        nodes: list[tuple[int, ...]] = []
+        for owner, (sequence, tree) in enumerate(zip(sequences, trees, strict=True)):
+            first, base = len(nodes), len(sequence.tokens) - 1
+            for node, (parent, mask) in enumerate(zip(tree.parents, tree.masks(), strict=True)):
+                depth = mask.bit_count() - 1
+                places = slot(sequence, base + node), slot(sequence, base + depth)
+                nodes.append((owner, first + max(parent, 0), 1 << node, depth << SPAN | mask, *places))
+        for name, column in zip(COLUMNS, zip(*nodes, strict=True), strict=True):
+            self._nodes.host[name][: len(nodes)] = column
+        self._nodes.send()
+
+        owners, parents, bits, ranks, slots, homes = (self._nodes.device[name][: len(nodes)] for name in COLUMNS)
+        decoder = self._decoder
+        accepted = accept(decoder.tokens[: len(nodes)], decoder.chosen[: len(nodes), 0], owners, parents, bits, ranks)
+        decoder.move(slots, torch.where((accepted.index_select(0, owners) & bits) != 0, homes, slots))
+        return accepted[: len(trees)]
