@@ -27,6 +27,10 @@ def load(images: Sequence[str], socket: Path) -> set[str]:
     wanted = _export(images)
     wait_for("containerd", lambda: succeeds([*ctr, "version"], env), timeout=60)
     before = digests()
+    # A second name keeps an older build's layers from being collected while the new one is unpacked on top of them.
+    replaced = {image: before[image] for image in images if before.get(image, wanted[image]) != wanted[image]}
+    for image in replaced:
+        run([*ctr, "images", "tag", "--force", image, f"{image}-replaced"], env=env)
     present = set(run([*ctr, "content", "list", "--quiet"], env=env).split())
     with tempfile.NamedTemporaryFile(dir=BUILDS / "tmp") as archive:
         with tarfile.open(archive.name, "w") as tar:
@@ -35,12 +39,9 @@ def load(images: Sequence[str], socket: Path) -> set[str]:
                 tar.add(path, str(path.relative_to(LAYOUT)))
         run([*ctr, "images", "import", archive.name], env=env)
 
-    changed = {image for image in images if before.get(image) != wanted[image]}
-    # The kubelet's runtime also names each image by its id, which would keep every older build on disk.
-    replaced = {before[image] for image in changed if image in before}
-    if stale := [name for name, digest in digests().items() if digest in replaced]:
+    if stale := [name for name, digest in digests().items() if digest in replaced.values()]:
         run([*ctr, "images", "remove", *stale], env=env)
-    return changed
+    return {image for image in images if before.get(image) != wanted[image]}
 
 
 def _export(images: Sequence[str]) -> dict[str, str]:
