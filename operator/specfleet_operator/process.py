@@ -81,8 +81,9 @@ async def _lead(kube: Kube, workers: Workers, lease: Lease) -> None:
 async def run(config: RuntimeConfig, namespace: str, identity: str, host: str, port: int | None) -> None:
     pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
     # The Lease has its own connections, so that a busy operator cannot starve its renewal.
-    async with pods, await connect() as api, await connect() as lease_api, _liveness(host, port):
-        await _check_access(Kube(api))
+    async with pods, await connect() as api, await connect() as lease_api:
+        await _check_access(Kube(api))  # first, so that a broken installation never looks live
         lease = Lease(Kube(lease_api, namespace), identity)
-        if await _elected(lease):
-            await _lead(Kube(api), Workers(api, pods, config), lease)
+        async with _liveness(host, port):
+            if await _elected(lease):
+                await _lead(Kube(api), Workers(api, pods, config), lease)

@@ -219,7 +219,7 @@ async def test_an_edit_made_while_the_api_server_refuses_the_operator_is_handled
     tenant.may_be_refused = True
 
 
-async def test_a_standby_finishes_the_rollout_of_a_killed_leader(tenant, operator):
+async def test_a_standby_of_another_release_finishes_a_killed_leaders_rollout_with_the_recorded_image(tenant, operator):
     running, start = operator
     await tenant.apply()
     first = (await tenant.condition("Ready")).stable_revision
@@ -230,6 +230,9 @@ async def test_a_standby_finishes_the_rollout_of_a_killed_leader(tenant, operato
     assert (await tenant.condition("Ready")).previous_revision == first
     await tenant.listed("pods", lambda pods: len(pods) == 1)
     assert tenant.pods.fewest_serving == 1
+    await tenant.kubectl("scale", "specdep/chat", "--replicas=2")
+    pods = await tenant.listed("pods", lambda pods: len(pods) == 2)
+    assert {pod["spec"]["containers"][0]["image"] for pod in pods} == {"runtime:first"}
     holder = ("get", "lease/specfleet-operator", "-n", NAMESPACE, "-ojsonpath={.spec.holderIdentity}")
     assert tenant.plane.kubectl(*holder) == "second"
 

@@ -35,11 +35,11 @@ def test_what_counts_as_a_breach_of_a_p99(tallies, breached):
 
 
 def test_under_one_healthy_rollout_in_a_thousand_is_rolled_back_even_with_its_watch_window():
-    assert len(simulate(3000, STEPS + WATCH, p99=0.6)) < 3
+    assert len(simulate(2000, STEPS + WATCH, p99=0.6)) < 2
 
 
 def test_over_99_percent_of_revisions_at_one_and_a_half_times_the_limit_are_caught():
-    assert len(simulate(300, STEPS + WATCH, p99=1.5)) > 297
+    assert len(simulate(200, STEPS + WATCH, p99=1.5)) > 198
 
 
 def test_a_revision_at_three_times_the_limit_is_caught_in_seconds():

@@ -6,14 +6,18 @@ import numpy as np
 from scipy.signal import lfilter
 from scipy.stats import norm
 
-from specfleet_api.stats import bucket_of, upper_bound
-from specfleet_operator.decide.sequential import FAR, RECENT, Tally, judge
+from specfleet_api.resource import Slo
+from specfleet_api.stats import EngineInfo, EngineStats, Latencies, PodStats
+from specfleet_operator.decide.objectives import assess, stated
+from specfleet_operator.decide.sequential import RECENT
+from specfleet_operator.series import Series
 
 LIMIT = 0.12
 RATE = 2  # samples a second
-GAP = 1 / RATE
 STEPS = 180  # seconds: the default three steps of a minute
 WATCH = 3600
+(OBJECTIVE,) = stated(Slo.model_validate({"timePerToken": {"percentile": 99, "limit": f"{LIMIT}s"}}))
+INFO, ENGINE = EngineInfo("cpu", "fp8", "fp8", 1, 1, 1, {}), EngineStats()
 
 
 def latencies(random, seconds, p99, sigma, correlation):
@@ -24,13 +28,22 @@ def latencies(random, seconds, p99, sigma, correlation):
 
 
 def first_breach(samples):
-    """In seconds, or None. Only a sample over the limit can tip the test, so it is asked at those."""
-    over, far = (samples > upper_bound(bucket_of(limit)) for limit in (LIMIT, LIMIT * FAR))
-    for end in np.flatnonzero(over):
-        start = max(0, end - int(5 * RECENT * RATE))
-        tallies = [Tally(i * GAP, (i + 1) * GAP, GAP, 1, int(over[i]), int(far[i])) for i in range(start, end + 1)]
-        if judge(tallies, 0.01, tallies[-1].end).breached:
-            return tallies[-1].end
+    """In seconds, or None. Each sample is one reading of a pod.
+
+    Only a sample over the limit can tip the test, so it is asked at those, and long clean stretches are skipped.
+    """
+    series, seen, position = Series(), Latencies(), 0
+    for end in np.flatnonzero(samples > LIMIT):
+        if (resume := end - int(RECENT * RATE)) > position:
+            series, position = Series(), resume
+        for index in range(position, end + 1):
+            seen = Latencies(dict(seen.counts))
+            seen.observe(samples[index])
+            series = series.after_reading(PodStats("boot", INFO, ENGINE, seen), (index + 1) / RATE)
+        position = end + 1
+        verdict = assess(OBJECTIVE, [series], 0, position / RATE)
+        if verdict and verdict.finding.breached:
+            return position / RATE
     return None
 
 
@@ -46,9 +59,9 @@ if __name__ == "__main__":
     print("|---|---|---|---|---|---|---|")
     for runs, *case in (
         (10000, 0.6, 0.3, 5),
-        (1000, 0.6, 0.5, 5),
+        (200, 0.6, 0.5, 5),
         (1000, 0.6, 0.3, 20),
-        (500, 0.8, 0.3, 5),
+        (200, 0.8, 0.3, 5),
         (100, 1.0, 0.3, 5),
         (500, 1.5, 0.3, 5),
         (200, 1.5, 0.5, 5),

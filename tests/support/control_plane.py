@@ -81,7 +81,8 @@ class ControlPlane:
     def operator(self, identity="first"):
         command = [sys.executable, "-c", "from specfleet_cli.main import main; main()", "operator", "--verbose"]
         env = {name: value for name, value in os.environ.items() if not name.startswith(("KUBERNETES_", "SPECFLEET_"))}
-        env |= {"KUBECONFIG": str(self.folder / "operator"), "no_proxy": "*"}
+        runtime = json.dumps({"image": f"runtime:{identity}"})  # as if each operator were another release
+        env |= {"KUBECONFIG": str(self.folder / "operator"), "SPECFLEET_RUNTIME": runtime, "no_proxy": "*"}
         return process([*command, f"--namespace={NAMESPACE}", f"--identity={identity}"], self.log, env)
 
     @property

@@ -117,7 +117,10 @@ def examine(trial: Trial) -> Situation:
         return Situation("Unreadable", Cause(reason="MetricsUnavailable", message=message))
     recent = now - RECENT
     tests = objectives.for_canary(
-        snapshot.spec.slo, baseline(snapshot, trial.stable, recent), trial.window(trial.stable, recent)
+        snapshot.spec.slo,
+        baseline(snapshot, trial.stable, recent),
+        trial.window(trial.stable, recent),
+        promoted=trial.progress.phase == "Watching",
     )
     verdicts = objectives.worst(list(tests), [r.series for r in replicas], trial.progress.evidence_since, now)
     if blamed := [_blame(trial, verdict) for verdict in verdicts if verdict.finding.breached]:

@@ -56,6 +56,8 @@ def _canary(ledger: Ledger, progress: Progress) -> Cause:
     if progress.phase == "Waiting":
         return Cause(reason="Loading", message=f"{where}, waiting for its pods.")
     evidence = "" if progress.had_traffic else " It has had no traffic, so there is no evidence yet."
+    if ledger.suspect and ledger.now - progress.since >= ledger.snapshot.spec.rollout.step_duration:
+        evidence = " A breach is suspected, so the step goes on until that is settled."
     return Cause(reason="Analysing", message=f"{where}, with {progress.traffic_percent}% of the pods.{evidence}")
 
 

@@ -16,6 +16,7 @@ from specfleet_operator.decide.sequential import FAR, Finding, Tally, judge
 from specfleet_operator.series import LATENCIES, Interval, Series, total
 
 SLOWER = 1.5  # without SLOs: the step time, relative to stable's at equal work, that counts as over
+SLOWER_THAN_RECORD = 2.0  # after promotion, when stable no longer runs alongside to show what the node itself is doing
 SLOWER_SHARE = 0.25
 ERROR_SHARE = 0.01  # without an SLO on errors: the least that is tolerated
 MIN_SHARE = 1e-6  # the test needs some tolerance, even for `errorRate: 0%`
@@ -68,13 +69,13 @@ def _errors(allowed: float) -> Objective:
     )
 
 
-def _count_slow_steps(stable: Baseline, interval: Interval) -> tuple[int, int, int]:
+def _count_slow_steps(stable: Baseline, slower: float, interval: Interval) -> tuple[int, int, int]:
     ratios = [
         (steps, interval.step_seconds[key] / steps / mean)
         for key, steps in interval.steps.items()
         if (mean := stable.measured(key))
     ]
-    samples, over, far = (sum(n for n, ratio in ratios if ratio > bound) for bound in (0, SLOWER, SLOWER * FAR))
+    samples, over, far = (sum(n for n, ratio in ratios if ratio > bound) for bound in (0, slower, slower * FAR))
     return samples, over, far
 
 
@@ -83,15 +84,17 @@ def stated(slo: Slo) -> list[Objective]:
     return objectives if slo.error_rate is None else [*objectives, _errors(slo.error_rate)]
 
 
-def for_canary(slo: Slo, stable: Baseline, stable_window: Interval) -> Iterator[Objective]:
+def for_canary(slo: Slo, stable: Baseline, stable_window: Interval, promoted: bool) -> Iterator[Objective]:
     objectives = stated(slo)
     yield from objectives
     if slo.error_rate is None:
         share = stable_window.failed / max(stable_window.failed + stable_window.succeeded, 1)
         yield _errors(min(max(ERROR_SHARE, 2 * share), 0.99))
     if not objectives:
-        text = f"with no slo set, steps may take at most {SLOWER:g}x as long as the stable revision's"
-        yield Objective("SlowerThanStable", "speed", SLOWER_SHARE, partial(_count_slow_steps, stable), lambda _: text)
+        slower = SLOWER_THAN_RECORD if promoted else SLOWER
+        text = f"with no slo set, steps may take at most {slower:g}x as long as the stable revision's"
+        count = partial(_count_slow_steps, stable, slower)
+        yield Objective("SlowerThanStable", "speed", SLOWER_SHARE, count, lambda _: text)
 
 
 def assess(objective: Objective, series: list[Series], since: float, now: float) -> Verdict | None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 ODDS_RATIOS = (2.5, 8.0, 40.0)
 NEARLY_ALL = 9.0  # the odds of a reading being over, against even ones at the limit
 CORRELATION = 2.5  # seconds
-FAR = 1.5  # a sample this many times the limit weighs double
+FAR = 1.25  # a sample this many times the limit weighs double
 BREACH = 7.0
 SUSPECT = 2.0
 MIN_READINGS = 3  # one stall is one event, however long it is and however many requests it hits
