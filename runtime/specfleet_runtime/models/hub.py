@@ -1,10 +1,13 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub. Importing this does not import torch."""
 
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specfleet_api.pod import Exit, StartError
 
@@ -21,9 +24,10 @@ class Snapshot:
 def fetch(name: str, revision: str | None, weights: bool) -> Snapshot:
     if Path(name).expanduser().is_dir():
         return Snapshot(Path(name).expanduser(), None)
+    patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
     try:
-        patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except HFValidationError:
         raise StartError(f"Model {name!r} is neither a folder nor a hub name of the form owner/model.") from None
     except OSError as error:
