@@ -13,7 +13,7 @@ async def main(url: str) -> None:
     async with Client(url, timeout=120, keep_alive=False) as client:
         while line := await asyncio.to_thread(sys.stdin.readline):
             try:
-                outcome = {"answer": asdict(await client.generate(**json.loads(line)))}
+                outcome: dict[str, object] = {"answer": asdict(await client.generate(**json.loads(line)))}
             except RequestFailed as error:
                 outcome = {"error": str(error), "status": error.status}
             print(json.dumps(outcome), flush=True)
