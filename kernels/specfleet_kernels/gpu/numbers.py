@@ -43,11 +43,14 @@ def decode(data: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """FP8 bytes to bfloat16, exactly. bfloat16 passes through."""
     if data.dtype == tl.bfloat16:
         values = data
-    elif ARCH >= 89:
-        wide = data.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-        values = (wide.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
-        wide = (data.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+        if ARCH >= 89:
+            wide = data.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+        else:
+            # Moves the fields to their places in a float32, clears the copies of the sign, and mends the bias.
+            bits = data.to(tl.int8, bitcast=True).to(tl.int32) << 20 & ~0x780FFFFF
+            wide = bits.to(tl.float32, bitcast=True) * 2.0**120
+        # Cutting it short loses nothing, and avoids the slow instruction from float16 to bfloat16.
         values = (wide.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return values
 

@@ -42,7 +42,7 @@ def sample(launch: Launcher, logits: Tensor, vocab: int, draws: Draws, tokens: T
     for scan in range(SCANS.value):
         launch(_scan, grid, *drawn, scan, num_warps=8)
     results = tokens, launch.scratch if chances is None else chances, tokens.shape[1], int(chances is not None)
-    launch(_choose, (rows,), *drawn, *results, num_warps=8)
+    launch(_choose, (rows,), *drawn, *results, num_warps=8, maxnreg=255)  # or the assembler may spill
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)

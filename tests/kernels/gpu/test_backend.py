@@ -1,5 +1,52 @@
-from kernel_checks import KernelChecks
+import torch
+
+import kernel_checks
+from kernel_checks import TREE, KernelChecks, Layer, ints, normal
+from specfleet_kernels import fp8
+from specfleet_kernels.interface import PAGE, Cache
 
 
 class TestTritonKernels(KernelChecks):
     pass
+
+
+def test_pages_past_the_reach_of_32_bit_offsets_give_the_same_bits(kernels, monkeypatch):
+    near, far = (Layer(kernels, quantised=True, heads=1) for _ in range(2))
+    expected = near.attend(near.rows(len(TREE)), [0] * len(TREE), TREE)
+    pages = 2**31 // (PAGE * 64) + 8
+    # On a CPU, memory that is never touched costs nothing. Keys and values overlap, a page apart.
+    data = torch.empty(pages + 1, 1, PAGE, 64, dtype=torch.uint8, device=kernels.device)
+    scales = torch.empty(pages, 1, 2, 1, PAGE, device=kernels.device)
+    far.cache = Cache(*(store.expand(2, *store.shape) for store in (data[:-1], data[1:], scales)))
+    monkeypatch.setattr(kernel_checks, "PAGES", [pages - 1])
+    assert torch.equal(far.attend(far.rows(len(TREE)), [0] * len(TREE), TREE), expected)
+
+
+def test_replays_of_a_chain_of_split_products_never_vary(kernels):
+    """On a GPU this is a hunt for races, between the parts of a product and between one kernel and the next."""
+    device = kernels.device
+    width, links, replays = (4096, 16, 200) if device.type == "cuda" else (384, 2, 1)
+    weight = kernels.pack(*fp8.quantise(normal(width, width) * width**-0.5), gated=False)
+    table, gains = normal(4, width, seed=1).bfloat16().to(device), torch.ones(width, device=device)
+    tokens, residual, normed = ints(kernels, [3, 0, 2]), torch.zeros(3, width, device=device), table[:3].clone()
+
+    def launch(between=lambda: None):
+        kernels.embed(table, tokens, residual)
+        for _ in range(links):
+            between()
+            kernels.norm(residual, gains, 1e-5, normed)
+            between()
+            kernels.linear(normed, weight, residual, add=True)
+
+    launch(between=residual.cpu)  # which waits for the device
+    expected, replay = residual.clone(), kernels.capture(launch)
+    for _ in range(replays):
+        residual.fill_(torch.nan)
+        replay()
+        assert torch.equal(residual, expected)
+
+
+def test_buckets_hold_their_count_and_are_few(kernels):
+    buckets = {count: kernels.bucket(count) for count in range(1, 2049)}
+    assert all(count <= bucket < 2 * count and kernels.bucket(bucket) == bucket for count, bucket in buckets.items())
+    assert len(set(buckets.values())) < 32
