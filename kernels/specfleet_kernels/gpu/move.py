@@ -44,23 +44,26 @@ def _move(
     origin = tl.program_id(0).to(tl.int64) * pages * heads + tl.program_id(1)
     for first in range(0, count, MOVES):
         index = first + tl.arange(0, MOVES)
-        source, target = tl.load(sources + index, index < count, -1), tl.load(targets + index, index < count, -1)
-        source, lasting = _all_at_once(source, target)
-        source, target, real = source[:, None], target[:, None], (lasting & (index < count))[:, None]
-        source_block = origin + (source // PAGE).to(tl.int64) * heads
-        target_block = origin + (target // PAGE).to(tl.int64) * heads
-        word, scale = tl.arange(0, WORDS)[None, :], tl.arange(0, SCALES)[None, :]
-        old = (source_block * PAGE + source % PAGE) * WORDS + word
-        new = (target_block * PAGE + target % PAGE) * WORDS + word
-        key, value = tl.load(keys + old, real), tl.load(values + old, real)
-        if scales is not None:
-            moved = tl.load(scales + (source_block * SCALES + scale) * PAGE + source % PAGE, real)
-        tl.debug_barrier()
-        tl.store(keys + new, key, real)
-        tl.store(values + new, value, real)
-        if scales is not None:
-            tl.store(scales + (target_block * SCALES + scale) * PAGE + target % PAGE, moved, real)
-        tl.debug_barrier()
+        old_slots = tl.load(sources + index, index < count, -1)
+        new_slots = tl.load(targets + index, index < count, -1)
+        new_slots = tl.where(old_slots == new_slots, -1, new_slots)  # most rows of a tree stay where they are
+        if tl.max(new_slots) >= 0:
+            origins, lasting = _all_at_once(old_slots, new_slots)
+            source, target, real = origins[:, None], new_slots[:, None], (lasting & (new_slots >= 0))[:, None]
+            source_block = origin + (source // PAGE).to(tl.int64) * heads
+            target_block = origin + (target // PAGE).to(tl.int64) * heads
+            word, scale = tl.arange(0, WORDS)[None, :], tl.arange(0, SCALES)[None, :]
+            old = (source_block * PAGE + source % PAGE) * WORDS + word
+            new = (target_block * PAGE + target % PAGE) * WORDS + word
+            key, value = tl.load(keys + old, real), tl.load(values + old, real)
+            if scales is not None:
+                moved = tl.load(scales + (source_block * SCALES + scale) * PAGE + source % PAGE, real)
+            tl.debug_barrier()
+            tl.store(keys + new, key, real)
+            tl.store(values + new, value, real)
+            if scales is not None:
+                tl.store(scales + (target_block * SCALES + scale) * PAGE + target % PAGE, moved, real)
+            tl.debug_barrier()
 
 
 @triton.jit

@@ -36,7 +36,7 @@ def test_logit_bits_are_the_same_at_every_k_when_second_children_are_accepted_ac
 
 def test_a_batch_with_a_draft_model_has_the_bits_of_plain_decoding_and_follows_the_reference(kernels, tiny):
     prompts = [[7, 8, 9], [200]]
-    harness = start(kernels, tiny, [DrafterSettings("model", str(tiny))], kv_cache="bf16")
+    harness = start(kernels, tiny, [DrafterSettings("model", str(tiny))], kv_cache="bf16", blind=True)
     plain = [harness.generate([prompt], 4, 0, GREEDY)[0] for prompt in prompts]
     drafted = harness.generate(prompts, 4, 3, GREEDY)
     assert all(answer.same_bits(alone) for answer, alone in zip(drafted, plain, strict=True))

@@ -11,6 +11,7 @@ from specfleet_kernels.interface import PAGE
 def test_moves_that_feed_and_overwrite_each_other_act_in_turn(kernels, quantised):
     rng, slots = random.Random(0), range(PAGE - 12, PAGE + 12)
     sources, targets = [*slots[:16], *rng.choices(slots, k=21)], [*slots[1:17], *rng.choices(slots, k=21)]
+    sources[20:20] = targets[20:20] = rng.choices(slots, k=30)  # these stay in place, and fill one batch of moves
 
     def run(kernels):
         cache = kernels.allocate(2, 2, 3, 128, quantised)
