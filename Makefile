@@ -9,12 +9,18 @@ REGISTRY ?=
 PULL_SECRET ?=
 # What builds and pushes the images: docker if it is running, else the sandbox's own builder. podman works too.
 ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker)
+# Any of operator, runtime-cpu and runtime. All three unless given.
+IMAGES ?=
 
 option = $(if $2,--$1 '$2')
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or later.")'
-IMAGE_OPTIONS = $(call option,registry,$(REGISTRY)) $(call option,engine,$(ENGINE))
+IMAGE_OPTIONS = $(call option,registry,$(REGISTRY)) $(call option,engine,$(ENGINE)) $(IMAGES)
 
-.PHONY: install demo can-run-demo test test-gpu lint images push
+ifneq ($(filter push,$(MAKECMDGOALS)),)
+$(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
+endif
+
+.PHONY: install demo can-run-demo test test-gpu lint bench bench-gpu images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -46,6 +52,12 @@ lint: install
 # where transformers would take kernels/ for the package of that name.
 test-gpu:
 	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu
+
+bench: install
+	$(BIN)/python benchmarks/cpu_decode.py $(call option,peer,$(PEER)) $(call option,prompts,$(PROMPTS))
+
+bench-gpu:
+	TRITON_INTERPRET=0 PYTHONPATH=crds:kernels:operator:runtime:benchmarks $(PYTHON) -P -m gpu_bench
 
 images: install
 	$(BIN)/specfleet images build $(IMAGE_OPTIONS)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from specfleet_sandbox.shell import SandboxError, succeeds
 
-HOME = Path(os.environ.get("SPECFLEET_SANDBOX_HOME", "/var/cache/specfleet")).resolve()
+# Always a folder of our own name, because things in it get deleted.
+HOME = Path(os.environ.get("SPECFLEET_CACHE") or "/var/cache").resolve() / "specfleet-sandbox"
 
 PROGRAMS = HOME / "programs"
 BUILDS = HOME / "builds"

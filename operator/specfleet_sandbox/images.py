@@ -6,6 +6,7 @@ import resource
 import shutil
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from specfleet_sandbox import pip_settings, programs, source
 from specfleet_sandbox.host import BUILDS, ISOLATED
@@ -32,12 +33,18 @@ BASE_RECIPE = (
     "--dpkgopt=path-exclude=/usr/share/man/*",
     # Inside the image, apt trusts the image's own keyring.
     r"""--customize-hook=sed -i 's/ \[.*\]//' "$1/etc/apt/sources.list" """,
+    '--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"',  # copies of this host's
     programs.DEBIAN_RELEASE,
 )
 
 
 def name(registry: str, target: str) -> str:
     return f"{registry}/{TARGETS[target]}"
+
+
+def on_loopback(reference: str) -> bool:
+    """As with Docker, a registry on this machine may go without TLS."""
+    return urlsplit(f"//{reference}").hostname in ("localhost", "127.0.0.1")
 
 
 class Engine:
@@ -56,6 +63,9 @@ class Engine:
             flags = [f"--file={context}/Containerfile", f"--target={target}", f"--tag={name(registry, target)}"]
             self.call("build", *flags, *options, context)
 
+    def push(self, image: str) -> None:
+        self.call("push", image)
+
 
 class Buildah(Engine):
     """The sandbox's own builder. It keeps its layers in the sandbox's folder, and makes its base from Debian."""
@@ -70,6 +80,9 @@ class Buildah(Engine):
         storage = [f"--root={LAYERS}", f"--runroot={RUN_ROOT}", "--storage-driver=overlay"]
         registries = f"--registries-conf={POLICY.with_name('registries.conf')}"
         return self._run(self.program, *storage, registries, arguments[0], *policy, *arguments[1:])
+
+    def push(self, image: str) -> None:
+        self.call("push", f"--tls-verify={not on_loopback(image)}", image)
 
     def export(self, image: str, layout: Path) -> None:
         """Adds an image to an OCI layout. Uncompressed, a layer that is there already is recognised and skipped."""

@@ -27,10 +27,11 @@ def push(registry: str, targets: Sequence[str], program: str | None, display: Di
     with _engine(program, display) as engine:
         for target in targets:
             with display.step(f"Pushing {images.name(registry, target)}"):
-                engine.call("push", images.name(registry, target))
+                engine.push(images.name(registry, target))
         with display.step(f"Pushing oci://{registry}/charts/specfleet"), tempfile.TemporaryDirectory() as folder:
             run(["helm", "package", chart_for(registry, Path(folder)), f"--destination={folder}"], env=engine.env)
-            run(["helm", "push", *Path(folder).glob("*.tgz"), f"oci://{registry}/charts"], env=engine.env)
+            plain = f"--plain-http={images.on_loopback(registry)}"
+            run(["helm", "push", plain, *Path(folder).glob("*.tgz"), f"oci://{registry}/charts"], env=engine.env)
 
 
 def chart_for(registry: str, folder: Path) -> Path:

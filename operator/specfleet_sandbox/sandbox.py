@@ -41,14 +41,17 @@ def is_up() -> bool:
 
 def up(models: Sequence[str], display: Display, *, owned: bool = False) -> Cluster:
     """On a sandbox that is up already, this adds the models and brings the images and the chart up to date."""
+    hub_cache = Path(HF_HUB_CACHE).resolve()
     with exclusive(), _stopped_on_failure():
+        if models and is_up() and (shared := init.MODELS.resolve()) != hub_cache:
+            raise SandboxError(f"The running sandbox reads models from {shared}, not {hub_cache}. Take it down first.")
         if models:
             with display.step(f"Fetching {', '.join(models)}"):
                 _fetch_models(models)
         with display.step("Fetching the cluster's programs"):
             programs.fetch()
         if not is_up():
-            keeper.start(Path(HF_HUB_CACHE).absolute(), owned=owned)  # it boots while the images build
+            keeper.start(hub_cache, owned=owned)  # it boots while the images build
         _build_images(display)
         with display.step("Starting Kubernetes"):
             wait_for_node()
@@ -88,7 +91,7 @@ def connect() -> Cluster:
         raise SandboxError("The sandbox is not up. Start it with `specfleet sandbox up`.")
     prefix = (
         *("nsenter", f"--net=/proc/{_node_pid()}/ns/net", "unshare", "--mount"),
-        *("sh", "-c", 'mount --bind "$0" /etc/resolv.conf && exec "$@"', str(network.RESOLV_CONF)),
+        *("sh", "-c", 'mount --bind "$1" /etc/resolv.conf && shift && exec "$@"', "sandbox", str(network.RESOLV_CONF)),
     )
     env = network.without_proxies(os.environ) | {
         "PATH": os.pathsep.join([str(programs.CLIENTS), os.environ["PATH"], str(Path(sys.executable).parent)]),

@@ -52,9 +52,11 @@ def processes(state):
 def test_nothing_outlives_a_killed_sandbox(can_run_sandbox, tmp_path, victim):
     with sandbox.exclusive():
         programs.fetch()
-    (tmp_path / "programs").symlink_to(host.PROGRAMS)
-    env = os.environ | {"SPECFLEET_SANDBOX_HOME": str(tmp_path)}
-    state = tmp_path / "state"
+    home = tmp_path / host.HOME.name
+    home.mkdir()
+    (home / "programs").symlink_to(host.PROGRAMS)
+    env = os.environ | {"SPECFLEET_CACHE": str(tmp_path)}
+    state = home / "state"
     before = host_state()
 
     owner = subprocess.Popen([sys.executable, "-c", OWNER, tmp_path / "models"], env=env, stdout=subprocess.PIPE)

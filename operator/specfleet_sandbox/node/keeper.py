@@ -57,7 +57,7 @@ def start(models: Path, *, owned: bool) -> None:
             stdout=log,
             stderr=log,
             cwd=HOME,
-            env=network.without_proxies(programs.environment()) | {"SPECFLEET_SANDBOX_HOME": str(HOME)},
+            env=network.without_proxies(programs.environment()) | {"SPECFLEET_CACHE": str(HOME.parent)},
             pass_fds=[lock.fileno()],
             start_new_session=True,
         )
