@@ -63,6 +63,7 @@ class EngineStats:
     probes: Probes = field(default_factory=Probes)
     break_even: float = 0.0  # the acceptance under which one drafted token costs more than it saves
     # Keyed "ROWS/CONTEXT": the step's token rows, and its sequences' summed lengths, each rounded up to a power of 2.
+    # Drafting is left out; `probes` has its cost.
     step_times: dict[str, StepTime] = field(default_factory=dict)
 
 

@@ -38,6 +38,8 @@ class Runner:
             return Result
         sequences = list(decoding.values())
         trees = self._draft(plan, sequences)
+        # Only the target's time is recorded, so that revisions at different K can be compared at equal work.
+        started = started + self._speculator.drafting_seconds * bool(trees) if self.board.blind else time.perf_counter()
         self._verify(plan, sequences, trees)
         guessed = any(len(tree.tokens) > 1 for tree in trees)
         paths = self.board.post(self.committer.commit(sequences, trees)) if guessed else None
@@ -100,4 +102,4 @@ class Runner:
         key = "/".join(str(1 << (size - 1).bit_length()) for size in (rows, context))
         entry = self._stats.step_times.setdefault(key, StepTime())
         entry.count += 1
-        entry.seconds += time.perf_counter() - step.started
+        entry.seconds += max(time.perf_counter() - step.started, 0)

@@ -33,7 +33,7 @@ class Speculator:
         self._fresh: list[Draft] = []  # made in this step
         self._random = random.Random(0)
         self._until_probe = 1  # committed tokens, over all sequences
-        self._probe_seconds = self._level_seconds = self._drafting_seconds = 0.0
+        self._probe_seconds = self._level_seconds = self.drafting_seconds = 0.0
         self._load, self._nodes = Load(1, 1, 0), 0
 
     def admit(self, sequence: Sequence) -> None:
@@ -57,11 +57,11 @@ class Speculator:
             while due := self._tracks[ask.sequence].due:
                 self._probe(Ask(ask.sequence, due.pop(0), MAX_K), replace(load, rows=load.decoding))
         trees = {ask.sequence: Tree(ask.sequence.tokens[-1:]) for ask in asks}
-        self._load, self._nodes, self._drafting_seconds = load, 0, 0.0
+        self._load, self._nodes, self.drafting_seconds = load, 0, 0.0
         if not (wanted := [ask for ask in asks if ask.depth and budget]):
             return list(trees.values())
         cautious = {ask.sequence for ask in wanted if self._tracks[ask.sequence].acceptance < min_acceptance}
-        drafts, self._drafting_seconds = self._propose(wanted, self._planner.prices(load), cautious)
+        drafts, self.drafting_seconds = self._propose(wanted, self._planner.prices(load), cautious)
         trees |= {ask.sequence: draft.tree for ask, draft in zip(wanted, drafts, strict=True)}
         chosen = self._planner.select(list(trees.values()), load, budget)
         self._nodes = sum(len(tree.tokens) - 1 for tree in chosen)
@@ -69,7 +69,7 @@ class Speculator:
 
     def committed(self, gains: list[tuple[Sequence, int]], entries: list[int]) -> None:
         """The sequences of the last `draft` have grown by these many tokens, and the board held `entries`."""
-        self._planner.record(self._load, self._nodes, self._drafting_seconds, sum(count for _, count in gains))
+        self._planner.record(self._load, self._nodes, self.drafting_seconds, sum(count for _, count in gains))
         while self._fresh:
             self._fresh.pop().entries = entries
         for sequence, count in gains:
