@@ -184,6 +184,20 @@ async def test_scaling_adds_pods_pinned_to_the_first_ones_commit_and_drift_is_re
     await tenant.listed("pods", lambda pods: sum(map(is_serving, pods)) == 2)
 
 
+async def test_a_pod_that_is_ready_but_terminating_is_no_capacity_and_a_disowned_one_is_left_alone(tenant):
+    await tenant.apply(replicas=2)
+    await tenant.status(lambda status: status.ready_replicas == 2)
+    terminating, disowned = (f"pods/{name}" for name in tenant.pods.models)
+    await tenant.kube.patch(terminating, {"metadata": {"finalizers": ["example.com/wait"]}})
+    await tenant.kube.delete(terminating)
+    before = await tenant.kube.patch(disowned, {"metadata": {"ownerReferences": None}})
+    await tenant.listed("pods", lambda pods: sum(map(is_serving, pods)) == 4)
+    await tenant.apply(replicas=2, speculation={"allowedK": [2]})
+    await tenant.listed("pods", lambda pods: sum(annotation(pod, K_ANNOTATION) == "2" for pod in pods) == 2)
+    assert (await tenant.status(lambda status: status.k == 2)).ready_replicas == 2
+    assert await tenant.kube.get(disowned) == before
+
+
 async def test_a_service_that_is_someone_elses_is_left_alone(tenant):
     await tenant.kubectl("create", "service", "clusterip", "chat", "--tcp=80")
     before = await tenant.kube.get("services/chat")

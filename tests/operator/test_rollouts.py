@@ -69,6 +69,7 @@ def test_steps_round_to_whole_pods_and_status_shows_the_real_share(fleet, replic
 
     def promoted():
         progress = fleet.status.rollout
+        assert progress.phase == "Waiting" or progress.traffic_percent > 0
         if progress.phase == "Analysing" and fleet.now - progress.since > 2:
             seen.append(progress.traffic_percent)
         return fleet.told("Promoted")

@@ -85,7 +85,7 @@ def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: f
     for window in windows(series, changed_at, now):
         at_most = _choice(window, speculation, break_even, wilson(window, Z_DOWN), WORTH_KEEPING)
         surely_worth = WORTH_KEEPING + SAVING_NOISE / math.sqrt(window.count)
-        at_least = _choice(window, speculation, break_even, max(wilson(window, -Z_UP) - MARGIN, 0), surely_worth)
+        at_least = _choice(window, speculation, break_even, wilson(window, -Z_UP) - MARGIN, surely_worth)
         if not at_least <= k <= at_most:
             new = at_most if at_most < k else at_least
             return Move(new, _explain(window, speculation, break_even, min(k, new)))

@@ -137,7 +137,7 @@ def _step(ledger: Ledger, progress: Progress) -> None:
     spec, now = ledger.snapshot.spec, ledger.now
     progress.step = min(progress.step, len(spec.rollout.steps) - 1)
     replicas = ledger.snapshot.of(progress.revision)
-    ready = [replica for replica in replicas if replica.ready]
+    ready = [replica for replica in replicas if replica.ready and replica.serving]
     progress.had_traffic |= any(replica.series.since(progress.evidence_since) for replica in replicas)
     if len(ready) < canary_pods(spec.replicas, spec.rollout.steps[progress.step]):
         if progress.phase != "Waiting" or len(ready) > progress.ready_replicas:
