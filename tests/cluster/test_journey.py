@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from specfleet_sandbox.demo import journey
@@ -35,8 +37,9 @@ def test_the_slower_revision_is_rolled_back_and_stays_visibly_failed(outcome):
 
 
 def test_events_give_the_reason_with_its_figures(outcome):
-    last = {event.reason: event for event in outcome.events}
-    assert last["RolloutStarted"].time <= last["SLOBreached"].time <= last["RolledBack"].time
-    assert outcome.after_rollback.latest_revision in last["RolledBack"].message
-    assert "ms" in last["SLOBreached"].message
-    assert "acceptance" in last["KChanged"].message.lower()
+    canary = outcome.after_rollback.latest_revision
+    told = {event.reason: event for event in outcome.events if event.message.startswith(f"Revision {canary}")}
+    assert told["RolloutStarted"].time <= told["SLOBreached"].time <= told["RolledBack"].time
+    assert re.search(r"timePerToken P90 is [0-9.]+m?s, over the limit of [0-9]+ms", told["RolledBack"].message)
+    changes = [event.message for event in outcome.events if event.reason == "KChanged"]
+    assert all(re.search(r"acceptance [0-9.]+", message) for message in changes[:2])

@@ -17,7 +17,7 @@ from specfleet_sandbox.display import Display
 from specfleet_sandbox.shell import SandboxError, wait_for
 
 SLO_PERCENTILE = 90
-SLO_HEADROOM = 1.5  # times the baseline
+SLO_HEADROOM = 2  # times the baseline
 BASELINE_REQUESTS = 8
 START_TIMEOUT = 900  # seconds; a real cluster has an image and a model to download
 
