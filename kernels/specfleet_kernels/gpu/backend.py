@@ -1,6 +1,8 @@
 """The Triton back end: on the current CUDA device, or on the CPU under `TRITON_INTERPRET=1`."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import triton
@@ -60,7 +62,7 @@ class TritonKernels:
         launch()  # compiles and loads the kernels, which a capture must not do
         graph = torch.cuda.CUDAGraph()
         # Only this thread's calls belong to the capture: another thread may use CUDA meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             launch()
         return _Graph(graph, launch, self.launch)
 
@@ -77,6 +79,18 @@ class _Graph:
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying a dead engine's graph, or unloading a kernel, in the middle of a capture would invalidate it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _find_gpu() -> tuple[torch.device, int]:
