@@ -61,7 +61,7 @@ class Decoder:
         """Compiles the kernels, and captures every bucket unless the back end has too many to keep."""
         counts = (self.limits.rows, self._most_spans, self.limits.picks)
         rows, spans, picks = ({self._kernels.bucket(n + 1) for n in range(count)} for count in counts)
-        shapes = [(r, s) for r in rows for s in spans if s <= r]
+        shapes = [(r, s) for r in rows for s in spans if s <= r <= self._kernels.bucket(s * SPAN)]
         for shape in shapes if len(shapes) <= CAPTURES else [(1, 1)]:
             self._body(*shape)
         for count in picks:
