@@ -12,7 +12,7 @@ from specfleet_api.settings import Device
 from specfleet_kernels.interface import Kernels
 
 CGROUP = Path("/sys/fs/cgroup")  # a container sees its own group here
-GPU_SHARE = 0.9
+GPU_SPARE_SHARE, GPU_SPARE = 0.1, 4 << 30  # the smaller is left for graphs and the decoders' buffers
 CPU_CACHE = 4 << 30  # the most that is taken unasked
 
 
@@ -24,7 +24,11 @@ def choose_kernels(device: Device) -> Kernels:
     if device != "cpu" and torch.cuda.is_available():
         from specfleet_kernels.gpu.backend import TritonKernels
 
-        return TritonKernels()
+        try:
+            return TritonKernels()
+        except RuntimeError as error:  # too old, taken by another process, or full
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise StartError(f"The GPU cannot be used: {cause}.") from error
     from specfleet_kernels.cpu.backend import CpuKernels
 
     return CpuKernels(threads())
@@ -42,7 +46,7 @@ def cache_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        return int(free - total * (1 - GPU_SHARE))
+        return int(free - min(total * GPU_SPARE_SHARE, GPU_SPARE))
     limits = _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes")
     memory = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
     used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
