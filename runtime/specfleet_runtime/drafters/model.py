@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.interface import SPAN
@@ -88,16 +90,21 @@ class ModelDrafter:
     def release(self, sequence: Sequence) -> None:
         del self._read[sequence]
 
+    def choose(self, rows: Rows) -> Tensor:
+        """Starts a pass. Returns the device's buffer of each pick's choices, best first."""
+        self._decoder.launch(rows)
+        return self._decoder.chosen
+
     def _worth(self, survivals: list[float], prices: Prices) -> float:
         """Tokens to be gained by extending nodes with these chances of survival."""
         promise = PROMISE * min(CHOICES * self.calibration.chance(ANY, sum(BY_RANK) / CHOICES), 1)
         return sum(max(survival * promise - prices.node, 0) for survival in survivals)
 
     def _guess(self, rows: Rows) -> Guesses:
-        self._decoder.launch(rows)
+        chosen = self.choose(rows)
         if not self._target.board.blind:
             return zip(*self._decoder.look(), strict=True)
-        first = self._target.board.post(self._decoder.chosen)
+        first = self._target.board.post(chosen)
         starts = range(first, first + len(rows.picks) * CHOICES, CHOICES)
         return (([~(start + rank) for rank in range(CHOICES)], BY_RANK) for start in starts)
 
