@@ -1,0 +1,5 @@
+import sys
+
+from gpu_bench.command import main
+
+sys.exit(main())

@@ -1,0 +1,57 @@
+"""A model family whose folder holds no weights. The runtime's own Llama loads them from a generator on the device."""
+
+import json
+import zlib
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models
+from torch import Tensor
+
+from gpu_bench.sizes import Shape
+from specfleet_runtime.models.checkpoint import EVERYTHING, Checkpoint
+from specfleet_runtime.models.families import FAMILIES
+from specfleet_runtime.models.interface import Build
+from specfleet_runtime.models.llama import Llama
+
+FAMILY = "random-llama"
+
+
+def describe(shape: Shape, parent: Path) -> str:
+    """Writes a configuration, and a tokenizer in which every token is one word. Returns their folder."""
+    (folder := parent / shape.name).mkdir()
+    config = {
+        "model_type": FAMILY,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": shape.context,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    words = {f"w{token}": token for token in range(shape.vocab)}
+    Tokenizer(models.WordLevel(words, unk_token="w0")).save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+class RandomCheckpoint(Checkpoint):
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__(name)
+        self.config["model_type"], self._device = "llama", device
+
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        if len(shape) == 1:
+            return tensor.fill_(1)[rows]
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.normal_(std=shape[1] ** -0.5, generator=generator)[rows, columns]
+
+
+def register() -> None:
+    def load(checkpoint: Checkpoint, build: Build) -> Llama:
+        return Llama(RandomCheckpoint(checkpoint.name, build.kernels.device), build)
+
+    FAMILIES[FAMILY] = load

@@ -1,0 +1,63 @@
+"""A draft model that really runs, and whose guesses are then replaced so that they are right at set rates.
+
+Random weights agree on nothing. So the target answers once without drafts, and each position of that answer is given a
+rank at which the drafter will name the true token, or none. The target, the planner and acceptance are untouched.
+"""
+
+import random
+
+import torch
+from torch import Tensor
+
+from specfleet_api.settings import DrafterSettings
+from specfleet_kernels.interface import SPAN
+from specfleet_runtime.drafters.interface import Target
+from specfleet_runtime.drafters.model import CHOICES, ModelDrafter
+from specfleet_runtime.models.rows import Rows
+from specfleet_runtime.sequence import Sequence
+
+RATES = (0.70, 0.12)
+LABEL = f"acceptance is scripted: first child {RATES[0]:.2f}, second {RATES[1]:.2f}"
+
+
+def guesses(answer: list[int], vocab: int, seed: int) -> list[list[int]]:
+    """Distinct choices for each position. Ranks are dealt, not drawn, so that a short answer has the exact rates."""
+    ranks = [rank for rank, rate in enumerate(RATES) for _ in range(round(rate * len(answer)))]
+    ranks += [CHOICES] * (len(answer) - len(ranks))
+    random.Random(seed).shuffle(ranks)
+    return [
+        [(token + choice - rank) % vocab for choice in range(CHOICES)]
+        for token, rank in zip(answer, ranks, strict=True)
+    ]
+
+
+class ScriptedDrafter(ModelDrafter):
+    def __init__(self, settings: DrafterSettings, target: Target) -> None:
+        super().__init__(settings, target)
+        target.board.blind = True  # as on a GPU, at toy sizes too
+        self._vocab, self._device = target.model.vocab, target.model.build.kernels.device
+        self._by_prompt: dict[tuple[int, ...], Tensor] = {}  # [positions, choices]
+        self._scripts: dict[Sequence, Tensor | None] = {}
+        self.passes = 0
+
+    def learn(self, prompt: list[int], answer: list[int]) -> None:
+        unknown = [list(range(CHOICES))]  # a probe may look past the end
+        script = unknown * len(prompt) + guesses(answer, self._vocab, seed=prompt[0]) + unknown * SPAN
+        self._by_prompt[tuple(prompt)] = torch.tensor(script, dtype=torch.int32, device=self._device)
+
+    def admit(self, sequence: Sequence) -> None:
+        super().admit(sequence)
+        self._scripts[sequence] = self._by_prompt.get(tuple(sequence.tokens))
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        del self._scripts[sequence]
+
+    def choose(self, rows: Rows) -> Tensor:
+        """Adds a small copy within the device for each pick, and no synchronisation."""
+        chosen = super().choose(rows)
+        self.passes += 1
+        for pick, (sequence, position) in enumerate(rows.picked):
+            if (script := self._scripts[sequence]) is not None:
+                chosen[pick].copy_(script[position])
+        return chosen
