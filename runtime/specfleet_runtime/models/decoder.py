@@ -108,9 +108,8 @@ class Decoder:
     def _capture_body(self, rows: int, spans: int) -> Callable[[], None]:
         inputs, residual = self._inputs.device, self._residual[:rows]
         tables = inputs["tables"][: spans * self._most_pages].view(spans, -1)
-        batch = Batch(
-            *(inputs[name][:rows] for name in ("bases", "masks", "slots")), inputs["starts"][: spans + 1], tables
-        )
+        bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
+        batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables)
 
         def launch() -> None:
             self.model.embed(inputs["tokens"][:rows], residual)

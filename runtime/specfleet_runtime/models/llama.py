@@ -1,6 +1,7 @@
 """The Llama architecture."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from specfleet_runtime.models.padding import aligned, aligned_head, pad, pad_hea
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
 QUANTISE_ROWS = {"cpu": 64, "cuda": 4096}  # at a time, to keep the float32 copies small
+
+Config = Any  # a LlamaConfig, whose annotations allow None for fields that it always fills in
 
 
 @dataclass(frozen=True)
@@ -114,9 +117,9 @@ class Llama:
         return self._kernels.pack(torch.cat(data), torch.cat(scales), gated)
 
 
-def _supported_config(checkpoint: Checkpoint) -> LlamaConfig:
+def _supported_config(checkpoint: Checkpoint) -> Config:
     try:
-        config = LlamaConfig.from_dict(checkpoint.config)
+        config: Config = LlamaConfig.from_dict(checkpoint.config)
     except Exception as error:  # transformers' validators share no base class
         raise checkpoint.fault(f"config.json is invalid ({' '.join(str(error).split())})") from error
     rotary = config.rope_parameters
@@ -131,7 +134,7 @@ def _supported_config(checkpoint: Checkpoint) -> LlamaConfig:
     return config
 
 
-def _angles(config: LlamaConfig, context: int) -> Tensor:
+def _angles(config: Config, context: int) -> Tensor:
     dim, rotary = config.head_dim, config.rope_parameters
     if rotary["rope_type"] == "default":
         rates, gain = 1.0 / rotary["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
