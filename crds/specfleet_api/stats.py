@@ -81,6 +81,12 @@ class EngineInfo:
 
 
 @dataclass
+class NameUse:
+    count: int = 0
+    idle: float = 0.0  # seconds since the last one arrived, so that a reader needs no earlier reading
+
+
+@dataclass
 class PodStats:
     boot: str
     info: EngineInfo
@@ -91,3 +97,4 @@ class PodStats:
     succeeded: int = 0
     failed: int = 0  # the server's own faults: 4xx, 429 and cancellations do not count
     longest_wait: float = 0.0  # seconds for which the engine has had work and finished no step
+    requests_by_name: dict[str, NameUse] = field(default_factory=dict)  # the served names that requests have given
