@@ -1,5 +1,8 @@
 """How the operator marks what is its own."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from specfleet_api.pod import DEPLOYMENT_LABEL
 from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_operator.kube import Body
@@ -26,3 +29,9 @@ def child_metadata(resource: Body) -> Body:
 
 def owns(resource: Body, child: Body) -> bool:
     return any(owner["uid"] == resource["metadata"]["uid"] for owner in child["metadata"].get("ownerReferences", ()))
+
+
+def deployment_of(metadata: Mapping[str, Any]) -> str:
+    """The name of a child's resource. Its label has only a stand-in for a name of over 63 characters."""
+    owners = [owner["name"] for owner in metadata.get("ownerReferences", ()) if owner["kind"] == KIND]
+    return owners[0] if owners else metadata.get("labels", {}).get(DEPLOYMENT_LABEL, "")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from specfleet_api.pod import DEPLOYMENT_LABEL, REVISION_LABEL
 from specfleet_api.resource import PLURAL, RETRY_ANNOTATION, Spec
 from specfleet_api.status import Cause, Status
+from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Body, Kube
 from specfleet_operator.labels import SERVING_LABEL, owns
 from specfleet_operator.observe.pods import is_ready, replica
@@ -74,7 +75,8 @@ def _conflict(objects: Objects) -> Cause | None:
 
 
 class Observer:
-    def __init__(self, scraper: Scraper) -> None:
+    def __init__(self, scraper: Scraper, config: RuntimeConfig | None = None) -> None:
+        self._config = config
         self._scraper = scraper
         self._left: dict[str, float] = {}  # a new leader starts these clocks again, which only lengthens a drain
 
