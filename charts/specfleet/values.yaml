@@ -6,11 +6,35 @@ imagePullPolicy: IfNotPresent
 # Names of Secrets, as `- name: x` or `- x`. Each must exist in the operator's namespace and in every deployment's.
 imagePullSecrets: []
 
+# The namespaces to serve, each through a Role. None means the whole cluster, through a ClusterRole.
+watchNamespaces: []
+# Turn this off where something else owns the CRD, such as another release or the cluster's administrator.
+installCRD: true
+
 # Operator pods. One holds the Lease and the others stand by.
-replicas: 1
+replicas: 2
 resources:
   requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 512Mi}
+# json or text.
+logFormat: json
+# These five apply to the operator's pods alone.
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+podAnnotations: {}
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitors: false
+  alerts: false
+  # For the PodMonitors and the PrometheusRule, if your Prometheus selects them by label.
+  labels: {}
+  interval: 15s
+  # A ConfigMap for Grafana's sidecar, which finds it by these labels.
+  dashboard: false
+  dashboardLabels: {grafana_dashboard: "1"}
 
 # These shape the pods of revisions made from now on. No running pod restarts when they change.
 runtime:

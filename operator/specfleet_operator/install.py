@@ -19,15 +19,19 @@ PATTERNS = {
     "tag": r"[A-Za-z0-9_][A-Za-z0-9._-]{0,120}",
 }
 PLACEHOLDERS = {name: f"placeholder-{name}" for name in PATTERNS}
-TEMPLATES = ("rbac.yaml", "deployment.yaml")
+TEMPLATES = ("rbac.yaml", "deployment.yaml", "disruption-budget.yaml")
+
+
+def checked(name: str, value: str) -> str:
+    if not re.fullmatch(PATTERNS[name], value):
+        raise ValueError(f"{value!r} is not a valid {name}")
+    return value
 
 
 def manifests(**values: str) -> str:
     text = files("specfleet_operator").joinpath("install.yaml").read_text(encoding="utf-8")
-    for name, pattern in PATTERNS.items():
-        if not re.fullmatch(pattern, values[name]):
-            raise ValueError(f"{values[name]!r} is not a valid {name}")
-        text = text.replace(PLACEHOLDERS[name], values[name])
+    for name, placeholder in PLACEHOLDERS.items():
+        text = text.replace(placeholder, checked(name, values[name]))
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": values["namespace"]}}
     return f"{crd_text()}---\n{yaml.safe_dump(namespace)}{text}"
 

@@ -33,6 +33,12 @@ rules:
   - apiGroups: [apps]
     resources: [controllerrevisions]
     verbs: [list, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -100,7 +106,7 @@ metadata:
     app.kubernetes.io/name: specfleet-operator
     app.kubernetes.io/instance: "specfleet"
 spec:
-  replicas: 1
+  replicas: 2
   selector:
     matchLabels:
       app.kubernetes.io/name: specfleet-operator
@@ -111,6 +117,15 @@ spec:
         app.kubernetes.io/name: specfleet-operator
         app.kubernetes.io/instance: "specfleet"
     spec:
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: specfleet-operator
+              app.kubernetes.io/instance: "specfleet"
       serviceAccountName: specfleet-operator
       enableServiceLinks: false
       imagePullSecrets: []
@@ -123,7 +138,11 @@ spec:
         - name: operator
           image: "placeholder-registry/specfleet-operator:placeholder-tag"
           imagePullPolicy: IfNotPresent
-          args: [operator, --health-host=0.0.0.0, --health-port=8080]
+          args:
+            - operator
+            - --health-host=0.0.0.0
+            - --health-port=9090
+            - --log-format=json
           env:
             - name: SPECFLEET_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
@@ -132,17 +151,34 @@ spec:
             - name: SPECFLEET_RUNTIME
               value: "{\"cacheVolume\":{},\"cpuImage\":\"placeholder-registry/specfleet-runtime:placeholder-tag-cpu\",\"env\":[],\"gpuResource\":\"nvidia.com/gpu\",\"image\":\"placeholder-registry/specfleet-runtime:placeholder-tag\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"runtimeClassName\":\"\"}"
           ports:
-            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 9090}
           startupProbe:
-            httpGet: {path: /live, port: health}
+            httpGet: {path: /live, port: metrics}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 180
           livenessProbe:
-            httpGet: {path: /live, port: health}
+            httpGet: {path: /live, port: metrics}
             timeoutSeconds: 5
           resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"50m","memory":"192Mi"}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+---
+# Source: specfleet/templates/disruption-budget.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: specfleet-operator
+  namespace: "placeholder-namespace"
+  labels:
+    app.kubernetes.io/name: specfleet-operator
+    app.kubernetes.io/instance: "specfleet"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: specfleet-operator
+      app.kubernetes.io/instance: "specfleet"

@@ -28,6 +28,7 @@ RUNTIME_IMAGE = images.name(images.LOCAL_REGISTRY, "runtime-cpu")
 # Pods have no way out of the sandbox, so they read the host's models.
 CHART_VALUES = {
     "registry": images.LOCAL_REGISTRY,
+    "replicas": 1,  # on one node, a standby would only take CPU from the models
     "runtime": {
         "cacheVolume": {"hostPath": {"path": str(POD_CACHE), "type": "Directory"}},
         "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],

@@ -18,7 +18,22 @@ spec:
   template:
     metadata:
       labels: {{- include "specfleet.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
+      {{- range $field := list "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- with get $.Values $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "specfleet.labels" . | nindent 14 }}
       serviceAccountName: {{ include "specfleet.name" . }}
       enableServiceLinks: false
       imagePullSecrets: {{ toJson $secrets }}
@@ -31,7 +46,14 @@ spec:
         - name: operator
           image: {{ printf "%s/specfleet-operator:%s" .Values.registry $tag | quote }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
-          args: [operator, --health-host=0.0.0.0, --health-port=8080]
+          args:
+            - operator
+            - --health-host=0.0.0.0
+            - --health-port=9090
+            - --log-format={{ .Values.logFormat }}
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
           env:
             - name: SPECFLEET_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
@@ -40,14 +62,14 @@ spec:
             - name: SPECFLEET_RUNTIME
               value: {{ merge $images .Values.runtime | toJson | replace "$" "$$" | quote }}
           ports:
-            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 9090}
           startupProbe:
-            httpGet: {path: /live, port: health}
+            httpGet: {path: /live, port: metrics}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 180
           livenessProbe:
-            httpGet: {path: /live, port: health}
+            httpGet: {path: /live, port: metrics}
             timeoutSeconds: 5
           resources: {{ toJson .Values.resources }}
           securityContext:

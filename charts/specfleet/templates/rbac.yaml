@@ -4,12 +4,18 @@ metadata:
   name: {{ include "specfleet.name" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "specfleet.labels" . | nindent 4 }}
+{{- /* An empty namespace stands for the whole cluster. */}}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "specfleet.name" . }}
-  labels: {{- include "specfleet.labels" . | nindent 4 }}
+  name: {{ include "specfleet.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "specfleet.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [specfleet.dev]
     resources: [speculativedeployments]
@@ -26,20 +32,30 @@ rules:
   - apiGroups: [apps]
     resources: [controllerrevisions]
     verbs: [list, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "specfleet.name" . }}
-  labels: {{- include "specfleet.labels" . | nindent 4 }}
+  name: {{ include "specfleet.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "specfleet.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "specfleet.name" . }}
-subjects: {{- include "specfleet.subjects" . | nindent 2 }}
+  kind: {{ $kind }}
+  name: {{ include "specfleet.name" $ }}
+subjects: {{- include "specfleet.subjects" $ | nindent 2 }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
