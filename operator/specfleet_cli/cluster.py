@@ -1,6 +1,6 @@
 """Commands that act on a Kubernetes cluster."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,9 +16,23 @@ def _version() -> str:
     return version("specfleet")
 
 
+def _namespace(text: str) -> str:
+    from specfleet_operator import install
+
+    try:
+        return install.checked("namespace", text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
 @app.command()
 def operator(
-    namespace: Annotated[str, typer.Option(envvar="SPECFLEET_NAMESPACE", help="Where the Lease is.")] = "default",
+    namespace: Annotated[
+        list[str] | None, typer.Option(parser=_namespace, metavar="NAME", help="One to serve; repeats. Default: all.")
+    ] = None,
+    lease_namespace: Annotated[
+        str, typer.Option(envvar="SPECFLEET_NAMESPACE", parser=_namespace, metavar="NAME", help="Where the Lease is.")
+    ] = "default",
     identity: Annotated[
         str | None, typer.Option(envvar="SPECFLEET_IDENTITY", help="This replica's name in the Lease.")
     ] = None,
@@ -26,18 +40,19 @@ def operator(
         str,
         typer.Option(envvar="SPECFLEET_RUNTIME", help="JSON: the chart's `runtime` values, `image` and `cpuImage`."),
     ] = "{}",
-    health_host: Annotated[str, typer.Option(help="Where /live listens.")] = "127.0.0.1",
+    health_host: Annotated[str, typer.Option(help="Where /live and /metrics listen.")] = "127.0.0.1",
     health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Off unless given.")] = None,
+    log_format: Annotated[Literal["json", "text"], typer.Option(help="One entry a line, either way.")] = "json",
     verbose: Annotated[bool, typer.Option(help="Also log each failed reading and conflict.")] = False,
 ) -> None:
     """Run the operator, in a pod or against the current kubeconfig. It must be able to reach pods' addresses."""
     import asyncio
     import json
-    import logging
     import uuid
 
     from kubernetes.aio.config import ConfigException
 
+    from specfleet_operator import logs
     from specfleet_operator.config import RuntimeConfig
     from specfleet_operator.process import Stopped, run
 
@@ -46,11 +61,10 @@ def operator(
         config = RuntimeConfig.model_validate({"image": image, "cpuImage": f"{image}-cpu"} | json.loads(runtime))
     except (ValueError, TypeError) as error:
         raise typer.BadParameter(str(error), param_hint="--runtime") from error
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # it would log every watch event
-    logging.getLogger("specfleet_operator").setLevel(logging.DEBUG if verbose else logging.INFO)
+    logs.configure(log_format, verbose)
+    namespaces = sorted(set(namespace or ()))
     try:
-        asyncio.run(run(config, namespace, identity or str(uuid.uuid4()), health_host, health_port))
+        asyncio.run(run(config, lease_namespace, identity or str(uuid.uuid4()), health_host, health_port, namespaces))
     except (Stopped, ConfigException) as error:
         typer.echo(error, err=True)
         raise typer.Exit(1) from error

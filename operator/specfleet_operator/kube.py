@@ -8,6 +8,7 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from specfleet_api.resource import GROUP, PLURAL, VERSION
+from specfleet_operator.metrics import API_REQUESTS
 
 Body = dict[str, Any]
 MANAGER = "specfleet"
@@ -15,6 +16,8 @@ TIMEOUT = 15.0  # seconds
 PREFIXES = {
     PLURAL: f"/apis/{GROUP}/{VERSION}",
     "controllerrevisions": "/apis/apps/v1",
+    "jobs": "/apis/batch/v1",
+    "poddisruptionbudgets": "/apis/policy/v1",
     "leases": "/apis/coordination.k8s.io/v1",
 }
 WRITING = {"fieldManager": MANAGER, "fieldValidation": "Strict"}
@@ -30,9 +33,20 @@ class ApiError(Exception):
 FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
+def _in_cluster() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def _lean(answer: Body) -> Body:
+    """Who owns which field is half of an object's size. A write that leaves it out does not change it."""
+    for item in (answer, *(answer.get("items") or ())):
+        item.get("metadata", {}).pop("managedFields", None)
+    return answer
+
+
 async def connect() -> client.ApiClient:
     configuration = client.Configuration()
-    if "KUBERNETES_SERVICE_HOST" in os.environ:
+    if _in_cluster():
         config.load_incluster_config(configuration)  # reads the token again every minute
     else:
         await config.load_kube_config(os.environ.get("KUBECONFIG"), client_configuration=configuration)
@@ -49,20 +63,28 @@ class Kube:
     async def _call(
         self, method: str, path: str, body: Body | None = None, query: dict[str, str] | None = None, **headers: str
     ) -> Body:
+        plural = path.partition("/")[0]
         request = await self._api.param_serialize(
             method,
-            f"{PREFIXES.get(path.partition('/')[0], '/api/v1')}{self._scope}/{path}",
+            f"{PREFIXES.get(plural, '/api/v1')}{self._scope}/{path}",
             query_params=list((query or {}).items()),
             header_params={name.replace("_", "-"): value for name, value in headers.items()},
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = await self._api.call_api(*request, _request_timeout=TIMEOUT)
-        data = await response.read()
+        try:
+            response = await self._api.call_api(*request, _request_timeout=TIMEOUT)
+            data = await response.read()
+        except FAILURES:
+            API_REQUESTS.labels(method, plural, "none").inc()
+            raise
+        API_REQUESTS.labels(method, plural, response.status).inc()
+        if response.status == 401 and _in_cluster():
+            config.load_incluster_config(self._api.configuration)  # the Lease would not outlast the client's minute
         if response.status >= 400:
             is_json = response.headers.get("Content-Type") == "application/json"
             raise ApiError(response.status, json.loads(data)["message"] if is_json else response.reason)
-        return json.loads(data)
+        return _lean(json.loads(data))
 
     async def get(self, path: str) -> Body | None:
         try:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import aiohttp
 from aiohttp import web
+from kubernetes.aio.client import ApiClient
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
-from specfleet_api.resource import PLURAL
+from specfleet_operator import metrics
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import ApiError, Kube, connect
 from specfleet_operator.lease import Lease
-from specfleet_operator.watches import Watches
+from specfleet_operator.watches import Watches, resources
 from specfleet_operator.worker import Workers
 
 
@@ -21,26 +24,34 @@ class Stopped(Exception):
 
 
 @contextlib.asynccontextmanager
-async def _liveness(host: str, port: int | None) -> AsyncIterator[None]:
+async def _serving(host: str, port: int | None) -> AsyncIterator[None]:
     async def live(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    async def exposition(_: web.Request) -> web.Response:
+        body = await asyncio.to_thread(generate_latest, metrics.REGISTRY)  # a large fleet's would stall every worker
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    disable_created_metrics()
     app = web.Application()
+    app.router.add_get("/metrics", exposition)
     app.router.add_get("/live", live)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
+    lag = asyncio.create_task(metrics.measure_lag())
     try:
         if port is not None:
             await web.TCPSite(runner, host, port).start()
         yield
     finally:
+        lag.cancel()
         await runner.cleanup()
 
 
-async def _check_access(kube: Kube) -> None:
+async def _check_access(api: ApiClient, namespaces: Sequence[str]) -> None:
     """kopf would start without the CRD, and watch nothing."""
     try:
-        await kube.metadata(PLURAL)
+        await resources(api, namespaces)
     except ApiError as error:
         hint = " Install the CRD: `specfleet manifests --crd | kubectl apply -f -`." if error.status == 404 else ""
         raise Stopped(f"SpeculativeDeployments cannot be listed ({error}).{hint}") from error
@@ -59,12 +70,14 @@ async def _elected(lease: Lease) -> bool:
     return True
 
 
-async def _lead(kube: Kube, workers: Workers, lease: Lease) -> None:
-    watches, stop = Watches(kube, workers), asyncio.Event()
+async def _lead(watches: Watches, workers: Workers, lease: Lease) -> None:
+    metrics.LEADER.set(1)
+    stop = asyncio.Event()
     renewal, audit = asyncio.create_task(lease.keep()), asyncio.create_task(watches.audit())
     watching = asyncio.create_task(watches.run(stop))  # kopf takes over the signals, and returns on one
     done, _ = await asyncio.wait((renewal, audit, watching), return_when=asyncio.FIRST_COMPLETED)
     await workers.stop()
+    metrics.LEADER.set(0)
     renewal.cancel()
     audit.cancel()
     stop.set()
@@ -78,12 +91,24 @@ async def _lead(kube: Kube, workers: Workers, lease: Lease) -> None:
         raise Stopped("The watch on SpeculativeDeployments no longer delivers edits.")
 
 
-async def run(config: RuntimeConfig, namespace: str, identity: str, host: str, port: int | None) -> None:
+async def run(
+    config: RuntimeConfig,
+    lease_namespace: str,
+    identity: str,
+    host: str,
+    port: int | None,
+    namespaces: Sequence[str] = (),
+) -> None:
+    """With no `namespaces`, it reconciles the whole cluster."""
+    # A full collection stops everything for as long as it takes to visit every object.
+    gc.freeze()
+    gc.set_threshold(10_000, 20, 20)
     pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
     # The Lease has its own connections, so that a busy operator cannot starve its renewal.
     async with pods, await connect() as api, await connect() as lease_api:
-        await _check_access(Kube(api))  # first, so that a broken installation never looks live
-        lease = Lease(Kube(lease_api, namespace), identity)
-        async with _liveness(host, port):
+        await _check_access(api, namespaces)  # first, so that a broken installation never looks live
+        lease = Lease(Kube(lease_api, lease_namespace), identity)
+        async with _serving(host, port):
             if await _elected(lease):
-                await _lead(Kube(api), Workers(api, pods, config), lease)
+                workers = Workers(api, pods, config)
+                await _lead(Watches(api, workers, namespaces), workers, lease)

@@ -1,5 +1,6 @@
 """A pod's counters, turned into what happened between one reading and the next."""
 
+import marshal
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -13,6 +14,10 @@ Number = TypeVar("Number", int, float)
 
 LATENCIES = ("time_per_token", "time_to_first_token", "request_latency")  # named alike in PodStats and the SLO
 MAX_INTERVALS = 40
+SPARSE = (
+    4.5  # seconds between readings from which fewer intervals cover the horizon; only a large fleet is read so rarely
+)
+MAX_SPARSE_INTERVALS = 12
 HORIZON = 1800.0  # seconds
 STALE = 10.0  # seconds without a reading, after which a pod's statistics count as unavailable
 
@@ -38,13 +43,15 @@ def sum_probes(parts: Sequence[Probes]) -> Probes:
     return Probes(count, matched, _column_sums(p.tokens for p in parts), _column_sums(p.cost for p in parts))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Interval:
     start: float
     end: float
     busy: float = 0.0  # seconds with traffic
     queued: float = 0.0  # seconds with requests waiting or preempted
-    latencies: dict[str, dict[int, int]] = field(default_factory=dict)
+    latencies: dict[str, bytes] = field(
+        default_factory=dict
+    )  # marshalled: as dicts they are most of the operator's memory
     succeeded: int = 0
     failed: int = 0
     probes: Probes = field(default_factory=Probes)
@@ -52,7 +59,7 @@ class Interval:
     step_seconds: dict[str, float] = field(default_factory=dict)
 
     def histogram(self, name: str) -> dict[int, int]:
-        return self.latencies.get(name, {})
+        return marshal.loads(self.latencies[name]) if name in self.latencies else {}
 
 
 def merged(parts: Sequence[Interval]) -> Interval:
@@ -61,7 +68,7 @@ def merged(parts: Sequence[Interval]) -> Interval:
         end=max((part.end for part in parts), default=0.0),
         busy=sum(part.busy for part in parts),
         queued=sum(part.queued for part in parts),
-        latencies={name: _sum_by_key(part.histogram(name) for part in parts) for name in LATENCIES},
+        latencies={name: marshal.dumps(_sum_by_key(part.histogram(name) for part in parts)) for name in LATENCIES},
         succeeded=sum(part.succeeded for part in parts),
         failed=sum(part.failed for part in parts),
         probes=sum_probes([part.probes for part in parts]),
@@ -87,7 +94,7 @@ def between(old: PodStats, new: PodStats, start: float, end: float) -> Interval:
         end=end,
         busy=end - start if steps or succeeded or failed or probes.count or any(latencies.values()) else 0.0,
         queued=end - start if after.waiting or after.preemptions > before.preemptions else 0.0,
-        latencies=latencies,
+        latencies={name: marshal.dumps(counts) for name, counts in latencies.items()},
         succeeded=succeeded,
         failed=failed,
         probes=probes,
@@ -112,7 +119,9 @@ class Series:
             interval = between(self.latest, stats, self.read_at, now)
             if interval.busy:
                 intervals.append(interval)
-        if len(intervals) > MAX_INTERVALS:
+        # Three in a row, so that one missed reading costs a rollout none of its evidence.
+        sparse = all(interval.end - interval.start >= SPARSE for interval in intervals[-3:])
+        while len(intervals) > (MAX_SPARSE_INTERVALS if sparse else MAX_INTERVALS):
             pairs = range(len(intervals) - 1)
             i = min(pairs, key=lambda i: (intervals[i + 1].end - intervals[i].start) / (now - intervals[i].start))
             intervals[i : i + 2] = [merged(intervals[i : i + 2])]

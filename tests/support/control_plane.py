@@ -54,9 +54,9 @@ class ControlPlane:
     folder: Path
     port: int
 
-    def kubeconfig(self, user, token):
+    def kubeconfig(self, user, token, port=None):
         cluster = {
-            "server": f"https://127.0.0.1:{self.port}",
+            "server": f"https://127.0.0.1:{port or self.port}",
             "certificate-authority": str(self.folder / "apiserver.crt"),
         }
         config = {
@@ -78,12 +78,23 @@ class ControlPlane:
             raise Refused(done.stderr)
         return done.stdout
 
-    def operator(self, identity="first"):
+    def operator(self, identity="first", options=(), user="operator", prefix=()):
         command = [sys.executable, "-c", "from specfleet_cli.main import main; main()", "operator", "--verbose"]
         env = {name: value for name, value in os.environ.items() if not name.startswith(("KUBERNETES_", "SPECFLEET_"))}
         runtime = json.dumps({"image": f"runtime:{identity}"})  # as if each operator were another release
-        env |= {"KUBECONFIG": str(self.folder / "operator"), "SPECFLEET_RUNTIME": runtime, "no_proxy": "*"}
-        return process([*command, f"--namespace={NAMESPACE}", f"--identity={identity}"], self.log, env)
+        env |= {"KUBECONFIG": str(self.folder / user), "SPECFLEET_RUNTIME": runtime, "no_proxy": "*"}
+        return process(
+            [
+                *prefix,
+                *command,
+                f"--lease-namespace={NAMESPACE}",
+                "--log-format=text",
+                f"--identity={identity}",
+                *options,
+            ],
+            self.log,
+            env,
+        )
 
     @property
     def log(self):
@@ -99,7 +110,10 @@ class ControlPlane:
             time.sleep(0.5)
         self.kubectl("apply", "-f-", stdin=install.manifests(namespace=NAMESPACE, registry="localhost", tag="1"))
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
-        self.kubeconfig("operator", self.kubectl("create", "token", "specfleet-operator", "-n", NAMESPACE).strip())
+        self.kubeconfig("operator", self.token())
+
+    def token(self):
+        return self.kubectl("create", "token", "specfleet-operator", "-n", NAMESPACE).strip()
 
 
 @contextlib.contextmanager

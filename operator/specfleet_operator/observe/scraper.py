@@ -10,6 +10,7 @@ from yarl import URL
 
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.stats import PodStats
+from specfleet_operator.metrics import SCRAPES
 from specfleet_operator.series import Series
 
 TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -46,6 +47,12 @@ class Scraper:
             await asyncio.wait(started, timeout=PATIENCE)
 
     async def _read(self, pod: str, address: str) -> None:
+        stats = await self._fetch(pod, address)
+        SCRAPES.labels("ok" if stats else "failed").inc()
+        if stats:
+            self._series[pod] = self._series[pod].after_reading(stats, time.time())
+
+    async def _fetch(self, pod: str, address: str) -> PodStats | None:
         url = URL.build(scheme="http", host=address, port=self._port, path="/stats")
         try:
             # A pod runs whatever image its user chose, so it may neither send the operator elsewhere nor flood it.
@@ -58,9 +65,8 @@ class Scraper:
             ) as response:
                 if response.status != 200 or not 0 < (response.content_length or 0) <= MAX_BYTES:
                     log.debug("Pod %s answered %s with %s bytes", pod, response.status, response.content_length)
-                    return
-                stats = STATS.validate_json(await response.read())
+                    return None
+                return STATS.validate_json(await response.read())
         except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
             log.debug("Pod %s could not be read: %r", pod, error)
-            return
-        self._series[pod] = self._series[pod].after_reading(stats, time.time())
+            return None
