@@ -29,12 +29,12 @@ OPTIONS = [
 
 
 class GrpcListener(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, interceptors: list[grpc.aio.ServerInterceptor]) -> None:
         self._state = state
         self._active = 0
         self._last_call = 0.0
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=OPTIONS)
+        self._server = grpc.aio.server(interceptors=interceptors, options=OPTIONS)
         inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)

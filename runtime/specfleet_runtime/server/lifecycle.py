@@ -20,6 +20,7 @@ from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine.messages import Report, Speculate
 from specfleet_runtime.models.hub import fetch
+from specfleet_runtime.server import api_key
 from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
 from specfleet_runtime.server.engine_process import EngineProcess
@@ -69,10 +70,11 @@ class _Runtime:
         self._state = state = State()
         self._annotations = Annotations(options.annotations, Orders(settings.k, settings.min_acceptance))
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-        api, admin = OpenAIApi(state), Admin(state)
+        api, admin, key = OpenAIApi(state), Admin(state), api_key.from_environment()
         self._admin = HttpListener(state, admin.routes())
-        self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors)
-        self._grpc = GrpcListener(state)
+        guards = [key.guard] if key else []
+        self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors, *guards)
+        self._grpc = GrpcListener(state, [key] if key else [])
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

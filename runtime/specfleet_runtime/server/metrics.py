@@ -8,7 +8,7 @@ from dataclasses import replace
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, PodStats, bucket_of, upper_bound
+from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, NameUse, PodStats, bucket_of, upper_bound
 from specfleet_runtime.engine.messages import Output, Ready
 from specfleet_runtime.server.generation import Generation
 
@@ -24,6 +24,7 @@ class Metrics:
         self._model = model
         self._stats = PodStats(uuid.uuid4().hex, ready.info, ready.stats)
         self._busy_since: float | None = None
+        self._names: dict[str, tuple[int, float]] = {}  # how many requests gave each, and when the last did
         self.cancelled = self._counter("specfleet_requests_cancelled", "Requests whose client left.")
         self.shed = self._counter("specfleet_requests_shed", "Requests refused because the queue was full.")
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens processed.")
@@ -43,6 +44,10 @@ class Metrics:
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(name, meaning, MODEL, registry=self.registry, buckets=SECONDS).labels(self._model)
+
+    def asked_for(self, name: str, arrived: float) -> None:
+        """Only for a served name, so that clients cannot grow the table."""
+        self._names[name] = (self._names.get(name, (0, 0.0))[0] + 1, arrived)
 
     def submitted(self) -> None:
         self._busy_since = self._busy_since or time.monotonic()
@@ -77,7 +82,9 @@ class Metrics:
         self._stats.failed += 1
 
     def stats(self) -> PodStats:
-        return replace(self._stats, longest_wait=time.monotonic() - self._busy_since if self._busy_since else 0.0)
+        now = time.monotonic()
+        names = {name: NameUse(count, now - last) for name, (count, last) in self._names.items()}
+        return replace(self._stats, longest_wait=now - (self._busy_since or now), requests_by_name=names)
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats()

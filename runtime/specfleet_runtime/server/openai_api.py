@@ -16,7 +16,11 @@ from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.state import State
 
 INLINE_BYTES = 2**16  # checking a larger body on the loop could delay other streams
-RETRY_AFTER = {"Retry-After": "1"}
+ERROR_HEADERS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
+}
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 DONE = b"data: [DONE]\n\n"
 
@@ -43,8 +47,7 @@ class OpenAIApi:
             return _json(error_body(RequestError(message)), refusal.status, allowed)
         except Exception as fault:
             error = self._state.explain(fault)
-            retry = error.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-            return _json(error_body(error), error.status, RETRY_AFTER if retry else None)
+            return _json(error_body(error), error.status, ERROR_HEADERS.get(error.status))
 
     async def _models(self, _: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(name) for name in self._state.warm().names]})

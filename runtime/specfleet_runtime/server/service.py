@@ -43,6 +43,8 @@ class Service:
     async def generate(self, request: CompletionRequest | ChatRequest, arrived: float) -> AsyncIterator[Generation]:
         """Leaving the block early, as when a client disconnects, cancels the request and frees its pages."""
         self.resolve(request.model)
+        if request.model:
+            self.metrics.asked_for(request.model, arrived)
         if len(self._waiting) >= self._max_waiting:
             self.metrics.shed.inc()
             message = f"The queue is full: {len(self._waiting)} requests are waiting. Try again shortly."
