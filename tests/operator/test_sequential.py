@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from breach_simulation import STEPS, WATCH, simulate
+from operator_bench.simulation import STEPS, WATCH, simulate
 from specfleet_operator.decide.sequential import Tally, judge
 
 

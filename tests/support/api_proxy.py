@@ -49,7 +49,9 @@ class Proxy:
     async def forward(self, request):
         url = f"https://127.0.0.1:{self.plane.port}{request.raw_path}"
         headers = {name: request.headers[name] for name in PASSED_ON if name in request.headers}
-        async with self.session.request(request.method, url, headers=headers, data=await request.read()) as upstream:
+        async with self.session.request(
+            request.method, url, headers=headers, data=await request.read() or None
+        ) as upstream:
             if "watch" not in request.query or not upstream.ok:
                 return web.Response(
                     body=await upstream.read(), status=upstream.status, content_type=upstream.content_type

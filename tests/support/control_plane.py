@@ -124,6 +124,7 @@ def control_plane(programs, folder):
     (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     plane.kubeconfig("admin", token)
     etcd = {"data-dir": folder / "etcd", "listen-client-urls": store, "advertise-client-urls": store}
+    etcd["unsafe-no-fsync"] = "true"  # a busy disk would stall it for longer than a Lease lasts
     api = {
         "etcd-servers": store,
         "cert-dir": folder,
