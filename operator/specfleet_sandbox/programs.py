@@ -29,11 +29,14 @@ CONDA_FORGE = (
 # What conda-forge lacks. Debian replaces a package when it patches it, so only the upstream version can be pinned.
 DEBIAN = ("busybox-static=1:1.35.0*", "containerd=1.6.20*", "mmdebstrap=1.3.5*", "nftables=1.0.6*")
 NFT_LIBRARIES = "libbsd0 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libtinfo6 libxtables12"
+# Only the tests need these: Prometheus with promtool, which conda-forge's build lacks, and the Lua that Argo CD speaks.
+CHECKERS = ("prometheus=2.42.0*", "lua5.1=5.1.5*")
 DEBIAN_RELEASE = "bookworm"
 DEBIAN_MIRROR = os.environ.get("SPECFLEET_DEBIAN_MIRROR", "http://deb.debian.org/debian")
 
 CONDA_ROOT = PROGRAMS / "conda-forge"
 DEBIAN_ROOT = PROGRAMS / "debian"
+CHECKERS_ROOT = PROGRAMS / "checkers"
 DEBIAN_KEY = DEBIAN_ROOT / "release-key.asc"
 DEBIAN_SOURCE = f"deb [signed-by={DEBIAN_KEY}] {DEBIAN_MIRROR} {DEBIAN_RELEASE} main"
 BUSYBOX = DEBIAN_ROOT / "bin/busybox"
@@ -49,6 +52,13 @@ def environment() -> dict[str, str]:
 def fetch() -> None:
     _fill(CONDA_ROOT, CONDA_FORGE, _from_conda_forge)
     _fill(DEBIAN_ROOT, DEBIAN, _from_debian)
+
+
+def fetch_checkers() -> Path:
+    """Returns the folder that holds them."""
+    _fill(DEBIAN_ROOT, DEBIAN, _from_debian)  # which has the archive's key
+    _fill(CHECKERS_ROOT, CHECKERS, lambda downloads: _unpack(CHECKERS, CHECKERS_ROOT, downloads))
+    return CHECKERS_ROOT / "usr/bin"
 
 
 def _fill(folder: Path, pins: tuple[str, ...], install: Callable[[Path], None]) -> None:
@@ -85,8 +95,7 @@ def _from_conda_forge(downloads: Path) -> None:
         (CLIENTS / name).symlink_to(CONDA_ROOT / "bin" / name)
 
 
-def _from_debian(downloads: Path) -> None:
-    shutil.copy(Path(__file__).with_name("debian-release-key.asc"), DEBIAN_KEY)
+def _unpack(packages: tuple[str, ...], root: Path, downloads: Path) -> None:
     (downloads / "sources.list").write_text(DEBIAN_SOURCE)
     (downloads / "lists/partial").mkdir(parents=True)
     (downloads / "empty").mkdir()
@@ -106,10 +115,14 @@ def _from_debian(downloads: Path) -> None:
     (downloads / "apt.conf").write_text("\n".join(lines) + "\n")
     apt = ["apt-get", "--config-file", str(downloads / "apt.conf")]
     run([*apt, "update"])
-    run([*apt, "download", *DEBIAN, *NFT_LIBRARIES.split()], cwd=downloads)
+    run([*apt, "download", *packages], cwd=downloads)
     for package in downloads.glob("*.deb"):
-        run(["dpkg-deb", "--extract", package, DEBIAN_ROOT])
+        run(["dpkg-deb", "--extract", package, root])
 
+
+def _from_debian(downloads: Path) -> None:
+    shutil.copy(Path(__file__).with_name("debian-release-key.asc"), DEBIAN_KEY)
+    _unpack((*DEBIAN, *NFT_LIBRARIES.split()), DEBIAN_ROOT, downloads)
     architecture = sysconfig.get_config_var("MULTIARCH")
     libraries = shlex.quote(f"{DEBIAN_ROOT}/usr/lib/{architecture}:{DEBIAN_ROOT}/lib/{architecture}")
     nft = DEBIAN_ROOT / "usr/bin/nft"

@@ -11,6 +11,13 @@ def programs(can_run_sandbox):
     return programs.CONDA_ROOT / "bin"
 
 
+@pytest.fixture(scope="session")
+def checkers(can_run_sandbox):
+    from specfleet_sandbox import programs
+
+    return programs.fetch_checkers()
+
+
 @pytest.fixture(scope="package")
 def plane(programs, tmp_path_factory):
     from control_plane import control_plane
