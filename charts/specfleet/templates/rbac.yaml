@@ -37,7 +37,7 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [get, list, create, patch, delete]
+    verbs: [list, create, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -1,0 +1,100 @@
+# Plain Prometheus rules, which the chart wraps in a PrometheusRule. docs/runbook.md has an entry for each.
+groups:
+  - name: specfleet-operator
+    rules:
+      - alert: SpecfleetNoLeader
+        expr: absent(specfleet_operator_leader{job="specfleet-operator"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No operator holds the Lease. Pods serve on, but none is replaced and no canary is judged.
+      - alert: SpecfleetReconcilesFailing
+        expr: >-
+          sum by (namespace) (rate(specfleet_operator_reconciles_total{job="specfleet-operator", outcome=~"api_error|error"}[5m]))
+          / sum by (namespace) (rate(specfleet_operator_reconciles_total{job="specfleet-operator"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the operator's rounds fail."
+      - alert: SpecfleetOperatorLagging
+        expr: >-
+          histogram_quantile(0.9, sum by (namespace, pod, le)
+          (rate(specfleet_operator_loop_lag_seconds_bucket{job="specfleet-operator"}[5m]))) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} is short of CPU, so its decisions are late."
+
+  - name: specfleet-deployments
+    rules:
+      # The last clause keeps a first, long download from paging anyone.
+      - alert: SpecfleetUnavailable
+        expr: >-
+          max by (namespace, deployment) (specfleet_operator_condition{type="Available"}) == 0
+          and max by (namespace, deployment) (specfleet_operator_replicas{state="desired"}) > 0
+          and max by (namespace, deployment) (max_over_time(specfleet_operator_replicas{state="ready"}[1d])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} has no pod that serves."
+      # A canary that its breach has paused is out of traffic, and hurts nobody.
+      - alert: SpecfleetSLOBreached
+        expr: >-
+          max by (namespace, deployment) (specfleet_operator_condition{type="SLOMet"}) == 0
+          unless on (namespace, deployment) specfleet_operator_condition{type="Stalled", reason="PausedOnBreach"}
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} is in a breach that no rollback has ended."
+      - alert: SpecfleetStalled
+        expr: max by (namespace, deployment) (specfleet_operator_condition{type="Stalled"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} was rolled back, or cannot run its spec."
+      - alert: SpecfleetRolloutHeld
+        expr: >-
+          max by (namespace, deployment, reason)
+          (specfleet_operator_condition{type="Reconciling", reason=~"Overloaded|MetricsUnavailable|ModelNameInUse"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The rollout of {{ $labels.namespace }}/{{ $labels.deployment }} is held: {{ $labels.reason }}."
+      - alert: SpecfleetPodsUnreadable
+        expr: >-
+          max by (namespace, deployment) (specfleet_operator_replicas{state="ready"})
+          - max by (namespace, deployment) (specfleet_operator_replicas{state="scraped"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The operator cannot read {{ $value }} of the pods of {{ $labels.namespace }}/{{ $labels.deployment }}."
+
+  - name: specfleet-runtimes
+    rules:
+      - alert: SpecfleetEngineHung
+        expr: max by (namespace, deployment, pod) (specfleet_longest_wait_seconds{job="specfleet-runtime"}) > 60
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} has work, and finishes no step."
+      - alert: SpecfleetRequestsFailing
+        expr: >-
+          sum by (namespace, deployment) (rate(specfleet_requests_failed_total{job="specfleet-runtime"}[5m]))
+          / (sum by (namespace, deployment) (rate(specfleet_requests_failed_total{job="specfleet-runtime"}[5m]))
+          + sum by (namespace, deployment) (rate(vllm:request_success_total{job="specfleet-runtime"}[5m]))) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.namespace }}/{{ $labels.deployment }} fail."
+      - alert: SpecfleetShedding
+        expr: sum by (namespace, deployment) (rate(specfleet_requests_shed_total{job="specfleet-runtime"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} refuses requests because its queues are full."
+      - alert: SpecfleetCacheThrashing
+        expr: sum by (namespace, deployment) (rate(vllm:num_preemptions_total{job="specfleet-runtime"}[5m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} keeps preempting requests for lack of KV cache."
