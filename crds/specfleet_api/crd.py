@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from specfleet_api.pod_schema import pod_template_schema
-from specfleet_api.resource import GROUP, KIND, PLURAL, REVISION_FIELDS, VERSION, Spec, rules
+from specfleet_api.resource import GROUP, KIND, PLURAL, REVISION_FIELDS, VERSION, Spec
 from specfleet_api.status import Status
 
 Schema = dict[str, Any]
@@ -21,12 +21,6 @@ COLUMNS = [
     ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason', 1),
     ("Age", "date", ".metadata.creationTimestamp", 0),
 ]
-NAME_RULE = rules(
-    (
-        "self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')",
-        "the name is also the Service's: at most 63 lower-case letters, digits and hyphens, starting with a letter",
-    )
-)
 
 
 def schema_of(model: type[BaseModel]) -> Schema:
@@ -80,7 +74,6 @@ def definition() -> Schema:
         "type": "object",
         "description": "A language model served with speculative decoding, an adaptive K and judged rollouts.",
         "required": ["spec"],
-        **NAME_RULE,
         "properties": {
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},

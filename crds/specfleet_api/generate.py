@@ -25,9 +25,13 @@ spec:
   model: {{name: HuggingFaceTB/SmolLM2-1.7B-Instruct}}
 ```
 
-A Service of the same name serves `http` on 8000 and `grpc` on 9000, so the name must be a valid Service name. Pods
-carry the labels `specfleet.dev/deployment` and `specfleet.dev/revision`. [Rollouts](rollouts.md) explains the
-conditions and events, and [examples](../examples) has whole manifests.
+A Service of the same name serves `http` on 8000 and `grpc` on 9000. Pods carry the labels `specfleet.dev/deployment`
+and `specfleet.dev/revision`. [Rollouts](rollouts.md) explains the conditions and events, and [examples](../examples)
+has whole manifests.
+
+Any valid name works. Where a Service cannot have it (a dot, a leading digit, over 63 characters), the Service gets a
+shortened name with a hash, such as `llama-3-1-26cd283e`, and `status.serviceName` gives it. A name of over 63
+characters is shortened in the label too.
 
 A duration is written `120ms`, `60s` or `1h30m`, a size `512Mi` or `2Gi`, and a percentage `0.5%`.
 
@@ -82,7 +86,7 @@ def files() -> dict[str, str]:
     crd = crd_text()
     return {
         "crds/speculativedeployment.yaml": crd,
-        "charts/specfleet/templates/crd.yaml": crd,
+        "charts/specfleet/templates/crd.yaml": f"{{{{- if .Values.installCRD }}}}\n{crd}{{{{- end }}}}\n",
         "docs/resource.md": reference(),
     }
 

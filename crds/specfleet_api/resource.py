@@ -17,12 +17,13 @@ CONTAINER = "runtime"
 
 # A revision is the hash of these fields as the user wrote them. The CRD gives none of them a default, because the API
 # server would write it into stored objects, and a release that added one would then roll out every deployment.
-REVISION_FIELDS = ("gpus", "image", "model", "speculation.drafters", "resources", "podTemplate")
+REVISION_FIELDS = ("gpus", "image", "model", "speculation.drafters", "resources", "podTemplate", "apiKeySecretRef")
 
 # These become command-line arguments, where Kubernetes would expand `$(NAME)` and a leading `-` would read as a flag.
 Checkpoint = Annotated[str, Field(max_length=512, pattern=r"^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$")]
 ServedName = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$")]
 Commit = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./-]*$")]
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
 # Untyped, because Kubernetes' int-or-string would refuse `cpu: 0.5`, which a pod accepts.
 QUANTITY: dict[str, Any] = {"x-kubernetes-preserve-unknown-fields": True}
 Quantity = Annotated[
@@ -49,6 +50,13 @@ def default(value: Any, **constraints: Any) -> Any:
     return Field(default=value, validate_default=True, **constraints)
 
 
+class SecretKey(Part):
+    name: ObjectName
+    """A Secret in the resource's namespace."""
+    key: str = Field(max_length=253, pattern=r"^[-._A-Za-z0-9]+$")
+    """The entry that holds the value."""
+
+
 class KvCache(Part):
     dtype: CacheType = "fp8"
     """How keys and values are stored."""
@@ -71,6 +79,10 @@ class Model(Part):
     """The paged cache of keys and values."""
     max_context: int | None = Field(default=None, ge=2, le=2**24)
     """The most tokens in a prompt and its answer together. Unless given, the model's own limit."""
+    hub_token_secret_ref: SecretKey | None = None
+    """A Hugging Face token, for gated and private models."""
+    cache_claim: ObjectName | None = None
+    """A PersistentVolumeClaim for downloads and compiled kernels. Pods on several nodes need it ReadWriteMany."""
 
 
 class Drafter(Part):
@@ -129,6 +141,19 @@ class Slo(Part):
     """`Rollback` rejects the revision; `Pause` takes it out of traffic and keeps its pods; `Observe` only reports."""
 
 
+class SyntheticProbes(Part):
+    prompts: list[Annotated[str, Field(min_length=1, max_length=2000)]] = Field(
+        default=["Here is a short history of the printing press.", "def merge_sort(items):"],
+        min_length=1,
+        max_length=10,
+    )
+    """Texts to complete, in turn. They are visible in the Job."""
+    max_tokens: int = Field(default=64, ge=2, le=4096)
+    """The length of each answer."""
+    after: Duration = default("15s")
+    """How long a ready canary goes without traffic before they start."""
+
+
 class Rollout(Part):
     model_config = ConfigDict(
         json_schema_extra=rules(
@@ -160,6 +185,17 @@ class Rollout(Part):
     """For how much time with traffic a promoted revision can still be rolled back."""
     drain_timeout: Duration = default("5m")
     """How long a pod that has left the Service may take to finish its requests."""
+    name_grace: Duration = default("10m")
+    """A revision that drops a served name is held until no request has used it for this long. `0s` never holds."""
+    probes: SyntheticProbes | None = None
+    """Synthetic requests for a canary that gets no traffic. `{}` turns them on."""
+
+
+class DisruptionBudget(Part):
+    enabled: bool = True
+    """Turn it off if you have your own: Kubernetes evicts no pod that two budgets cover."""
+    max_unavailable: int = Field(default=1, ge=0, le=1000)
+    """How many serving pods node drains may take at once."""
 
 
 class Resources(Part):
@@ -186,6 +222,10 @@ class Spec(Part):
     """What a revision must meet. With no objective, a canary is judged against the stable revision alone."""
     rollout: Rollout = default({})
     """How a new revision takes over."""
+    disruption_budget: DisruptionBudget = default({})
+    """The PodDisruptionBudget over the serving pods."""
+    api_key_secret_ref: SecretKey | None = None
+    """The bearer key that HTTP and gRPC requests must give. Unless given, none is needed."""
     resources: Resources = default({})
     """The runtime container's requests and limits."""
     pod_template: dict[str, Any] = {}

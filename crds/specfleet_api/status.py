@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from specfleet_api.orders import Verb
 from specfleet_api.resource import Part
 from specfleet_api.units import Time
 
@@ -13,7 +14,7 @@ Outcome = Literal["Promoted", "RolledBack", "Superseded"]
 
 class Condition(Part):
     type: str
-    """`Ready`, `Reconciling`, `Stalled`, `Available` or `SLOMet`."""
+    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet` or `Outdated`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str = ""
@@ -40,6 +41,46 @@ class Ending(Cause):
     """How its rollout ended. A revision that was rolled back stays rejected."""
     time: Time
     """When."""
+    seconds_to_decide: float | None = None
+    """For a breach: from its first evidence to the rollback."""
+    seconds_to_recover: float | None = None
+    """From the rollback until the stable revision alone served, at full size."""
+
+
+class Notice(Cause):
+    time: Time
+    """When."""
+
+
+class Receipt(Part):
+    order: Verb
+    """What was ordered."""
+    token: str
+    """A digest of the annotation's value, which is acted on once."""
+    revision: str | None = None
+    """The revision that it named."""
+    outcome: Literal["Done", "Refused"]
+    """Whether it was carried out."""
+    message: str
+    """What happened, or why not."""
+    time: Time
+    """When."""
+
+
+class Pin(Part):
+    k: int
+    """The ceiling that every revision gets."""
+    until: Time
+    """When the operator chooses again."""
+    k_before: int
+    """What the stable revision goes back to."""
+
+
+class Doubt(Cause):
+    node: str
+    """The node on which the breach was seen."""
+    onset: Time
+    """When its evidence began."""
 
 
 class Progress(Part):
@@ -57,6 +98,18 @@ class Progress(Part):
     """The revision's real share of the Service's pods."""
     hold: Cause | None = None
     """What keeps the rollout where it is."""
+    paused: bool = False
+    """Whether a person has paused it."""
+    stopped_at: Time | None = None
+    """When a hold or a pause stopped the phase's clock."""
+    forced: bool = False
+    """Whether a person has ordered its promotion, which waits only for a ready pod."""
+    breach_accepted: bool = False
+    """Whether that order overrode a breach, so that no watch window follows."""
+    doubt: Doubt | None = None
+    """A breach seen on one node only. The canary is being tried on another."""
+    probing: bool = False
+    """Whether it is sent synthetic probes."""
     evidence_since: Time
     """Samples from before this time are not judged."""
     had_traffic: bool = False
@@ -121,13 +174,35 @@ class Status(Part):
     """The stable revision's size, while a cut that came with a new revision awaits its promotion."""
     selector: str | None = None
     """The serving pods' labels, for the scale subresource."""
-    retry_token: str | None = None
-    """The last value of `specfleet.dev/retry` that was acted on."""
+    service_name: str | None = None
+    """The Service: the resource's name, unless no Service can have that."""
+    last_decision: Notice | None = None
+    """The latest event, kept after Kubernetes has expired it."""
+    pin: Pin | None = None
+    """A K that a person has pinned."""
+    orders: list[Receipt] = Field(default=[])
+    """The last order of each kind, newest first."""
     history: list[Ending] = Field(default=[])
     """How recent rollouts ended, newest first."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def receipt(self, order: Verb) -> Receipt | None:
+        return next((receipt for receipt in self.orders if receipt.order == order), None)
+
+    @property
+    def retry_token(self) -> str | None:
+        receipt = self.receipt("retry")
+        return receipt.token if receipt and receipt.outcome == "Done" else None
+
+    def subject(self, order: Verb) -> str | None:
+        """The revision that such an order is about just now."""
+        if order == "retry":
+            return self.latest_revision
+        if order == "pin-k":
+            return self.stable_revision or self.canary_revision
+        return self.canary_revision or self.stable_revision
 
     def rejection(self, revision: str) -> Ending | None:
         return next((e for e in self.history if e.revision == revision and e.outcome == "RolledBack"), None)

@@ -1,5 +1,7 @@
-"""How the operator marks what is its own."""
+"""How the operator names and marks what is its own."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +10,25 @@ from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_operator.kube import Body
 
 SERVING_LABEL = "specfleet.dev/serving"  # "true" in the Service, "false" after leaving it, absent before joining
+PROBE_LABEL = "specfleet.dev/probe"  # on a probe Job's pods, which must not count as the deployment's
+OWNER_ANNOTATION = "specfleet.dev/owner"  # the resource's uid, which outlasts a backup where ownerReferences do not
+MAX_LABEL = 63
+
+
+def short_name(name: str) -> str:
+    """The name itself if a Service may have it, and otherwise one like it that no other name shares."""
+    if len(name) <= MAX_LABEL and re.fullmatch(r"[a-z][-a-z0-9]*", name):
+        return name
+    stem = ("" if name[0].isalpha() else "m-") + name.replace(".", "-")
+    return f"{stem[: MAX_LABEL - 9].rstrip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def label_value(name: str) -> str:
+    return name if len(name) <= MAX_LABEL else short_name(name)
 
 
 def serving_selector(name: str) -> dict[str, str]:
-    return {DEPLOYMENT_LABEL: name, SERVING_LABEL: "true"}
+    return {DEPLOYMENT_LABEL: label_value(name), SERVING_LABEL: "true"}
 
 
 def reference(resource: Body) -> Body:
@@ -21,14 +38,30 @@ def reference(resource: Body) -> Body:
 
 def child_metadata(resource: Body) -> Body:
     """None of the parent's labels: a GitOps tool would take the child for one of its own, and prune it."""
+    metadata = resource["metadata"]
     return {
-        "labels": {DEPLOYMENT_LABEL: resource["metadata"]["name"], "app.kubernetes.io/managed-by": "specfleet"},
+        "labels": {DEPLOYMENT_LABEL: label_value(metadata["name"]), "app.kubernetes.io/managed-by": "specfleet"},
+        "annotations": {OWNER_ANNOTATION: metadata["uid"]},
         "ownerReferences": [reference(resource) | {"controller": True}],
     }
 
 
 def owns(resource: Body, child: Body) -> bool:
     return any(owner["uid"] == resource["metadata"]["uid"] for owner in child["metadata"].get("ownerReferences", ()))
+
+
+def inherits(resource: Body, child: Body) -> bool:
+    """Whether an earlier resource of this name made the child, and nothing owns it now: as after a restore.
+
+    A child that a person took away from this very resource is not taken back.
+    """
+    ours, theirs = resource["metadata"], child["metadata"]
+    return (
+        not theirs.get("ownerReferences")
+        and "deletionTimestamp" not in theirs
+        and theirs.get("labels", {}).get(DEPLOYMENT_LABEL) == label_value(ours["name"])
+        and theirs.get("annotations", {}).get(OWNER_ANNOTATION, ours["uid"]) != ours["uid"]
+    )
 
 
 def deployment_of(metadata: Mapping[str, Any]) -> str:

@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from specfleet_api.resource import REVISION_FIELDS, Part
+from specfleet_api.resource import CONTAINER, REVISION_FIELDS, Part
 from specfleet_api.stats import StepTime
+from specfleet_api.status import Ending, Pin, Receipt
 
 Curve = dict[str, StepTime]  # step time by "ROWS/CONTEXT"
 FINDINGS_ANNOTATION = "specfleet.dev/findings"
+MEMORY_ANNOTATION = "specfleet.dev/memory"
 
 
 def revision_of(spec: dict[str, Any]) -> str:
@@ -32,6 +34,11 @@ class Blueprint(Part):
     model: str
     template: dict[str, Any]  # with the image and every default resolved
     retry_token: str | None = None  # the one in force when it was drawn up
+    chart_image: Literal["image", "cpu_image"] | None = None  # which of the chart's it runs, if the spec names none
+
+    @property
+    def runtime(self) -> dict[str, Any]:
+        return next(container for container in self.template["spec"]["containers"] if container["name"] == CONTAINER)
 
 
 class Findings(Part):
@@ -42,7 +49,17 @@ class Findings(Part):
     curve: Curve = Field(default={})
 
 
+class Memory(Part):
+    """The part of status that a backup must not lose. It is an annotation on the stable revision's record."""
+
+    history: list[Ending]
+    orders: list[Receipt]
+    pin: Pin | None = None
+    paused: str | None = None  # the canary that a person had paused
+
+
 class Record(Part):
     name: str
     blueprint: Blueprint
     findings: Findings | None = None  # None until a pod has served
+    memory: Memory | None = None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from specfleet_api.orders import Verb
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.revisions import Record
@@ -30,6 +31,7 @@ class Replica:
     restarts: int = 0
     exited: Exited | None = None  # the runtime container's last end
     series: Series = field(default_factory=Series)
+    node: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,13 @@ class Snapshot:
     status: Status
     replicas: tuple[Replica, ...] = ()
     records: dict[str, Record] = field(default_factory=dict)
-    retry_token: str | None = None
+    orders: dict[Verb, str] = field(default_factory=dict)  # each annotation's value
     terminating: int = 0  # pods on their way out, which may still hold a GPU
     conflict: Cause | None = None  # the Service's name is taken
     refusals: dict[str, Cause] = field(default_factory=dict)  # by revision: why the API server refused its last pod
+    probe_refusal: Cause | None = None  # and why it refused the probe Job
+    newer_images: dict[str, str] = field(default_factory=dict)  # by revision: the chart's image, where it has moved on
+    name: str = ""
 
     def of(self, revision: str | None) -> list[Replica]:
         return [replica for replica in self.replicas if replica.revision == revision]

@@ -76,6 +76,26 @@ def test_each_field_of_the_model_reaches_the_runtime():
     } <= set(flags(pod({"model": model | {"kvCache": {"dtype": "bf16", "size": "2Gi"}}} | DRAFTERS)))
 
 
+def test_secrets_and_the_cache_claim_reach_the_pod_by_reference_and_displace_the_charts():
+    hub, api = {"name": "hub", "key": "token"}, {"name": "keys", "key": "api"}
+    spec = {"model": {"name": "org/big", "hubTokenSecretRef": hub, "cacheClaim": "models"}, "apiKeySecretRef": api}
+    made = pod(spec, env=[{"name": "HF_TOKEN", "value": "shared"}], cache_volume={"hostPath": {"path": "/m"}})["spec"]
+    assert [variable for variable in made["containers"][0]["env"] if variable["name"].endswith(("KEY", "TOKEN"))] == [
+        {"name": "SPECFLEET_API_KEY", "valueFrom": {"secretKeyRef": api}},
+        {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": hub}},
+    ]
+    assert {"name": "cache", "persistentVolumeClaim": {"claimName": "models"}} in made["volumes"]
+
+
+def test_a_pod_kept_off_a_node_keeps_each_of_its_own_choices_of_node():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]} for pool in "ab"]
+    affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}
+    made = children.kept_off(pod({"podTemplate": {"spec": {"affinity": affinity}}}), "sick")
+    away = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["sick"]}]}
+    assert made["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [term | away for term in terms]
+
+
 def test_later_pods_are_pinned_to_the_commits_that_ran_even_where_the_spec_names_a_branch():
     drafters = [{"type": "model", "name": "org/small", "revision": "main"}]
     spec = {"model": {"name": "org/big", "revision": "main"}, "speculation": {"drafters": drafters}}
@@ -114,6 +134,8 @@ def test_the_pod_template_merges_by_key_and_cannot_take_our_labels():
         ({"image": "other"}, True),
         ({"model": {"name": "org/big", "weights": "fp8"}}, True),
         (DRAFTERS, True),
+        ({"disruptionBudget": {"maxUnavailable": 2}}, False),
+        ({"apiKeySecretRef": {"name": "keys", "key": "api"}}, True),
         ({"resources": {"limits": {"cpu": 1}}}, True),
         ({"podTemplate": {"metadata": {"annotations": {"restarted": "now"}}}}, True),
     ],

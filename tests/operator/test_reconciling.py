@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from dataclasses import dataclass
 
 import pytest
+from typer.testing import CliRunner
 
-from control_plane import NAMESPACE, ControlPlane, StandIns, is_serving, manifest
+from control_plane import NAMESPACE, ControlPlane, StandIns, is_serving, manifest, process
 from pod_model import Behaviour
 from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANNOTATION, REVISION_LABEL
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Status
+from specfleet_cli.plugin.commands import app as plugin
 from specfleet_operator.kube import Kube
 from specfleet_operator.labels import SERVING_LABEL
+from specfleet_operator.revisions import FINDINGS_ANNOTATION
 
 SLO = {"timePerToken": {"percentile": 99, "limit": "50ms"}}
 QUICK = {"steps": [50, 100], "stepDuration": "1s"}
@@ -26,6 +30,13 @@ class Tenant:
     kube: Kube
     pods: StandIns
     may_be_refused: bool = False
+    name: str = "chat"
+
+    async def plugin(self, *arguments, code=0):
+        aim = ["-n", self.namespace, f"--kubeconfig={self.plane.folder}/admin"]
+        result = await asyncio.to_thread(CliRunner().invoke, plugin, [*arguments, *aim], catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result.output
 
     async def kubectl(self, *arguments, stdin=""):
         return await asyncio.to_thread(self.plane.kubectl, "-n", self.namespace, *arguments, stdin=stdin)
@@ -42,7 +53,7 @@ class Tenant:
 
     async def status(self, reached):
         async def probe():
-            resource = await self.kube.get(f"{PLURAL}/chat")
+            resource = await self.kube.get(f"{PLURAL}/{self.name}")
             status = Status.model_validate(resource["status"])
             return status.observed_generation == resource["metadata"]["generation"] and reached(status) and status
 
@@ -87,6 +98,10 @@ async def tenant(plane, operator, api, namespace):
     assert tenant.may_be_refused or "403: " not in log
 
 
+def has_findings(records):
+    return records and annotation(records[0], FINDINGS_ANNOTATION)
+
+
 def annotation(pod, name):
     return pod["metadata"]["annotations"].get(name)
 
@@ -105,8 +120,8 @@ async def test_a_resource_becomes_restricted_gpu_pods_and_a_service_and_then_not
     assert row[:4] == ["chat", "True", "5", status.stable_revision]
     assert "finalizers" not in (await tenant.kube.get(f"{PLURAL}/chat"))["metadata"]
 
-    await tenant.listed("controllerrevisions", lambda records: "annotations" in records[0]["metadata"])
-    everything = ("get", "specdep,pods,services,controllerrevisions,events", "-oyaml")
+    await tenant.listed("controllerrevisions", has_findings)
+    everything = ("get", "specdep,pods,services,pdb,controllerrevisions,events", "-oyaml")
     before = await tenant.kubectl(*everything)
     await asyncio.sleep(5)
     assert await tenant.kubectl(*everything) == before
@@ -167,7 +182,7 @@ async def test_a_pod_that_the_api_server_refuses_is_explained_in_status(tenant):
 
 async def test_scaling_adds_pods_pinned_to_the_first_ones_commit_and_drift_is_repaired(tenant):
     await tenant.apply()
-    await tenant.listed("controllerrevisions", lambda records: records and "annotations" in records[0]["metadata"])
+    await tenant.listed("controllerrevisions", has_findings)
     await tenant.kubectl("scale", "specdep/chat", "--replicas=2")
     status = await tenant.status(lambda status: status.ready_replicas == 2)
     pods = await tenant.kube.select("pods", status.selector)
@@ -233,6 +248,113 @@ async def test_an_edit_made_while_the_api_server_refuses_the_operator_is_handled
     tenant.may_be_refused = True
 
 
+async def test_the_plugin_steers_a_rollout_and_explains_it_and_the_spec_is_never_written(tenant):
+    await tenant.apply()
+    first = (await tenant.condition("Ready")).stable_revision
+    assert "no canary" in await tenant.plugin("pause", code=1)
+    await tenant.apply(model="org/better")
+    second = json.loads(await tenant.plugin("pause", "chat", "-ojson"))["revision"]
+    await tenant.apply(model="org/better")  # a GitOps sync
+    assert "is Suspended (Paused)" in await tenant.plugin("status")
+    for order in ("resume", "abort", "retry", "promote"):
+        assert f"Done: {order} of revision {second}" in await tenant.plugin(order, "specdep/chat")
+    await tenant.status(lambda status: status.stable_revision == second)
+    await tenant.plugin("pin-k", "2", "--for", "2h")
+    await tenant.listed("pods", lambda pods: any(annotation(pod, K_ANNOTATION) == "2" for pod in pods))
+    await tenant.plugin("rollback", "--to", first)
+    await tenant.status(lambda status: status.history[0].seconds_to_recover is not None)
+    why = await tenant.plugin("why")
+    assert f"a person ordered a return to {first}" in why
+    assert "Time to recover" in why
+    ended = [(entry["revision"], entry["outcome"]) for entry in json.loads(await tenant.plugin("history", "-ojson"))]
+    assert ended == [(second, "RolledBack"), (second, "Promoted"), (first, "Promoted")]
+    assert (await tenant.kube.get(f"{PLURAL}/chat"))["metadata"]["generation"] == 2
+
+
+@pytest.mark.parametrize("name", ["3.1-llama", "a.b-" * 63 + "c"], ids=["dotted", "longest"])
+async def test_any_valid_name_works(tenant, name):
+    tenant.name = name
+    await tenant.apply(name)
+    status = await tenant.condition("Ready")
+    (service,) = await tenant.listed("services", bool)
+    (pod,) = await tenant.kube.select("pods", status.selector)
+    assert service["metadata"]["name"] == status.service_name
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert f"--served-model-name={name}" in pod["spec"]["containers"][0]["args"]
+    await tenant.event("Promoted")
+    await tenant.listed("poddisruptionbudgets", bool)
+    await tenant.kube.delete(f"pods/{pod['metadata']['name']}")
+    await tenant.listed("pods", lambda pods: any(map(is_serving, pods)))
+
+
+async def test_a_restore_with_new_uids_and_no_status_recovers_the_stable_and_rejected_revisions(tenant):
+    await tenant.apply()
+    stable = (await tenant.condition("Ready")).stable_revision
+    await tenant.apply(model="nobody/nothing")
+    rejected = (await tenant.condition("Stalled")).latest_revision
+    await tenant.listed("controllerrevisions", lambda records: "Misconfigured" in json.dumps(records))
+    await tenant.listed("pods", lambda pods: len(pods) == 1)
+    kinds = "pods,services,pdb,controllerrevisions,specdep"
+    backup = json.loads(await tenant.kubectl("get", kinds, "-ojson"))
+    for item in backup["items"]:
+        item.pop("status", None)
+        item["metadata"] = {key: item["metadata"].get(key) for key in ("name", "labels", "annotations")}
+    await tenant.kube.delete(PLURAL)
+    await tenant.kubectl("delete", kinds, "--all")
+    await tenant.kubectl("create", "-f-", stdin=json.dumps(backup))
+    status = await tenant.status(lambda status: status.ready_replicas == 1)
+    assert (status.stable_revision, status.rejection(rejected).reason) == (stable, "Misconfigured")
+    uid = (await tenant.kube.get(f"{PLURAL}/chat"))["metadata"]["uid"]
+    for plural in ("pods", "services", "poddisruptionbudgets", "controllerrevisions"):
+        await tenant.listed(plural, lambda items: all(uid in str(i["metadata"].get("ownerReferences")) for i in items))
+    (pod,) = await tenant.kube.select("pods", "")
+    assert pod["metadata"]["name"] == backup["items"][0]["metadata"]["name"]
+
+
+async def test_drift_that_an_apply_alone_cannot_undo_is_repaired_and_others_fields_stay(tenant):
+    await tenant.apply()
+    await tenant.listed("poddisruptionbudgets", bool)
+    ports = [{"name": "http", "port": 80}, {"name": "theirs", "port": 81}]
+    await tenant.kube.patch("services/chat", {"metadata": {"labels": {"team": "a"}}, "spec": {"ports": ports}})
+    (service,) = await tenant.listed("services", lambda services: len(services[0]["spec"]["ports"]) == 3)
+    assert {p["name"]: p["port"] for p in service["spec"]["ports"]} == {"http": 8000, "grpc": 9000, "theirs": 81}
+    assert service["metadata"]["labels"]["team"] == "a"
+    await tenant.kube.patch("poddisruptionbudgets/chat", {"spec": {"maxUnavailable": None, "minAvailable": 3}})
+    await tenant.listed("poddisruptionbudgets", lambda budgets: budgets[0]["spec"].get("maxUnavailable") == 1)
+    await tenant.apply(disruptionBudget={"enabled": False})
+    await tenant.listed("poddisruptionbudgets", lambda budgets: not budgets)
+
+
+async def test_kubernetes_own_autoscaler_and_disruption_controller_work_through_scale(tenant):
+    await tenant.apply()
+    await tenant.condition("Ready")
+    await tenant.kubectl("autoscale", "specdep/chat", "--min=3", "--max=5")
+    flags = [f"--kubeconfig={tenant.plane.folder}/admin", "--leader-elect=false", "--secure-port=0"]
+    command = [tenant.plane.programs / "kube-controller-manager", "--controllers=horizontalpodautoscaling,disruption"]
+    with process([*command, *flags], tenant.plane.folder / "controllers.log"):
+        (budget,) = await tenant.listed("poddisruptionbudgets", lambda b: b and b[0]["status"]["currentHealthy"] == 3)
+    assert (budget["status"]["expectedPods"], budget["status"]["disruptionsAllowed"]) == (3, 1)
+
+
+async def test_a_canary_with_no_traffic_gets_a_restricted_job_that_mounts_the_key_and_goes_with_the_trial(tenant):
+    tenant.pods.traffic, key = False, {"name": "keys", "key": "api"}
+    await tenant.apply(apiKeySecretRef=key)
+    await tenant.condition("Ready")
+    probes = {"after": "0s", "prompts": ["--help $(SPECFLEET_API_KEY)"]}
+    await tenant.apply(model="org/better", apiKeySecretRef=key, rollout={"probes": probes})
+    (job,) = await tenant.listed("jobs", bool)
+    template = job["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    assert container["env"] == [{"name": "SPECFLEET_API_KEY", "valueFrom": {"secretKeyRef": key}}]
+    assert "--prompt=--help $$(SPECFLEET_API_KEY)" in container["args"]
+    pods = await tenant.kube.select("pods", "")
+    assert {f"http://{pod['status']['podIP']}:8000" for pod in pods} <= set(container["args"])
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": template["spec"]}
+    await tenant.kubectl("create", "--dry-run=server", "-f-", stdin=json.dumps(pod))
+    await tenant.plugin("abort")
+    await tenant.listed("jobs", lambda jobs: not jobs)
+
+
 async def test_a_standby_of_another_release_finishes_a_killed_leaders_rollout_with_the_recorded_image(tenant, operator):
     running, start = operator
     await tenant.apply()
@@ -241,7 +363,9 @@ async def test_a_standby_of_another_release_finishes_a_killed_leaders_rollout_wi
     await tenant.apply(model="org/better", rollout={"steps": [50, 100], "stepDuration": "3s", "keepWarm": "0s"})
     await tenant.status(lambda status: status.rollout and status.rollout.phase == "Analysing")
     running[0].kill()
-    assert (await tenant.condition("Ready")).previous_revision == first
+    status = await tenant.condition("Ready")
+    assert status.previous_revision == first
+    assert "runtime:second" in status.condition("Outdated").message
     await tenant.listed("pods", lambda pods: len(pods) == 1)
     assert tenant.pods.fewest_serving == 1
     await tenant.kubectl("scale", "specdep/chat", "--replicas=2")

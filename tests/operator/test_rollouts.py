@@ -200,7 +200,7 @@ def test_a_rejected_revision_stays_rejected_and_a_new_token_gives_exactly_one_tr
         fleet.apply(model, slo=SLO)
         fleet.run(30)
     assert (len(fleet.told("RolloutStarted")), fleet.models()) == (1, ["good"])
-    fleet.retry_token = "again"
+    fleet.orders["retry"] = "again"
     fleet.run(90)
     assert (len(fleet.told("RolloutStarted")), len(fleet.told("RolledBack")), fleet.models()) == (2, 2, ["good"])
 
@@ -209,9 +209,9 @@ def test_a_retry_redraws_a_revision_that_never_ran(fleet):
     fleet.starts["good"] = Start(obstacle=Cause(reason="ImagePullFailed", message=""))
     revision = fleet.apply()
     fleet.run(5)
-    stuck, fleet.retry_token = set(fleet.pods), "again"
+    stuck, fleet.orders["retry"] = set(fleet.pods), "again"
     fleet.run(5)
-    assert fleet.records[revision].blueprint.retry_token == "again"
+    assert fleet.records[revision].blueprint.retry_token == fleet.status.receipt("retry").token
     assert len(fleet.pods) == 1
     assert not stuck & set(fleet.pods)
 
@@ -352,7 +352,7 @@ def test_pause_keeps_the_canary_out_of_traffic_until_a_retry(fleet):
     assert (state(fleet), fleet.reason()) == ({"Stalled", "Available"}, "PausedOnBreach")
     assert (fleet.models(), fleet.serving()) == (["good", "slow"], ["good"])
     assert not fleet.holds("SLOMet")
-    fleet.behaviours["slow"], fleet.retry_token = Behaviour(), "fixed"
+    fleet.behaviours["slow"], fleet.orders["retry"] = Behaviour(), "fixed"
     fleet.until(lambda: fleet.holds("Ready"))
     assert "slow-1" in fleet.pods
 
@@ -412,14 +412,142 @@ def test_any_sequence_of_edits_keeps_a_pod_serving_and_ends_on_the_last_good_spe
     choose = random.Random(seed).choice
     fleet.step, fleet.starts["broken"] = 1, Start(exited=Exited(78, "Error", "No."))
     fleet.settle(slo=SLO)
-    for number in range(8):
+    for _ in range(8):
         rollout = QUICK | {"maxSurge": choose([1, 2]), "steps": choose([[100], [10, 50], [25, 100]])}
         slo = SLO | {"onBreach": choose(["Rollback", "Pause"])}
         fleet.apply(choose(["good", "better", "slow", "broken"]), replicas=choose([1, 2, 3]), slo=slo, rollout=rollout)
         choose([fleet.change_leader, fleet.tick])()
-        fleet.retry_token = choose([fleet.retry_token, str(number)])
+        fleet.order(choose(["retry", "retry", "pause", "resume", "abort", "rollback"]))
         fleet.run(choose([1, 6, 15, 40]))
     fleet.apply("best", replicas=2, slo=SLO, rollout=QUICK)
     fleet.until(lambda: fleet.holds("Ready") and fleet.models() == fleet.serving() == ["best"] * 2)
     assert fleet.fewest_serving >= 1
     assert fleet.most_pods <= 5
+
+
+def test_time_to_decide_and_time_to_recover_are_reported_apart(fleet):
+    fleet.starts["good"] = Start(seconds=20)
+    spec = {"slo": SLO, "rollout": {"maxSurge": 0, "maxUnavailable": 1}}
+    fleet.settle(**spec)
+    slow = fleet.apply("slow", **spec)
+    fleet.until(lambda: "slow" in fleet.serving())
+    decided = fleet.until(lambda: fleet.told("RolledBack"))
+    assert fleet.status.rejection(slow).seconds_to_recover is None
+    recovered = fleet.until(lambda: fleet.serving() == ["good"])
+    fleet.run(5)
+    ending = fleet.status.rejection(slow)
+    assert (ending.seconds_to_decide, ending.seconds_to_recover) == pytest.approx((decided, recovered), abs=1)
+    assert recovered > 20
+
+
+def test_metrics_that_cannot_be_read_stop_the_deadlines_clock(fleet):
+    spec = {"replicas": 2, "rollout": {"steps": [100], "maxSurge": 2, "progressDeadline": "1m"}}
+    fleet.step = 1
+    fleet.settle(**spec)
+    fleet.apply("better", **spec)
+    fleet.tick()
+    fleet.pods["better-2"].readable, fleet.pods["better-3"].scheduled = False, fleet.now + 1e9
+    fleet.until(lambda: fleet.reason() == "MetricsUnavailable")
+    waited = fleet.now - fleet.status.rollout.since
+    fleet.run(90)
+    assert not fleet.holds("Stalled")
+    fleet.pods["better-2"].readable = True
+    fleet.tick()
+    assert fleet.now - fleet.status.rollout.since == pytest.approx(waited)
+
+
+@pytest.mark.parametrize(("model", "outcome"), [("better", "AnalysisPassed"), ("slow", "SlowerThanStable")])
+def test_synthetic_probes_judge_a_canary_that_has_no_traffic(fleet, model, outcome):
+    fleet.traffic = False
+    fleet.settle()
+    fleet.apply(model, rollout=QUICK | {"probes": {}})
+    fleet.until(lambda: fleet.probed)
+    assert (fleet.probed, fleet.reason()) == ((f"{model}-1", "good-0"), "Probing")
+    fleet.until(lambda: not fleet.status.canary_revision)
+    assert (fleet.status.history[0].reason, fleet.probed) == (outcome, ())
+
+
+def test_a_canary_with_traffic_is_not_probed(fleet):
+    fleet.settle()
+    fleet.apply("better", rollout=QUICK | {"probes": {"after": "2s"}})
+    fleet.until(lambda: fleet.probed or fleet.told("Promoted"))
+    assert not fleet.probed
+
+
+def test_probes_that_never_arrive_stall_the_rollout_and_promote_nothing(fleet):
+    fleet.traffic = fleet.probes_arrive = False
+    stable = fleet.settle()
+    fleet.apply("better", rollout=QUICK | {"probes": {}, "progressDeadline": "1m"})
+    fleet.run(90)
+    assert (fleet.reason("Stalled"), fleet.status.stable_revision) == ("ProbesFailed", stable)
+
+
+@pytest.mark.parametrize("release", ["clients move", "promote"])
+def test_a_revision_that_drops_a_name_in_use_is_held_out_of_traffic(fleet, release):
+    fleet.step, fleet.behaviours["good"] = 1, Behaviour(asked_for="assistant")
+    fleet.settle()
+    fleet.apply("better", rollout=QUICK | {"nameGrace": "30s", "progressDeadline": "20s"})
+    fleet.run(30)
+    fleet.change_leader()
+    fleet.run(30)
+    assert (fleet.reason("Reconciling"), fleet.models()) == ("ModelNameInUse", ["good"])
+    assert "assistant" in fleet.status.condition("Ready").message
+    if release == "promote":
+        fleet.order("promote")
+    else:
+        fleet.behaviours["good"] = Behaviour(asked_for="chat")
+        assert fleet.until(lambda: "better" in fleet.models()) == pytest.approx(30, abs=1)
+    fleet.until(lambda: fleet.holds("Ready") or fleet.holds("Stalled"))
+    assert fleet.told("Promoted")
+
+
+def test_a_name_that_comes_back_into_use_takes_the_canary_out_of_traffic(fleet):
+    fleet.settle()
+    fleet.apply("better", rollout=QUICK)
+    fleet.until(lambda: "better" in fleet.serving())
+    fleet.behaviours["good"] = Behaviour(asked_for="assistant")
+    fleet.run(1)
+    assert (fleet.serving(), fleet.models()) == (["good"], ["better", "good"])
+
+
+@pytest.mark.parametrize("sickness", [SLOW, Behaviour(hung=True)])
+def test_a_lone_canary_on_a_sick_node_is_moved_and_not_rejected(fleet, sickness):
+    fleet.step, fleet.nodes, fleet.sick_nodes = 1, ("a", "sick"), {"sick": sickness}
+    fleet.settle(slo=SLO)
+    better = fleet.apply("better", slo=SLO, rollout=QUICK)
+    fleet.until(lambda: fleet.told("SecondOpinion"))
+    assert fleet.serving() == ["good"]
+    fleet.until(lambda: not fleet.status.canary_revision)
+    assert (fleet.status.stable_revision, fleet.fewest_serving, fleet.most_pods) == (better, 1, 2)
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_second_node_confirms_a_bad_revision_and_with_no_room_the_first_opinion_stands(fleet, room):
+    fleet.nodes = ("a", "b")
+    fleet.settle(slo=SLO)
+    slow = fleet.apply("slow", slo=SLO)
+    fleet.until(lambda: fleet.told("SecondOpinion"))
+    fleet.nodes = fleet.nodes if room else ("b",)
+    fleet.until(lambda: fleet.status.rejection(slow), limit=30)
+    assert ("no other node has room" in fleet.told("RolledBack")[0]) != room
+    assert len(fleet.told("SecondOpinion")) == 1
+    fleet.until(lambda: fleet.models() == ["good"])
+
+
+def test_a_sick_node_that_holds_most_of_a_revision_does_not_condemn_it(fleet):
+    spec = {"replicas": 3, "slo": SLO, "rollout": QUICK | {"steps": [100], "maxSurge": 3}}
+    fleet.settle(**spec)
+    fleet.nodes, fleet.sick_nodes = ("a", "sick", "sick"), {"sick": SLOW}
+    better = fleet.apply("better", **spec)
+    fleet.until(lambda: fleet.told("Promoted") or fleet.told("RolledBack"))
+    assert fleet.status.stable_revision == better
+
+
+def test_an_autoscaler_may_resize_a_rollout_without_restarting_it(fleet):
+    fleet.step = 1
+    fleet.settle(replicas=2)
+    for replicas in (2, 5, 3):
+        fleet.apply("better", replicas=replicas, rollout=QUICK)
+        fleet.run(12)
+    fleet.until(lambda: fleet.models() == ["better"] * 3)
+    assert [event.reason for event in fleet.events] == ["RolloutStarted", "Promoted"]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from pod_model import Behaviour, PodModel
+from specfleet_api.orders import Order
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.decide.decision import decide
@@ -27,6 +28,7 @@ class Pod:
     replica: Replica
     model: str
     counters: PodModel
+    node: str | None = None  # where it will go
     scheduled: float | None = None
     readable: bool = True
     behaviour: Behaviour | None = None  # instead of its model's
@@ -38,7 +40,10 @@ class Fleet:
     gpus: int = 1000
     traffic: bool = True
     now: float = 1_800_000_000.0
-    retry_token: str | None = None
+    nodes: tuple = ("only",)  # pods go to each in turn
+    orders: dict = field(default_factory=dict)
+    sick_nodes: dict = field(default_factory=dict)  # how any pod on each behaves
+    probes_arrive: bool = True
     behaviours: dict = field(default_factory=lambda: defaultdict(Behaviour))
     starts: dict = field(default_factory=lambda: defaultdict(Start))
 
@@ -46,6 +51,7 @@ class Fleet:
         self.status, self.generation, self.numbers = Status(), 0, itertools.count()
         self.pods, self.records, self.events, self.writes = {}, {}, [], 0
         self.fewest_serving, self.most_pods = None, 0
+        self.probed = ()
 
     def apply(self, model="good", **spec):
         self.written = {"model": {"name": model}} | spec
@@ -60,6 +66,13 @@ class Fleet:
         self.run(10)
         self.events, self.fewest_serving, self.writes = [], len(self.serving()), 0
         return revision
+
+    def order(self, verb, **fields):
+        """Gives an order as the plugin does, and returns its receipt."""
+        order = Order(**{"revision": self.status.subject(verb), "issued": self.now} | fields)
+        self.orders[verb] = order.model_dump_json(by_alias=True, exclude_none=True)
+        self.tick()
+        return self.status.receipt(verb)
 
     def run(self, seconds):
         for _ in range(round(seconds / self.step)):
@@ -100,7 +113,14 @@ class Fleet:
             self.live(pod)
         replicas = tuple(pod.replica for pod in self.pods.values())
         snapshot = Snapshot(
-            self.generation, self.spec, self.revision, self.status, replicas, dict(self.records), self.retry_token
+            self.generation,
+            self.spec,
+            self.revision,
+            self.status,
+            replicas,
+            dict(self.records),
+            self.orders,
+            name="chat",
         )
         self.act(decide(snapshot, self.now))
         self.most_pods = max(self.most_pods, len(self.pods))
@@ -109,8 +129,9 @@ class Fleet:
 
     def live(self, pod):
         start, replica = self.starts[pod.model], pod.replica
-        if pod.scheduled is None and sum(other.scheduled is not None for other in self.pods.values()) < self.gpus:
-            pod.scheduled = self.now
+        room = sum(other.scheduled is not None for other in self.pods.values()) < self.gpus
+        if pod.scheduled is None and room and pod.node:
+            pod.scheduled, replica = self.now, replace(replica, node=pod.node)
         if pod.scheduled is None:
             pod.replica = replace(replica, obstacle=Cause(reason="Unschedulable", message="Insufficient gpu."))
             return
@@ -119,7 +140,9 @@ class Fleet:
         ready = loaded and not (exited or start.obstacle)
         series = replica.series
         if ready:
-            pod.counters.run(self.step, pod.behaviour or self.behaviours[pod.model], self.traffic and replica.serving)
+            behaviour = pod.behaviour or self.sick_nodes.get(pod.node) or self.behaviours[pod.model]
+            probed = self.probes_arrive and replica.name in self.probed
+            pod.counters.run(self.step, behaviour, (self.traffic and replica.serving) or probed)
             series = replace(series, first_tried=series.first_tried or self.now)
             series = series.after_reading(pod.counters.reading(), self.now) if pod.readable else series
         changed = self.now if ready != replica.ready else replica.ready_changed
@@ -140,6 +163,9 @@ class Fleet:
             pod.replica = replace(pod.replica, serving=serving, left=left)
         for revision, findings in decision.findings.items():
             self.records[revision] = self.records[revision].model_copy(update={"findings": findings})
+        for revision, memory in decision.memories.items():
+            self.records[revision] = self.records[revision].model_copy(update={"memory": memory}, deep=True)
+        self.probed = decision.probed
         blueprint = Blueprint(model=self.spec.model.name, template={}, retry_token=self.status.retry_token)
         self.records.setdefault(self.revision, Record(name=self.revision, blueprint=blueprint))
         for revision in decision.forget:
@@ -149,4 +175,6 @@ class Fleet:
         for revision in decision.placement.create:
             number, model = next(self.numbers), self.records[revision].blueprint.model
             replica = Replica(f"{model}-{number}", revision, ready_changed=self.now)
-            self.pods[replica.name] = Pod(replica, model, PodModel(seed=number))
+            barred = decision.placement.barred_node if revision == self.status.canary_revision else None
+            nodes = [node for node in self.nodes if node != barred] or [None]
+            self.pods[replica.name] = Pod(replica, model, PodModel(seed=number), nodes[number % len(nodes)])

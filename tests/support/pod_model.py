@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from specfleet_api.settings import MAX_K
-from specfleet_api.stats import EngineInfo, EngineStats, PodStats, StepTime
+from specfleet_api.stats import EngineInfo, EngineStats, NameUse, PodStats, StepTime
 
 
 @dataclass
@@ -22,6 +22,7 @@ class Behaviour:
     kv_tokens: int = 8192
     waiting: int = 0
     hung: bool = False
+    asked_for: str | None = None  # the model name that requests give
 
 
 @dataclass
@@ -45,8 +46,12 @@ class PodModel:
         engine.break_even = behaviour.break_even
         engine.running, engine.waiting = (behaviour.rows, behaviour.waiting) if traffic else (0, 0)
         stats.longest_wait = stats.longest_wait + seconds if traffic and behaviour.hung else 0.0
+        for use in stats.requests_by_name.values():
+            use.idle += seconds
         if not traffic or behaviour.hung:
             return
+        if name := behaviour.asked_for:
+            stats.requests_by_name[name] = NameUse(stats.succeeded + stats.failed + 1)
         step = behaviour.step_seconds * behaviour.rows
         if steps := self.due("steps", seconds / step):
             stats.time_per_token.observe(step, steps * behaviour.rows)

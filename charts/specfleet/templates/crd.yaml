@@ -1,3 +1,4 @@
+{{- if .Values.installCRD }}
 # Generated from crds/specfleet_api by `python -m specfleet_api.generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -33,9 +34,6 @@ spec:
         type: object
         description: A language model served with speculative decoding, an adaptive K and judged rollouts.
         required: [spec]
-        x-kubernetes-validations:
-        - {rule: 'self.metadata.name.matches(''^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$'')', message: 'the name is also the Service''s:
-            at most 63 lower-case letters, digits and hyphens, starting with a letter'}
         properties:
           apiVersion: {type: string}
           kind: {type: string}
@@ -83,6 +81,16 @@ spec:
                     description: The paged cache of keys and values.
                   maxContext: {maximum: 16777216, minimum: 2, type: integer, description: 'The most tokens in a prompt and
                       its answer together. Unless given, the model''s own limit.'}
+                  hubTokenSecretRef:
+                    properties:
+                      name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                        type: string}
+                      key: {description: The entry that holds the value., maxLength: 253, pattern: '^[-._A-Za-z0-9]+$', type: string}
+                    required: [name, key]
+                    type: object
+                    description: A Hugging Face token, for gated and private models.
+                  cacheClaim: {maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$', type: string, description: A PersistentVolumeClaim
+                      for downloads and compiled kernels. Pods on several nodes need it ReadWriteMany.}
                 required: [name]
                 type: object
                 description: What to serve.
@@ -214,12 +222,46 @@ spec:
                       rolled back., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
                   drainTimeout: {default: 5m, description: How long a pod that has left the Service may take to finish its
                       requests., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
+                  nameGrace: {default: 10m, description: A revision that drops a served name is held until no request has
+                      used it for this long. `0s` never holds., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$',
+                    type: string}
+                  probes:
+                    properties:
+                      prompts:
+                        default: [Here is a short history of the printing press., 'def merge_sort(items):']
+                        description: Texts to complete, in turn. They are visible in the Job.
+                        items: {maxLength: 2000, minLength: 1, type: string}
+                        maxItems: 10
+                        minItems: 1
+                        type: array
+                      maxTokens: {default: 64, description: The length of each answer., maximum: 4096, minimum: 2, type: integer}
+                      after: {default: 15s, description: How long a ready canary goes without traffic before they start.,
+                        maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
+                    type: object
+                    description: Synthetic requests for a canary that gets no traffic. `{}` turns them on.
                 type: object
                 x-kubernetes-validations:
                 - {message: maxSurge and maxUnavailable cannot both be 0, rule: 'self.?maxSurge.orValue(1) + self.?maxUnavailable.orValue(0)
                     > 0'}
                 default: {}
                 description: How a new revision takes over.
+              disruptionBudget:
+                properties:
+                  enabled: {default: true, description: 'Turn it off if you have your own: Kubernetes evicts no pod that two
+                      budgets cover.', type: boolean}
+                  maxUnavailable: {default: 1, description: How many serving pods node drains may take at once., maximum: 1000,
+                    minimum: 0, type: integer}
+                type: object
+                default: {}
+                description: The PodDisruptionBudget over the serving pods.
+              apiKeySecretRef:
+                properties:
+                  name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                    type: string}
+                  key: {description: The entry that holds the value., maxLength: 253, pattern: '^[-._A-Za-z0-9]+$', type: string}
+                required: [name, key]
+                type: object
+                description: The bearer key that HTTP and gRPC requests must give. Unless given, none is needed.
               resources:
                 properties:
                   requests:
@@ -1937,7 +1979,7 @@ spec:
                 description: The state, as kstatus and `kubectl wait` read it.
                 items:
                   properties:
-                    type: {description: '`Ready`, `Reconciling`, `Stalled`, `Available` or `SLOMet`.', type: string}
+                    type: {description: '`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet` or `Outdated`.', type: string}
                     status:
                       description: Whether it holds.
                       enum: ['True', 'False', Unknown]
@@ -1985,6 +2027,21 @@ spec:
                     required: [reason, message]
                     type: object
                     description: What keeps the rollout where it is.
+                  paused: {description: Whether a person has paused it., type: boolean}
+                  stoppedAt: {format: date-time, type: string, description: When a hold or a pause stopped the phase's clock.}
+                  forced: {description: 'Whether a person has ordered its promotion, which waits only for a ready pod.', type: boolean}
+                  breachAccepted: {description: 'Whether that order overrode a breach, so that no watch window follows.',
+                    type: boolean}
+                  doubt:
+                    properties:
+                      reason: {description: 'Why, in one word.', type: string}
+                      message: {description: 'Why, with figures.', type: string}
+                      node: {description: The node on which the breach was seen., type: string}
+                      onset: {description: When its evidence began., format: date-time, type: string}
+                    required: [reason, message, node, onset]
+                    type: object
+                    description: A breach seen on one node only. The canary is being tried on another.
+                  probing: {description: Whether it is sent synthetic probes., type: boolean}
                   evidenceSince: {description: Samples from before this time are not judged., format: date-time, type: string}
                   hadTraffic: {description: Whether the revision has served anything to be judged on., type: boolean}
                   capacity: {description: How many pods served before the rollout., type: integer}
@@ -2003,7 +2060,42 @@ spec:
               heldReplicas: {type: integer, description: 'The stable revision''s size, while a cut that came with a new revision
                   awaits its promotion.'}
               selector: {type: string, description: 'The serving pods'' labels, for the scale subresource.'}
-              retryToken: {type: string, description: The last value of `specfleet.dev/retry` that was acted on.}
+              serviceName: {type: string, description: 'The Service: the resource''s name, unless no Service can have that.'}
+              lastDecision:
+                properties:
+                  reason: {description: 'Why, in one word.', type: string}
+                  message: {description: 'Why, with figures.', type: string}
+                  time: {description: When., format: date-time, type: string}
+                required: [reason, message, time]
+                type: object
+                description: The latest event, kept after Kubernetes has expired it.
+              pin:
+                properties:
+                  k: {description: The ceiling that every revision gets., type: integer}
+                  until: {description: When the operator chooses again., format: date-time, type: string}
+                  kBefore: {description: What the stable revision goes back to., type: integer}
+                required: [k, until, kBefore]
+                type: object
+                description: A K that a person has pinned.
+              orders:
+                description: The last order of each kind, newest first.
+                items:
+                  properties:
+                    order:
+                      description: What was ordered.
+                      enum: [pause, resume, promote, abort, retry, rollback, pin-k]
+                      type: string
+                    token: {description: 'A digest of the annotation''s value, which is acted on once.', type: string}
+                    revision: {type: string, description: The revision that it named.}
+                    outcome:
+                      description: Whether it was carried out.
+                      enum: [Done, Refused]
+                      type: string
+                    message: {description: 'What happened, or why not.', type: string}
+                    time: {description: When., format: date-time, type: string}
+                  required: [order, token, outcome, message, time]
+                  type: object
+                type: array
               history:
                 description: How recent rollouts ended, newest first.
                 items:
@@ -2016,8 +2108,12 @@ spec:
                       enum: [Promoted, RolledBack, Superseded]
                       type: string
                     time: {description: When., format: date-time, type: string}
+                    secondsToDecide: {type: number, description: 'For a breach: from its first evidence to the rollback.'}
+                    secondsToRecover: {type: number, description: 'From the rollback until the stable revision alone served,
+                        at full size.'}
                   required: [reason, message, revision, outcome, time]
                   type: object
                 type: array
             type: object
             default: {observedGeneration: -1}
+{{- end }}

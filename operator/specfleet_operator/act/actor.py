@@ -8,15 +8,15 @@ from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANN
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Cause, Status
 from specfleet_api.units import format_time
-from specfleet_operator.act import children
-from specfleet_operator.act.template import template
+from specfleet_operator.act import children, probes
+from specfleet_operator.act.template import blueprint
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import Decision
 from specfleet_operator.decide.ledger import Event
 from specfleet_operator.kube import MANAGER, ApiError, Body, Kube
-from specfleet_operator.labels import SERVING_LABEL, owns, reference, serving_selector
-from specfleet_operator.observe.observer import Objects
-from specfleet_operator.revisions import FINDINGS_ANNOTATION, Blueprint, Record
+from specfleet_operator.labels import SERVING_LABEL, child_metadata, reference, serving_selector, short_name
+from specfleet_operator.observe.observer import PROBES, Objects
+from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION, Record
 
 REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
 REFUSAL_PAUSE = 10.0  # seconds
@@ -31,7 +31,7 @@ def _json(status: Status) -> Body:
 
 @dataclass
 class Refusals:
-    """Why the API server last refused each revision's pod, and when to ask again."""
+    """Why the API server last refused each revision's pod or the probe Job, and when to ask again."""
 
     causes: dict[str, Cause] = field(default_factory=dict)
     retry_at: dict[str, float] = field(default_factory=dict)
@@ -62,26 +62,31 @@ class Actor:
         finally:  # traffic moves first, but a transition that is recorded must be told whatever happens
             for event in self.decision.events:
                 await self._tell(event)
-        await self._keep_service()
+        for path in self.objects.inherited:
+            await self._writing().patch(path, {"metadata": child_metadata(self.objects.resource)})
         await self._keep_records()
         for name, seconds in self.decision.placement.delete.items():
             await self._writing().delete(f"pods/{name}", gracePeriodSeconds=children.grace_period(seconds))
         for revision in self.decision.placement.create:
             await self._create(revision)
-        await self._note_findings()
+        await self._annotate_records()
+        # Last, so that a policy which refuses one of these cannot keep pods from being made.
+        await self._keep("services", children.service(self.objects.resource), self.objects.service)
+        await self._keep_probes()
+        await self._keep_budget()
 
     async def _write_status(self) -> None:
         """The only writer. The resourceVersion that it sends refuses a decision made on an outdated resource."""
         selector = ",".join(f"{key}={value}" for key, value in serving_selector(self._name).items())
-        status = _json(self.decision.status) | {"selector": selector}
+        status = _json(self.decision.status) | {"selector": selector, "serviceName": short_name(self._name)}
         if status != _json(self.objects.status):
             await self._writing().replace(f"{PLURAL}/{self._name}/status", self.objects.resource | {"status": status})
 
     async def _tell(self, event: Event) -> None:
         namespace, time = self.objects.resource["metadata"]["namespace"], format_time(self.now)
-        log.info("%s/%s %s: %s", namespace, self._name, event.reason, event.message)
+        log.info("%s", event.message, extra={"reason": event.reason})
         body = {
-            "metadata": {"name": f"{self._name}.{time_ns():x}"},  # sorts in order within a second
+            "metadata": {"name": f"{short_name(self._name)}.{time_ns():x}"},  # sorts in order within a second
             "involvedObject": reference(self.objects.resource) | {"namespace": namespace},
             "type": "Warning" if event.warning else "Normal",
             "reason": event.reason,
@@ -94,7 +99,7 @@ class Actor:
         try:
             await self.kube.create("events", body)
         except ApiError as error:
-            log.warning("%s/%s: the event was not stored: %s", namespace, self._name, error)
+            log.warning("The event was not stored: %s", error)
 
     def _annotations(self, revision: str) -> dict[str, str]:
         annotations = {MIN_ACCEPTANCE_ANNOTATION: f"{self.objects.spec.speculation.min_acceptance:g}"}
@@ -114,49 +119,75 @@ class Actor:
                 patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
                 await self._writing().patch(f"pods/{name}", {"metadata": patch})
 
-    async def _keep_service(self) -> None:
-        live, wanted = self.objects.service, children.service(self.objects.resource)
-        if live is None or (owns(self.objects.resource, live) and children.has_drifted(live, wanted)):
-            await self._writing().apply(f"services/{self._name}", wanted)
+    async def _keep(self, plural: str, wanted: Body, live: Body | None) -> None:
+        if live is not None and not (self.objects.is_ours(live) and children.has_drifted(live, wanted)):
+            return
+        path = f"{plural}/{wanted['metadata']['name']}"
+        if live is not None and (patch := children.obstruction(live, wanted)):
+            await self._writing().patch(path, patch)
+        await self._writing().apply(path, wanted)
+
+    async def _keep_budget(self) -> None:
+        live, wanted = self.objects.budget, self.objects.spec.disruption_budget
+        if wanted.enabled:
+            await self._keep("poddisruptionbudgets", children.budget(self.objects.resource, wanted), live)
+        elif live and self.objects.is_ours(live) and "deletionTimestamp" not in live["metadata"]:
+            await self._writing().delete(f"poddisruptionbudgets/{live['metadata']['name']}")
+
+    async def _keep_probes(self) -> None:
+        objects, wanted = self.objects, {}
+        addresses = [objects.pods[name]["status"]["podIP"] for name in self.decision.probed]
+        if addresses and objects.spec.rollout.probes:
+            canary = objects.records[objects.revision].blueprint
+            body = probes.job(objects.resource, canary, objects.spec.rollout.probes, addresses)
+            wanted[body["metadata"]["name"]] = body
+        for name in objects.jobs - wanted.keys():
+            await self._writing().delete(f"jobs/{name}", propagationPolicy="Background")
+        for name in wanted.keys() - objects.jobs:
+            await self._try_to_create("jobs", wanted[name], PROBES, "ProbesFailed", "The probe Job")
 
     async def _keep_records(self) -> None:
         objects, records = self.objects, self.objects.records
         for revision in self.decision.forget:
             await self._writing().delete(f"controllerrevisions/{records[revision].name}")
         if objects.revision not in records:
-            blueprint = Blueprint(
-                model=objects.spec.model.name,
-                template=template(self._name, objects.spec, self.config),
-                retry_token=self.decision.status.retry_token,
-            )
-            body = children.record(objects.resource, objects.revision, blueprint)
-            records[objects.revision] = record = Record(name=body["metadata"]["name"], blueprint=blueprint)
+            drawn = blueprint(self._name, objects.spec, self.config, self.decision.status.retry_token)
+            body = children.record(objects.resource, objects.revision, drawn)
+            records[objects.revision] = record = Record(name=body["metadata"]["name"], blueprint=drawn)
             # Applied, so that the data is stored in the server's own spelling: it is compared byte by byte on a patch.
             await self._writing().apply(f"controllerrevisions/{record.name}", body)
 
-    async def _note_findings(self) -> None:
-        for revision, findings in self.decision.findings.items():
-            patch = {"metadata": {"annotations": {FINDINGS_ANNOTATION: findings.model_dump_json(by_alias=True)}}}
-            await self._writing().patch(f"controllerrevisions/{self.objects.records[revision].name}", patch)
+    async def _annotate_records(self) -> None:
+        notes: dict[str, Body] = {}
+        for key, values in ((MEMORY_ANNOTATION, self.decision.memories), (FINDINGS_ANNOTATION, self.decision.findings)):
+            for revision, value in values.items():
+                notes.setdefault(revision, {})[key] = value and value.model_dump_json(by_alias=True, exclude_none=True)
+        for revision, annotations in notes.items():
+            path = f"controllerrevisions/{self.objects.records[revision].name}"
+            await self._writing().patch(path, {"metadata": {"annotations": annotations}})
 
     async def _create(self, revision: str) -> None:
-        if self.now < self.refusals.retry_at.get(revision, 0):
-            return
-        record = self.objects.records.get(revision)
+        what, record = f"A pod of revision {revision}", self.objects.records.get(revision)
         if record is None:
-            return self._refuse(revision, "RecordMissing", "its ControllerRevision was deleted")
+            return self._refuse(revision, "RecordMissing", what, "its ControllerRevision was deleted")
         drain_timeout = self.objects.spec.rollout.drain_timeout
         body = children.pod(self.objects.resource, revision, record, self._annotations(revision), drain_timeout)
+        if (node := self.decision.placement.barred_node) and revision == self.decision.status.canary_revision:
+            body = children.kept_off(body, node)
+        await self._try_to_create("pods", body, revision, "PodRefused", what)
+
+    async def _try_to_create(self, plural: str, body: Body, key: str, reason: str, what: str) -> None:
+        if self.now < self.refusals.retry_at.get(key, 0):
+            return
         try:
-            await self._writing().create("pods", body)
+            await self._writing().create(plural, body)
         except ApiError as error:
             if error.status not in REFUSED:
                 raise
             # Each attempt's pod has a new name, which would make each refusal a new status.
-            return self._refuse(revision, "PodRefused", error.message.split('" ', 1)[-1])
-        self.refusals.causes.pop(revision, None)
+            return self._refuse(key, reason, what, error.message.split('" ', 1)[-1])
+        self.refusals.causes.pop(key, None)
 
-    def _refuse(self, revision: str, reason: str, why: str) -> None:
-        message = f"A pod of revision {revision} cannot be made: {why}"
-        self.refusals.causes[revision] = Cause(reason=reason, message=message[:MAX_MESSAGE])
-        self.refusals.retry_at[revision] = self.now + REFUSAL_PAUSE
+    def _refuse(self, key: str, reason: str, what: str, why: str) -> None:
+        self.refusals.causes[key] = Cause(reason=reason, message=f"{what} cannot be made: {why}"[:MAX_MESSAGE])
+        self.refusals.retry_at[key] = self.now + REFUSAL_PAUSE

@@ -3,11 +3,11 @@
 import math
 
 from specfleet_api.pod import GRPC_PORT, HTTP_PORT, REVISION_LABEL
-from specfleet_api.resource import CONTAINER
+from specfleet_api.resource import CONTAINER, DisruptionBudget
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import PRE_STOP
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import SERVING_LABEL, child_metadata, serving_selector
+from specfleet_operator.labels import SERVING_LABEL, child_metadata, serving_selector, short_name
 from specfleet_operator.revisions import Blueprint, Record
 
 SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests
@@ -33,13 +33,12 @@ def _of_revision(resource: Body, revision: str) -> Body:
 
 def pod(resource: Body, revision: str, record: Record, annotations: dict[str, str], drain_timeout: float) -> Body:
     template = record.blueprint.template
-    runtime = next(container for container in template["spec"]["containers"] if container["name"] == CONTAINER)
-    arguments = runtime["args"]
+    arguments = record.blueprint.runtime["args"]
     if arguments[:1] == ["serve"]:  # a pod template may have replaced them
         arguments = [*_pinned(arguments, record), f"--drain-timeout={drain_timeout:g}"]
-    stem = f"{resource['metadata']['name'][:46]}-{revision}-"  # the API server cuts it at 58
+    stem = f"{short_name(resource['metadata']['name'])[:46]}-{revision}-"  # the API server cuts it at 58
     ours = {
-        "metadata": _of_revision(resource, revision) | {"generateName": stem, "annotations": annotations},
+        "metadata": merge(_of_revision(resource, revision), {"generateName": stem, "annotations": annotations}),
         "spec": {"containers": [{"name": CONTAINER, "args": arguments}]},
     }
     base = {"apiVersion": "v1", "kind": "Pod", "spec": {"terminationGracePeriodSeconds": grace_period(drain_timeout)}}
@@ -48,9 +47,19 @@ def pod(resource: Body, revision: str, record: Record, annotations: dict[str, st
     return made
 
 
+def kept_off(made: Body, node: str) -> Body:
+    """The same pod, for any node but one. A node need match only one term, so each gets the condition."""
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = made["spec"].get("affinity", {}).get("nodeAffinity", {}).get(required, {}).get("nodeSelectorTerms") or [{}]
+    away = {"key": "metadata.name", "operator": "NotIn", "values": [node]}
+    terms = [term | {"matchFields": [*term.get("matchFields", ()), away]} for term in terms]
+    return merge(made, {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}})
+
+
 def record(resource: Body, revision: str, blueprint: Blueprint) -> Body:
     metadata = resource["metadata"]
-    name = f"{metadata['name']}-{revision}-{metadata['uid'][:5]}"  # a namesake's records may not be collected yet
+    # With the uid, since a namesake's records may not be collected yet.
+    name = f"{short_name(metadata['name'])}-{revision}-{metadata['uid'][:5]}"
     return {
         "apiVersion": "apps/v1",
         "kind": "ControllerRevision",
@@ -66,7 +75,7 @@ def service(resource: Body) -> Body:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": child_metadata(resource) | {"name": name},
+        "metadata": child_metadata(resource) | {"name": short_name(name)},
         "spec": {
             "selector": serving_selector(name),
             "ports": [
@@ -77,11 +86,41 @@ def service(resource: Body) -> Body:
     }
 
 
+def budget(resource: Body, wanted: DisruptionBudget) -> Body:
+    name = resource["metadata"]["name"]
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": child_metadata(resource) | {"name": short_name(name)},
+        "spec": {
+            "selector": {"matchLabels": serving_selector(name)},
+            "maxUnavailable": wanted.max_unavailable,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",  # or a broken revision would block every drain
+        },
+    }
+
+
 def has_drifted(live: Body, wanted: Body) -> bool:
     """Looks only at the fields that we set: a Service's type, node ports and the rest may be someone else's."""
     ports = live["spec"].get("ports", ())
     return (
-        live["spec"].get("selector") != wanted["spec"]["selector"]
-        or not wanted["metadata"]["labels"].items() <= live["metadata"].get("labels", {}).items()
-        or not all(any(port.items() <= other.items() for other in ports) for port in wanted["spec"]["ports"])
+        any(live["spec"].get(name) != value for name, value in wanted["spec"].items() if name != "ports")
+        or any(
+            not wanted["metadata"][kind].items() <= live["metadata"].get(kind, {}).items()
+            for kind in ("labels", "annotations")
+        )
+        or not all(any(port.items() <= other.items() for other in ports) for port in wanted["spec"].get("ports", ()))
     )
+
+
+def obstruction(live: Body, wanted: Body) -> Body | None:
+    """A patch for the edits that an apply cannot undo, since it would leave the object invalid."""
+    if "minAvailable" in live["spec"]:
+        return {"spec": {"minAvailable": None}}
+    # An apply merges ports by number, so a renumbered one would come back as a second of the same name.
+    ours = {port["name"]: port for port in wanted["spec"].get("ports", ())}
+    ports = live["spec"].get("ports", [])
+    mended = [port | ours.get(port.get("name"), {}) for port in ports]
+    if mended == ports:
+        return None
+    return {"metadata": {"resourceVersion": live["metadata"]["resourceVersion"]}, "spec": {"ports": mended}}

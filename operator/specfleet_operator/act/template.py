@@ -1,12 +1,15 @@
 """A revision's pod template, with every default resolved."""
 
 from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, GRPC_PORT, HTTP_PORT
-from specfleet_api.resource import CONTAINER, Drafter, Spec
+from specfleet_api.resource import CONTAINER, Drafter, SecretKey, Spec
 from specfleet_operator.act.merge import merge
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Body
+from specfleet_operator.labels import label_value
+from specfleet_operator.revisions import Blueprint
 
 USER = 65532
+API_KEY = "SPECFLEET_API_KEY"
 PRE_STOP = 3  # seconds for an evicted pod's leaving to reach every kube-proxy
 ENVIRONMENT = {
     "HOME": "/tmp",
@@ -15,6 +18,8 @@ ENVIRONMENT = {
     "NUMBA_CACHE_DIR": "/cache/numba",
     "TRITON_CACHE_DIR": "/cache/triton",
 }
+IDENTITY = {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}}
+CONFINED = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 MOUNTS = {"cache": "/cache", "tmp": "/tmp", "shm": "/dev/shm", "podinfo": "/etc/specfleet"}
 
 
@@ -49,6 +54,24 @@ def _probe(path: str, period: int, failures: int) -> Body:
     return check | {"periodSeconds": period, "failureThreshold": failures}
 
 
+def _environment(spec: Spec, config: RuntimeConfig) -> list[Body]:
+    secrets: dict[str, SecretKey | None] = {
+        API_KEY: spec.api_key_secret_ref,
+        "HF_TOKEN": spec.model.hub_token_secret_ref,
+    }
+    plain = merge([{"name": key, "value": value} for key, value in ENVIRONMENT.items()], config.env, "env")
+    kept = [variable for variable in plain if not secrets.get(variable["name"])]
+    return kept + [
+        {"name": key, "valueFrom": {"secretKeyRef": ref.model_dump()}} for key, ref in secrets.items() if ref
+    ]
+
+
+def _cache(spec: Spec, config: RuntimeConfig) -> Body:
+    if claim := spec.model.cache_claim:
+        return {"persistentVolumeClaim": {"claimName": claim}}
+    return config.cache_volume or {"emptyDir": {}}
+
+
 def _container(name: str, spec: Spec, config: RuntimeConfig) -> Body:
     resources = spec.resources.model_dump(exclude_defaults=True)
     ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT}
@@ -57,7 +80,7 @@ def _container(name: str, spec: Spec, config: RuntimeConfig) -> Body:
         "image": spec.image or (config.image if spec.gpus else config.cpu_image),
         "imagePullPolicy": config.image_pull_policy,
         "args": _arguments(name, spec),
-        "env": merge([{"name": key, "value": value} for key, value in ENVIRONMENT.items()], config.env, "env"),
+        "env": _environment(spec, config),
         "ports": [{"name": key, "containerPort": port} for key, port in ports.items()],
         "resources": merge(resources, {"limits": {config.gpu_resource: spec.gpus}}) if spec.gpus else resources,
         # /live answers while the model loads, so no load is too long for these.
@@ -67,11 +90,7 @@ def _container(name: str, spec: Spec, config: RuntimeConfig) -> Body:
         "lifecycle": {"preStop": {"sleep": {"seconds": PRE_STOP}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": key, "mountPath": path} for key, path in MOUNTS.items()],
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": CONFINED,
     }
 
 
@@ -82,24 +101,17 @@ def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "imagePullSecrets": config.image_pull_secrets,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": USER,
-            "runAsGroup": USER,
-            "fsGroup": USER,
-            "fsGroupChangePolicy": "OnRootMismatch",
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": IDENTITY | {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"},
         "topologySpreadConstraints": [
             {
                 "maxSkew": 1,
                 "topologyKey": "kubernetes.io/hostname",
                 "whenUnsatisfiable": "ScheduleAnyway",
-                "labelSelector": {"matchLabels": {DEPLOYMENT_LABEL: name}},
+                "labelSelector": {"matchLabels": {DEPLOYMENT_LABEL: label_value(name)}},
             }
         ],
         "volumes": [
-            {"name": "cache", **(config.cache_volume or {"emptyDir": {}})},
+            {"name": "cache", **_cache(spec, config)},
             {"name": "tmp", "emptyDir": {}},
             {"name": "shm", "emptyDir": {"medium": "Memory"}},
             {"name": "podinfo", "downwardAPI": {"items": [annotations]}},
@@ -112,3 +124,10 @@ def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
         toleration = {"key": config.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         merged["spec"]["tolerations"] = [*merged["spec"].get("tolerations", ()), toleration]
     return merged
+
+
+def blueprint(name: str, spec: Spec, config: RuntimeConfig, retry_token: str | None) -> Blueprint:
+    drawn = Blueprint(model=spec.model.name, template=template(name, spec, config), retry_token=retry_token)
+    if spec.image is None and drawn.runtime["image"] == (config.image if spec.gpus else config.cpu_image):
+        drawn.chart_image = "image" if spec.gpus else "cpu_image"
+    return drawn

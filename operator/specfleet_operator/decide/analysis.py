@@ -1,5 +1,6 @@
 """Names the situation of a revision on trial: is it in breach, and who is to blame?"""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +11,7 @@ from specfleet_operator.decide.faults import revision_fault
 from specfleet_operator.decide.objectives import Verdict
 from specfleet_operator.decide.sequential import RECENT
 from specfleet_operator.series import Interval, total
-from specfleet_operator.snapshot import Snapshot
+from specfleet_operator.snapshot import Replica, Snapshot
 
 TOLERANCE = 1.3  # a slowdown at equal work that noise and the coarseness of "equal" can explain
 SMALLER_CACHE = 0.9
@@ -25,6 +26,7 @@ class Situation:
     kind: Kind
     cause: Cause | None = None
     k: int = 0  # for Speculation: the ceiling to try
+    onset: float | None = None  # when the evidence of a breach began
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def _worse_drafts(trial: Trial, window: Interval) -> str | None:
 
 
 def _cheaper_k(trial: Trial, verdict: Verdict, window: Interval) -> int | None:
+    if trial.snapshot.status.pin:
+        return None
     if verdict.finding.far > verdict.finding.over / 2 or window.probes.count < ceiling.MIN_PROBES:
         return None
     lower = [
@@ -83,7 +87,7 @@ def _cheaper_k(trial: Trial, verdict: Verdict, window: Interval) -> int | None:
 def _blame(trial: Trial, verdict: Verdict) -> Situation:
     def because(kind: Kind, why: str, k: int = 0) -> Situation:
         reason = "Overloaded" if kind == "Load" else verdict.objective.reason
-        return Situation(kind, Cause(reason=reason, message=f"{verdict.message}; {why}"), k)
+        return Situation(kind, Cause(reason=reason, message=f"{verdict.message}; {why}"), k, verdict.finding.onset)
 
     onset = verdict.finding.onset
     if verdict.objective.kind == "errors":
@@ -106,11 +110,10 @@ def _blame(trial: Trial, verdict: Verdict) -> Situation:
     return because("Breach", "no queue explains it, and the stable revision has no step times to compare")
 
 
-def examine(trial: Trial) -> Situation:
+def _judge(trial: Trial, replicas: list[Replica]) -> Situation:
     snapshot, now = trial.snapshot, trial.now
-    replicas = snapshot.of(trial.progress.revision)
-    if cause := revision_fault(replicas, now):
-        return Situation("Breach", cause)
+    if found := revision_fault(replicas, now):
+        return Situation("Breach", found.cause, onset=found.onset)
     ready = [replica.series for replica in replicas if replica.ready]
     if ready and all(series.unreadable(now) for series in ready):
         message = f"/stats cannot be read on any of the {len(ready)} ready pods"
@@ -127,3 +130,17 @@ def examine(trial: Trial) -> Situation:
         return min(blamed, key=lambda situation: ("Breach", "Speculation", "Load").index(situation.kind))
     stuck = any(stats.longest_wait >= STUCK for series in ready if (stats := series.fresh(now)))
     return Situation("Suspect" if verdicts or stuck else "Clear")
+
+
+def examine(trial: Trial) -> Situation:
+    """Most pods must agree on a breach. Where one node holds most of them, so must the pods on the other nodes."""
+    doubt = trial.progress.doubt
+    replicas = [r for r in trial.snapshot.of(trial.progress.revision) if not (doubt and r.node == doubt.node)]
+    situation = _judge(trial, replicas)
+    if situation.kind != "Breach":
+        return situation
+    node, pods = Counter(replica.node for replica in replicas).most_common(1)[0]
+    elsewhere = [r for r in replicas if r.node != node and r.series.since(trial.now - RECENT)]
+    if pods > len(replicas) / 2 and elsewhere and (second := _judge(trial, elsewhere)).kind != "Breach":
+        return second
+    return situation

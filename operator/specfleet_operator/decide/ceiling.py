@@ -12,6 +12,7 @@ from specfleet_operator.series import Series, sum_probes
 WINDOWS = (6, 12, 24, 48, 96, 192, 384, 768)  # seconds
 MIN_PROBES = 30
 Z_DOWN, Z_UP = 2.0, 2.5  # standard errors
+Z_STATUS, PRECISION = 4.0, 0.02  # how far acceptance must move for status to follow
 MARGIN = 0.05  # how far above a threshold acceptance must be for K to go back up
 WORTH_KEEPING = 0.02  # of decode time
 SAVING_NOISE = 0.8  # about 2.5 standard deviations of one probe's saving
@@ -95,10 +96,16 @@ def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: f
 
 
 def acceptance(reported: float | None, series: list[Series], now: float) -> float | None:
-    """The figure for status. It stays put within the noise, since every change is a write."""
-    window = next(windows(series, 0.0, now), None)
-    if window is None:
+    """The figure for status, from the longest window that the shorter ones agree with.
+
+    It stays put within the noise, since every change is a write.
+    """
+    low, high, steady = 0.0, 1.0, None
+    for window in windows(series, 0.0, now):
+        rate = window.matched / window.count
+        if steady is not None and not low - PRECISION <= rate <= high + PRECISION:
+            break
+        low, high, steady = max(low, wilson(window, -Z_STATUS)), min(high, wilson(window, Z_STATUS)), rate
+    if steady is None or (reported is not None and low - PRECISION <= reported <= high + PRECISION):
         return reported
-    rate = window.matched / window.count
-    noise = max(0.02, 1.5 * math.sqrt(rate * (1 - rate) / window.count))
-    return reported if reported is not None and abs(rate - reported) <= noise else round(rate, 2)
+    return round(steady, 2)

@@ -3,13 +3,13 @@
 from specfleet_api.resource import RETRY_ANNOTATION
 from specfleet_api.status import Cause, Condition, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import objectives
+from specfleet_operator.decide import names, objectives
 from specfleet_operator.decide.faults import fault
 from specfleet_operator.decide.intent import Intent, past_deadline
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.placement import Placement
 
-OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet")
+OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet", "Outdated")
 RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
 NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."
 
@@ -28,6 +28,17 @@ def _cannot_start(ledger: Ledger, intent: Intent, placement: Placement) -> Cause
     return snapshot.refusals.get(lead) if lead in placement.create else None
 
 
+def _unprobed(ledger: Ledger) -> Cause | None:
+    snapshot, progress = ledger.snapshot, ledger.status.rollout
+    if not (progress and progress.probing and progress.phase == "Analysing") or progress.had_traffic:
+        return None
+    deadline = snapshot.spec.rollout.progress_deadline
+    if progress.stopped_at is None and ledger.now - progress.since >= deadline:
+        message = f"No probe has reached revision {progress.revision} in {format_duration(deadline)}. See the Job."
+        return Cause(reason="ProbesFailed", message=message)
+    return snapshot.probe_refusal
+
+
 def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
     snapshot, status, now = ledger.snapshot, ledger.status, ledger.now
     progress, deadline = status.rollout, snapshot.spec.rollout.progress_deadline
@@ -38,7 +49,7 @@ def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | No
     if progress and progress.phase == "Paused" and progress.hold:
         message = f"Revision {progress.revision} is out of traffic: {progress.hold.message}. {RETRY}"
         return Cause(reason="PausedOnBreach", message=message)
-    cause = snapshot.conflict or _cannot_start(ledger, intent, placement)
+    cause = snapshot.conflict or _cannot_start(ledger, intent, placement) or _unprobed(ledger)
     stuck = intent.lead.proven and any(
         not replica.ready and now - replica.ready_changed >= deadline for replica in snapshot.of(intent.lead.revision)
     )
@@ -53,8 +64,12 @@ def _canary(ledger: Ledger, progress: Progress) -> Cause:
     where = f"Revision {progress.revision} is at step {progress.step + 1} of {len(steps)}"
     if progress.hold:
         return Cause(reason=progress.hold.reason, message=f"{where}, held: {progress.hold.message}")
+    if progress.doubt and progress.phase == "Waiting":
+        return Cause(reason="Loading", message=f"{where}, waiting for a pod off node {progress.doubt.node}.")
     if progress.phase == "Waiting":
         return Cause(reason="Loading", message=f"{where}, waiting for its pods.")
+    if progress.probing:
+        return Cause(reason="Probing", message=f"{where}. It had no traffic, so it is sent synthetic probes.")
     evidence = "" if progress.had_traffic else " It has had no traffic, so there is no evidence yet."
     if ledger.suspect and ledger.now - progress.since >= ledger.snapshot.spec.rollout.step_duration:
         evidence = " A breach is suspected, so the step goes on until that is settled."
@@ -63,12 +78,28 @@ def _canary(ledger: Ledger, progress: Progress) -> Cause:
 
 def _reconciling(ledger: Ledger, intent: Intent) -> Cause | None:
     status, lead = ledger.status, intent.lead
-    if status.rollout and not lead.proven:
+    if status.rollout and (not lead.proven or names.holds(status.rollout)):
         return _canary(ledger, status.rollout)
     ready = sum(replica.ready and replica.serving for replica in ledger.snapshot.of(lead.revision))
     if ready < lead.pods:
         return Cause(reason="Loading", message=f"{ready} of {lead.pods} pods of revision {lead.revision} serve.")
     return None
+
+
+def _paused(ledger: Ledger) -> Cause | None:
+    progress = ledger.status.rollout
+    if not (progress and progress.paused):
+        return None
+    where = f"at step {progress.step + 1}, with {progress.traffic_percent}% of the pods"
+    return Cause(reason="Paused", message=f"A person paused revision {progress.revision} {where}.")
+
+
+def _outdated(ledger: Ledger) -> Cause | None:
+    stable = ledger.status.stable_revision
+    if (image := ledger.snapshot.newer_images.get(stable or "")) is None:
+        return None
+    message = f"Revision {stable} keeps the runtime that it started with. The next revision gets {image}."
+    return Cause(reason="OlderRuntime", message=message)
 
 
 def _steady(ledger: Ledger) -> Cause:
@@ -95,16 +126,18 @@ def _slo_met(ledger: Ledger) -> tuple[bool, Cause] | None:
 
 
 def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, tuple[bool, Cause] | None]:
-    stalled = _stalled(ledger, intent, placement)
-    reconciling = None if stalled else _reconciling(ledger, intent)
+    stalled, paused, outdated = _stalled(ledger, intent, placement), _paused(ledger), _outdated(ledger)
+    reconciling = None if stalled or paused else _reconciling(ledger, intent)
+    unready = stalled or paused or reconciling
     conflict, serving = ledger.snapshot.conflict, ledger.status.ready_replicas
     pods = Cause(reason="PodsServing" if serving else "NoPodServing", message=f"Pods that serve: {serving}.")
     return {
-        "Ready": (not (stalled or reconciling), stalled or reconciling or _steady(ledger)),
+        "Ready": (not unready, unready or _steady(ledger)),
         "Reconciling": (True, reconciling) if reconciling else None,
         "Stalled": (True, stalled) if stalled else None,
         "Available": (serving > 0 and not conflict, conflict or pods),
         "SLOMet": _slo_met(ledger),
+        "Outdated": (True, outdated) if outdated else None,
     }
 
 

@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from specfleet_api.status import Cause, Precision, Status
-from specfleet_operator.decide import ceiling, conditions, objectives, records, rollout
+from specfleet_api.status import Cause, Pin, Precision, Status
+from specfleet_operator.decide import ceiling, conditions, memory, objectives, records, rollout
 from specfleet_operator.decide.intent import Intent, intent
 from specfleet_operator.decide.ledger import Event, Ledger
 from specfleet_operator.decide.placement import Placement, place
-from specfleet_operator.revisions import Findings
+from specfleet_operator.revisions import Findings, Memory
 from specfleet_operator.series import Series
 from specfleet_operator.snapshot import Snapshot
 
 FAST, BUSY, IDLE = 0.5, 2.0, 4.0  # seconds between readings
+MAX_PROBED = 8  # pods of the canary
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,21 @@ class Decision:
     findings: dict[str, Findings]
     forget: set[str]  # records to delete
     pause: float  # seconds until the next reading
+    memories: dict[str, Memory | None]
+    probed: tuple[str, ...]  # pods to send synthetic probes to
 
 
 def _series(ledger: Ledger, revision: str | None) -> list[Series]:
     return [replica.series for replica in ledger.snapshot.of(revision)]
+
+
+def _pinned(ledger: Ledger, pin: Pin, revision: str, k: int, limit: int | None) -> ceiling.Move | None:
+    if ledger.now < pin.until:
+        move = ceiling.Move(pin.k, "a person pinned it")
+    else:
+        before = pin.k_before if revision == ledger.status.stable_revision else limit
+        move = ceiling.Move(ceiling.highest(ledger.snapshot.spec.speculation, before), "the pin has ended")
+    return move if move.k != k else None
 
 
 def _moved(ledger: Ledger, revision: str, k: int, changed_at: float | None, limit: int | None) -> int:
@@ -34,7 +46,10 @@ def _moved(ledger: Ledger, revision: str, k: int, changed_at: float | None, limi
     if limit is not None:
         allowed = [value for value in speculation.allowed_k if value <= ceiling.highest(speculation, limit)]
         speculation = speculation.model_copy(update={"allowed_k": allowed})
-    move = ceiling.next_k(k, _series(ledger, revision), speculation, changed_at or 0.0, ledger.now)
+    if pin := ledger.status.pin:
+        move = _pinned(ledger, pin, revision, k, limit)
+    else:
+        move = ceiling.next_k(k, _series(ledger, revision), speculation, changed_at or 0.0, ledger.now)
     if move:
         ledger.tell("KChanged", f"Revision {revision}: K {k} -> {move.k}: {move.why}")
     return move.k if move else k
@@ -53,6 +68,8 @@ def _steer(ledger: Ledger) -> None:
         k = _moved(ledger, status.stable_revision, status.k, status.k_changed_at, None)
         if k != status.k:
             status.k, status.k_changed_at = k, ledger.now
+    if status.pin and ledger.now >= status.pin.until:
+        status.pin = None
     reported = status.acceptance_rate
     fresh = ceiling.acceptance(
         reported if status.k == ledger.snapshot.status.k else None, _series(ledger, status.stable_revision), ledger.now
@@ -89,6 +106,27 @@ def _count(ledger: Ledger, wish: Intent, placement: Placement) -> None:
         status.precision = Precision(device=info.device, weights=info.weights, kv_cache=info.kv_cache)
 
 
+def _time_recovery(ledger: Ledger, wish: Intent) -> None:
+    last = ledger.status.history[0] if ledger.status.history else None
+    if last is None or last.outcome != "RolledBack" or last.seconds_to_recover is not None or not wish.lead.proven:
+        return
+    serving = [replica.revision for replica in ledger.snapshot.replicas if replica.ready and replica.serving]
+    if serving.count(wish.lead.revision) == len(serving) >= wish.lead.pods:
+        last.seconds_to_recover = round(ledger.now - last.time, 1)
+
+
+def _probed(ledger: Ledger, placement: Placement) -> tuple[str, ...]:
+    """The canary's pods, and one of stable's, whose step times they are compared with."""
+    progress = ledger.status.rollout
+    if not (progress and progress.probing):
+        return ()
+    canary, stable = (
+        sorted(r.name for r in ledger.snapshot.of(revision) if r.ready and r.name in placement.serving)
+        for revision in (progress.revision, ledger.status.stable_revision)
+    )
+    return (*canary[:MAX_PROBED], *stable[:1]) if canary else ()
+
+
 def _pause(ledger: Ledger, placement: Placement) -> float:
     """Readings are frequent only where a decision may be near."""
     replicas, progress, now = ledger.snapshot.replicas, ledger.status.rollout, ledger.now
@@ -112,9 +150,12 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
         outdated = {replica.name: 0.0 for replica in snapshot.of(snapshot.revision)}
         placement = replace(placement, create=(), delete=placement.delete | outdated)
     _count(ledger, wish, placement)
+    _time_recovery(ledger, wish)
     conditions.settle(ledger, wish, placement)
     ceilings = {status.stable_revision: status.k} if status.stable_revision and status.k is not None else {}
     if status.rollout:
         ceilings[status.rollout.revision] = status.rollout.k
     findings = {key: value for key, value in records.learnt(snapshot, status).items() if key not in forget}
-    return Decision(status, ledger.events, placement, ceilings, findings, forget, _pause(ledger, placement))
+    memories = {key: value for key, value in memory.changes(snapshot, status).items() if key not in forget}
+    pause, probed = _pause(ledger, placement), _probed(ledger, placement)
+    return Decision(status, ledger.events, placement, ceilings, findings, forget, pause, memories, probed)

@@ -14,16 +14,19 @@ CRASH_LOOP = 2  # restarts
 class Fault:
     cause: Cause
     of_revision: bool  # otherwise the cluster's or the hub's, and worth retrying
+    onset: float
 
 
-def _fault(replica: Replica, reason: str, message: str, of_revision: bool = True) -> Fault:
-    return Fault(Cause(reason=reason, message=f"Pod {replica.name}: {message}"), of_revision)
+def _fault(replica: Replica, reason: str, message: str, of_revision: bool = True, onset: float | None = None) -> Fault:
+    cause = Cause(reason=reason, message=f"Pod {replica.name}: {message}")
+    return Fault(cause, of_revision, onset or replica.ready_changed)
 
 
 def fault(replica: Replica, now: float) -> Fault | None:
     stats, exited = replica.series.fresh(now), replica.exited
     if stats and stats.longest_wait >= HUNG:
-        return _fault(replica, "EngineHung", f"the engine has finished no step for over {HUNG:.0f}s")
+        said = f"the engine has finished no step for over {HUNG:.0f}s"
+        return _fault(replica, "EngineHung", said, onset=replica.series.read_at - stats.longest_wait)
     if replica.ready:
         return None
     if replica.obstacle:
@@ -40,7 +43,7 @@ def fault(replica: Replica, now: float) -> Fault | None:
     return _fault(replica, "CrashLoop", said) if replica.restarts >= CRASH_LOOP else None
 
 
-def revision_fault(replicas: list[Replica], now: float) -> Cause | None:
+def revision_fault(replicas: list[Replica], now: float) -> Fault | None:
     """A fault of the revision's own that most of its pods share. One sick pod or node does not condemn the rest."""
-    causes = [found.cause for replica in replicas if (found := fault(replica, now)) and found.of_revision]
-    return causes[0] if len(causes) > len(replicas) / 2 else None
+    faults = [found for replica in replicas if (found := fault(replica, now)) and found.of_revision]
+    return faults[0] if len(faults) > len(replicas) / 2 else None

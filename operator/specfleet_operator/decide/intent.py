@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from specfleet_api.status import Status
+from specfleet_operator.decide import names
 from specfleet_operator.snapshot import Snapshot
 
 
@@ -24,6 +25,7 @@ class Intent:
     max_pods: int
     min_serving: int
     condemned: frozenset[str] = frozenset()  # revisions that serve only in need
+    barred_node: str | None = None  # the lead's pods leave it, and none is put there
 
 
 def canary_pods(replicas: int, weight: int) -> int:
@@ -34,7 +36,7 @@ def canary_pods(replicas: int, weight: int) -> int:
 
 def past_deadline(snapshot: Snapshot, status: Status, now: float) -> bool:
     progress = status.rollout
-    waiting = progress is not None and progress.phase == "Waiting" and progress.hold is None
+    waiting = progress is not None and progress.phase == "Waiting" and progress.stopped_at is None
     return bool(waiting and progress and now - progress.since >= snapshot.spec.rollout.progress_deadline)
 
 
@@ -48,9 +50,9 @@ def intent(snapshot: Snapshot, status: Status, now: float) -> Intent:
     size = stable_size(snapshot, status) if stable else spec.replicas
     surge, unavailable = spec.rollout.max_surge, spec.rollout.max_unavailable
     condemned = frozenset(ending.revision for ending in status.history if ending.outcome == "RolledBack")
-    if progress is None or stable is None or progress.phase in ("Paused", "Watching"):
+    if progress is None or stable is None or progress.phase in ("Paused", "Watching") or names.holds(progress):
         parked = status.previous_revision if status.warm_until else None
-        if progress and progress.phase == "Paused":
+        if progress and (progress.phase == "Paused" or names.holds(progress)):
             parked = progress.revision
             condemned |= {parked}
         other = Share(parked, size, 0, parked=True) if parked else None
@@ -67,4 +69,5 @@ def intent(snapshot: Snapshot, status: Status, now: float) -> Intent:
     # A held cut applies at the last step, which is what shows whether the new revision can carry it.
     capacity = spec.replicas if weight == 100 and sum(r.ready for r in canaries) >= spec.replicas > 0 else size
     lead, other = Share(progress.revision, pods, weight), Share(stable, size, 100 - weight, proven=True)
-    return Intent(lead, other, capacity, size + surge, size - unavailable, condemned)
+    barred = progress.doubt.node if progress.doubt else None
+    return Intent(lead, other, capacity, size + surge, size - unavailable, condemned, barred)

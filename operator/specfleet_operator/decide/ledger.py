@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from specfleet_api.status import Cause, Ending, Outcome, Status
+from specfleet_api.status import Cause, Ending, Notice, Outcome, Status
 from specfleet_operator.snapshot import Snapshot
 
 HISTORY = 20
@@ -24,11 +24,14 @@ class Ledger:
     breach: Cause | None = None  # one that stands, and that no rollback has ended
     suspect: bool = False
 
-    def tell(self, reason: str, message: str, warning: bool = False) -> None:
+    def tell(self, reason: str, message: str, warning: bool = False, decided: bool = True) -> None:
         self.events.append(Event(reason, message, warning))
+        if decided:
+            self.status.last_decision = Notice(reason=reason, message=message, time=self.now)
 
-    def conclude(self, revision: str, outcome: Outcome, cause: Cause) -> None:
+    def conclude(self, revision: str, outcome: Outcome, cause: Cause, onset: float | None = None) -> None:
         ending = Ending(revision=revision, outcome=outcome, time=self.now, reason=cause.reason, message=cause.message)
+        ending.seconds_to_decide = None if onset is None else round(max(self.now - onset, 0), 1)
         history = [ending, *self.status.history]
         # Rejections outlast other entries, since they are what keeps a bad revision from running again.
         if len(history) > HISTORY:

@@ -38,7 +38,7 @@ class Verdict:
     message: str
 
 
-def _percentile(histogram: dict[int, int], percentile: float) -> float:
+def percentile_of(histogram: dict[int, int], percentile: float) -> float:
     buckets, rank = sorted(histogram), sum(histogram.values()) * percentile / 100
     running = accumulate(histogram[bucket] for bucket in buckets)
     return upper_bound(next(bucket for bucket, seen in zip(buckets, running, strict=True) if seen >= rank))
@@ -54,7 +54,7 @@ def _latency(name: str, slo: LatencyObjective) -> Objective:
         return sum(counts.values()), sum(over.values()), sum(n for bucket, n in over.items() if bucket > far)
 
     def describe(window: Interval) -> str:
-        seen = format_duration(_percentile(window.histogram(name), slo.percentile))
+        seen = format_duration(percentile_of(window.histogram(name), slo.percentile))
         return f"{to_camel(name)} P{slo.percentile:g} is {seen}, over the limit of {format_duration(slo.limit)}"
 
     return Objective(name.title().replace("_", ""), "latency", 1 - slo.percentile / 100, count, describe)

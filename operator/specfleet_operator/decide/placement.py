@@ -20,6 +20,7 @@ class Placement:
     create: tuple[str, ...]  # a revision for each new pod
     delete: dict[str, float]  # the seconds that each may still take
     retiring: frozenset[str]  # out of the Service and unwanted, whether deleted now or still draining
+    barred_node: str | None = None  # for new pods of the canary
 
 
 def _ranked(replicas: list[Replica]) -> list[Replica]:
@@ -63,7 +64,9 @@ def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[
     return deletions
 
 
-def _is_over(replica: Replica, now: float) -> bool:
+def _is_over(replica: Replica, intent: Intent, now: float) -> bool:
+    if intent.barred_node and (replica.revision, replica.node) == (intent.lead.revision, intent.barred_node):
+        return True
     return replica.finished and now - replica.ready_changed >= REPLACE_AFTER
 
 
@@ -71,6 +74,7 @@ def _plan(snapshot: Snapshot, intent: Intent, replicas: list[Replica]) -> tuple[
     """The pods to keep, those missing by revision, and how many pods there is room for."""
     lead, other = intent.lead, intent.other
     crowded = any(r.revision == lead.revision and r.obstacle and r.obstacle.reason == "Unschedulable" for r in replicas)
+    crowded |= (refusal := snapshot.refusals.get(lead.revision)) is not None and "exceeded quota" in refusal.message
     # Where the cluster has no room for a surge, pods that are merely kept give way and maxUnavailable is used, unless a
     # terminating pod is about to make room. Even then nothing is made that could take that room.
     free = min(intent.max_pods, intent.capacity) if crowded else intent.max_pods
@@ -84,7 +88,7 @@ def _plan(snapshot: Snapshot, intent: Intent, replicas: list[Replica]) -> tuple[
 
 
 def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
-    replicas = _ranked([replica for replica in snapshot.replicas if not _is_over(replica, now)])
+    replicas = _ranked([replica for replica in snapshot.replicas if not _is_over(replica, intent, now)])
     kept, missing, room = _plan(snapshot, intent, replicas)
     surplus = [replica for replica in replicas if replica not in kept]
     members = _members(intent, kept, surplus)
@@ -93,16 +97,20 @@ def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
     for _ in range(min(shortage, len(members) - intent.min_serving, len(borrowed))):
         members.remove(borrowed.pop())
 
-    retiring = [r for r in surplus if r not in members] + [r for r in snapshot.replicas if _is_over(r, now)]
+    retiring = [r for r in surplus if r not in members] + [r for r in snapshot.replicas if _is_over(r, intent, now)]
     # These join without the operator's help, should it be down when they turn ready.
     proven = {share.revision for share in (intent.lead, intent.other) if share and share.proven and share.weight}
     serving = frozenset(r.name for r in members + [r for r in kept if not r.ready and r.revision in proven])
+    running = sum(r in replicas or not r.finished for r in snapshot.replicas)
     return Placement(
         serving=serving,
         draining=frozenset(
-            r.name for r in replicas if r.name not in serving and r.left is not None and now - r.left >= PROPAGATION
+            r.name
+            for r in snapshot.replicas
+            if r.name not in serving and r.left is not None and now - r.left >= PROPAGATION
         ),
-        create=tuple(missing.elements())[: max(intent.max_pods - len(replicas), 0)],
+        create=tuple(missing.elements())[: max(intent.max_pods - running, 0)],
         delete=_deletions(snapshot, retiring, now),
         retiring=frozenset(replica.name for replica in retiring),
+        barred_node=intent.barred_node,
     )

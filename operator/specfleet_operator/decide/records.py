@@ -31,9 +31,8 @@ def redrawn(snapshot: Snapshot, status: Status) -> bool:
     record = snapshot.records.get(snapshot.revision)
     if record is None or record.findings or snapshot.revision == status.stable_revision:
         return False
-    return record.blueprint.retry_token != status.retry_token and not any(
-        r.ready for r in snapshot.of(snapshot.revision)
-    )
+    retried = status.retry_token not in (None, record.blueprint.retry_token)
+    return retried and not any(r.ready for r in snapshot.of(snapshot.revision))
 
 
 def unneeded(snapshot: Snapshot, status: Status) -> set[str]:

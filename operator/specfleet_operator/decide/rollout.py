@@ -1,32 +1,58 @@
-"""A rollout's transitions: start, step, hold, promote, watch, pause and roll back."""
+"""A rollout's transitions: start, step, hold and watch."""
 
-from specfleet_api.status import Cause, Phase, Progress
+from specfleet_api.status import Cause, Doubt, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import ceiling
+from specfleet_operator.decide import ceiling, memory, names, orders
 from specfleet_operator.decide.analysis import Situation, Trial, examine
+from specfleet_operator.decide.faults import revision_fault
 from specfleet_operator.decide.intent import canary_pods
 from specfleet_operator.decide.ledger import Ledger
+from specfleet_operator.decide.transitions import enter, pause_on_breach, promote, roll_back
 
 OBSERVED = 10.0  # seconds for which a new leader watches a canary itself before it moves it on
 CHECKPOINT = 60.0  # seconds of traffic between writes of the watch window's clock
 
 
 def advance(ledger: Ledger) -> None:
+    status, paused = ledger.status, memory.recall(ledger)
     _follow_replicas(ledger)
-    _follow_retry(ledger)
     _follow_revision(ledger)
-    status, progress = ledger.status, ledger.status.rollout
+    if status.rollout and status.rollout.revision == paused:
+        status.rollout.paused = True
+    while orders.obey(ledger):
+        _follow_revision(ledger)
+    progress = status.rollout
     if progress and status.stable_revision is None:
-        if ledger.snapshot.spec.replicas == 0 or any(r.ready for r in ledger.snapshot.of(progress.revision)):
-            _promote(ledger, progress, Cause(reason="FirstRevision", message="it is the first"))
+        if _has_a_pod(ledger, progress):
+            promote(ledger, progress, Cause(reason="FirstRevision", message="it is the first"))
     elif progress and progress.phase == "Paused":
         ledger.breach = progress.hold
+    elif progress and progress.forced:
+        _force(ledger, progress)
     elif progress:
         _try(ledger, progress)
     if status.warm_until is not None and ledger.now >= status.warm_until:
         status.warm_until = None
-    progress = status.rollout
-    status.canary_revision = progress.revision if progress and progress.phase != "Watching" else None
+    if status.rollout:
+        _keep_time(status.rollout, ledger.now)
+    _name_canary(ledger)
+
+
+def _name_canary(ledger: Ledger) -> None:
+    progress = ledger.status.rollout
+    ledger.status.canary_revision = progress.revision if progress and progress.phase != "Watching" else None
+
+
+def _has_a_pod(ledger: Ledger, progress: Progress) -> bool:
+    return ledger.snapshot.spec.replicas == 0 or any(r.ready for r in ledger.snapshot.of(progress.revision))
+
+
+def _keep_time(progress: Progress, now: float) -> None:
+    """A hold or a pause stops the step's clock, and with it the deadline's."""
+    if progress.phase != "Watching" and (progress.hold or progress.paused):
+        progress.stopped_at = progress.stopped_at or now
+    elif progress.stopped_at is not None:
+        progress.since, progress.stopped_at = progress.since + now - progress.stopped_at, None
 
 
 def _follow_replicas(ledger: Ledger) -> None:
@@ -45,28 +71,22 @@ def _follow_replicas(ledger: Ledger) -> None:
     status.observed_replicas, status.latest_revision = replicas, ledger.snapshot.revision
 
 
-def _follow_retry(ledger: Ledger) -> None:
-    snapshot, status = ledger.snapshot, ledger.status
-    progress = status.rollout
-    if snapshot.retry_token not in (None, status.retry_token):
-        status.retry_token = snapshot.retry_token
-        if rejection := status.rejection(snapshot.revision):
-            status.history.remove(rejection)
-        if progress and progress.revision == snapshot.revision and progress.phase in ("Paused", "Waiting"):
-            status.rollout = None
+def _follow_revision(ledger: Ledger) -> None:
+    snapshot, status, progress = ledger.snapshot, ledger.status, ledger.status.rollout
+    if progress and progress.revision != snapshot.revision:
+        if progress.phase != "Watching":
+            cause = Cause(reason="SpecChanged", message=f"the spec moved on to revision {snapshot.revision}")
+            ledger.conclude(progress.revision, "Superseded", cause)
+        status.rollout = None
     elif progress and progress.phase == "Paused" and snapshot.spec.slo.on_breach != "Pause":
         status.rollout = None  # it is tried again, under the new policy
+    if not (status.rollout or snapshot.revision == status.stable_revision or status.rejection(snapshot.revision)):
+        _start(ledger)
+    _name_canary(ledger)
 
 
-def _follow_revision(ledger: Ledger) -> None:
+def _start(ledger: Ledger) -> None:
     snapshot, status = ledger.snapshot, ledger.status
-    if status.rollout and status.rollout.revision != snapshot.revision:
-        if status.rollout.phase != "Watching":
-            cause = Cause(reason="SpecChanged", message=f"the spec moved on to revision {snapshot.revision}")
-            ledger.conclude(status.rollout.revision, "Superseded", cause)
-        status.rollout = None
-    if status.rollout or snapshot.revision == status.stable_revision or status.rejection(snapshot.revision):
-        return
     serving = sum(replica.ready and replica.serving for replica in snapshot.replicas)
     status.rollout = Progress(
         revision=snapshot.revision,
@@ -81,17 +101,58 @@ def _follow_revision(ledger: Ledger) -> None:
     ledger.tell("RolloutStarted", f"Revision {snapshot.revision} starts {plan}")
 
 
+def _force(ledger: Ledger, progress: Progress) -> None:
+    """A person's order skips the steps and holds, but promotes nothing that cannot run."""
+    if found := revision_fault(ledger.snapshot.of(progress.revision), ledger.now):
+        roll_back(ledger, progress, found.cause, found.onset)
+    elif _has_a_pod(ledger, progress):
+        promote(ledger, progress, Cause(reason="Ordered", message="a person ordered its promotion"))
+
+
 def _try(ledger: Ledger, progress: Progress) -> None:
     status, watching = ledger.status, progress.phase == "Watching"
     stable = status.previous_revision if watching else status.stable_revision
     assert stable is not None
-    situation = examine(Trial(ledger.snapshot, progress, stable, progress.k, ledger.now))
+    if not watching and (dropped := names.in_use(ledger.snapshot, progress, ledger.now)):
+        progress.hold = dropped
+        return
+    situation = _with_doubt(ledger, progress) or examine(
+        Trial(ledger.snapshot, progress, stable, progress.k, ledger.now)
+    )
     if _react(ledger, progress, situation):
         return
     if watching:
         _watch(ledger, progress)
     else:
+        _keep_time(progress, ledger.now)
         _step(ledger, progress)
+
+
+def _with_doubt(ledger: Ledger, progress: Progress) -> Situation | None:
+    """With no room for a second opinion, the first one stands."""
+    if (doubt := progress.doubt) is None or ledger.snapshot.terminating:
+        return None
+    replicas = ledger.snapshot.of(progress.revision)
+    if not replicas or not all(r.obstacle and r.obstacle.reason == "Unschedulable" for r in replicas):
+        return None
+    cause = Cause(reason=doubt.reason, message=f"{doubt.message}; no other node has room for a second opinion")
+    return Situation("Breach", cause, onset=doubt.onset)
+
+
+def _doubt(ledger: Ledger, progress: Progress, cause: Cause, onset: float) -> bool:
+    """A canary that has run on one node alone is tried on another, if the deployment is known to fit others."""
+    nodes = {replica.node for replica in ledger.snapshot.of(progress.revision)} - {None}
+    rest = [r for r in ledger.snapshot.replicas if r.ready and r.revision != progress.revision]
+    if progress.doubt or progress.phase == "Watching" or len(nodes) != 1 or all(r.node in nodes for r in rest):
+        return False
+    if 2 * len(rest) < progress.capacity:
+        return False  # the canary's pods could not be spared
+    progress.doubt = Doubt(reason=cause.reason, message=cause.message, node=str(nodes.pop()), onset=onset)
+    progress.ready_replicas, progress.had_traffic, progress.evidence_since = 0, False, ledger.now
+    enter(progress, "Waiting", ledger.now)
+    told = f"Revision {progress.revision} leaves node {progress.doubt.node}, to be tried on another: {cause.message}"
+    ledger.tell("SecondOpinion", told, warning=True)
+    return True
 
 
 def _react(ledger: Ledger, progress: Progress, situation: Situation) -> bool:
@@ -102,17 +163,18 @@ def _react(ledger: Ledger, progress: Progress, situation: Situation) -> bool:
     if cause is None:
         if was_held and ledger.suspect:
             progress.hold = was_held  # a hold ends when the doubt does, so that it cannot flap
-        elif was_held and progress.phase != "Watching":
-            progress.since = ledger.now
+        elif was_held and progress.phase == "Analysing":
+            enter(progress, "Analysing", ledger.now)
         return ledger.suspect and policy != "Observe" and progress.phase != "Waiting"
     if cause.reason == "Misconfigured":  # whatever the policy: it can never serve
-        _roll_back(ledger, progress, cause)
+        roll_back(ledger, progress, cause, situation.onset)
         return True
     if situation.kind == "Speculation" and policy != "Observe":
         why = f"Revision {progress.revision}: K {progress.k} -> {situation.k}: {cause.message}"
         ledger.tell("KChanged", why)
         progress.k = progress.k_limit = situation.k
-        progress.since = progress.evidence_since = progress.k_changed_at = ledger.now
+        progress.evidence_since = progress.k_changed_at = ledger.now
+        enter(progress, progress.phase, ledger.now)
         return True
     if situation.kind != "Unreadable":
         ledger.report_breach(progress.revision, cause)
@@ -121,35 +183,38 @@ def _react(ledger: Ledger, progress: Progress, situation: Situation) -> bool:
     if situation.kind != "Breach":
         # Fresh figures would mean a write at every reading.
         progress.hold = was_held if was_held and was_held.reason == cause.reason else cause
+    elif _doubt(ledger, progress, cause, situation.onset or ledger.now):
+        pass
     elif policy == "Pause":
-        _restore_stable(ledger, progress)
-        progress.phase, progress.since, progress.hold = "Paused", ledger.now, cause
+        pause_on_breach(ledger, progress, cause)
     else:
-        _roll_back(ledger, progress, cause)
+        roll_back(ledger, progress, cause, progress.doubt.onset if progress.doubt else situation.onset)
     return True
 
 
-def _enter(progress: Progress, phase: Phase, now: float) -> None:
-    progress.phase, progress.since = phase, now
-
-
 def _step(ledger: Ledger, progress: Progress) -> None:
-    spec, now = ledger.snapshot.spec, ledger.now
+    spec, now, doubt = ledger.snapshot.spec, ledger.now, progress.doubt
     progress.step = min(progress.step, len(spec.rollout.steps) - 1)
-    replicas = ledger.snapshot.of(progress.revision)
+    replicas = [r for r in ledger.snapshot.of(progress.revision) if not (doubt and r.node == doubt.node)]
     ready = [replica for replica in replicas if replica.ready and replica.serving]
+    had_traffic = progress.had_traffic
     progress.had_traffic |= any(replica.series.since(progress.evidence_since) for replica in replicas)
+    progress.probing &= spec.rollout.probes is not None
     if len(ready) < canary_pods(spec.replicas, spec.rollout.steps[progress.step]):
         if progress.phase != "Waiting" or len(ready) > progress.ready_replicas:
-            _enter(progress, "Waiting", now)
+            enter(progress, "Waiting", now)
     elif progress.phase == "Waiting":
-        _enter(progress, "Analysing", now)
-    elif not ready or _observed(ledger, progress):
+        enter(progress, "Analysing", now)
+    elif ready and spec.rollout.probes and not progress.had_traffic:
+        progress.probing |= now - progress.since >= spec.rollout.probes.after
+    elif progress.probing and not had_traffic:
+        enter(progress, "Analysing", now)  # the step starts with the first probe
+    elif not progress.paused and (not ready or _observed(ledger, progress)):
         if progress.step + 1 == len(spec.rollout.steps):
-            _promote(ledger, progress, _grounds(ledger, progress))
+            promote(ledger, progress, _grounds(ledger, progress))
         else:
-            progress.step += 1
-            _enter(progress, "Waiting", now)
+            progress.step, progress.doubt = progress.step + 1, None
+            enter(progress, "Waiting", now)
     progress.ready_replicas = max(progress.ready_replicas, len(ready))
 
 
@@ -171,20 +236,8 @@ def _grounds(ledger: Ledger, progress: Progress) -> Cause:
     tokens = sum(sum(interval.histogram("time_per_token").values()) for interval in intervals)
     requests = sum(interval.succeeded + interval.failed for interval in intervals)
     took = format_duration(ledger.now - progress.evidence_since)
-    return Cause(reason="AnalysisPassed", message=f"no breach in {requests} requests and {tokens} tokens, after {took}")
-
-
-def _promote(ledger: Ledger, progress: Progress, cause: Cause) -> None:
-    status, rollout = ledger.status, ledger.snapshot.spec.rollout
-    status.previous_revision, status.stable_revision = status.stable_revision, progress.revision
-    status.k, status.k_changed_at = progress.k, progress.k_changed_at
-    if status.previous_revision:
-        status.warm_until = ledger.now + rollout.keep_warm
-    _enter(progress, "Watching", ledger.now)
-    if not (status.previous_revision and rollout.watch_window):
-        status.rollout = None
-    ledger.conclude(progress.revision, "Promoted", cause)
-    ledger.tell("Promoted", f"Revision {progress.revision} is stable: {cause.message}")
+    seen = f"{requests} requests and {tokens} tokens{', with synthetic probes' if progress.probing else ''}"
+    return Cause(reason="AnalysisPassed", message=f"no breach in {seen}, after {took}")
 
 
 def _watch(ledger: Ledger, progress: Progress) -> None:
@@ -196,18 +249,3 @@ def _watch(ledger: Ledger, progress: Progress) -> None:
     elif busy >= CHECKPOINT:
         progress.watched_seconds += round(busy)
         progress.since = ledger.now
-
-
-def _restore_stable(ledger: Ledger, progress: Progress) -> None:
-    status = ledger.status
-    if progress.phase == "Watching":
-        status.stable_revision, status.previous_revision, status.warm_until = status.previous_revision, None, None
-        status.k, status.k_changed_at = ceiling.highest(ledger.snapshot.spec.speculation), ledger.now
-
-
-def _roll_back(ledger: Ledger, progress: Progress, cause: Cause) -> None:
-    _restore_stable(ledger, progress)
-    ledger.status.rollout = ledger.breach = None
-    ledger.conclude(progress.revision, "RolledBack", cause)
-    back = f"Revision {progress.revision} is rejected and {ledger.status.stable_revision} serves"
-    ledger.tell("RolledBack", f"{back}: {cause.message}", warning=True)

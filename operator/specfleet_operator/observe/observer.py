@@ -1,18 +1,30 @@
 """Builds one deployment's snapshots."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specfleet_api.orders import ANNOTATIONS
 from specfleet_api.pod import DEPLOYMENT_LABEL, REVISION_LABEL
-from specfleet_api.resource import PLURAL, RETRY_ANNOTATION, Spec
+from specfleet_api.resource import PLURAL, Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Body, Kube
-from specfleet_operator.labels import SERVING_LABEL, owns
+from specfleet_operator.labels import SERVING_LABEL, inherits, label_value, owns, short_name
 from specfleet_operator.observe.pods import is_ready, replica
 from specfleet_operator.observe.scraper import Scraper
-from specfleet_operator.revisions import FINDINGS_ANNOTATION, Blueprint, Findings, Record, revision_of
+from specfleet_operator.revisions import (
+    FINDINGS_ANNOTATION,
+    MEMORY_ANNOTATION,
+    Blueprint,
+    Findings,
+    Memory,
+    Record,
+    revision_of,
+)
 from specfleet_operator.snapshot import Snapshot
+
+PROBES = "probes"  # among the refusals, whose other keys are revisions
 
 
 @dataclass(frozen=True)
@@ -27,55 +39,102 @@ class Objects:
     terminating: int
     records: dict[str, Record]
     service: Body | None
+    budget: Body | None
+    jobs: set[str]
+    inherited: list[str]  # the paths of children that are still to be adopted
+
+    def is_ours(self, child: Body) -> bool:
+        return _is_ours(self.resource, child)
+
+
+def _is_ours(resource: Body, child: Body) -> bool:
+    return owns(resource, child) or inherits(resource, child)
 
 
 def _record(body: Body) -> Record:
-    findings = body["metadata"].get("annotations", {}).get(FINDINGS_ANNOTATION)
+    annotations = body["metadata"].get("annotations", {})
+    findings, memory = annotations.get(FINDINGS_ANNOTATION), annotations.get(MEMORY_ANNOTATION)
     return Record(
         name=body["metadata"]["name"],
         blueprint=Blueprint.model_validate(body["data"]),
         findings=Findings.model_validate_json(findings) if findings else None,
+        memory=Memory.model_validate_json(memory) if memory else None,
     )
+
+
+def _records(bodies: list[Body]) -> dict[str, Record]:
+    """A restore may bring back a second record of a revision. The one that knows more wins."""
+    found = [(body["metadata"]["labels"][REVISION_LABEL], _record(body)) for body in bodies]
+    return dict(sorted(found, key=lambda pair: (bool(pair[1].memory), bool(pair[1].findings), pair[1].name)))
+
+
+def _essentials(pod: Body) -> Body:
+    return {"metadata": pod["metadata"], "spec": {"nodeName": pod["spec"].get("nodeName")}, "status": pod["status"]}
 
 
 async def fetch(kube: Kube, name: str) -> Objects | None:
     """Asks the API server and no cache, so a decision sees the last one's writes and no missed event can mislead it."""
-    selector = f"{DEPLOYMENT_LABEL}={name}"
-    resource, pods, records, service = await asyncio.gather(
+    selector = f"{DEPLOYMENT_LABEL}={label_value(name)}"
+    resource, pods, records, service, budget = await asyncio.gather(
         kube.get(f"{PLURAL}/{name}"),
         kube.select("pods", selector),
         kube.select("controllerrevisions", selector),
-        kube.get(f"services/{name}"),
+        kube.get(f"services/{short_name(name)}"),
+        kube.get(f"poddisruptionbudgets/{short_name(name)}"),
     )
     if resource is None or "deletionTimestamp" in resource["metadata"]:
         return None
-    ours = [pod for pod in pods if owns(resource, pod)]
-    staying = {
-        pod["metadata"]["name"]: {"metadata": pod["metadata"] | {"managedFields": None}, "status": pod["status"]}
-        for pod in ours
-        if "deletionTimestamp" not in pod["metadata"]
+    spec, status = Spec.model_validate(resource["spec"]), Status.model_validate(resource.get("status", {}))
+    may_probe = spec.rollout.probes or (status.rollout and status.rollout.probing)
+    jobs = await kube.select("jobs", selector) if may_probe else []
+    ours = [pod for pod in pods if _is_ours(resource, pod)]
+    staying = {pod["metadata"]["name"]: _essentials(pod) for pod in ours if "deletionTimestamp" not in pod["metadata"]}
+    found: dict[str, Sequence[Body | None]] = {
+        "pods": pods,
+        "controllerrevisions": records,
+        "services": [service],
+        "poddisruptionbudgets": [budget],
     }
     return Objects(
         resource=resource,
-        spec=Spec.model_validate(resource["spec"]),
-        status=Status.model_validate(resource.get("status", {})),
+        spec=spec,
+        status=status,
         revision=revision_of(resource["spec"]),
         pods=staying,
         terminating=len(ours) - len(staying),
-        records={r["metadata"]["labels"][REVISION_LABEL]: _record(r) for r in records if owns(resource, r)},
+        records=_records([record for record in records if _is_ours(resource, record)]),
         service=service,
+        budget=budget,
+        jobs={
+            j["metadata"]["name"] for j in jobs if _is_ours(resource, j) and "deletionTimestamp" not in j["metadata"]
+        },
+        inherited=[
+            f"{plural}/{child['metadata']['name']}"
+            for plural, children in found.items()
+            for child in children
+            if child and inherits(resource, child)
+        ],
     )
 
 
 def _conflict(objects: Objects) -> Cause | None:
-    if objects.service is None or owns(objects.resource, objects.service):
+    if objects.service is None or objects.is_ours(objects.service):
         return None
     name = objects.service["metadata"]["name"]
     return Cause(reason="NameConflict", message=f"A Service named {name} exists and belongs to something else.")
 
 
+def _newer_images(records: dict[str, Record], config: RuntimeConfig) -> dict[str, str]:
+    return {
+        revision: image
+        for revision, record in records.items()
+        if (source := record.blueprint.chart_image)
+        and (image := getattr(config, source)) != record.blueprint.runtime["image"]
+    }
+
+
 class Observer:
-    def __init__(self, scraper: Scraper, config: RuntimeConfig | None = None) -> None:
+    def __init__(self, scraper: Scraper, config: RuntimeConfig) -> None:
         self._config = config
         self._scraper = scraper
         self._left: dict[str, float] = {}  # a new leader starts these clocks again, which only lengthens a drain
@@ -91,6 +150,7 @@ class Observer:
         self._scraper.keep(set(objects.pods))
         out = [name for name, pod in pods if pod["metadata"]["labels"].get(SERVING_LABEL) == "false"]
         self._left = {name: self._left.get(name, now) for name in out}
+        annotations = metadata.get("annotations", {})
         return Snapshot(
             generation=metadata["generation"],
             spec=objects.spec,
@@ -98,10 +158,13 @@ class Observer:
             status=objects.status,
             replicas=tuple(replica(pod, self._scraper.series(name), self._left.get(name)) for name, pod in pods),
             records=objects.records,
-            retry_token=metadata.get("annotations", {}).get(RETRY_ANNOTATION),
+            orders={verb: annotations[key] for verb, key in ANNOTATIONS.items() if key in annotations},
             terminating=objects.terminating,
             conflict=_conflict(objects),
             refusals=refusals,
+            probe_refusal=refusals.get(PROBES),
+            newer_images=_newer_images(objects.records, self._config),
+            name=metadata["name"],
         )
 
     def close(self) -> None:

@@ -62,4 +62,5 @@ def replica(pod: Body, series: Series, left: float | None) -> Replica:
         restarts=container.get("restartCount", 0),
         exited=_exited(container),
         series=series,
+        node=pod.get("spec", {}).get("nodeName"),
     )

@@ -1,0 +1,1 @@
+"""The kubectl plugin. Its commands are also subcommands of `specfleet`."""

@@ -1,0 +1,96 @@
+"""Live figures, read from the pods through the API server. In status they would cost a write at every change."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from pydantic.alias_generators import to_camel
+
+from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, REVISION_LABEL
+from specfleet_api.resource import Part, Slo
+from specfleet_cli.plugin.session import Session
+from specfleet_operator.decide.objectives import percentile_of
+from specfleet_operator.kube import FAILURES, Body
+from specfleet_operator.labels import SERVING_LABEL, label_value
+from specfleet_operator.observe.pods import is_ready
+from specfleet_operator.observe.scraper import STATS
+from specfleet_operator.series import LATENCIES, Interval, Series, total
+
+WINDOW = 15.0  # seconds
+PATIENCE = 3.0  # seconds for one pod's answer
+SAMPLED = 10  # pods of each revision, so that watching a large deployment does not load the API server
+
+
+class Measure(Part):
+    name: str
+    percentile: float | None = None  # None for errorRate
+    value: float | None  # seconds, or a share; None without samples
+    limit: float | None
+
+
+class Figures(Part):
+    revision: str
+    pods: int
+    serving: int
+    k: list[int]  # in force on the pods: several while a change spreads
+    acceptance: float | None
+    measures: list[Measure]
+
+
+def _measures(window: Interval, slo: Slo) -> list[Measure]:
+    measures = []
+    for name in LATENCIES:
+        objective, histogram = getattr(slo, name), window.histogram(name)
+        percentile, limit = (objective.percentile, objective.limit) if objective else (99, None)
+        value = percentile_of(histogram, percentile) if histogram else None
+        measures.append(Measure(name=to_camel(name), percentile=percentile, value=value, limit=limit))
+    requests = window.succeeded + window.failed
+    share = window.failed / requests if requests else None
+    return [*measures, Measure(name="errorRate", value=share, limit=slo.error_rate)]
+
+
+@dataclass
+class Meter:
+    session: Session
+    series: dict[str, Series] = field(default_factory=dict)
+    pods: dict[str, list[Body]] = field(default_factory=dict)  # by revision
+    trouble: str | None = None  # why some figures are missing
+
+    async def read(self) -> None:
+        self.trouble, self.pods = None, {}
+        try:
+            listed = await self.session.kube.select("pods", f"{DEPLOYMENT_LABEL}={label_value(self.session.name)}")
+        except FAILURES as error:
+            self.trouble, listed = f"The pods cannot be listed: {error}", []
+        for pod in listed:
+            if "deletionTimestamp" not in pod["metadata"]:
+                self.pods.setdefault(pod["metadata"]["labels"].get(REVISION_LABEL, ""), []).append(pod)
+        names = [p["metadata"]["name"] for pods in self.pods.values() for p in list(filter(is_ready, pods))[:SAMPLED]]
+        self.series = dict(zip(names, await asyncio.gather(*map(self._read, names)), strict=True))
+
+    async def _read(self, pod: str) -> Series:
+        series = self.series.get(pod, Series())
+        try:
+            body = await asyncio.wait_for(self.session.kube.get(f"pods/{pod}:{ADMIN_PORT}/proxy/stats"), PATIENCE)
+            return series.after_reading(STATS.validate_python(body), time.time())
+        except (ValueError, LookupError):
+            self.trouble = f"Pod {pod} gave no statistics."
+        except FAILURES as error:
+            self.trouble = f"Pod {pod} cannot be read through pods/proxy: {str(error) or 'it timed out'}"
+        return series
+
+    def figures(self, slo: Slo) -> list[Figures]:
+        return [self._figures(revision, pods, slo) for revision, pods in self.pods.items()]
+
+    def _figures(self, revision: str, pods: list[Body], slo: Slo) -> Figures:
+        now = time.time()
+        series = [self.series[name] for pod in pods if (name := pod["metadata"]["name"]) in self.series]
+        window = total(series, now - WINDOW)
+        return Figures(
+            revision=revision,
+            pods=len(pods),
+            serving=sum(is_ready(pod) and pod["metadata"]["labels"].get(SERVING_LABEL) == "true" for pod in pods),
+            k=sorted({stats.engine.k for one in series if (stats := one.fresh(now))}),
+            acceptance=window.probes.matched / window.probes.count if window.probes.count else None,
+            measures=_measures(window, slo),
+        )

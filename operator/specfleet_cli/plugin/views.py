@@ -1,0 +1,173 @@
+"""What the plugin prints."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import typer
+from pydantic import BaseModel
+from rich.console import Console, Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from specfleet_api.status import Ending, Receipt, Status
+from specfleet_api.units import format_duration, format_time
+from specfleet_cli.plugin.live import Figures, Measure
+from specfleet_cli.plugin.session import Deployment
+
+COLOURS = {"Healthy": "green", "Progressing": "cyan", "Suspended": "yellow", "Degraded": "red"}
+UNWRAPPED = 10_000  # columns, for a pipe
+
+
+def console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else UNWRAPPED)
+
+
+def data(model: BaseModel) -> dict[str, Any]:
+    return model.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def show(output: str, document: Any, view: RenderableType) -> None:
+    if output == "json":
+        return typer.echo(json.dumps(document, indent=2))
+    with (screen := console()).capture() as captured:
+        screen.print(view)
+    typer.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Messages quote pods, whose words must not become markup or terminal commands."""
+    return Text("".join(character if character.isprintable() else " " for character in text), style)
+
+
+def _table(rows: Iterable[Iterable[str | Text]], *headers: str) -> Table:
+    columns = (Column(header, overflow="fold") for header in headers or ("", ""))
+    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headers))
+    for row in rows:
+        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
+    return table
+
+
+def _ago(when: float) -> str:
+    seconds = max(int(time.time() - when), 0)
+    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "m")) if seconds >= 2 * pair[0]), (1, "s"))
+    return f"{seconds // size}{unit} ago"
+
+
+def state(deployment: Deployment) -> str:
+    """In Argo CD's words."""
+    ready = deployment.status.condition("Ready")
+    if not deployment.is_seen or ready is None or deployment.status.condition("Reconciling"):
+        return "Progressing"
+    if deployment.status.condition("Stalled"):
+        return "Degraded"
+    return "Healthy" if ready.status == "True" else "Suspended"
+
+
+def receipt(given: Receipt) -> str:
+    return f"{given.outcome}: {given.order} of revision {given.revision or 'unknown'}: {given.message}."
+
+
+def _headline(deployment: Deployment) -> Text:
+    word, ready, metadata = state(deployment), deployment.status.condition("Ready"), deployment.metadata
+    said = (
+        f"({ready.reason}). {ready.message}"
+        if ready and deployment.is_seen
+        else "(the operator has not seen this spec)"
+    )
+    name = plain(f"{metadata['namespace']}/{metadata['name']}", "bold")
+    return Text.assemble(name, " is ", (word, COLOURS[word]), " ", plain(said))
+
+
+def _notes(known: Status) -> Iterator[tuple[str, str]]:
+    if (slo := known.condition("SLOMet")) and slo.status == "False":
+        yield "Breach", slo.message
+    if known.pin:
+        yield "Pinned", f"K is {known.pin.k} until {format_time(known.pin.until)[:19]}Z"
+    if outdated := known.condition("Outdated"):
+        yield "Outdated", outdated.message
+    if known.orders:
+        yield "Last order", f"{receipt(known.orders[0])} ({_ago(known.orders[0].time)})"
+
+
+def _measure(measure: Measure) -> Text:
+    def written(value: float) -> str:
+        return f"{value:.1%}" if measure.percentile is None else format_duration(value)
+
+    seen = "-" if measure.value is None else written(measure.value)
+    if measure.limit is None:
+        return Text(seen)
+    if measure.value is not None and measure.value > measure.limit:
+        return Text(f"{seen} OVER {written(measure.limit)}", "red")
+    return Text(f"{seen} of {written(measure.limit)}", "" if measure.value is None else "green")
+
+
+def _revisions(known: Status, figures: list[Figures]) -> Table:
+    """A column for each revision, so that a canary stands beside stable."""
+    roles = {known.previous_revision: "previous", known.canary_revision: "canary", known.stable_revision: "stable"}
+    figures = sorted(figures, key=lambda one: one.revision != known.stable_revision)
+    rows: list[list[str | Text]] = [
+        ["Revision", *(one.revision for one in figures)],
+        ["Pods serving", *(f"{one.serving}/{one.pods}" for one in figures)],
+        ["K in force", *(", ".join(map(str, one.k)) or "-" for one in figures)],
+        ["Acceptance", *("-" if one.acceptance is None else f"{one.acceptance:.2f}" for one in figures)],
+    ]
+    for measures in zip(*(one.measures for one in figures), strict=True):
+        name, percentile = measures[0].name, measures[0].percentile
+        rows.append([f"{name} P{percentile:g}" if percentile else name, *map(_measure, measures)])
+    return _table(rows, "", *(roles.get(one.revision, "leaving") for one in figures))
+
+
+def status(deployment: Deployment, figures: list[Figures], trouble: str | None) -> RenderableType:
+    known = deployment.status
+    facts = {
+        "Service": known.service_name,
+        "Pods": f"{known.ready_replicas} serving, of {deployment.spec.replicas} wanted",
+        "Stable": known.stable_revision,
+        "Canary": known.canary_revision,
+        "K": known.k,
+        "Acceptance": known.acceptance_rate,
+    }
+    rows = [*((name, str(value)) for name, value in facts.items() if value is not None), *_notes(known)]
+    parts: list[RenderableType] = [_headline(deployment), "", _table(rows)]
+    if figures:
+        parts += ["", _revisions(known, figures)]
+    if trouble:
+        parts += ["", plain(trouble, "yellow")]
+    return Group(*parts)
+
+
+def _seconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds:g}s"
+
+
+def _ending(last: Ending) -> Iterator[tuple[str, str]]:
+    yield "Last rollout", f"Revision {last.revision}: {last.outcome} ({last.reason}), {_ago(last.time)}: {last.message}"
+    if last.seconds_to_decide is not None:
+        yield "Time to decide", _seconds(last.seconds_to_decide)
+    if last.seconds_to_recover is not None:
+        yield "Time to recover", _seconds(last.seconds_to_recover)
+
+
+def why(deployment: Deployment) -> RenderableType:
+    known, rows = deployment.status, []
+    if last := known.last_decision:
+        rows.append(("Last decision", f"{last.reason}, {_ago(last.time)}: {last.message}"))
+    if known.history:
+        rows += _ending(known.history[0])
+    return Group(_headline(deployment), "", _table([*rows, *_notes(known)]))
+
+
+def history(known: Status) -> RenderableType:
+    if not known.history:
+        return Text("No rollout has ended yet.")
+    rows = (
+        (
+            *(ending.revision, ending.outcome, ending.reason, _ago(ending.time)),
+            *(_seconds(ending.seconds_to_decide), _seconds(ending.seconds_to_recover), ending.message),
+        )
+        for ending in known.history
+    )
+    return _table(rows, "REVISION", "OUTCOME", "REASON", "WHEN", "DECIDE", "RECOVER", "EVIDENCE")

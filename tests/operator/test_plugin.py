@@ -1,0 +1,162 @@
+"""The plugin as a process, against a stand-in API server: a real one does not proxy to pods on loopback."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from typer.testing import CliRunner
+
+from control_plane import STATS
+from fleet_simulator import Fleet
+from pod_model import Behaviour
+from specfleet_api.pod import REVISION_LABEL
+from specfleet_cli.main import app
+from specfleet_operator.labels import SERVING_LABEL
+
+SLO = {"timePerToken": {"limit": "50ms"}}
+PLUGIN = [sys.executable, "-c", "from specfleet_cli.plugin.commands import main; main()"]
+
+
+class Cluster:
+    """A rollout under way, whose canary is slow."""
+
+    def __init__(self):
+        self.fleet, self.forbidden, self.patches = Fleet(step=1), False, []
+        self.fleet.settle(slo=SLO)
+        self.fleet.apply("slow", slo=SLO)
+        self.fleet.until(lambda: "slow" in self.fleet.serving())
+
+    async def resource(self, request):
+        if request.method == "PATCH":
+            self.patches.append(await request.json())
+        metadata = {"name": "chat", "namespace": "team", "generation": self.fleet.generation}
+        status = self.fleet.status.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return web.json_response({"metadata": metadata, "spec": self.fleet.written, "status": status})
+
+    async def pods(self, _):
+        items = [
+            {
+                "metadata": {"name": name, "labels": {REVISION_LABEL: pod.replica.revision, SERVING_LABEL: "true"}},
+                "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+            }
+            for name, pod in self.fleet.pods.items()
+        ]
+        return web.json_response({"items": items})
+
+    async def stats(self, request):
+        if self.forbidden:
+            raise web.HTTPForbidden
+        pod = self.fleet.pods[request.match_info["pod"]]
+        pod.counters.run(1, Behaviour(step_seconds=0.15, acceptance=0) if pod.model == "slow" else Behaviour(), True)
+        pod.counters.stats.engine.k = 3
+        return web.Response(body=STATS.dump_json(pod.counters.stats), content_type="application/json")
+
+
+@pytest.fixture
+async def cluster(tmp_path, monkeypatch):
+    cluster, api = Cluster(), web.Application()
+    api.router.add_route(
+        "*", "/apis/specfleet.dev/v1alpha1/namespaces/team/speculativedeployments/chat", cluster.resource
+    )
+    api.router.add_get("/api/v1/namespaces/team/pods", cluster.pods)
+    api.router.add_get("/api/v1/namespaces/team/pods/{pod}:8001/proxy/stats", cluster.stats)
+    async with TestServer(api) as cluster.server:
+        config = {
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": str(cluster.server.make_url(""))}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "namespace": "team"}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(config))
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
+        monkeypatch.setenv("no_proxy", "*")
+        yield cluster
+
+
+async def run(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, app, arguments, catch_exceptions=False)
+
+
+async def test_status_sets_each_revisions_figures_against_the_slo(cluster):
+    rows = {" ".join(line.split()) for line in (await run("status", "chat")).output.splitlines()}
+    assert {"stable canary", "K in force 3 3", "timePerToken P99 20.5ms of 50ms 150ms OVER 50ms"} <= rows
+
+
+async def test_a_watch_in_json_gives_a_line_for_each_reading_and_follows_a_rollback(cluster):
+    watch = await asyncio.create_subprocess_exec(*PLUGIN, "status", "chat", "-w", "-ojson", stdout=subprocess.PIPE)
+    try:
+        frame = json.loads(await watch.stdout.readline())
+        canary = frame["revisions"][1]
+        assert (frame["state"], canary["k"], canary["acceptance"]) == ("Progressing", [3], 0)
+        slow = pytest.approx(0.15, rel=0.05)
+        assert canary["measures"][0] == {"name": "timePerToken", "percentile": 99, "value": slow, "limit": 0.05}
+        cluster.fleet.order("abort")
+        async for line in watch.stdout:
+            if (frame := json.loads(line))["state"] != "Progressing":
+                break
+        assert frame["state"] == "Degraded"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            watch.kill()
+        await watch.communicate()
+
+
+async def test_status_works_without_the_right_to_reach_pods_and_says_what_is_missing(cluster):
+    cluster.forbidden = True
+    result = await run("status", "chat")
+    assert (result.exit_code, "pods/proxy: 403" in result.output) == (0, True)
+
+
+async def test_why_and_history_give_the_evidence_and_keep_a_pods_words_inert(cluster):
+    cluster.fleet.behaviours["slow"] = Behaviour(step_seconds=0.15)
+    cluster.fleet.until(lambda: cluster.fleet.told("RolledBack"))
+    cluster.fleet.status.history[0].message += " [red]\x1b[2J"
+    for command in ("why", "history"):
+        said = (await run(command, "chat")).output
+        assert "over the limit of 50ms" in said
+        assert "[red] [2J" in said
+    assert json.loads((await run("why", "chat", "-ojson")).output)["lastRollout"]["secondsToDecide"] > 0
+
+
+async def test_an_order_that_no_operator_answers_says_that_it_stands(cluster):
+    result = await run("pin-k", "chat", "0", "--for=2h", "--timeout=100ms")
+    assert (result.exit_code, "specfleet.dev/pin-k-" in result.output) == (1, True)
+    (patch,) = cluster.patches
+    order = json.loads(patch["metadata"]["annotations"]["specfleet.dev/pin-k"])
+    assert order.items() >= {"revision": cluster.fleet.status.stable_revision, "k": 0, "for": "2h"}.items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("why other", "no SpeculativeDeployment named other in the namespace team"),
+        ("why ../chat", "not a valid name"),
+        ("why", "Is Specfleet installed?"),
+        ("why chat --context=nowhere", "kubeconfig cannot be used"),
+        ("pin-k chat 16 --for=1h", "0 to 15"),
+        ("pin-k chat 1 --for=soon", "1h30m"),
+        ("rollback chat --to=latest", "not a revision"),
+    ],
+)
+async def test_a_mistake_is_named_and_changes_nothing(cluster, arguments, said):
+    result = await run(*arguments.split())
+    assert said in result.output
+    assert (bool(result.exit_code), cluster.patches) == (True, [])
+
+
+async def test_a_cluster_that_is_down_is_one_sentence(cluster):
+    await cluster.server.close()
+    assert (await run("why", "chat")).output.startswith("The API server cannot be reached")
+
+
+def test_help_loads_nothing_heavy():
+    command = [PLUGIN[0], "-Ximporttime", *PLUGIN[1:], "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pin-k" in done.stdout
+    assert "typer" in loaded
+    assert not loaded & {"kubernetes", "pydantic", "aiohttp", "rich"}
