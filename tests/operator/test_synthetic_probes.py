@@ -1,0 +1,53 @@
+"""The probe Job and the plugin's live view, with real pods that need a key."""
+
+import json
+import os
+
+import pytest
+
+import tiny_model
+from specfleet_sandbox.demo import workload
+from specfleet_sandbox.demo.watch import Watch, holds
+from specfleet_sandbox.shell import wait_for
+
+pytestmark = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
+
+NAME = "quiet-1.0"
+
+
+def deployment(folder, edition):
+    mount = {"name": "runtime", "volumeMounts": [{"name": "model", "mountPath": "/model"}]}
+    pod = {"volumes": [{"name": "model", "hostPath": {"path": str(folder)}}], "containers": [mount]}
+    manifest = workload.deployment(
+        NAME,
+        apiKeySecretRef={"name": "keys", "key": "api"},
+        podTemplate={"metadata": {"labels": {"edition": edition}}, "spec": pod},
+        resources={"limits": {"cpu": 1}, "requests": {"cpu": "100m"}},
+        slo={"timePerToken": {"limit": "10s"}},
+        rollout={"steps": [50], "stepDuration": "1h", "probes": {"after": "1s", "maxTokens": 16}},
+    )
+    manifest["spec"]["model"] = {"name": "/model", "kvCache": {"size": "16Mi"}}
+    return manifest
+
+
+def test_probes_reach_a_canary_that_needs_a_key_and_the_plugin_shows_them(cluster, tmp_path):
+    folder, watch = tiny_model.write(tmp_path / "model"), Watch(cluster, NAME)
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+    cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=api=sesame")
+    cluster.apply(deployment(folder, "one"))
+    watch.until("it was Ready", lambda status: holds(status, "Ready"), timeout=600)
+    cluster.apply(deployment(folder, "two"))
+    watch.until("it had traffic", lambda status: status.rollout and status.rollout.had_traffic, timeout=600)
+
+    def plugin(*arguments):
+        return cluster.run("specfleet", *arguments, f"--namespace={cluster.namespace}")
+
+    def both_are_measured():
+        revisions = json.loads(plugin("status", "-ojson"))["revisions"]
+        return [bool(one["measures"][0]["value"]) for one in revisions] == [True, True]
+
+    wait_for("the plugin showed both revisions' latency", both_are_measured, 120)
+    print(plugin("status"))
+    plugin("promote")
+    wait_for("the Job's pod went", lambda: not cluster.items("pods", "--selector=specfleet.dev/probe"), 120)
