@@ -355,6 +355,26 @@ async def test_a_canary_with_no_traffic_gets_a_restricted_job_that_mounts_the_ke
     await tenant.listed("jobs", lambda jobs: not jobs)
 
 
+async def test_a_quota_that_refuses_a_surge_is_reported_at_once_and_max_unavailable_gets_round_it(tenant):
+    tenant.may_be_refused = True
+
+    async def use(pods):  # as the quota controller would count them
+        hard = {"pods": "1", "count/poddisruptionbudgets.policy": "0"}
+        await tenant.kube.patch("resourcequotas/q", {"spec": {"hard": hard}})
+        await tenant.kube.patch("resourcequotas/q/status", {"status": {"hard": hard, "used": hard | {"pods": pods}}})
+
+    await tenant.kubectl("create", "quota", "q")
+    await use("0")
+    await tenant.apply()
+    await tenant.condition("Ready")
+    await tenant.apply(model="org/better")
+    assert "exceeded quota" in (await tenant.condition("Stalled")).condition("Stalled").message
+    await tenant.apply(model="org/better", rollout={"maxUnavailable": 1})
+    await tenant.listed("pods", lambda pods: not pods)
+    await use("0")
+    await tenant.listed("pods", lambda pods: pods and pods[0]["spec"]["containers"][0]["args"][1] == "org/better")
+
+
 async def test_a_standby_of_another_release_finishes_a_killed_leaders_rollout_with_the_recorded_image(tenant, operator):
     running, start = operator
     await tenant.apply()

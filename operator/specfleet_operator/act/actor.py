@@ -21,6 +21,7 @@ from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION,
 REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
 REFUSAL_PAUSE = 10.0  # seconds
 MAX_MESSAGE = 1000
+BUDGET = "budget"  # among the refusals
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +63,6 @@ class Actor:
         finally:  # traffic moves first, but a transition that is recorded must be told whatever happens
             for event in self.decision.events:
                 await self._tell(event)
-        for path in self.objects.inherited:
-            await self._writing().patch(path, {"metadata": child_metadata(self.objects.resource)})
         await self._keep_records()
         for name, seconds in self.decision.placement.delete.items():
             await self._writing().delete(f"pods/{name}", gracePeriodSeconds=children.grace_period(seconds))
@@ -74,6 +73,8 @@ class Actor:
         await self._keep("services", children.service(self.objects.resource), self.objects.service)
         await self._keep_probes()
         await self._keep_budget()
+        for path in self.objects.inherited:
+            await self._writing().patch(path, {"metadata": child_metadata(self.objects.resource)})
 
     async def _write_status(self) -> None:
         """The only writer. The resourceVersion that it sends refuses a decision made on an outdated resource."""
@@ -129,8 +130,17 @@ class Actor:
 
     async def _keep_budget(self) -> None:
         live, wanted = self.objects.budget, self.objects.spec.disruption_budget
+        if self.now < self.refusals.retry_at.get(BUDGET, 0):
+            return
         if wanted.enabled:
-            await self._keep("poddisruptionbudgets", children.budget(self.objects.resource, wanted), live)
+            try:
+                await self._keep("poddisruptionbudgets", children.budget(self.objects.resource, wanted), live)
+            except ApiError as error:
+                if error.status not in REFUSED:
+                    raise
+                # Failing would put the whole deployment into back-off, and so slow its rollbacks.
+                log.warning("The disruption budget was refused: %s", error)
+                self.refusals.retry_at[BUDGET] = self.now + 6 * REFUSAL_PAUSE
         elif live and self.objects.is_ours(live) and "deletionTimestamp" not in live["metadata"]:
             await self._writing().delete(f"poddisruptionbudgets/{live['metadata']['name']}")
 
@@ -141,6 +151,8 @@ class Actor:
             canary = objects.records[objects.revision].blueprint
             body = probes.job(objects.resource, canary, objects.spec.rollout.probes, addresses)
             wanted[body["metadata"]["name"]] = body
+        else:
+            self.refusals.causes.pop(PROBES, None)
         for name in objects.jobs - wanted.keys():
             await self._writing().delete(f"jobs/{name}", propagationPolicy="Background")
         for name in wanted.keys() - objects.jobs:

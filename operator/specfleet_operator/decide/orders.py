@@ -28,7 +28,7 @@ def _pause(ledger: Ledger, _: Order) -> str:
     progress = _canary(ledger)
     if progress.phase == "Paused":
         raise Refusal("a breach has paused it already")
-    progress.paused, progress.forced = True, False
+    progress.paused, progress.forced, progress.breach_accepted = True, False, False
     return f"it stays at step {progress.step + 1}, and is still judged"
 
 
