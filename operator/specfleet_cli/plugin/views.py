@@ -143,8 +143,9 @@ def _seconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds:g}s"
 
 
-def _ending(last: Ending) -> Iterator[tuple[str, str]]:
-    yield "Last rollout", f"Revision {last.revision}: {last.outcome} ({last.reason}), {_ago(last.time)}: {last.message}"
+def _ending(last: Ending, said: str) -> Iterator[tuple[str, str]]:
+    evidence = "" if last.message in said else f": {last.message}"
+    yield "Last rollout", f"Revision {last.revision}: {last.outcome} ({last.reason}), {_ago(last.time)}{evidence}"
     if last.seconds_to_decide is not None:
         yield "Time to decide", _seconds(last.seconds_to_decide)
     if last.seconds_to_recover is not None:
@@ -156,7 +157,7 @@ def why(deployment: Deployment) -> RenderableType:
     if last := known.last_decision:
         rows.append(("Last decision", f"{last.reason}, {_ago(last.time)}: {last.message}"))
     if known.history:
-        rows += _ending(known.history[0])
+        rows += _ending(known.history[0], last.message if last else "")
     return Group(_headline(deployment), "", _table([*rows, *_notes(known)]))
 
 
