@@ -1,7 +1,5 @@
 """The chart, and `specfleet manifests`."""
 
-import json
-import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,11 +7,11 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from chart import CHART, helm_template, rendered
+from control_plane import Refused
 from specfleet_cli.main import app
 from specfleet_operator import install
 from specfleet_operator.config import RuntimeConfig
-
-CHART = Path(__file__).parents[2] / "charts/specfleet"
 
 
 def by_kind(text):
@@ -24,11 +22,6 @@ def runtime_config(deployment):
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     value = next(variable["value"] for variable in container["env"] if variable["name"] == "SPECFLEET_RUNTIME")
     return RuntimeConfig.model_validate_json(value.replace("$$", "$"))  # as the kubelet reads it
-
-
-def helm_template(programs, values):
-    command = [programs / "helm", "template", "fleet", CHART, "--kube-version=1.34.0", "--values=-"]
-    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 
 def test_manifests_are_for_the_namespace_and_registry_asked_for():
@@ -67,13 +60,69 @@ def test_the_manifests_have_not_drifted_from_the_chart(programs):
 def test_the_charts_values_reach_the_operator_as_written(programs, secret):
     runtime = {"runtimeClassName": "nvidia", "gpuResource": "a.b/gpu", "cacheVolume": {"hostPath": {"path": "/c"}}}
     runtime["env"] = [{"name": "A", "value": '$(HOME) "quoted"\n'}]
-    rendered = helm_template(
+    result = helm_template(
         programs, {"registry": "r.example", "tag": "2", "imagePullSecrets": [secret], "runtime": runtime}
     )
-    config = runtime_config(by_kind(rendered.stdout)["Deployment"])
+    config = runtime_config(by_kind(result.stdout)["Deployment"])
     assert (config.image, config.image_pull_secrets) == ("r.example/specfleet-runtime:2", [{"name": "pull"}])
     assert runtime.items() <= config.model_dump(by_alias=True).items()
 
 
-def test_helm_names_a_misspelt_value(programs):
-    assert "runtimeClasName" in helm_template(programs, {"runtime": {"runtimeClasName": "nvidia"}}).stderr
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"runtime": {"runtimeClasName": "nvidia"}}, "runtimeClasName"),
+        ({"monitoring": {"podMonitor": True}}, "podMonitor"),
+        ({"monitoring": {"interval": "5m"}}, "interval"),  # too rare for the alerts' windows
+        ({"watchNamespaces": [""]}, "watchNamespaces"),  # the templates would take it for the whole cluster
+        ({"watchNamespaces": ["a\n- --verbose"]}, "watchNamespaces"),
+        ({"logFormat": "xml"}, "logFormat"),
+    ],
+)
+def test_helm_names_a_bad_value(programs, values, named):
+    result = helm_template(programs, values)
+    assert result.returncode and named in result.stderr
+
+
+def test_the_schema_and_the_manual_cover_every_value():
+    def paths(values, schema):
+        assert values.keys() == schema["properties"].keys() - {"global", "enabled"}
+        for name, value in values.items():
+            inner = schema["properties"][name]
+            yield from (f"{name}.{path}" for path in paths(value, inner)) if "properties" in inner else [name]
+
+    values, schema = (yaml.safe_load((CHART / name).read_text()) for name in ("values.yaml", "values.schema.json"))
+    manual = (CHART.parents[1] / "docs/install.md").read_text()
+    assert [path for path in paths(values, schema) if f"`{path}`" not in manual] == []
+
+
+def test_by_default_two_replicas_share_a_budget_and_need_no_other_crd(programs):
+    objects = {each["kind"]: each for each in rendered(programs)}
+    deployment, budget = objects["Deployment"]["spec"], objects["PodDisruptionBudget"]["spec"]
+    assert (deployment["replicas"], budget["maxUnavailable"], budget["selector"]) == (2, 1, deployment["selector"])
+    assert not {"PodMonitor", "PrometheusRule"} & set(objects)
+
+
+def test_a_namespaced_release_holds_nothing_cluster_wide(programs):
+    objects = rendered(programs, watchNamespaces=["a", "123"], installCRD=False)
+    assert [each["kind"] for each in objects if "namespace" not in each["metadata"]] == []
+    assert {each["metadata"]["namespace"] for each in objects if each["kind"] == "Role"} == {"a", "123", "fleet"}
+
+
+def test_the_operators_pod_passes_the_restricted_level(programs, plane, namespace):
+    placement = {"nodeSelector": {"pool": "system"}, "tolerations": [{"key": "system", "operator": "Exists"}]}
+    (deployment,) = rendered(programs, "Deployment", podAnnotations={"a": "1"}, **placement)
+    pod = {"apiVersion": "v1", "kind": "Pod"} | deployment["spec"]["template"]
+    pod["metadata"]["name"] = "operator"
+    assert placement.items() <= pod["spec"].items() and pod["metadata"]["annotations"] == {"a": "1"}
+    create = ("create", "--dry-run=server", f"--namespace={namespace}", "-f-")
+    plane.kubectl(*create, stdin=yaml.safe_dump(pod))
+    del pod["spec"]["securityContext"]
+    with pytest.raises(Refused, match="violates PodSecurity"):
+        plane.kubectl(*create, stdin=yaml.safe_dump(pod))
+
+
+def test_the_operator_refuses_what_is_no_namespace():
+    result = CliRunner().invoke(app, ["operator", "--namespace=a,b"])
+    assert result.exit_code == 2
+    assert "not a valid namespace" in result.output

@@ -28,7 +28,8 @@ def scrape_config(monitor, pod, namespace, address):
     assert all(term["operator"] == "Exists" and term["key"] in labels for term in selector.get("matchExpressions", ()))
     assert endpoint["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
     found = {f"__meta_kubernetes_pod_label_{re.sub(r'[^a-z]', '_', key)}": value for key, value in labels.items()}
-    found |= {"__meta_kubernetes_pod_controller_name": o["name"] for o in pod["metadata"].get("ownerReferences", ())}
+    for owner in pod["metadata"].get("ownerReferences", ()):
+        found["__meta_kubernetes_pod_controller_name"] = owner["name"]
     snake = {"targetLabel": "target_label", "sourceLabels": "source_labels"}
     return {
         "job_name": f"podMonitor/{monitor['metadata']['name']}",
