@@ -12,6 +12,8 @@ ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker)
 # Any of operator, runtime-cpu and runtime. All three unless given.
 IMAGES ?=
 
+OPERATOR_BENCHMARKS := bench-rollback bench-simulation bench-collapse bench-scale bench-failover
+
 option = $(if $2,--$1 '$2')
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or later.")'
 IMAGE_OPTIONS = $(call option,registry,$(REGISTRY)) $(call option,engine,$(ENGINE)) $(IMAGES)
@@ -20,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-gpu lint bench bench-gpu images push
+.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -42,6 +44,10 @@ can-run-demo:
 test: lint
 	$(BIN)/pytest
 
+# What takes too long for every change: outages of 90 s, a rollout with no spare GPU, and synthetic probes.
+test-slow: install
+	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest $(patsubst %,tests/operator/test_%.py,process no_spare_gpu synthetic_probes)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,6 +64,9 @@ bench: install
 
 bench-gpu:
 	TRITON_INTERPRET=0 PYTHONPATH=crds:kernels:operator:runtime:benchmarks $(PYTHON) -P -m gpu_bench
+
+$(OPERATOR_BENCHMARKS): bench-%: install
+	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm operator_bench.$*
 
 images: install
 	$(BIN)/specfleet images build $(IMAGE_OPTIONS)

@@ -14,7 +14,7 @@ from specfleet_operator.kube import FAILURES, Body, Kube
 NAME = "specfleet-operator"
 DURATION = 15  # seconds for which a Lease must stand unchanged before another replica takes it
 DEADLINE = 12.0  # seconds without a renewal after which the leader gives up
-RETRY = 1.5
+RETRY = 1.0  # a takeover takes DURATION, and up to two of these
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -60,8 +60,7 @@ class Deployments(Collector):
         canary = gauge("canary_traffic_ratio", "The canary's share of the Service's pods.")
         replicas = gauge("replicas", "Pods that are desired, ready, and ready with readable statistics.", "state")
         events = CounterMetricFamily(f"{PREFIX}_events", "Events told.", labels=("namespace", "deployment", "reason"))
-        reports = self.reports.copy()  # this runs in a thread
-        for key, report in reports.items():
+        for key, report in self.reports.items():
             if report.desired is None:
                 continue
             status = report.status
@@ -77,15 +76,33 @@ class Deployments(Collector):
             counts = {"desired": report.desired, "ready": status.ready_replicas, "scraped": status.scraped_replicas}
             for state, count in counts.items():
                 replicas.add_metric((*key, state), count)
-            for reason, count in dict(report.events).items():
+            for reason, count in report.events.items():
                 events.add_metric((*key, reason), count)
-        yield GaugeMetricFamily(f"{PREFIX}_resources", "Deployments that this replica reconciles.", len(reports))
+        yield GaugeMetricFamily(f"{PREFIX}_resources", "Deployments that this replica reconciles.", len(self.reports))
         yield from (condition, k, acceptance, canary, replicas, events)
 
 
 DEPLOYMENTS = Deployments()
 REGISTRY.register(DEPLOYMENTS)
 ProcessCollector(registry=REGISTRY)
+
+
+@dataclass
+class _Family(Collector):
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
+
+
+async def exposition() -> bytes:
+    """A family at a time, with rests for the workers. In a thread, it would hold them up at every system call."""
+    parts = []
+    for family in list(REGISTRY.collect()):
+        began = time.monotonic()
+        parts.append(generate_latest(_Family(family)))
+        await asyncio.sleep(3 * (time.monotonic() - began))
+    return b"".join(parts)
 
 
 async def measure_lag() -> None:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 import aiohttp
 from aiohttp import web
 from kubernetes.aio.client import ApiClient
-from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics
 
 from specfleet_operator import metrics
 from specfleet_operator.config import RuntimeConfig
@@ -29,8 +29,7 @@ async def _serving(host: str, port: int | None) -> AsyncIterator[None]:
         return web.Response(text="ok\n")
 
     async def exposition(_: web.Request) -> web.Response:
-        body = await asyncio.to_thread(generate_latest, metrics.REGISTRY)  # a large fleet's would stall every worker
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=await metrics.exposition(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     disable_created_metrics()
     app = web.Application()

@@ -14,10 +14,8 @@ Number = TypeVar("Number", int, float)
 
 LATENCIES = ("time_per_token", "time_to_first_token", "request_latency")  # named alike in PodStats and the SLO
 MAX_INTERVALS = 40
-SPARSE = (
-    4.5  # seconds between readings from which fewer intervals cover the horizon; only a large fleet is read so rarely
-)
-MAX_SPARSE_INTERVALS = 12
+SPARSE = 2.4  # seconds between readings from which a shorter history is kept; only a large fleet is read so rarely
+MAX_SPARSE_INTERVALS = 8
 HORIZON = 1800.0  # seconds
 STALE = 10.0  # seconds without a reading, after which a pod's statistics count as unavailable
 

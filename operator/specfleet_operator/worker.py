@@ -23,7 +23,7 @@ RESYNC = 300.0  # seconds between fetches that no watch event asked for
 UNSETTLED_RESYNC = 10.0
 MAX_BACKOFF = 15.0
 BREATH = 0.05  # seconds in which a burst of watch events becomes one reconciliation
-ROUTINE_RATE = 150  # readings of deployments a second, where no decision is near
+ROUTINE_RATE = 100  # readings of deployments a second, where no decision is near
 SLOWEST = 0.65 * STALE  # seconds between those, however large the fleet
 URGENT_FETCHES, ROUTINE_FETCHES = 12, 4  # at once
 

@@ -7,11 +7,13 @@ import aiohttp
 import pytest
 import yaml
 
-from control_plane import manifest
+from control_plane import StandIns, manifest
 from specfleet_api.resource import PLURAL
-from specfleet_operator import lease
+from specfleet_operator import lease, metrics
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Kube
+from specfleet_operator.labels import deployment_of
+from specfleet_operator.observe import scraper
 from specfleet_operator.watches import Watches
 from specfleet_operator.worker import Workers
 
@@ -28,23 +30,40 @@ async def create(kube, name):
     await kube.create(PLURAL, yaml.safe_load(manifest(name, replicas=0)))
 
 
-async def test_a_hundred_resources_deleted_at_once_all_go_and_leave_no_task(api, namespace, workers):
-    kube, names, tasks = Kube(api, namespace), [f"chat-{n}" for n in range(100)], asyncio.all_tasks()
+def tasks_of(*classes):
+    return [task for task in asyncio.all_tasks() if task.get_coro().__qualname__.partition(".")[0] in classes]
+
+
+async def test_a_hundred_resources_deleted_during_scrapes_all_go_and_leave_no_task(
+    api, namespace, workers, monkeypatch
+):
+    monkeypatch.setattr(scraper, "TIMEOUT", aiohttp.ClientTimeout())  # so that only the deletion can end a reading
+    kube, names = Kube(api, namespace), [f"chat-{n}" for n in range(100)]
+    pods = StandIns(kube)
     for name in names:
-        await create(kube, name)
+        await kube.create(PLURAL, yaml.safe_load(manifest(name)))
         workers.wake(namespace, name, start=True)
-    assert len(workers) == 100
-    await kube.delete(PLURAL)
-    assert await kube.metadata(PLURAL) == []
-    for name in names:
-        workers.wake(namespace, name)
-    await asyncio.wait(asyncio.all_tasks() - tasks, timeout=120)
-    assert (len(workers), asyncio.all_tasks() - tasks) == (0, set())
+    async with asyncio.timeout(240):
+        while len(tasks_of("Scraper")) < 100:
+            for pod in await kube.select("pods", ""):
+                if (name := pod["metadata"]["name"]) not in pods.silent:
+                    pods.silent.add(name)
+                    await pods.tend(pod, 0)
+                    workers.wake(namespace, deployment_of(pod["metadata"]))
+            await asyncio.sleep(0.5)
+        await kube.delete(PLURAL)
+        assert await kube.metadata(PLURAL) == []
+        for name in names:
+            workers.wake(namespace, name)
+        await asyncio.wait(tasks_of("Workers", "Scraper"))
+    assert (len(workers), tasks_of("Workers", "Scraper"), metrics.DEPLOYMENTS.reports) == (0, [], {})
+    pods.silent.clear()
+    await asyncio.gather(*(runner.cleanup() for runner in pods.runners))
 
 
 async def test_a_watch_that_misses_an_edit_ends_the_process_and_the_edit_is_picked_up(api, namespace, workers):
     kube = Kube(api, namespace)
-    audit = asyncio.create_task(Watches(kube, workers).audit(period=0.1))
+    audit = asyncio.create_task(Watches(api, workers, [namespace]).audit(period=0.1))
     assert not (await asyncio.wait([audit], timeout=0.5))[0]
     await create(kube, "chat")
     await asyncio.wait_for(audit, 30)

@@ -1,0 +1,66 @@
+"""Runs a benchmark inside the sandbox's network, where it can reach Services and pods as a client does."""
+
+import asyncio
+import contextlib
+import secrets
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from operator_bench import report
+from specfleet_api.resource import PLURAL
+from specfleet_api.status import Status
+from specfleet_operator.kube import Body, Kube, connect
+from specfleet_sandbox import sandbox
+from specfleet_sandbox.demo import workload
+from specfleet_sandbox.demo.watch import holds, summary
+from specfleet_sandbox.display import Display
+
+INSIDE = "--inside"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    kube: Kube
+    name: str
+
+    async def patch(self, patch: Body) -> None:
+        await self.kube.patch(f"{PLURAL}/{self.name}", patch)
+
+    async def until(self, reached: Callable[[Status], object], timeout: float = 180) -> Status:  # noqa: ASYNC109
+        status = Status()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while body := await self.kube.get(f"{PLURAL}/{self.name}"):
+                    status = Status.model_validate(body["status"])
+                    if status.observed_generation == body["metadata"]["generation"] and reached(status):
+                        return status
+                    await asyncio.sleep(0.25)
+        report.conclude(False, f"{self.name} got no further than {summary(status)}")
+
+    async def pods(self) -> list[Body]:
+        return await self.kube.select("pods", f"specfleet.dev/deployment={self.name}")
+
+
+@contextlib.asynccontextmanager
+async def deployed(**spec: Any) -> AsyncIterator[Deployment]:
+    async with await connect() as api:
+        deployment = Deployment(Kube(api, "default"), f"bench-{secrets.token_hex(2)}")
+        await deployment.kube.create(PLURAL, workload.deployment(deployment.name, **spec))
+        try:
+            await deployment.until(lambda status: holds(status, "Ready"))
+            await asyncio.sleep(3)  # for kube-proxy and DNS to learn of the Service
+            yield deployment
+        finally:
+            await deployment.kube.delete(f"{PLURAL}/{deployment.name}")
+
+
+def main(module: str, measure: Callable[[], Coroutine[None, None, tuple[bool, str]]]) -> NoReturn:
+    if INSIDE in sys.argv:
+        report.conclude(*asyncio.run(measure()))
+    report.machine()
+    with sandbox.running(workload.MODELS, Display()) as cluster:
+        code = subprocess.run([*cluster.prefix, sys.executable, "-uPm", module, INSIDE], env=cluster.env).returncode
+    sys.exit(code)
