@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from specfleet_api.resource import GROUP, PLURAL
 from specfleet_sandbox import source
 from specfleet_sandbox.shell import run
 
 Manifest = dict[str, Any]
 
+CRD = f"{PLURAL}.{GROUP}"
 RELEASE = "specfleet"
 OPERATOR_LABEL = "app.kubernetes.io/name=specfleet-operator"
 
@@ -54,6 +56,9 @@ class Cluster:
             yield
         finally:
             self.kubectl("delete", "--ignore-not-found", "--wait=false", "--filename=-", stdin=json.dumps(manifest))
+
+    def has_crd(self) -> bool:
+        return bool(self.kubectl("get", "crd", CRD, "--ignore-not-found", "--output=name"))
 
     def operators(self) -> list[Manifest]:
         """The Deployment of each release of the chart."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from specfleet_sandbox import sandbox
-from specfleet_sandbox.cluster import RELEASE, Cluster
+from specfleet_sandbox.cluster import CRD, RELEASE, Cluster
 from specfleet_sandbox.demo.workload import MODELS
 from specfleet_sandbox.display import Display
 from specfleet_sandbox.shell import SandboxError
@@ -36,9 +36,13 @@ def in_cluster(
             f"Specfleet is not installed in {cluster.context}. Publish its images with "
             "`make images push REGISTRY=...`, and give the same value as --registry."
         )
+    had_crd = cluster.has_crd()
     try:
         with display.step(f"Installing the chart in {cluster.context}, namespace {cluster.namespace}"):
             cluster.install_chart({"registry": registry, "imagePullSecrets": list(pull_secrets)})
         yield cluster
     finally:
         cluster.helm("uninstall", RELEASE, "--ignore-not-found")
+        # Helm keeps the CRD, marked as this release's, which would block a later install in another namespace.
+        if not had_crd and cluster.has_crd() and not cluster.items(CRD, "--all-namespaces"):
+            cluster.kubectl("delete", "crd", CRD)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from specfleet_api.pod import DEPLOYMENT_LABEL
-from specfleet_api.resource import GROUP, KIND, PLURAL
+from specfleet_api.resource import KIND
 from specfleet_api.status import Status
-from specfleet_sandbox.cluster import Cluster, Manifest
+from specfleet_sandbox.cluster import CRD, Cluster, Manifest
 from specfleet_sandbox.shell import SandboxError, wait_for
 
 
@@ -34,7 +34,7 @@ class Watch:
 
     def status(self) -> Status:
         """Empty until the operator has seen the latest spec."""
-        resource = self.cluster.get(f"{PLURAL}.{GROUP}", self.name)
+        resource = self.cluster.get(CRD, self.name)
         status = Status.model_validate(resource.get("status", {}))
         return status if status.observed_generation == resource["metadata"]["generation"] else Status()
 
