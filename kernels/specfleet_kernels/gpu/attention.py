@@ -19,17 +19,25 @@ from torch import Tensor
 from specfleet_kernels.gpu import softmax
 from specfleet_kernels.gpu.launcher import Launcher, take_turn
 from specfleet_kernels.gpu.numbers import popcount, to_bfloat16
+from specfleet_kernels.gpu.pages import PAGE, TILE, key_order
 from specfleet_kernels.gpu.rotary import layer_of
-from specfleet_kernels.gpu.softmax import LOWEST, PAGE, TILE
+from specfleet_kernels.gpu.softmax import LOWEST
 from specfleet_kernels.interface import SPAN, Batch, Cache
 
 RUN = tl.constexpr(4)
 LANES = tl.constexpr(32)
-FEW_QUERIES, MANY_QUERIES = 16, 32
+# By a head's width: the queries that a program may hold without spilling registers, and its warps. Hopper's tensor
+# cores read the queries from shared memory, and two groups of four warps can each take half of them.
+TILINGS = {64: {16: 4, 32: 4}, 128: {16: 4}, 256: {16: 4}}
+HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8, 128: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
 # By the bytes in a key. A page's id is read before the page, so 2n + 1 stages keep n pages in flight.
 STAGES = {64: 7, 128: 5, 256: 5, 512: 3}
 MERGE_BLOCK = 512
 _NONE = tl.constexpr(2**30)  # no page
+
+
+def tilings(arch: int, dim: int) -> dict[int, int]:
+    return (HOPPER_TILINGS if arch == 90 else TILINGS)[dim]
 
 
 def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
@@ -45,9 +53,8 @@ def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: 
     slots = lanes if rows * lanes <= room else 1
     sums = launch.scratch  # [rows, slots, heads, dim]
     peaks = launch.scratch[rows * slots * heads * dim :]  # [rows, slots, heads, 2], with the total shares
-    # Registers decide. Hopper's tensor cores read the queries from shared memory, which leaves room for wider heads.
-    many = rows * group > FEW_QUERIES * spans and dim <= (128 if launch.arch == 90 else 64)
-    queries = MANY_QUERIES if many else FEW_QUERIES
+    warps = tilings(launch.arch, dim)
+    queries = next((count for count in warps if rows * group <= count * spans), max(warps))
     blocks = triton.cdiv(min(rows, SPAN) * group, queries)
     launch(
         _attention,
@@ -57,6 +64,7 @@ def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: 
         DIM=dim,
         QUERIES=queries,
         STAGES=STAGES[dim * cache.keys.element_size()],
+        num_warps=warps[queries],
         num_stages=1,
         maxnreg=None if launch.arch == 90 else 255,  # or the assembler spills a little to fit another program in
     )
@@ -96,7 +104,7 @@ def _attention(
     if slot >= lanes:
         return
 
-    element = tl.arange(0, TILE)[:, None]
+    element = key_order(keys, ARCH)[:, None]
     qkv += (row.to(tl.int64) * (group + 2) * kv_heads + head)[None, :] * DIM + element
     queries: tl.tuple = ()
     for tile in tl.static_range(DIM // TILE):

@@ -11,11 +11,9 @@ gains exactly zero.
 import triton
 import triton.language as tl
 
-from specfleet_kernels import interface
-from specfleet_kernels.gpu.numbers import decode, dot, to_bfloat16
+from specfleet_kernels.gpu.numbers import dot, to_bfloat16
+from specfleet_kernels.gpu.pages import PAGE, TILE, load_keys, load_values
 
-PAGE = tl.constexpr(interface.PAGE)
-TILE = tl.constexpr(interface.TILE)
 LOWEST = tl.constexpr(-1e30)  # the peak of no scores; finite, so that the difference of two is never NaN
 _FIXED_POINT = tl.constexpr(2.0**40)
 
@@ -49,29 +47,29 @@ def absorb(
     keys, values, scales = cache
     tiles: tl.constexpr = len(queries)
     dim: tl.constexpr = tiles * TILE
-    element = tl.arange(0, TILE)
-    keys = (keys + block * (PAGE * dim) + place * dim)[:, None] + element[None, :]
-    values = (values + block * (PAGE * dim) + place * dim)[None, :] + element[:, None]
+    keys += block * (PAGE * dim) + place * dim
+    values += block * (PAGE * dim) + place * dim
     if scales is not None:
         scales = scales + block * (2 * tiles * PAGE) + place
 
     zeros = tl.full(shares.shape, 0, tl.float32)
     scores = zeros
     for tile in tl.static_range(tiles):
-        key = decode(tl.load(keys + tile * TILE, written[:, None], 0.0), ARCH)
-        if scales is None:
-            scores = dot(key, queries[tile], scores)
-        else:
-            key_scale = tl.load(scales + tile * PAGE, written, 0.0)
-            scores = tl.fma(dot(key, queries[tile], zeros), key_scale[:, None], scores)
-    scores = tl.where(seen, scores * scale, -float("inf"))
+        key = load_keys(keys + tile * TILE, written, ARCH)
+        key_scale = 1.0 if scales is None else tl.load(scales + tile * PAGE, written, 0.0)[:, None]
+        scores = tl.fma(dot(key, queries[tile], zeros), key_scale, scores)
+    # The branch hides from Triton that these products feed the next. If it saw that, it would deal all the warps to
+    # the tokens, and a second group of four would repeat the first's work where it should take half of the queries.
+    if ARCH != 90 or scale != 1:
+        scores *= scale
+    scores = tl.where(seen, scores, -float("inf"))
 
     higher = tl.maximum(peak, tl.max(scores, 0))
     fade = tl.exp2(peak - higher)[None, :]
     weights = tl.exp2(scores - higher[None, :])
     grown: tl.tuple = ()
     for tile in tl.static_range(tiles):
-        value = decode(tl.load(values + tile * TILE, written[None, :], 0.0), ARCH)
+        value = load_values(values + tile * TILE, written, ARCH)
         scaled = weights
         if scales is not None:
             scaled *= tl.load(scales + (tiles + tile) * PAGE, written, 0.0)[:, None]

@@ -1,11 +1,12 @@
 """Contexts long enough for several lanes, and trees that straddle the edges between pages and lanes."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
-from kernel_checks import REFERENCE, ints, normal
+from kernel_checks import REFERENCE, both_precisions, ints, normal
 from specfleet_kernels import fp8
 from specfleet_kernels.gpu import attention
 from specfleet_kernels.interface import PAGE, TILE, Batch, Cache
@@ -65,11 +66,11 @@ def random_tree(nodes, seed):
         (LANE - 3, 16, True, 1, 5, 64),
         (LANE - 9, 31, False, 1, 2, 64),
         (2 * LANE + PAGE - 2, 7, True, 2, 3, 128),
-        (LANE - 1, 7, True, 1, 1, 256),
+        (LANE - 1, 7, True, 1, 3, 256),
         (ROUND - 2, 6, True, 1, 3, 64),
     ],
 )
-def test_a_tree_has_the_same_bits_in_every_tiling_and_once_committed(
+def test_a_tree_has_the_same_bits_however_lanes_are_shared_and_once_committed(
     kernels, monkeypatch, base, nodes, quantised, heads, group, dim
 ):
     if kernels.device.type == "cpu":
@@ -85,6 +86,20 @@ def test_a_tree_has_the_same_bits_in_every_tiling_and_once_committed(
     # With room for one partial result a row, a single program takes every lane.
     monkeypatch.setattr(kernels.launch, "scratch", kernels.launch.scratch[: len(masks) * heads * group * (dim + 2)])
     assert torch.equal(context.attend(kernels, *tree), spread)
+
+
+@both_precisions
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_each_block_of_queries_in_the_table_gives_the_same_bits(kernels, monkeypatch, quantised, dim):
+    if kernels.device.type == "cpu":
+        monkeypatch.setattr(kernels.launch, "arch", 90)
+    base, group = (ROUND - 3, 8) if kernels.device.type == "cuda" else (5, 2)
+    context, masks = Context(base + 16, quantised, 1, group, dim), [*(2**n - 1 for n in range(1, 16)), 0x8003]
+    tree, results = (normal(16, *context.shape, seed=2), [base] * 16, masks), []
+    for queries, warps in attention.tilings(kernels.launch.arch, dim).items():
+        monkeypatch.setattr(attention, "tilings", mock.Mock(return_value={queries: warps}))
+        results.append(context.attend(kernels, *tree))
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 def test_more_rows_than_scratch_memory_holds_are_refused(kernels, monkeypatch):
