@@ -30,6 +30,20 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Normed:
+    """An RMS norm and its rows, all but the division by each row's root mean square.
+
+    The `linear` that reads the rows divides its results instead. What is left needs only `ALIGN` columns at a time, so
+    the `linear` that makes the rows can do it, and the norm needs no pass of its own.
+    """
+
+    weight: Tensor  # float32 [width]
+    eps: float
+    weighted: Tensor  # bfloat16 [rows, width], the rows times the weight
+    squares: Tensor  # float32 [rows, width // ALIGN], the sum of squares of each run of columns, before the weight
+
+
+@dataclass(frozen=True)
 class Cache:
     """Keys and values of all layers. Slot s is token `s % PAGE` of page `s // PAGE`. Unwritten slots hold anything."""
 
@@ -79,11 +93,16 @@ class Kernels(Protocol):
     def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
         """bfloat16 [vocabulary, width] and int32 [rows] to float32 [rows, width]."""
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        """RMS norm of float32 rows, all or those in int32 `picks`, times a float32 weight, to bfloat16."""
+    def norm(self, x: Tensor, out: Normed, picks: Tensor | None = None) -> None:
+        """Fills `out` from float32 rows, all or those in int32 `picks`."""
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
-        """bfloat16 [rows, inputs] to float32 [rows, outputs], stored or added; if gated, to bfloat16 of half that."""
+    def linear(
+        self, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool = False, norm: Normed | None = None
+    ) -> None:
+        """bfloat16 [rows, inputs] to float32 [rows, outputs], stored or added; if gated, to bfloat16 of half that.
+
+        A `norm` is filled from the float32 `out`, with the bits that `norm()` gives. It must not share memory with `x`.
+        """
 
     def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
         """Rotates the queries of float32 [rows, heads + 2 * KV heads, dim] in place, and caches keys and values.

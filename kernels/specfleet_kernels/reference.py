@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels import fp8, noise
-from specfleet_kernels.interface import PAGE, TILE, Batch, Cache, Draws, Weight
+from specfleet_kernels.interface import ALIGN, PAGE, TILE, Batch, Cache, Draws, Normed, Weight
 
 
 def allocate_cache(device: torch.device, layers: int, pages: int, heads: int, dim: int, quantised: bool) -> Cache:
@@ -42,18 +42,26 @@ class ReferenceKernels:
     def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
         out.copy_(table[tokens])
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        for row, result in zip(x if picks is None else x[picks], out, strict=True):
-            result.copy_(row * torch.rsqrt(row.square().mean() + eps) * weight)
+    def norm(self, x: Tensor, out: Normed, picks: Tensor | None = None) -> None:
+        for row, weighted, squares in zip(x if picks is None else x[picks], out.weighted, out.squares, strict=True):
+            weighted.copy_(row * out.weight)
+            squares.copy_(row.square().view(-1, ALIGN).sum(1))
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
+    def linear(
+        self, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool = False, norm: Normed | None = None
+    ) -> None:
         matrix = weight.data.float() if weight.scales is None else fp8.dequantise(weight.data, weight.scales)
-        for row, result in zip(x, out, strict=True):
-            y = matrix @ row.float()
+        for row, result in enumerate(out):
+            if isinstance(x, Normed):
+                y = matrix @ x.weighted[row].float() * torch.rsqrt(x.squares[row].sum() / len(x.weight) + x.eps)
+            else:
+                y = matrix @ x[row].float()
             if weight.gated:
                 gate, up = y.chunk(2)
                 y = torch.nn.functional.silu(gate) * up
             result.copy_(result + y if add else y)
+        if norm is not None:
+            self.norm(out, norm)
 
     def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
         kv_heads = cache.keys.shape[2]

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample
 from specfleet_kernels.gpu.launcher import Launcher
-from specfleet_kernels.interface import SPAN, Batch, Draws, Weight
+from specfleet_kernels.interface import ALIGN, SPAN, Batch, Draws, Normed, Weight
 from specfleet_kernels.reference import allocate_cache
 
 ROWS = (1, 2, 7, 16, 32, 64, 256, 384, 2048)
@@ -70,6 +70,10 @@ def bf16(*shape):
     return torch.empty(shape, dtype=torch.bfloat16)
 
 
+def normed(rows, width):
+    return Normed(torch.empty(width), 1e-5, bf16(rows, width), torch.empty(rows, width // ALIGN))
+
+
 def batch(rows, spans, pages):
     return Batch(small(rows), small(rows), small(rows), small(spans + 1), small(spans, pages))
 
@@ -80,11 +84,12 @@ def launch_linear(launch):
         weight = Weight(panels.pack(data, gated, launch.arch), torch.empty(outputs) if fp8 else None, gated)
         for rows, add in itertools.product(ROWS, (True, False)):
             out = bf16(rows, outputs // 2) if gated else torch.empty(rows, outputs)
-            linear.linear(launch, bf16(rows, inputs), weight, out, add)
+            x, norm = (bf16(rows, inputs), normed(rows, outputs)) if add else (normed(rows, inputs), None)
+            linear.linear(launch, x, weight, out, add, norm)
 
 
 def launch_attention(launch):
-    for (dim, fp8), rows, (heads, group), pages in itertools.product(CACHES, ROWS, [(1, 1), (8, 4)], (1, 2048)):
+    for (dim, fp8), rows, (heads, group), pages in itertools.product(CACHES, ROWS, [(1, 1), (8, 4), (1, 8)], (1, 2048)):
         cache, qkv = allocate_cache("cpu", 2, 1, heads, dim, fp8), torch.empty(rows, heads * (group + 2), dim)
         for layer, spans in enumerate((rows, triton.cdiv(rows, SPAN))):
             attention.attention(
@@ -100,7 +105,7 @@ def launch_others(launch):
     for rows, width in itertools.product(ROWS[:4], (64, 576, 4096, 8192, 16384)):
         embed.embed(launch, bf16(2, width), small(rows), torch.empty(rows, width))
         for picks in (None, small(rows)):
-            norm.norm(launch, torch.empty(rows, width), torch.empty(width), 1e-5, bf16(rows, width), picks)
+            norm.norm(launch, torch.empty(rows, width), normed(rows, width), picks)
     for rows, vocab, choices in itertools.product(ROWS[:4], (1001, 128256), (1, 3)):
         draws = Draws(small(rows, dtype=torch.float32), small(rows, dtype=torch.float32), small(rows, 2))
         chances = small(rows, choices, dtype=torch.float32) if choices > 1 else None

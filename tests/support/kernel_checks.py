@@ -3,11 +3,13 @@
 Subclass `KernelChecks` in a module that has a `kernels` fixture.
 """
 
+import copy
+
 import pytest
 import torch
 
 from specfleet_kernels import fp8, noise
-from specfleet_kernels.interface import PAGE, SPAN, Batch, Draws
+from specfleet_kernels.interface import ALIGN, PAGE, SPAN, Batch, Draws, Normed
 from specfleet_kernels.reference import ReferenceKernels, read_cache
 
 REFERENCE = ReferenceKernels()
@@ -24,11 +26,28 @@ def ints(kernels, values):
     return torch.tensor(values, dtype=torch.int32, device=kernels.device)
 
 
-def run_linear(kernels, x, matrix, quantised, mode):
+def empty_norm(kernels, rows, width):
+    weighted = torch.full((rows, width), torch.nan, dtype=torch.bfloat16, device=kernels.device)
+    squares = torch.full((rows, width // ALIGN), torch.nan, device=kernels.device)
+    return Normed(normal(width, seed=3).to(kernels.device), 0.01, weighted, squares)
+
+
+def run_norm(kernels, x, picks=None):
+    out = empty_norm(kernels, len(picks or x), x.shape[1])
+    kernels.norm(x.to(kernels.device), out, picks and ints(kernels, picks))
+    return out
+
+
+def same_norm(left, right):
+    return torch.equal(left.weighted, right.weighted) and torch.equal(left.squares, right.squares)
+
+
+def run_linear(kernels, x, matrix, quantised, mode, norm=None):
+    x, rows = (x, len(x.weighted)) if isinstance(x, Normed) else (x.to(kernels.device), len(x))
     weight = kernels.pack(*(fp8.quantise(matrix) if quantised else (matrix.bfloat16(), None)), mode == "gated")
-    shape, dtype = ((len(x), len(matrix) // 2), torch.bfloat16) if mode == "gated" else ((len(x), len(matrix)), None)
+    shape, dtype = ((rows, len(matrix) // 2), torch.bfloat16) if mode == "gated" else ((rows, len(matrix)), None)
     out = torch.ones(shape, dtype=dtype, device=kernels.device)
-    kernels.linear(x.to(kernels.device), weight, out, add=mode == "add")
+    kernels.linear(x, weight, out, add=mode == "add", norm=norm)
     return out.cpu()
 
 
@@ -92,15 +111,26 @@ class KernelChecks:
         kernels.embed(table.to(kernels.device), ints(kernels, [49, 0, 7]), out)
         assert torch.equal(out.cpu(), table[[49, 0, 7]].float())
 
-    def test_norm_matches_the_reference_and_picked_rows_keep_their_bits(self, kernels):
-        def run(kernels, picks):
-            out = torch.zeros(len(picks or x), 576, dtype=torch.bfloat16, device=kernels.device)
-            kernels.norm(x.to(kernels.device), weight.to(kernels.device), 0.01, out, picks and ints(kernels, picks))
-            return out.cpu()
+    @both_precisions
+    @pytest.mark.parametrize(("mode", "width"), [("store", 576), ("gated", 576), ("add", 4160)])
+    def test_linear_completes_an_rms_norm(self, kernels, quantised, mode, width):
+        x = normal(5, width) * torch.logspace(-2, 3, 5)[:, None]
+        matrix = normal(128, width, seed=1) * (4 * width) ** -0.5
+        normed = run_norm(kernels, x)
+        exact = torch.nn.functional.rms_norm(x, [width], normed.weight.cpu(), normed.eps)
+        expected = run_linear(REFERENCE, exact, matrix, quantised, mode)
+        torch.testing.assert_close(
+            run_linear(kernels, normed, matrix, quantised, mode), expected, rtol=2**-6, atol=5e-3
+        )
 
-        x, weight = normal(5, 576) * torch.logspace(-2, 3, 5)[:, None], normal(576, seed=1)
-        torch.testing.assert_close(run(kernels, None), run(REFERENCE, None), **BF16)
-        assert torch.equal(run(kernels, [4, 1]), run(kernels, None)[[4, 1]])
+    def test_picked_rows_of_a_norm_keep_their_bits(self, kernels):
+        x = normal(5, 576)
+        assert same_norm(run_norm(kernels, x, picks=[4, 1]), run_norm(kernels, x[[4, 1]]))
+
+    @both_precisions
+    def test_linear_fills_a_norm_with_the_bits_of_a_pass_of_its_own(self, kernels, quantised):
+        x, matrix, norm = normal(14, 320).bfloat16(), normal(192, 320, seed=1), empty_norm(kernels, 14, 192)
+        assert same_norm(run_norm(kernels, run_linear(kernels, x, matrix, quantised, "add", norm)), norm)
 
     @both_precisions
     @pytest.mark.parametrize("mode", ["store", "add", "gated"])
@@ -146,8 +176,8 @@ class KernelChecks:
         prompt, nodes = tree.rows(length), tree.rows(len(TREE), seed=1)
         expected = prefill.extend(torch.cat([prompt, nodes[PATH]]))[length:]
         plain.extend(prompt)
+        tree.cache = copy.deepcopy(plain.cache)
         assert torch.equal(torch.cat([plain.extend(nodes[[n]], length + i) for i, n in enumerate(PATH)]), expected)
-        tree.extend(prompt)
         assert torch.equal(tree.attend(nodes, [length] * len(TREE), TREE)[PATH], expected)
 
         sources, targets = (tree.slots(length + n for n in path) for path in (PATH[1:], [1, 2, 3]))

@@ -9,7 +9,7 @@ from specfleet_kernels.cpu import attention, linear, memory, rows, sample
 from specfleet_kernels.cpu import cache as kv
 from specfleet_kernels.cpu.simd import LANES
 from specfleet_kernels.cpu.team import Launch, Team
-from specfleet_kernels.interface import Batch, Cache, Draws, Weight
+from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Weight
 
 
 class CpuKernels:
@@ -32,13 +32,16 @@ class CpuKernels:
     def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
         self._launch(Launch(rows.embed, len(out), (table, tokens, out, out.shape[1])))
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        self._launch(Launch(rows.norm, len(out), (x, weight, eps, out, picks, picks is not None, out.shape[1])))
+    def norm(self, x: Tensor, out: Normed, picks: Tensor | None = None) -> None:
+        arguments = (x, out.weight, out.weighted, out.squares, picks, picks is not None, x.shape[1])
+        self._launch(Launch(rows.norm, len(out.weighted), arguments))
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
-        if x.numel() > len(self._staging):
-            self._staging = memory.allocate((2 * x.numel(),), torch.float32)
-        self._launch(*linear.launches(x, weight, out, add, self._staging, self._team.threads))
+    def linear(
+        self, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool = False, norm: Normed | None = None
+    ) -> None:
+        if (floats := linear.staging_floats(x)) > len(self._staging):
+            self._staging = memory.allocate((2 * floats,), torch.float32)
+        self._launch(*linear.launches(x, weight, out, add, norm, self._staging, self._team.threads))
 
     def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
         _, heads, dim, _ = shape = _shape(qkv, cache)

@@ -8,6 +8,7 @@ from specfleet_kernels.cpu import tile
 from specfleet_kernels.cpu.compiler import kernel, routine
 from specfleet_kernels.cpu.elementary import exp
 from specfleet_kernels.cpu.memory import Arena
+from specfleet_kernels.cpu.rows import inverse_root, weigh
 from specfleet_kernels.cpu.simd import (
     LANES,
     Bytes,
@@ -25,7 +26,7 @@ from specfleet_kernels.cpu.simd import (
 )
 from specfleet_kernels.cpu.team import Launch
 from specfleet_kernels.cpu.tile import COLUMNS, LIFT, LINE, LINEAR_ROWS, PAIRED, SETTLE, STRIP
-from specfleet_kernels.interface import Weight
+from specfleet_kernels.interface import Normed, Weight
 
 STORE, ADD, GATE = range(3)
 STEP = 4 * COLUMNS  # bytes in a step of a panel's depth
@@ -42,26 +43,47 @@ def pack(arena: Arena, data: Tensor, scales: Tensor | None, gated: bool) -> tupl
     return weight, Launch(_transpose, len(data) // STRIP, (words, order, packed, words.shape[1]))
 
 
-def launches(x: Tensor, weight: Weight, out: Tensor, add: bool, staging: Tensor, threads: int) -> list[Launch]:
-    (rows, depth), (panels, _, steps, _) = x.shape, weight.data.shape
+def staging_floats(x: Tensor | Normed) -> int:
+    """Room for the rows, and after them a factor for the results of each."""
+    rows, depth = (x.weighted if isinstance(x, Normed) else x).shape
+    return rows * (depth + 1)
+
+
+def launches(
+    x: Tensor | Normed, weight: Weight, out: Tensor, add: bool, norm: Normed | None, staging: Tensor, threads: int
+) -> list[Launch]:
+    source = (x.weighted, x.squares, float(x.eps), True) if isinstance(x, Normed) else (x, None, None, False)
+    filled = (None, None, None, False) if norm is None else (norm.weight, norm.weighted, norm.squares, True)
+    (rows, depth), (panels, _, steps, _) = source[0].shape, weight.data.shape
     fp8, blocks = weight.scales is not None, -(-rows // LINEAR_ROWS)
     tasks = min(panels, threads * max(1, min(8, weight.data.nbytes * blocks // (threads * TASK_BYTES))))
     mode = GATE if weight.gated else ADD if add else STORE
     arguments = (staging, weight.data, weight.scales, out, rows, depth, blocks, panels, steps, tasks, fp8, mode)
     return [
-        Launch(_stage, blocks, (x, staging, rows, depth, blocks, fp8)),
-        Launch(_multiply, tasks, arguments, LINEAR_ROWS * COLUMNS),
+        Launch(_stage, blocks, (*source, staging, rows, depth, blocks, fp8)),
+        Launch(_multiply, tasks, (*arguments, *filled), LINEAR_ROWS * COLUMNS),
     ]
 
 
 @kernel
 def _stage(
-    block: int, scratch: Floats, x: Halves, staged: Floats, rows: int, depth: int, blocks: int, fp8: int
+    block: int,
+    scratch: Floats,
+    x: Halves,
+    squares: Floats,
+    eps: Floats,
+    normed: int,
+    staged: Floats,
+    rows: int,
+    depth: int,
+    blocks: int,
+    fp8: int,
 ) -> None:
     """Interleaves the lines of a block of rows, so that the tile reads them as one stream."""
     first, last = rows * block // blocks, rows * (block + 1) // blocks
     per_line = 2 * LINE if PAIRED else LINE
     for row in range(first, last):
+        staged[rows * depth + row] = inverse_root(squares, row, depth, eps[0]) if normed else 1.0
         for i in range(0, depth, LANES):
             part = load(x, row * depth + i)
             if fp8:
@@ -98,6 +120,10 @@ def _multiply(
     tasks: int,
     fp8: int,
     mode: int,
+    norm_weight: Floats,
+    weighted: Halves,
+    squares: Floats,
+    fills_norm: int,
 ) -> None:
     for panel in range(panels * task // tasks, panels * (task + 1) // tasks):
         weights = at(matrix, panel * steps * STEP)
@@ -114,17 +140,21 @@ def _multiply(
             else:
                 tile.linear_bf16(count, steps, weights, x, sums)
             for row in range(count):
-                _finish(at(sums, row * COLUMNS), out, ((first + row) * panels + panel) * COLUMNS, mode)
+                place = ((first + row) * panels + panel) * COLUMNS
+                _finish(at(sums, row * COLUMNS), staged[rows * depth + first + row], out, place, mode)
+                if fills_norm:
+                    weigh(at(out, place), at(norm_weight, panel * COLUMNS), weighted, squares, place)
 
 
 @routine
-def _finish(sums: Floats, out: Floats, place: int, mode: int) -> None:
+def _finish(sums: Floats, factor: float, out: Floats, place: int, mode: int) -> None:
     if mode == GATE:
         for i in range(0, COLUMNS // 2, LANES):
-            gate = load(sums, i)
+            gate = load(sums, i) * factor
             decay = exp(0.0 - magnitude(gate))
             silu = gate * where(gate > 0.0, 1.0, decay) / (decay + 1.0)
-            store(retype(out, np.uint16), place // 2 + i, silu * load(sums, COLUMNS // 2 + i))
+            store(retype(out, np.uint16), place // 2 + i, silu * (load(sums, COLUMNS // 2 + i) * factor))
     else:
         for i in range(0, COLUMNS, LANES):
-            store(out, place + i, load(sums, i) + load(out, place + i) if mode == ADD else load(sums, i))
+            result = load(sums, i) * factor
+            store(out, place + i, result + load(out, place + i) if mode == ADD else result)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from specfleet_kernels.cpu.compiler import kernel
+from specfleet_kernels.cpu.compiler import kernel, routine
 from specfleet_kernels.cpu.simd import LANES, Floats, Halves, Ints, at, fma, load, splat, store, total
+from specfleet_kernels.interface import ALIGN
 
 
 @kernel
@@ -14,12 +15,36 @@ def embed(row: int, scratch: Floats, table: Halves, tokens: Ints, out: Floats, w
 
 @kernel
 def norm(
-    row: int, scratch: Floats, x: Floats, weight: Floats, eps: Floats, out: Halves, picks: Ints, picked: int, width: int
+    row: int,
+    scratch: Floats,
+    x: Floats,
+    weight: Floats,
+    weighted: Halves,
+    squares: Floats,
+    picks: Ints,
+    picked: int,
+    width: int,
 ) -> None:
     source = at(x, (picks[row] if picked else row) * width)
-    squares = splat(0.0)
-    for i in range(0, width, LANES):
-        squares = fma(load(source, i), load(source, i), squares)
-    scale = 1 / np.sqrt(total(squares) / width + eps[0])
-    for i in range(0, width, LANES):
-        store(out, row * width + i, load(source, i) * scale * load(weight, i))
+    for column in range(0, width, ALIGN):
+        weigh(at(source, column), at(weight, column), weighted, squares, row * width + column)
+
+
+@routine
+def weigh(x: Floats, weight: Floats, weighted: Halves, squares: Floats, place: int) -> None:
+    """Fills a norm's `ALIGN` elements from `place` on."""
+    sums = splat(0.0)
+    for i in range(0, ALIGN, LANES):
+        part = load(x, i)
+        store(weighted, place + i, part * load(weight, i))
+        sums = fma(part, part, sums)
+    squares[place // ALIGN] = total(sums)
+
+
+@routine
+def inverse_root(squares: Floats, row: int, width: int, eps: float) -> float:
+    """The factor that completes a row's norm."""
+    whole = 0.0
+    for run in range(width // ALIGN):
+        whole += squares[row * (width // ALIGN) + run]
+    return 1 / np.sqrt(whole / width + eps)

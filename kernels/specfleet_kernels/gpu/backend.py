@@ -11,7 +11,7 @@ from torch import Tensor
 from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample
 from specfleet_kernels.gpu.launcher import Launcher
 from specfleet_kernels.gpu.numbers import INTERPRETED
-from specfleet_kernels.interface import Batch, Cache, Draws, Weight
+from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Weight
 from specfleet_kernels.reference import allocate_cache
 
 OLDEST_ARCH = 80
@@ -38,11 +38,13 @@ class TritonKernels:
     def embed(self, table: Tensor, tokens: Tensor, out: Tensor) -> None:
         embed.embed(self.launch, table, tokens, out)
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        norm.norm(self.launch, x, weight, eps, out, picks)
+    def norm(self, x: Tensor, out: Normed, picks: Tensor | None = None) -> None:
+        norm.norm(self.launch, x, out, picks)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, add: bool = False) -> None:
-        linear.linear(self.launch, x, weight, out, add)
+    def linear(
+        self, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool = False, norm: Normed | None = None
+    ) -> None:
+        linear.linear(self.launch, x, weight, out, add, norm)
 
     def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
         rotary.rotary_write(self.launch, qkv, angles, batch, cache, layer)

@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from specfleet_kernels.gpu.launcher import Launcher, take_turn
+from specfleet_kernels.gpu.norm import inverse_root, weigh
 from specfleet_kernels.gpu.numbers import decode, dot, to_bfloat16
 from specfleet_kernels.gpu.panels import PANEL, first_tile, load_tile
-from specfleet_kernels.interface import Weight
+from specfleet_kernels.interface import Normed, Weight
 
 PROGRAMS = 256  # about two for each of an H100's 132 multiprocessors
 MOST_PARTS = tl.constexpr(8)
@@ -42,8 +43,14 @@ def part_steps(panels: int, steps: int) -> int:
     return max(triton.cdiv(steps, min(triton.cdiv(PROGRAMS, panels), MOST_PARTS.value)), 2)
 
 
-def linear(launch: Launcher, x: Tensor, weight: Weight, out: Tensor, add: bool) -> None:
-    rows, inputs = x.shape
+def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool, norm: Normed | None) -> None:
+    # What follows the product is chosen at run time, to keep the kernels few. A tensor that is not used has a stand-in.
+    floats = launch.scratch
+    data, squares, eps = (x.weighted, x.squares, x.eps) if isinstance(x, Normed) else (x, floats, 0)
+    outs = (floats, out) if weight.gated else (out, data)
+    filled = (floats, data, floats) if norm is None else (norm.weight, norm.weighted, norm.squares)
+    switches = map(int, (isinstance(x, Normed), weight.gated, add, norm is not None))
+    rows, inputs = data.shape
     panels, steps, _, step = weight.data.shape
     outputs, part = panels * PANEL.value, part_steps(panels, steps)
     tiling = next(tiling for tiling in TILINGS if rows <= tiling.most_rows)
@@ -53,8 +60,8 @@ def linear(launch: Launcher, x: Tensor, weight: Weight, out: Tensor, add: bool) 
     launch(
         _linear,
         grid,
-        *(x, weight.data, weight.scales, out, launch.scratch, launch.counters, rows, inputs, outputs, part, int(add)),
-        GATED=weight.gated,
+        *(data, squares, float(eps), weight.data, weight.scales, *outs, filled, launch.scratch, launch.counters),
+        *(rows, inputs, outputs, part, *switches),
         ROWS=tiling.rows,
         OUTPUTS=tiling.outputs,
         STEP=step,
@@ -64,20 +71,26 @@ def linear(launch: Launcher, x: Tensor, weight: Weight, out: Tensor, add: bool) 
     )
 
 
-@triton.jit(do_not_specialize=["rows", "part", "add"])
+@triton.jit(do_not_specialize=["rows", "part", "normed", "gated", "add", "fills_norm"])
 def _linear(
     x: tl.tensor,
+    squares: tl.tensor,
+    eps: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
+    gated_out: tl.tensor,
+    norm: tl.tuple,
     scratch: tl.tensor,
     counters: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
     part: tl.tensor,
+    normed: tl.tensor,
+    gated: tl.tensor,
     add: tl.tensor,
-    GATED: tl.constexpr,
+    fills_norm: tl.tensor,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
@@ -113,7 +126,17 @@ def _linear(
     if scales is not None:
         output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
         total *= tl.load(scales + output, output < outputs)[None, :]
-    _store(total, out, row, rows, outputs, add, GATED)
+    if normed != 0:
+        total *= inverse_root(squares, row, rows, inputs, eps)
+    if gated != 0:
+        _store_gated(total, gated_out, row, rows, outputs)
+    else:
+        place, real = _place(total, row, rows, outputs)
+        if add != 0:
+            total += tl.load(out + place, real)
+        tl.store(out + place, total, real)
+        if fills_norm != 0:
+            weigh(total, norm, row, rows, outputs)
 
 
 @triton.jit
@@ -137,25 +160,14 @@ def _add_parts(
 
 
 @triton.jit
-def _store(
-    total: tl.tensor,
-    out: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    add: tl.tensor,
-    GATED: tl.constexpr,
-) -> None:
-    if GATED:
-        gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
-        total = gate / (1 + tl.exp(-gate)) * up
-        outputs = tl.multiple_of(outputs // 2, PANEL // 2)
-    column = tl.program_id(1) * total.shape[1] + tl.arange(0, total.shape[1])
-    out += row.to(tl.int64)[:, None] * outputs + column[None, :]
-    real = (row < rows)[:, None] & (column < outputs)[None, :]
-    if GATED:
-        tl.store(out, to_bfloat16(total), real)
-    else:
-        if add != 0:
-            total += tl.load(out, real)
-        tl.store(out, total, real)
+def _place(tile: tl.tensor, row: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets of this program's tile in a matrix [rows, width], and which of them lie inside it."""
+    column = tl.program_id(1) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
+    return row.to(tl.int64)[:, None] * width + column, (row < rows)[:, None] & (column < width)
+
+
+@triton.jit
+def _store_gated(total: tl.tensor, out: tl.tensor, row: tl.tensor, rows: tl.tensor, outputs: tl.tensor) -> None:
+    gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+    place, real = _place(gate, row, rows, tl.multiple_of(outputs // 2, PANEL // 2))
+    tl.store(out + place, to_bfloat16(gate / (1 + tl.exp(-gate)) * up), real)

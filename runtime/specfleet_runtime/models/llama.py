@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specfleet_kernels import fp8
-from specfleet_kernels.interface import Batch, Cache, Weight
+from specfleet_kernels.interface import ALIGN, Batch, Cache, Normed, Weight
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.interface import Build
 from specfleet_runtime.models.padding import aligned, aligned_head, pad, pad_heads
@@ -55,7 +55,8 @@ class Llama:
 
         heads, inner = (size // build.shard.ranks for size in (config.num_attention_heads, config.intermediate_size))
         self._qkv = torch.zeros(build.rows, heads + 2 * self.kv_heads, self.head_dim, device=device)
-        self._normed, self._attended, self._inner = (
+        self._squares = torch.zeros(build.rows, self.width // ALIGN, device=device)
+        self._weighted, self._attended, self._inner = (
             torch.zeros(build.rows, width, dtype=torch.bfloat16, device=device)
             for width in (self.width, heads * self.head_dim, aligned(inner))
         )
@@ -65,20 +66,25 @@ class Llama:
 
     def layer(self, index: int, residual: Tensor, batch: Batch, cache: Cache) -> None:
         kernels, layer, rows, cached = self._kernels, self._layers[index], len(residual), index - self.layers.start
-        normed, qkv, attended, inner = self._normed[:rows], self._qkv[:rows], self._attended[:rows], self._inner[:rows]
-        kernels.norm(residual, layer.attention_norm, self._eps, normed)
-        kernels.linear(normed, layer.qkv, qkv.flatten(1))
+        qkv, attended, inner = self._qkv[:rows], self._attended[:rows], self._inner[:rows]
+        for_attention, for_mlp = self._normed(layer.attention_norm, rows), self._normed(layer.mlp_norm, rows)
+        for_next = self._normed(self._layers[index + 1].attention_norm, rows) if index + 1 in self.layers else None
+        if index == self.layers.start:  # the others find it left by the layer before
+            kernels.norm(residual, for_attention)
+        kernels.linear(for_attention, layer.qkv, qkv.flatten(1))
         kernels.rotary_write(qkv, self._angles, batch, cache, cached)
         kernels.attention(qkv, batch, cache, cached, self._scale, attended)
-        kernels.linear(attended, layer.output, residual, add=True)
-        kernels.norm(residual, layer.mlp_norm, self._eps, normed)
-        kernels.linear(normed, layer.gate_up, inner)
-        kernels.linear(inner, layer.down, residual, add=True)
+        kernels.linear(attended, layer.output, residual, add=True, norm=for_mlp)
+        kernels.linear(for_mlp, layer.gate_up, inner)
+        kernels.linear(inner, layer.down, residual, add=True, norm=for_next)
 
     def head(self, residual: Tensor, picks: Tensor, logits: Tensor) -> None:
-        normed = self._normed[: len(picks)]
-        self._kernels.norm(residual, self._final_norm, self._eps, normed, picks)
+        normed = self._normed(self._final_norm, len(picks))
+        self._kernels.norm(residual, normed, picks)
         self._kernels.linear(normed, self._head, logits)
+
+    def _normed(self, weight: Tensor, rows: int) -> Normed:
+        return Normed(weight, self._eps, self._weighted[:rows], self._squares[:rows])
 
     def _load_layer(self, prefix: str) -> Layer:
         config, shard = self._config, self.build.shard

@@ -1,7 +1,7 @@
 import torch
 
 import kernel_checks
-from kernel_checks import TREE, KernelChecks, Layer, ints, normal
+from kernel_checks import TREE, KernelChecks, Layer, empty_norm, ints, normal
 from specfleet_kernels import fp8
 from specfleet_kernels.interface import PAGE, Cache
 
@@ -27,16 +27,16 @@ def test_replays_of_a_chain_of_split_products_never_vary(kernels):
     device = kernels.device
     width, links, replays = (4096, 16, 200) if device.type == "cuda" else (384, 2, 1)
     weight = kernels.pack(*fp8.quantise(normal(width, width) * width**-0.5), gated=False)
-    table, gains = normal(4, width, seed=1).bfloat16().to(device), torch.ones(width, device=device)
-    tokens, residual, normed = ints(kernels, [3, 0, 2]), torch.zeros(3, width, device=device), table[:3].clone()
+    table, norms = normal(4, width, seed=1).bfloat16().to(device), [empty_norm(kernels, 3, width) for _ in range(2)]
+    tokens, residual = ints(kernels, [3, 0, 2]), torch.zeros(3, width, device=device)
 
     def launch(between=lambda: None):
         kernels.embed(table, tokens, residual)
-        for _ in range(links):
+        between()
+        kernels.norm(residual, norms[0])
+        for link in range(links):
             between()
-            kernels.norm(residual, gains, 1e-5, normed)
-            between()
-            kernels.linear(normed, weight, residual, add=True)
+            kernels.linear(norms[link % 2], weight, residual, add=True, norm=norms[1 - link % 2])
 
     launch(between=residual.cpu)  # which waits for the device
     expected, replay = residual.clone(), kernels.capture(launch)

@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpu_compiler
-from specfleet_kernels.gpu import linear
+from specfleet_kernels.gpu import attention, linear
+from specfleet_kernels.interface import TILE
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that a block may ask for
 
@@ -54,13 +55,12 @@ def failing(kernels, holds):
 
 def test_sizes_and_alignment_cause_no_compilation_beyond_the_tables(compiled, arch):
     assert collections.Counter(kernel["name"] for kernel in compiled[arch]) == {
-        "_linear": 2 * 2 * len(linear.TILINGS),  # precisions, gated or not
-        "_attention": 2 * (2 + (2 if arch == 90 else 1) + 1),  # precisions, and the tilings of each width of head
+        "_linear": 2 * len(linear.TILINGS),  # in both precisions
+        "_attention": 2 * sum(len(attention.tilings(arch, dim)) for dim in (64, 128, 256)),
         "_merge": 3,
         "_rotary_write": 2 * 3,
         "_move": 2 * 3,
-        "_norm": 4,
-        **dict.fromkeys(["_embed", "_find_peaks", "_scan", "_choose"], 1),
+        **dict.fromkeys(["_embed", "_norm", "_find_peaks", "_scan", "_choose"], 1),
     }
 
 
@@ -102,9 +102,27 @@ def test_tilings_feed_the_depth_to_tensor_cores_in_the_same_order(compiled, arch
 def test_weights_and_pages_are_prefetched(compiled, arch):
     def prefetched(kernel):
         kind = "i8" if kernel["fp8"] else "bf16"
-        return re.search(rf"async_copy_global_to_local .*: tensor<\w+!tt.ptr<{kind}>", kernel["ttgir"])
+        copies, loads = (
+            len(re.findall(rf"{operation} .*: tensor<\w+!tt.ptr<{kind}>", kernel["ttgir"]))
+            for operation in ("async_copy_global_to_local", "tt.load")
+        )
+        gathered = 2 * kernel["options"].get("DIM", 0) // TILE  # the tiles of keys and values along a branch
+        return copies and loads == gathered
 
     assert not failing(products(compiled[arch]), prefetched)
+
+
+def test_fp8_pages_are_not_read_from_shared_memory_a_byte_at_a_time(compiled, arch):
+    quantised = [kernel for kernel in compiled[arch] if kernel["name"] == "_attention" and kernel["fp8"]]
+    assert not failing(quantised, lambda kernel: not re.search(r"ld\.shared\S*\.[bsu]8\b", kernel["ptx"]))
+
+
+def test_no_warp_of_attention_repeats_the_products_of_another(compiled, arch):
+    def shared_out(kernel):  # a page's 64 tokens occupy four warps
+        layouts = re.findall(r"nvidia_mma<.*warpsPerCTA = \[(\d+),", kernel["ttgir"])
+        return layouts and all(int(warps) <= 4 for warps in layouts)
+
+    assert not failing([kernel for kernel in compiled[arch] if kernel["name"] == "_attention"], shared_out)
 
 
 def test_fp8_is_decoded_by_the_hardware_where_it_can_be(compiled, arch):
@@ -115,6 +133,7 @@ def test_fp8_is_decoded_by_the_hardware_where_it_can_be(compiled, arch):
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(compiled, arch):
     def waits(kernel):
         first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|cp)\.\S*global", kernel["ptx"])[0]
-        return (first == "griddepcontrol.wait") == kernel["options"]["launch_pdl"]
+        movable = ".global.nc" in kernel["ptx"]  # the assembler may lift a read-only load above the wait
+        return (first == "griddepcontrol.wait") == kernel["options"]["launch_pdl"] and not movable
 
     assert not failing(compiled[arch], waits)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from kernel_checks import BF16, REFERENCE, normal, run_linear
+from kernel_checks import BF16, REFERENCE, empty_norm, normal, run_linear, run_norm, same_norm
 from specfleet_kernels.gpu import linear
+from specfleet_kernels.interface import Normed
 
 
 @pytest.mark.parametrize(
@@ -11,12 +12,22 @@ from specfleet_kernels.gpu import linear
 )
 def test_every_tiling_gives_the_same_bits(each_arch, quantised, mode, outputs, inputs):
     counts = [1, *(int(tiling.most_rows) + 1 for tiling in linear.TILINGS[:-1])]
-    x, matrix = normal(counts[-1], inputs).bfloat16(), normal(outputs, inputs, seed=1) * inputs**-0.5
-    whole = run_linear(each_arch, x, matrix, quantised, mode)
+    x, matrix = run_norm(REFERENCE, normal(counts[-1], inputs)), normal(outputs, inputs, seed=1) * inputs**-0.5
+
+    def run(kernels, count):
+        weighted, squares = (part[-count:].to(kernels.device, copy=True) for part in (x.weighted, x.squares))
+        norm = None if mode == "gated" else empty_norm(kernels, count, outputs)
+        out = run_linear(kernels, Normed(x.weight, x.eps, weighted, squares), matrix, quantised, mode, norm)
+        if norm is not None:
+            last = Normed(norm.weight, norm.eps, norm.weighted[-8:], norm.squares[-8:])
+            assert same_norm(last, run_norm(kernels, out[-8:]))
+        return out
+
+    whole = run(each_arch, counts[-1])
     tolerance = BF16 if mode == "gated" else {"rtol": 1e-4, "atol": 1e-4}
-    torch.testing.assert_close(whole, run_linear(REFERENCE, x, matrix, quantised, mode), **tolerance)
+    torch.testing.assert_close(whole, run(REFERENCE, counts[-1]), **tolerance)
     for count in counts[:-1]:
-        assert torch.equal(run_linear(each_arch, x[-count:], matrix, quantised, mode), whole[-count:]), count
+        assert torch.equal(run(each_arch, count), whole[-count:]), count
     assert not each_arch.launch.counters.any()
 
 
