@@ -106,6 +106,8 @@ PATH = [0, 2, 4, 5]
 
 
 class KernelChecks:
+    prompt_rows = 2 * PAGE - 3  # a tree after them straddles two pages
+
     def test_embedding_widens_the_rows_of_the_tokens(self, kernels):
         table, out = normal(50, 192).bfloat16(), torch.zeros(3, 192, device=kernels.device)
         kernels.embed(table.to(kernels.device), ints(kernels, [49, 0, 7]), out)
@@ -164,8 +166,8 @@ class KernelChecks:
     def test_attention_matches_the_reference_on_a_prompt_then_a_tree(self, kernels, quantised, heads, group, dim):
         def run(kernels):
             layer = Layer(kernels, quantised, heads, group, dim)
-            prompt = layer.extend(layer.rows(125))
-            return torch.cat([prompt, layer.attend(layer.rows(6, seed=1), [125] * 6, TREE, padding=2)])
+            prompt = layer.extend(layer.rows(self.prompt_rows))
+            return torch.cat([prompt, layer.attend(layer.rows(6, seed=1), [self.prompt_rows] * 6, TREE, padding=2)])
 
         torch.testing.assert_close(run(kernels), run(REFERENCE), rtol=2e-2, atol=2e-2)
 

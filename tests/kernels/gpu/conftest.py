@@ -1,6 +1,7 @@
 """These tests run on the GPU under `TRITON_INTERPRET=0`, and fail if there is none. Otherwise they are interpreted."""
 
 import dataclasses
+import functools
 
 import pytest
 
@@ -30,6 +31,7 @@ def each_arch(request, kernels, monkeypatch):
 def quick_interpreter(monkeypatch):
     """Half of the interpreter's time goes on overflow checks that it discards, and on patching Triton at each call."""
     builder, patch_and_call, patched = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__, set()
+    look_up = functools.cache(interpreter._get_np_dtype)  # which builds its table at every call
 
     def call(function, *args, **kwargs):
         if function in patched:
@@ -37,7 +39,12 @@ def quick_interpreter(monkeypatch):
         patched.add(function)
         return patch_and_call(function, *args, **kwargs)
 
+    def numpy_type(kind):
+        kind = kind.scalar
+        return np.dtype(np.uint64) if kind.is_ptr() else look_up(kind)
+
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_type)
     with np.errstate(all="ignore"):  # kernels compute with infinities on purpose
         yield

@@ -3,11 +3,13 @@ import torch
 import kernel_checks
 from kernel_checks import TREE, KernelChecks, Layer, empty_norm, ints, normal
 from specfleet_kernels import fp8
+from specfleet_kernels.gpu.numbers import INTERPRETED
 from specfleet_kernels.interface import PAGE, Cache
 
 
 class TestTritonKernels(KernelChecks):
-    pass
+    if INTERPRETED:  # each row is slow there, and test_attention.py has long contexts
+        prompt_rows = PAGE - 3
 
 
 def test_pages_past_the_reach_of_32_bit_offsets_give_the_same_bits(kernels, monkeypatch):
