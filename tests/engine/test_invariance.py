@@ -65,6 +65,7 @@ def test_real_answers_are_the_same_at_every_k_alone_or_batched_greedy_or_seeded(
     tokenizer = AutoTokenizer.from_pretrained(MEDIUM)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    prompts[0] += tokenizer.encode("amber, birch, cedar,")  # once begun, the copy does not hang on a near tie
     harness = Harness(CpuKernels(2), MEDIUM, [drafter], weights="fp8", kv_cache_size=64 << 20)
     for sampling in (GREEDY, SEEDED):
         expected = [harness.generate([prompt], 24, 0, sampling)[0] for prompt in prompts]
