@@ -30,7 +30,10 @@ class Build:
 
 
 class Model(Protocol):
-    """The residual stream belongs to the caller, who may read it between layers, or send it to the next stage."""
+    """The residual stream belongs to the caller, who may read it between layers, or send it to the next stage.
+
+    A range's layers run in order, and nothing may write the residual between them: each prepares the next one's norm.
+    """
 
     build: Build
     context: int
