@@ -30,12 +30,12 @@ def fetch(name: str, revision: str | None, weights: bool) -> Snapshot:
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except HFValidationError:
         raise StartError(f"Model {name!r} is neither a folder nor a hub name of the form owner/model.") from None
-    except OSError as error:
+    except Exception as error:  # the hub's HTTP client and its Xet client share no base class
         raise _explain(name, revision, error) from error
     return Snapshot(folder, folder.name)
 
 
-def _explain(name: str, revision: str | None, error: OSError) -> StartError:
+def _explain(name: str, revision: str | None, error: Exception) -> StartError:
     answer = next((e for e in (error, error.__cause__) if isinstance(e, HfHubHTTPError)), None)
     if isinstance(answer, RevisionNotFoundError):
         return StartError(f"Model {name!r} has no revision {revision!r} on the hub.")
