@@ -72,6 +72,10 @@ def test_a_context_beyond_the_model_or_the_cache_is_refused_with_the_figures(mod
     assert "context of 512 tokens needs 0.15 MiB" in refusal(model, max_context=512, kv_cache_size=100_000)
 
 
+def test_a_cache_larger_than_memory_is_refused_with_the_figures(model):
+    assert "cache of 1048576.00 GiB does not fit in" in refusal(model, kv_cache_size=1 << 50)
+
+
 def test_the_default_context_shrinks_to_a_small_cache(model):
     info = Engine(EngineSettings(str(model), kv_cache_size=100_000), CpuKernels(1)).info
     assert (info.kv_tokens, info.max_context) == (320, 304)

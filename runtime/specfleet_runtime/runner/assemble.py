@@ -61,6 +61,10 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
 
 def _count_pages(settings: EngineSettings, device: torch.device, page_size: int, most_useful: int) -> int:
     size = settings.kv_cache_size or min(machine.cache_budget(device), most_useful * page_size)
+    if device.type == "cpu" and size > (memory := machine.memory()):  # or it would be killed once the cache filled
+        raise StartError(
+            f"A KV cache of {size / 2**30:.2f} GiB does not fit in {memory / 2**30:.2f} GiB of memory: make it smaller."
+        )
     context = settings.max_context or PAGE - SPAN
     if size < (needed := -(-(context + SPAN) // PAGE) * page_size):
         raise StartError(

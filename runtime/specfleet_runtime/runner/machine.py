@@ -41,16 +41,20 @@ def threads(cgroup: Path = CGROUP) -> int:
     return min(limit, torch.get_num_threads())
 
 
+def memory(cgroup: Path = CGROUP) -> int:
+    """The host's bytes, or the container's limit."""
+    limits = _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes")
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
 def cache_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
     """Bytes for the KV cache when the user names no size, once the weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return int(free - min(total * GPU_SPARE_SHARE, GPU_SPARE))
-    limits = _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes")
-    memory = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
     used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return min((memory - used) // 2, CPU_CACHE)  # the other half is for the server and for safety
+    return min((memory(cgroup) - used) // 2, CPU_CACHE)  # the other half is for the server and for safety
 
 
 def _numbers(cgroup: Path, *files: str) -> list[int]:
