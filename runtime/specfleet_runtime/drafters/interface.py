@@ -66,7 +66,7 @@ class Drafter(Protocol):
     def admit(self, sequence: Sequence) -> None: ...
 
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
-        """The target has read these prompts up to these lengths, and drafts will be wanted. Work ahead, or not."""
+        """The target has read these sequences up to these lengths. Catch up now, so that proposing is quick."""
 
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         """Commits show in each sequence's `tokens`. A proposal may be empty; making one never waits on a network."""

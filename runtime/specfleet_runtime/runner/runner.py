@@ -58,7 +58,7 @@ class Runner:
         return {work.id: self._sequences[work.id] for work in plan.decodes if not self._sequences[work.id].finish}
 
     def _draft(self, plan: Plan, sequences: list[Sequence]) -> list[Tree]:
-        if plan.prefills and plan.k:
+        if plan.prefills:  # even at K=0, or a probe would have to read a whole prompt while every answer waited
             self._speculator.prefilled([(self._sequences[prefill.id], prefill.end) for prefill in plan.prefills])
         if not sequences:
             return []

@@ -95,6 +95,8 @@ class Speculator:
 
     def _probe(self, ask: Ask, load: Load) -> None:
         """Prices the draft as if every sequence of the batch had made the same."""
+        # Not timed: each token is read once however many probes there are, so spacing them out would save little.
+        self.prefilled([(ask.sequence, ask.length - 1)])
         start = time.thread_time()
         (draft,), seconds = self._propose([ask], replace(self._planner.prices(load), insist=True), set())
         kept = len(self._planner.select([draft.tree] * load.decoding, load, load.decoding * SPAN)[0].tokens)
