@@ -2,6 +2,7 @@ import os
 import platform
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -29,6 +30,20 @@ def test_samples_follow_the_distribution(kernels, temperature, top_p):
     seen = tokens.flatten().bincount()
     assert len(seen) == len(expected)
     assert chisquare(seen, expected / expected.sum() * draws).pvalue > 1e-3
+
+
+def test_a_capture_keeps_the_memory_that_it_uses_but_not_the_views_of_it(kernels):
+    out, made = torch.zeros(1, 64), []
+
+    def launch():
+        table = torch.full((2, 64), 3.0, dtype=torch.bfloat16)[1:]
+        made.extend([weakref.ref(table), weakref.ref(table.untyped_storage())])
+        kernels.embed(table, torch.zeros(1, dtype=torch.int32), out)
+
+    replay = kernels.capture(launch)
+    assert [reference() is not None for reference in made] == [False, True]
+    replay()
+    assert (out == 3).all()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other register shapes are chosen by x86 features")

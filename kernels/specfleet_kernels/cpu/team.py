@@ -94,11 +94,13 @@ class Team:
             row[: 2 + len(words)] = launch.kernel().address, launch.tasks, *words
         if (floats := max(launch.scratch for launch in launches)) > self._scratch.shape[1]:
             self._scratch = allocate((self.threads, -(-floats // 16) * 16), torch.float32).numpy()
-        return lambda: self._run(table, launches)
+        # Hundreds of programs are kept. Their thousands of views would weigh on memory and on the garbage collector.
+        owners = {x.untyped_storage() for launch in launches for x in launch.arguments if isinstance(x, Tensor)}
+        return lambda: self._run(table, owners)
 
-    def _run(self, table: np.ndarray, launches: list[Launch]) -> None:
-        """`launches` keeps alive the tensors that `table` points to."""
-        counters = np.zeros((len(launches), COUNTERS), np.int64)  # new each time: a late helper may hold the last
+    def _run(self, table: np.ndarray, owners: set[torch.UntypedStorage]) -> None:
+        """`owners` keeps alive the memory that `table` points to."""
+        counters = np.zeros((len(table), COUNTERS), np.int64)  # new each time: a late helper may hold the last
         for scratch in self._scratch[1:]:
             self._helpers.submit(_join, table, counters, scratch)
         _join(table, counters, self._scratch[0])
