@@ -28,6 +28,7 @@ class EngineSettings:
     weights: Weights = "checkpoint"
     kv_cache: CacheType = "fp8"
     kv_cache_size: int | None = None  # bytes; sized from memory by default
+    swap_size: int | None = None  # bytes on the host for preempted requests; by default 4 GiB on a GPU, none on a CPU
     max_context: int | None = None  # the model's own by default
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
     k: int = DEFAULT_K

@@ -57,6 +57,9 @@ class EngineStats:
     waiting: int = 0
     kv_usage: float = 0.0  # 0 to 1
     preemptions: int = 0
+    swaps: int = 0  # preemptions that kept the request's pages on the host
+    prefix_queries: int = 0  # tokens of new prompts
+    prefix_hits: int = 0  # those found in the cache
     drafts: int = 0  # trees verified
     draft_tokens: int = 0
     accepted_by_depth: list[int] = field(default_factory=lambda: [0] * MAX_K)

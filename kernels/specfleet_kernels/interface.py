@@ -18,6 +18,7 @@ ALIGN = 64
 PAGE = 64  # tokens in a page of the KV cache
 TILE = 64  # elements of a key or value that share an FP8 scale
 SPAN = 16  # the most rows in a span, and so the most nodes in a tree
+LIKELIEST = 20  # the most tokens of a row that `score` reports
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,31 @@ class Draws:
     keys: Tensor  # int32 [rows, 2], from `noise.key(seed, position)`
 
 
+@dataclass(frozen=True)
+class Rules:
+    """How each row of logits is changed before it is sampled. A row that asks for nothing keeps its bits."""
+
+    sieves: Tensor  # int32 [rows], a row of `allowed`, or -1
+    allowed: Tensor  # int32 [any, width // 32], a bit for each token that may be chosen, the lowest first
+    seats: Tensor  # int32 [rows], a row of `biases` and `counts`, or -1 for no bias and no penalty
+    biases: Tensor  # float32 [any, width]
+    counts: Tensor  # int32 [any, width], twice a token's count in the answer, plus one if it is in the prompt
+    guesses: Tensor  # int32 [rows, SPAN], the answer's tokens that `counts` lacks; spare entries are `width`
+    penalties: Tensor  # float32 [rows, 3]: repetition, frequency, presence
+    top_ks: Tensor  # int32 [rows]; 0 keeps all, and ties with the last one stay
+    reaches: Tensor  # float32 [rows], how far under the highest logit one may lie and stay
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What is asked about each row of logits, and room for the log-probabilities."""
+
+    depths: Tensor  # int32 [rows], how many of the likeliest tokens to find, or -1 to skip the row
+    given: Tensor  # int32 [rows], the token to score, or -1 for the one that was chosen
+    ids: Tensor  # int32 [rows, LIKELIEST], best first, then lowest
+    values: Tensor  # float32 [rows, 1 + LIKELIEST], the scored token's, then those of `ids`
+
+
 class Kernels(Protocol):
     device: torch.device
 
@@ -115,6 +141,12 @@ class Kernels(Protocol):
 
     def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
         """Copies int32 slots in every layer, one after the other: a target may be an earlier source."""
+
+    def shape(self, logits: Tensor, vocab: int, rules: Rules, out: Tensor) -> None:
+        """Copies the first `vocab` columns of float32 logits under their rules. What is ruled out becomes -inf."""
+
+    def score(self, logits: Tensor, vocab: int, chosen: Tensor, scores: Scores) -> None:
+        """Fills in `scores` from the first `vocab` columns of float32 logits. `chosen` is int32 [rows]."""
 
     def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
         """Chooses among the first `vocab` columns of float32 logits, into int32 [rows, choices], best first.

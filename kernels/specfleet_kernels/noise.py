@@ -12,9 +12,9 @@ MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 UNIFORM_BITS = 23  # (bits + 0.5) / 2**23 is exact in float32, and strictly inside (0, 1)
 
 
-def key(seed: int, position: int) -> tuple[int, int]:
-    """Two signed 32-bit words that select the noise for the token at `position` of a request."""
-    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest())
+def key(seed: int, position: int, choice: int = 0) -> tuple[int, int]:
+    """Two signed 32-bit words that select the noise for the token at `position` of one of a request's answers."""
+    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<qii", seed, position, choice), digest_size=8).digest())
 
 
 def gumbel(keys: Tensor, vocab: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels import fp8, noise
-from specfleet_kernels.interface import ALIGN, PAGE, TILE, Batch, Cache, Draws, Normed, Weight
+from specfleet_kernels.interface import ALIGN, PAGE, TILE, Batch, Cache, Draws, Normed, Rules, Scores, Weight
 
 
 def allocate_cache(device: torch.device, layers: int, pages: int, heads: int, dim: int, quantised: bool) -> Cache:
@@ -99,6 +99,31 @@ class ReferenceKernels:
             if cache.scales is not None:
                 moved = cache.scales[:, source // PAGE, ..., source % PAGE].clone()
                 cache.scales[:, target // PAGE, ..., target % PAGE] = moved
+
+    def shape(self, logits: Tensor, vocab: int, rules: Rules, out: Tensor) -> None:
+        ids = torch.arange(vocab)
+        for row, (sieve, seat, top_k) in enumerate(zip(rules.sieves, rules.seats, rules.top_ks, strict=True)):
+            x = logits[row, :vocab]
+            if seat >= 0:
+                repetition, frequency, presence = rules.penalties[row]
+                counts = rules.counts[seat, :vocab] + 2 * (ids == rules.guesses[row, :, None]).sum(0)
+                x = x + rules.biases[seat, :vocab]
+                x = torch.where(counts > 0, torch.where(x > 0, x / repetition, x * repetition), x)
+                x = x - frequency * (counts >> 1) - presence * (counts > 1)
+            if sieve >= 0:
+                x = x.masked_fill(rules.allowed[sieve, ids // 32] >> ids % 32 & 1 == 0, -torch.inf)
+            floor = x.max() - rules.reaches[row]
+            if 0 < top_k < vocab:
+                floor = torch.maximum(floor, x.topk(int(top_k)).values[-1])
+            out[row, :vocab] = x.masked_fill(x < floor, -torch.inf)
+
+    def score(self, logits: Tensor, vocab: int, chosen: Tensor, scores: Scores) -> None:
+        for row, (depth, given) in enumerate(zip(scores.depths, scores.given, strict=True)):
+            if depth >= 0:
+                values = logits[row, :vocab].log_softmax(0)
+                ids = logits[row, :vocab].argsort(descending=True, stable=True)[:depth]
+                scores.values[row, 0] = values[chosen[row] if given < 0 else given]
+                scores.ids[row, :depth], scores.values[row, 1 : 1 + depth] = ids, values[ids]
 
     def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
         """A token's score is its logit over the temperature plus its noise; the best score wins, then the lowest id.

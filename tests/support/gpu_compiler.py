@@ -17,9 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample
+from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample, score, shape
 from specfleet_kernels.gpu.launcher import Launcher
-from specfleet_kernels.interface import ALIGN, SPAN, Batch, Draws, Normed, Weight
+from specfleet_kernels.interface import ALIGN, LIKELIEST, SPAN, Batch, Draws, Normed, Rules, Scores, Weight
 from specfleet_kernels.reference import allocate_cache
 
 ROWS = (1, 2, 7, 16, 32, 64, 256, 384, 2048)
@@ -110,6 +110,12 @@ def launch_others(launch):
         draws = Draws(small(rows, dtype=torch.float32), small(rows, dtype=torch.float32), small(rows, 2))
         chances = small(rows, choices, dtype=torch.float32) if choices > 1 else None
         sample.sample(launch, torch.empty(rows, 128256), vocab, draws, small(rows, choices), chances)
+    for rows, vocab in itertools.product(ROWS[:4], (1001, 128256)):
+        logits, floats = torch.empty(rows, 128256), functools.partial(small, dtype=torch.float32)
+        tables = small(rows), logits, logits.int(), small(rows, SPAN), floats(rows, 3)
+        shape.shape(launch, logits, vocab, Rules(small(rows), small(rows), *tables, small(rows), floats(rows)), logits)
+        scores = Scores(small(rows), small(rows), small(rows, LIKELIEST), floats(rows, 1 + LIKELIEST))
+        score.score(launch, logits, vocab, small(rows), scores)
 
 
 if __name__ == "__main__":

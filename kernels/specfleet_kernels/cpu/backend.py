@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from specfleet_kernels.cpu import attention, linear, memory, rows, sample
+from specfleet_kernels.cpu import attention, linear, memory, rows, sample, score, shape
 from specfleet_kernels.cpu import cache as kv
 from specfleet_kernels.cpu.simd import LANES
 from specfleet_kernels.cpu.team import Launch, Team
-from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Weight
+from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Rules, Scores, Weight
 
 
 class CpuKernels:
@@ -60,6 +60,13 @@ class CpuKernels:
         stores = (cache.keys, cache.values, cache.scales)
         arguments = (*stores, sources, targets, len(sources), pages, heads, dim, cache.scales is not None)
         self._launch(Launch(kv.move, layers, arguments))
+
+    def shape(self, logits: Tensor, vocab: int, rules: Rules, out: Tensor) -> None:
+        self._launch(Launch(shape.shape, len(logits), (logits, *vars(rules).values(), out, logits.shape[1], vocab)))
+
+    def score(self, logits: Tensor, vocab: int, chosen: Tensor, scores: Scores) -> None:
+        count, width = logits.shape
+        self._launch(Launch(score.score, count, (logits, chosen, *vars(scores).values(), width, vocab), width + LANES))
 
     def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
         count, width = logits.shape

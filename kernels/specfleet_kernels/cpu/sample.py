@@ -39,31 +39,37 @@ def sample(
     wants_chances: int,
 ) -> None:
     scaled, scores, temperature = scratch, at(scratch, width + LANES), temperatures[row]
-    for i in range(0, vocab, LANES):
-        store(scaled, i, load(logits, row * width + i))
-    store(scaled, vocab, splat(-np.inf))
+    copy_row(at(logits, row * width), scaled, vocab)
     if temperature > 0:
-        peak = scaled[_best(scaled, scaled, vocab, -np.inf)]
+        peak = scaled[best_above(scaled, scaled, vocab, -np.inf)]
         for i in range(0, vocab, LANES):
             store(scaled, i, (load(scaled, i) - peak) / temperature)
             store(scores, i, load(scaled, i) + _gumbel(i, keys[2 * row], keys[2 * row + 1]))
     else:
         scores = scaled
-    token = _best(scores, scaled, vocab, -np.inf)
+    token = best_above(scores, scaled, vocab, -np.inf)
     peak = scores[token]
     if temperature > 0 and top_ps[row] < 1:
         # If the winner is outside the nucleus, so is every token that is no likelier: try again among the rest.
-        nucleus = top_ps[row] * _mass(scaled, vocab, 0.0, -np.inf)
-        while scaled[token] < 0 and _mass(scaled, vocab, 0.0, scaled[token]) >= nucleus:
-            token = _best(scores, scaled, vocab, scaled[token])
-    whole = _mass(scores, vocab, peak, -np.inf) if wants_chances else 1.0
+        nucleus = top_ps[row] * mass_above(scaled, vocab, 0.0, -np.inf)
+        while scaled[token] < 0 and mass_above(scaled, vocab, 0.0, scaled[token]) >= nucleus:
+            token = best_above(scores, scaled, vocab, scaled[token])
+    whole = mass_above(scores, vocab, peak, -np.inf) if wants_chances else 1.0
     for choice in range(choices):
         if choice:
             scores[token] = -np.inf
-            token = _best(scores, scaled, vocab, -np.inf)
+            token = best_above(scores, scaled, vocab, -np.inf)
         tokens[row * choices + choice] = token
         if wants_chances:
             chances[row * choices + choice] = np.exp(scores[token] - peak) / whole
+
+
+@routine
+def copy_row(logits: Floats, copy: Floats, vocab: int) -> None:
+    """Fills the last vector with -inf, so the copy needs `LANES` spare floats."""
+    for i in range(0, vocab, LANES):
+        store(copy, i, load(logits, i))
+    store(copy, vocab, splat(-np.inf))
 
 
 @routine
@@ -79,7 +85,7 @@ def _gumbel(first: int, low: int, high: int) -> Lanes:
 
 
 @routine
-def _best(scores: Floats, scaled: Floats, vocab: int, floor: float) -> int:
+def best_above(scores: Floats, scaled: Floats, vocab: int, floor: float) -> int:
     """The lowest id with the best score, among tokens whose scaled logit is above `floor`."""
     best, places = splat(-np.inf), splat(0.0)
     for i in range(0, vocab, LANES):
@@ -90,7 +96,7 @@ def _best(scores: Floats, scaled: Floats, vocab: int, floor: float) -> int:
 
 
 @routine
-def _mass(x: Floats, vocab: int, peak: float, floor: float) -> float:
+def mass_above(x: Floats, vocab: int, peak: float, floor: float) -> float:
     sums = splat(0.0)
     for i in range(0, vocab, LANES):
         sums = sums + where(load(x, i) > floor, exp(load(x, i) - peak), 0.0)

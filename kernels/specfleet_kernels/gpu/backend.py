@@ -8,10 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
-from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample
+from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample, score, shape
 from specfleet_kernels.gpu.launcher import Launcher
 from specfleet_kernels.gpu.numbers import INTERPRETED
-from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Weight
+from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Rules, Scores, Weight
 from specfleet_kernels.reference import allocate_cache
 
 OLDEST_ARCH = 80
@@ -54,6 +54,12 @@ class TritonKernels:
 
     def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
         move.move(self.launch, cache, sources, targets)
+
+    def shape(self, logits: Tensor, vocab: int, rules: Rules, out: Tensor) -> None:
+        shape.shape(self.launch, logits, vocab, rules, out)
+
+    def score(self, logits: Tensor, vocab: int, chosen: Tensor, scores: Scores) -> None:
+        score.score(self.launch, logits, vocab, chosen, scores)
 
     def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
         sample.sample(self.launch, logits, vocab, draws, tokens, chances)

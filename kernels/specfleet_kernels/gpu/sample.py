@@ -22,7 +22,7 @@ SCANS = tl.constexpr(3)
 # best score, its token, the mass of the levels and the mass of the scores. A float32 holds any token exactly.
 _FIELDS = tl.constexpr(4)
 _NOTES = tl.constexpr((1 + SCANS.value * _FIELDS.value) * BLOCKS.value)
-_NOTHING = tl.constexpr(-float("inf"))
+NOTHING = tl.constexpr(-float("inf"))
 _SHIFTS = tl.constexpr(noise.SHIFTS)
 _MULTIPLIERS = tl.constexpr(noise.MULTIPLIERS)
 _UNIFORM_BITS = tl.constexpr(noise.UNIFORM_BITS)
@@ -49,7 +49,7 @@ def sample(launch: Launcher, logits: Tensor, vocab: int, draws: Draws, tokens: T
 def _find_peaks(logits: tl.tensor, notes: tl.tensor, width: tl.tensor, vocab: tl.tensor, ARCH: tl.constexpr) -> None:
     take_turn(ARCH)
     row, block = tl.program_id(0), tl.program_id(1)
-    values = _block_of(logits + row.to(tl.int64) * width, width, vocab, block)
+    values = block_of(logits + row.to(tl.int64) * width, width, vocab, block)
     tl.store(notes + row * _NOTES + block, tl.max(values))
 
 
@@ -69,7 +69,7 @@ def _scan(
     block = tl.program_id(1)
     notes += tl.program_id(0) * _NOTES
     row, top_p = _open_row(logits, notes, width, vocab, temperatures, top_ps, keys)
-    floor = tl.full((), _NOTHING, tl.float32)
+    floor = tl.full((), NOTHING, tl.float32)
     if scan > 0:
         if top_p >= 1:
             return
@@ -100,8 +100,8 @@ def _choose(
     chances += tl.program_id(0) * choices
     row, top_p = _open_row(logits, notes, width, vocab, temperatures, top_ps, keys)
     bests, holders, masses, score_masses = _read_scan(notes, vocab, 0)
-    top, first = _best(bests, holders)
-    whole = tl.sum(tl.where(bests > _NOTHING, score_masses * tl.exp(bests - top), 0.0))
+    top, first = best_of(bests, holders)
+    whole = tl.sum(tl.where(bests > NOTHING, score_masses * tl.exp(bests - top), 0.0))
     score = top
     if top_p < 1:
         score, first = _in_nucleus(row, notes, (bests, holders, masses), top_p * tl.sum(masses))
@@ -115,10 +115,10 @@ def _choose(
         ids, _, scores = _scores(row, block)
         passed = (scores > score) | ((scores == score) & (ids <= token))
         taken = (ids == first) | (passed & (choice > 1))
-        best, holder = _best(tl.where(taken, _NOTHING, scores), tl.where(taken, vocab - 1, ids).to(tl.float32))
+        best, holder = best_of(tl.where(taken, NOTHING, scores), tl.where(taken, vocab - 1, ids).to(tl.float32))
         bests = tl.where(tl.arange(0, BLOCKS) == block, best, bests)
         holders = tl.where(tl.arange(0, BLOCKS) == block, holder, holders)
-        score, token = _best(bests, holders)
+        score, token = best_of(bests, holders)
         tl.store(tokens + choice, token.to(tl.int32))
         tl.store(chances + choice, tl.exp(score - top) / whole, with_chances != 0)
 
@@ -128,11 +128,11 @@ def _in_nucleus(row: tl.tuple, notes: tl.tensor, scanned: tl.tuple, limit: tl.te
     """The best score, and its token, among the tokens whose betters hold less mass than `limit`."""
     vocab = row[2]
     bests, holders, masses = scanned
-    score, token = _best(bests, holders)
+    score, token = best_of(bests, holders)
     scan = 1
-    searching = score > _NOTHING
+    searching = score > NOTHING
     while searching:
-        score, token = _best(bests, holders)
+        score, token = best_of(bests, holders)
         if scan < SCANS:
             bests, holders, masses, _ = _read_scan(notes, vocab, scan)
         else:
@@ -161,16 +161,16 @@ def _open_row(
     index, block = tl.program_id(0), tl.arange(0, BLOCKS)
     temperature, top_p = tl.load(temperatures + index), tl.load(top_ps + index)
     key = tl.load(keys + 2 * index).to(tl.uint32), tl.load(keys + 2 * index + 1).to(tl.uint32)
-    peak = tl.max(tl.load(notes + block, block * BLOCK < vocab, _NOTHING))
+    peak = tl.max(tl.load(notes + block, block * BLOCK < vocab, NOTHING))
     row = logits + index.to(tl.int64) * width, width, vocab, peak, temperature, key
     return row, tl.where(temperature > 0, top_p, 1.0)
 
 
 @triton.jit
-def _block_of(logits: tl.tensor, width: tl.tensor, vocab: tl.tensor, block: tl.tensor) -> tl.tensor:
+def block_of(logits: tl.tensor, width: tl.tensor, vocab: tl.tensor, block: tl.tensor) -> tl.tensor:
     ids = block * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + ids, ids < width)  # masked by the aligned width, so that loads stay 16 bytes wide
-    return tl.where((ids < vocab) & (values > _NOTHING), values, _NOTHING)  # padding rows may hold NaN
+    return tl.where((ids < vocab) & (values > NOTHING), values, NOTHING)  # padding rows may hold NaN
 
 
 @triton.jit
@@ -185,7 +185,7 @@ def _scores(row: tl.tuple, block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.t
     """A block's tokens, levels and scores. Places past the vocabulary pose as its last token, and cannot win."""
     logits, width, vocab, _, temperature, key = row
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    scores = _block_of(logits, width, vocab, block)
+    scores = block_of(logits, width, vocab, block)
     levels = scores
     if temperature > 0:
         levels = _level(row, scores)
@@ -196,19 +196,19 @@ def _scores(row: tl.tuple, block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.t
             bits = (bits ^ bits >> _SHIFTS[1]) * _MULTIPLIERS[1]
             bits ^= bits >> _SHIFTS[2]
         uniform = ((bits >> (32 - _UNIFORM_BITS)).to(tl.float32) + 0.5) * _UNIFORM_STEP
-        scores = tl.where(ids < vocab, levels - tl.log(-tl.log(uniform)), _NOTHING)
+        scores = tl.where(ids < vocab, levels - tl.log(-tl.log(uniform)), NOTHING)
     return tl.minimum(ids, vocab - 1), levels, scores
 
 
 @triton.jit
 def _survey(row: tl.tuple, notes: tl.tensor, block: tl.tensor, floor: tl.tensor) -> tl.tuple:
     """A scan's four notes on a block's tokens that lie above the level `floor`."""
-    best, holder = tl.full((), _NOTHING, tl.float32), (block * BLOCK).to(tl.float32)
+    best, holder = tl.full((), NOTHING, tl.float32), (block * BLOCK).to(tl.float32)
     mass, score_mass = tl.full((), 0, tl.float32), tl.full((), 0, tl.float32)
     if _level(row, tl.load(notes + block)) > floor:
         ids, levels, scores = _scores(row, block)
-        scores = tl.where(levels > floor, scores, _NOTHING)
-        best, holder = _best(scores, ids.to(tl.float32))
+        scores = tl.where(levels > floor, scores, NOTHING)
+        best, holder = best_of(scores, ids.to(tl.float32))
         mass = tl.sum(tl.where(levels > floor, tl.exp(levels), 0.0))
         score_mass = tl.sum(tl.exp(scores - best))
     return best, holder, mass, score_mass
@@ -218,19 +218,19 @@ def _survey(row: tl.tuple, notes: tl.tensor, block: tl.tensor, floor: tl.tensor)
 def _read_scan(notes: tl.tensor, vocab: tl.tensor, scan: tl.tensor) -> tl.tuple:
     block = tl.arange(0, BLOCKS)
     notes, real = notes + (1 + scan * _FIELDS) * BLOCKS + block, block * BLOCK < vocab
-    bests, holders = tl.load(notes, real, _NOTHING), tl.load(notes + BLOCKS, real, (vocab - 1).to(tl.float32))
+    bests, holders = tl.load(notes, real, NOTHING), tl.load(notes + BLOCKS, real, (vocab - 1).to(tl.float32))
     return bests, holders, tl.load(notes + 2 * BLOCKS, real, 0.0), tl.load(notes + 3 * BLOCKS, real, 0.0)
 
 
 @triton.jit
 def _floor(row: tl.tuple, scanned: tl.tuple) -> tl.tensor:
     """The level of a scan's candidate. If it found none, nothing is left above."""
-    score, token = _best(scanned[0], scanned[1])
-    return tl.where(score > _NOTHING, _level(row, tl.load(row[0] + token.to(tl.int32))), 0.0)
+    score, token = best_of(scanned[0], scanned[1])
+    return tl.where(score > NOTHING, _level(row, tl.load(row[0] + token.to(tl.int32))), 0.0)
 
 
 @triton.jit
-def _best(scores: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def best_of(scores: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The highest score, and the lowest id that has it."""
     best = tl.max(scores)
     return best, tl.min(tl.where(scores < best, float("inf"), ids))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from specfleet_api.stats import EngineInfo, EngineStats
-from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sampling import Logprob, Sampling
 from specfleet_runtime.sequence import Finish
 
 
@@ -16,7 +16,7 @@ class Submit:
     max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int] = frozenset()
-    tenant: str = ""
+    tenant: str = ""  # requests share cached prefixes only within one
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,12 @@ class Output:
     id: int
     tokens: tuple[int, ...]  # a stop token that ended the request is the last of them
     finish: Finish | None
-    queue_seconds: float | None = None  # set in a request's first output
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
+    error: str | None = None  # why the request's grammar cannot go on; it has ended, and `finish` is None
+    # Set in a request's first output.
+    queue_seconds: float | None = None
+    cached_tokens: int = 0  # of the prompt, which did not have to be read
+    prompt_logprobs: tuple[Logprob, ...] = ()  # for each token of the prompt but the first
 
 
 @dataclass(frozen=True)

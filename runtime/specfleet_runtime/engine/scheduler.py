@@ -157,4 +157,4 @@ class Scheduler:
         if finish:
             self._release(request.order.id)
         queue_seconds, request.queue_seconds = request.queue_seconds, None
-        return Output(request.order.id, tokens, finish, queue_seconds)
+        return Output(request.order.id, tokens, finish, queue_seconds=queue_seconds)

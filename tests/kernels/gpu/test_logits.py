@@ -1,0 +1,5 @@
+from logit_checks import LogitChecks
+
+
+class TestTriton(LogitChecks):
+    pass

@@ -1,0 +1,89 @@
+"""What every back end's `shape` and `score` must do. A subclass's `kernels` fixture names the back end."""
+
+import math
+
+import pytest
+import torch
+
+from kernel_checks import REFERENCE, normal
+from specfleet_kernels.interface import LIKELIEST, SPAN, Rules, Scores
+
+VOCAB, WIDTH = 4096 + 37, 4096 + 64
+
+
+def logits_with_ties(rows):
+    logits = (normal(rows, WIDTH) * 64).round() / 16
+    logits[:, VOCAB:] = 99
+    return logits
+
+
+def run_shape(kernels, logits, **fields):
+    rows = len(logits)
+    neutral = {
+        "sieves": torch.full((rows,), -1),
+        "allowed": torch.zeros(1, WIDTH // 32, dtype=torch.int32),
+        "seats": torch.full((rows,), -1),
+        "biases": torch.zeros(1, WIDTH),
+        "counts": torch.zeros(1, WIDTH, dtype=torch.int32),
+        "guesses": torch.full((rows, SPAN), WIDTH),
+        "penalties": torch.tensor([[1.0, 0, 0]] * rows),
+        "top_ks": torch.zeros(rows, dtype=torch.int32),
+        "reaches": torch.full((rows,), math.inf),
+    }
+    given = {name: torch.as_tensor(value) for name, value in (neutral | fields).items()}
+    rules = Rules(**{name: (x if x.is_floating_point() else x.int()).to(kernels.device) for name, x in given.items()})
+    out = torch.zeros_like(logits, device=kernels.device)
+    kernels.shape(logits.to(kernels.device), VOCAB, rules, out)
+    return out[:, :VOCAB].cpu()
+
+
+def run_score(kernels, logits, chosen, depths, given):
+    chosen, depths, given = (torch.tensor(x, dtype=torch.int32, device=kernels.device) for x in (chosen, depths, given))
+    ids = torch.zeros(len(logits), LIKELIEST, dtype=torch.int32, device=kernels.device)
+    values = torch.zeros(len(logits), 1 + LIKELIEST, device=kernels.device)
+    kernels.score(logits.to(kernels.device), VOCAB, chosen, Scores(depths, given, ids, values))
+    return ids.cpu(), values.cpu()
+
+
+class LogitChecks:
+    def test_a_row_with_no_rules_keeps_its_bits(self, kernels):
+        logits = normal(2, WIDTH)
+        assert torch.equal(run_shape(kernels, logits, seats=[-1, 0]), logits[:, :VOCAB])
+
+    def test_every_rule_at_once_gives_the_bits_of_the_reference(self, kernels):
+        random = torch.Generator().manual_seed(0)
+        guesses = torch.full((4, SPAN), WIDTH)
+        guesses[:, :6] = torch.tensor([0, 15, 15, 16, VOCAB - 1, 31])
+        fields = {
+            "sieves": [1, -1, 0, -1],
+            "allowed": torch.randint(-(2**31), 2**31, (2, WIDTH // 32), generator=random),
+            "seats": [2, 0, -1, 1],
+            "biases": normal(3, WIDTH, seed=1),
+            "counts": torch.randint(0, 6, (3, WIDTH), generator=random),
+            "guesses": guesses,
+            "penalties": [[1.3, 0.2, -0.4], [0.7, -0.1, 0.3], [2.0, 2.0, 2.0], [1.1, 0.5, 0.0]],
+            "top_ks": [0, 0, 40, 900],
+            "reaches": [math.inf, math.inf, 3.0, 30.0],
+        }
+        logits = logits_with_ties(4)
+        assert torch.equal(run_shape(kernels, logits, **fields), run_shape(REFERENCE, logits, **fields))
+
+    @pytest.mark.parametrize("top_k", [1, 2, 20, VOCAB - 1, VOCAB + 5])
+    def test_top_k_keeps_ties_and_copes_with_few_finite_logits(self, kernels, top_k):
+        logits = logits_with_ties(4)
+        logits[1], logits[2, 3:], logits[3] = 0.5, -math.inf, normal(WIDTH)
+        shaped = run_shape(kernels, logits, top_ks=[top_k] * 4)
+        assert torch.equal(shaped, run_shape(REFERENCE, logits, top_ks=[top_k] * 4))
+        assert shaped.isfinite().sum(1)[1:].tolist() == [VOCAB, min(top_k, 3), min(top_k, VOCAB)]
+
+    def test_truncating_rubbish_ends(self, kernels):
+        logits = torch.tensor([math.nan, math.inf, -math.inf, 3e38])[:, None].repeat(1, WIDTH)
+        logits[:, ::7] = normal(WIDTH)[::7]
+        shaped = run_shape(kernels, logits, top_ks=[5] * 4)
+        assert (shaped[:, ::7] > -math.inf).sum(1).tolist() == [5, 0, 5, 0]
+
+    def test_scores_match_the_reference_and_keep_their_bits_alone(self, kernels):
+        logits, asked = logits_with_ties(4), ([5, VOCAB - 1, 7, 9], [LIKELIEST, 0, -1, 3], [-1, -1, -1, 4100])
+        ids, values = run_score(kernels, logits, *asked)
+        torch.testing.assert_close((ids, values), run_score(REFERENCE, logits, *asked))
+        assert torch.equal(run_score(kernels, logits[3:], *(x[3:] for x in asked))[1], values[3:])
