@@ -15,8 +15,10 @@ class Sequence:
     limit: int = 2**31  # the length at which it ends
     stop_tokens: frozenset[int] = frozenset()
     tenant: str = ""
+    prompt_length: int = 0
     pages: tuple[int, ...] = ()  # with room for a tree after its end
     finish: Finish | None = None
+    error: str | None = None  # ends it too
 
     def extend(self, tokens: list[int]) -> tuple[int, ...]:
         """Returns the tokens that were kept: an accepted run may go past the end."""

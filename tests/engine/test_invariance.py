@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoTokenizer
 
 import tiny_model
-from engine_harness import GREEDY, Harness, Oracle
+from engine_harness import GREEDY, Harness, assert_same_bits, oracle_for
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.engine.messages import Submit
@@ -27,19 +27,9 @@ PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1,
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="module")
 def plain(tiny):
     harness = Harness(CpuKernels(1), tiny, drafters=())
     return [harness.generate([prompt], 100, k=0, sampling=SEEDED)[0] for prompt in PROMPTS]
-
-
-def assert_same_bits(answers, expected):
-    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
-    assert all(answer.same_bits(other) for answer, other in zip(answers, expected, strict=True))
 
 
 class CountReads(TorchFunctionMode):
@@ -51,12 +41,6 @@ class CountReads(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.count += function.__name__ in self.WAITING
         return function(*args, **kwargs or {})
-
-
-def oracle_for(plain):
-    oracle = Oracle()
-    oracle.texts = [prompt + answer.tokens for prompt, answer in zip(PROMPTS, plain, strict=True)]
-    return oracle
 
 
 @pytest.mark.hub
@@ -79,7 +63,7 @@ def test_real_answers_are_the_same_at_every_k_alone_or_batched_greedy_or_seeded(
 
 @pytest.mark.parametrize("k", [1, 3, 5])
 def test_second_children_across_page_edges_give_the_plain_bits_from_a_cache_full_of_nan(tiny, plain, k):
-    harness = Harness(CpuKernels(2), tiny, [oracle_for(plain)])
+    harness = Harness(CpuKernels(2), tiny, [oracle_for(PROMPTS, plain)])
     cache = harness.engine.runner.decoder.cache
     cache.keys.fill_(0x7F), cache.values.fill_(0x7F), cache.scales.fill_(torch.nan)
     assert_same_bits(harness.generate(PROMPTS, 100, k, SEEDED), plain)
@@ -88,13 +72,15 @@ def test_second_children_across_page_edges_give_the_plain_bits_from_a_cache_full
 
 
 @pytest.mark.parametrize("blind", [False, True], ids=["looking", "blind"])
-def test_moving_k_small_prefill_chunks_and_preemption_change_nothing(tiny, plain, blind):
+@pytest.mark.parametrize("swap", [0, 1 << 20], ids=["recomputed", "swapped"])
+def test_moving_k_small_prefill_chunks_and_preemption_change_nothing(tiny, plain, blind, swap):
     drafters = [DrafterSettings("model", str(tiny)), DrafterSettings("suffix")]
     limits = Limits(rows=23, sequences=4, picks=20, shared_prefill=7)
-    harness = Harness(CpuKernels(3), tiny, drafters, limits, blind=blind, kv_cache_size=160_000)
+    harness = Harness(CpuKernels(3), tiny, drafters, limits, blind=blind, kv_cache_size=160_000, swap_size=swap)
     assert_same_bits(harness.generate(PROMPTS, 100, lambda step: step // 3 % 7, SEEDED), plain)
     stats = harness.engine.stats()
     assert stats.preemptions > 0 and harness.accepted > 100 and stats.kv_usage == 0
+    assert bool(stats.swaps) == bool(swap)
 
 
 def test_a_blind_step_reads_the_device_once_and_still_learns_from_its_guesses(tiny):
@@ -116,7 +102,7 @@ def test_a_drafter_with_a_shorter_context_and_a_padded_vocabulary_stops_quietly(
 
 
 def test_an_answer_ends_exactly_at_its_limit_or_its_stop_token_inside_an_accepted_run(tiny, plain):
-    harness, tokens = Harness(CpuKernels(1), tiny, [oracle_for(plain)]), plain[1].tokens
+    harness, tokens = Harness(CpuKernels(1), tiny, [oracle_for(PROMPTS, plain)]), plain[1].tokens
     for count in range(1, 13):
         (answer,) = harness.generate(PROMPTS[1:2], count, 5, SEEDED)
         assert (answer.tokens, answer.finish) == (tokens[:count], "length")

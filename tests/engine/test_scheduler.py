@@ -1,4 +1,4 @@
-"""The scheduler against a stand-in for the runner that checks each plan and invents tokens."""
+"""The scheduler against a stand-in for the runner, whose pages hold the very tokens that were read into them."""
 
 import pickle
 import random
@@ -12,71 +12,150 @@ from specfleet_runtime.engine.messages import Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.scheduler import Scheduler
 from specfleet_runtime.models.decoder import Limits
+from specfleet_runtime.runner.plan import Gain
 from specfleet_runtime.sampling import Sampling
 
 LIMITS = Limits(rows=40, sequences=5, picks=20, shared_prefill=11)
 
 
 class Follower:
+    """A slot holds its token's tenant and whole prefix, hashed, so one from any other text is noticed."""
+
     def __init__(self, rng):
-        self.rng, self.lengths, self.limits, self.read = rng, {}, {}, {}
+        self.rng, self.texts, self.limits, self.cache, self.host = rng, {}, {}, {}, {}
+        self.prefilled = 0
 
     def run(self, plan):
         assert pickle.loads(pickle.dumps(plan)) == plan
         rows = len(plan.decodes) + sum(prefill.end - prefill.start for prefill in plan.prefills)
-        assert plan.node_budget >= 0 and rows + plan.node_budget <= LIMITS.rows
-        pages = [page for work in plan.works for page in work.pages]
-        assert len(set(pages)) == len(pages)
+        picks = len(plan.decodes) + sum(prefill.picks for prefill in plan.prefills)
+        assert 0 <= plan.node_budget <= min(LIMITS.rows - rows, LIMITS.picks - picks)
         for id in plan.released:
-            del self.lengths[id]
+            del self.texts[id]
+        self.host |= {copy.host_page: list(self.cache[copy.page]) for copy in plan.saves}
+        self.cache |= {copy.page: list(self.host[copy.host_page]) for copy in plan.loads}
         for new in plan.admitted:
-            self.lengths[new.id], self.limits[new.id], self.read[new.id] = len(new.tokens), new.limit, 0
-        gains = {}
-        for decode in plan.decodes:
-            assert len(decode.pages) * PAGE >= self.lengths[decode.id] + SPAN
-            gains[decode.id] = min(self.rng.randint(1, plan.k + 1), self.limits[decode.id] - self.lengths[decode.id])
-        for prefill in plan.prefills:
-            assert prefill.start == self.read[prefill.id] < prefill.end <= len(prefill.pages) * PAGE
-            self.read[prefill.id] = prefill.end
-            gains[prefill.id] = int(prefill.end == self.lengths[prefill.id])
-        for id, count in gains.items():
-            self.lengths[id] += count
-        ended = {id for id in gains if self.lengths[id] == self.limits[id]}
-        return {id: ((1,) * count, "length" if id in ended else None) for id, count in gains.items() if count}
+            self.texts[new.id], self.limits[new.id] = [hash(new.tenant)], new.limit
+            self.append(new.id, new.prompt + new.answer)
+        live = [decode for decode in plan.decodes if self.length(decode.id) < self.limits[decode.id]]
+        return {work.id: self.decode(work, plan.k) for work in live} | {p.id: self.prefill(p) for p in plan.prefills}
+
+    def length(self, id):
+        return len(self.texts[id]) - 1
+
+    def append(self, id, tokens):
+        for token in tokens:
+            self.texts[id].append(hash((self.texts[id][-1], token)))
+
+    def read(self, work, start, contents):
+        held = [slot for page in work.pages for slot in self.cache.setdefault(page, [None] * PAGE)]
+        assert held[:start] == self.texts[work.id][1 : 1 + start]
+        for index, content in enumerate(contents, start):
+            self.cache[work.pages[index // PAGE]][index % PAGE] = content
+
+    def decode(self, work, k):
+        start = self.length(work.id) - 1
+        tokens = (1,) * min(self.rng.randint(1, k + 1), self.limits[work.id] - start - 1)
+        self.append(work.id, tokens)
+        self.read(work, start, self.texts[work.id][1 + start : -1] + ["rejected"] * (SPAN - len(tokens)))
+        return self.gain(work.id, tokens)
+
+    def prefill(self, work):
+        assert work.reused <= work.start < work.end
+        self.read(work, work.start, self.texts[work.id][1 + work.start : 1 + work.end])
+        self.prefilled += work.end - work.start
+        if work.end < self.length(work.id):
+            return Gain(work.end)
+        self.append(work.id, (1,))
+        return self.gain(work.id, (1,))
+
+    def gain(self, id, tokens):
+        return Gain(self.length(id) - 1, tokens, "length" if self.length(id) == self.limits[id] else None)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
-@given(st.lists(st.tuples(st.integers(1, 150), st.integers(1, 150)), max_size=12), st.integers(5, 14), st.integers())
-def test_every_request_ends_and_no_page_is_lost_through_cancellation_and_preemption(sizes, page_count, seed):
-    rng, pages = random.Random(seed), Pages(page_count)
-    scheduler, follower = Scheduler(pages, LIMITS, Speculate(15, 0.25), EngineStats()), Follower(rng)
-    arrivals, produced, cancelled = list(enumerate(sizes)), [0] * len(sizes), set()
-    in_flight = []
-    for _ in range(5000):
+def start(pages, host=0, k=0, seed=0):
+    stats = EngineStats()
+    return Scheduler(Pages(pages), Pages(host), LIMITS, Speculate(k, 0.25), stats), Follower(random.Random(seed)), stats
+
+
+def finish(scheduler, follower, *orders):
+    for order in orders:
+        scheduler.add(order)
+    outputs = []
+    while not scheduler.idle:
+        outputs += scheduler.apply(follower.run(scheduler.schedule()))
+    return outputs
+
+
+def all_free(pages):
+    return sorted(pages.take(pages.free)) == list(range(pages.count))
+
+
+REQUESTS = st.tuples(st.integers(1, 200), st.integers(1, 150), st.integers(0, 1), st.sampled_from("aab"), st.booleans())
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(REQUESTS, max_size=12), st.integers(6, 16), st.integers(0, 8), st.integers())
+def test_no_page_is_lost_or_mixed_up_through_rejection_sharing_cancellation_preemption_and_swap(
+    sizes, pages, host, seed
+):
+    scheduler, follower, _ = start(pages, host, k=15, seed=seed)
+    arrivals, produced, cancelled, in_flight, rng = list(enumerate(sizes)), [0] * len(sizes), set(), [], follower.rng
+    while arrivals or not scheduler.idle:
         if arrivals and rng.random() < 0.3:
-            id, (prompt, max_tokens) = arrivals.pop()
-            scheduler.add(Submit(id, (0,) * prompt, max_tokens, Sampling()))
+            id, (length, max_tokens, token, tenant, scored) = arrivals.pop()
+            sampling = Sampling(prompt_logprobs=0 if scored and token else None)
+            scheduler.add(Submit(id, (token,) * length, max_tokens, sampling, tenant=tenant))
         while len(in_flight) < rng.randint(1, 3) and (plan := scheduler.schedule()):
             in_flight.append(plan)
-        if sizes and rng.random() < 0.01:
+        assert in_flight or scheduler.idle
+        if sizes and rng.random() < 0.02:
             cancelled.add(id := rng.randrange(len(sizes)))
             scheduler.cancel(id)
-        spare = pages.take(pages.free)
-        assert {page for plan in in_flight for work in plan.works for page in work.pages}.isdisjoint(spare)
-        pages.give_back(spare)
         for output in scheduler.apply(follower.run(in_flight.pop(0))) if in_flight else ():
             produced[output.id] += len(output.tokens)
-        if scheduler.idle and not arrivals:
-            break
-    assert scheduler.idle and not follower.lengths
-    assert sorted(pages.take(pages.free)) == list(range(page_count))
-    assert all(produced[id] == wanted for id, (_, wanted) in enumerate(sizes) if id not in cancelled)
+    assert not follower.texts and all_free(scheduler.pages) and all_free(scheduler.host)
+    assert all(produced[id] == request[1] for id, request in enumerate(sizes) if id not in cancelled)
 
 
 def test_a_short_prompt_gets_its_first_token_while_a_long_one_is_still_being_read():
-    scheduler = Scheduler(Pages(100), LIMITS, Speculate(0, 0.25), EngineStats())
-    follower = Follower(random.Random(0))
+    scheduler, follower, _ = start(100)
     scheduler.add(Submit(0, (0,) * 2000, 1, Sampling()))
     scheduler.add(Submit(1, (0,) * 20, 1, Sampling()))
     outputs = [scheduler.apply(follower.run(scheduler.schedule())) for _ in range(2)]
     assert [output.id for step in outputs for output in step] == [1]
+
+
+def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
+    scheduler, follower, _ = start(100)
+    outputs = finish(scheduler, follower, Submit(0, (1,), 100, Sampling()), Submit(1, (0,) * 2000, 1, Sampling()))
+    assert [output.id for output in outputs] == [0] * 100 + [1]
+
+
+def test_prompts_that_arrive_together_read_their_common_start_once():
+    scheduler, follower, stats = start(100)
+    finish(scheduler, follower, *(Submit(id, (0,) * 10 * PAGE + (id,) * 5, 3, Sampling()) for id in range(4)))
+    assert follower.prefilled == 10 * PAGE + 4 * 5
+    assert (stats.prefix_hits, stats.prefix_queries) == (3 * 10 * PAGE, 4 * (10 * PAGE + 5))
+
+
+def test_an_answer_is_cached_for_the_next_turn_but_not_for_another_tenant():
+    scheduler, follower, _ = start(100)
+    finish(scheduler, follower, Submit(0, (0,) * 30, 110, Sampling(), tenant="a"))
+    turn = (0,) * 30 + (1,) * 110 + (2,) * 9
+    outputs = finish(scheduler, follower, *(Submit(id, turn, 1, Sampling(), tenant=t) for id, t in enumerate("ab", 1)))
+    assert {output.id: output.cached_tokens for output in outputs} == {1: 2 * PAGE, 2: 0}
+
+
+def test_the_prefix_that_was_used_longest_ago_is_evicted_from_its_end():
+    scheduler, follower, _ = start(6)
+    prompts = [(token,) * (2 * PAGE + 1) for token in (5, 6, 5, 7, 5, 6)]
+    outputs = [finish(scheduler, follower, Submit(id, prompt, 1, Sampling()))[0] for id, prompt in enumerate(prompts)]
+    assert [output.cached_tokens // PAGE for output in outputs] == [0, 0, 2, 0, 2, 1]
+
+
+def test_a_swapped_request_reads_only_its_last_token_again():
+    scheduler, follower, stats = start(8, host=8)
+    finish(scheduler, follower, *(Submit(id, (id,) * 60, 300, Sampling()) for id in range(2)))
+    assert stats.swaps == stats.preemptions > 0
+    assert follower.prefilled == 2 * 60 + stats.swaps

@@ -68,7 +68,9 @@ def accepted_paths(trees, choices):
         for node, (token, parent, mask) in enumerate(zip(tree.tokens, tree.parents, tree.masks(), strict=True)):
             nodes.append((token, owner, first + max(parent, 0), 1 << node, (mask.bit_count() - 1) << 16 | mask))
     tokens, *columns = torch.tensor(nodes, dtype=torch.int32).T
-    return [path_of(rank) for rank in accept(tokens, torch.tensor(choices), *columns).tolist()[: len(trees)]]
+    scratch = [tokens.clone(), tokens.clone(), tokens.long()]
+    ranks = accept(tokens, torch.tensor(choices, dtype=torch.int32), *columns, scratch)
+    return [path_of(rank) for rank in ranks.tolist()[: len(trees)]]
 
 
 def test_acceptance_follows_the_targets_choices_through_any_child_and_no_further():

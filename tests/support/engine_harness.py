@@ -25,9 +25,14 @@ class Answer:
     tokens: list = field(default_factory=list)
     finish: str | None = None
     logits: list = field(default_factory=list)  # a row for each token
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached: int = 0
+    error: str | None = None
 
     def same_bits(self, other):
-        return self.tokens == other.tokens and torch.equal(torch.stack(self.logits), torch.stack(other.logits))
+        told = [(answer.tokens, answer.logprobs, answer.prompt_logprobs) for answer in (self, other)]
+        return told[0] == told[1] and torch.equal(torch.stack(self.logits), torch.stack(other.logits))
 
 
 class Oracle(SuffixDrafter):
@@ -83,15 +88,20 @@ class Harness:
     def accepted(self):
         return sum(self.engine.stats().accepted_by_depth)
 
-    def generate(self, prompts, max_tokens, k, sampling=GREEDY, stop_tokens=(), min_acceptance=0.0):
-        """Answers the prompts as one batch. `k` may be a function of the step's number."""
+    def generate(self, prompts, max_tokens, k, sampling=GREEDY, stop_tokens=(), min_acceptance=0.0, tenant=None):
+        """Answers the prompts as one batch. `k` may be a function of the step's number, and `sampling` a list.
+
+        Each request is a tenant of its own, and so reads its whole prompt, unless `tenant` is given.
+        """
         answers = {}
-        for prompt in prompts:
+        for index, prompt in enumerate(prompts):
             self._ids += 1
             answers[self._ids] = Answer()
-            self.engine.obey(Submit(self._ids, tuple(prompt), max_tokens, sampling, frozenset(stop_tokens)))
+            own = sampling[index] if isinstance(sampling, list) else sampling
+            terms = own, frozenset(stop_tokens), tenant or str(self._ids)
+            self.engine.obey(Submit(self._ids, tuple(prompt), max_tokens, *terms))
         step = 0
-        while not self.engine.scheduler.idle:
+        while not self.engine.idle:
             self.engine.obey(Speculate(k(step) if callable(k) else k, min_acceptance))
             self._step(answers)
             step += 1
@@ -103,7 +113,8 @@ class Harness:
             outputs = self.engine.step()
         for output in outputs:
             rows, sequence, answer = launch.call_args.args[0], runner._sequences[output.id], answers[output.id]
-            picks = [pick for pick, (owner, _) in enumerate(rows.picked) if owner is sequence]
+            known = len(sequence.tokens) - len(output.tokens)
+            picks = [pick for pick, (owner, at) in enumerate(rows.picked) if owner is sequence and at >= known]
             tokens, masks = runner.decoder.tokens.tolist(), rows.masks
             path = picks[:1]  # the picks that stand for the text so far; equal siblings make several
             for token in output.tokens:
@@ -111,7 +122,21 @@ class Harness:
                 parents = {masks[rows.picks[pick]] for pick in path}
                 path = [p for p in picks if _parent_mask(masks[p]) in parents and tokens[p] == token]
             answer.tokens += output.tokens
-            answer.finish = output.finish
+            answer.logprobs += output.logprobs
+            answer.prompt_logprobs += output.prompt_logprobs
+            answer.cached += output.cached_tokens
+            answer.finish, answer.error = output.finish, output.error
+
+
+def assert_same_bits(answers, expected):
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert all(answer.same_bits(other) for answer, other in zip(answers, expected, strict=True))
+
+
+def oracle_for(prompts, answers):
+    oracle = Oracle()
+    oracle.texts = [prompt + answer.tokens for prompt, answer in zip(prompts, answers, strict=True)]
+    return oracle
 
 
 def _parent_mask(mask):

@@ -86,4 +86,4 @@ def _ranked(x: Floats, vocab: int, rank: int, peak: float) -> float:
         low, high = (-largest(least), high) if total(count) > rank else (low, largest(most))
         middle = (low + high) / np.float32(2)
         middle = middle if middle < high else low
-    return low
+    return float(low)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from specfleet_kernels.interface import Cache
 from specfleet_runtime.drafters.calibration import Calibration
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.checkpoint import Checkpoint
@@ -60,10 +61,19 @@ class Drafter(Protocol):
     commits: dict[str, str]  # of what it loaded from the hub
     calibration: Calibration
 
-    def allocate(self, pages: int) -> None:
-        """Called once, when the size of the cache is known. The drafter is warm on return."""
+    def allocate(self, pages: int) -> Cache | None:
+        """Called once, when the size of the cache is known. Returns its KV, which is swapped with the target's.
+
+        The drafter is warm on return.
+        """
 
     def admit(self, sequence: Sequence) -> None: ...
+
+    def reuse(self, sequence: Sequence, length: int) -> None:
+        """The sequence's pages already hold this drafter's KV for that many tokens."""
+
+    def settled(self, sequence: Sequence) -> int:
+        """Tokens for which the pages hold all the KV that it will want. Only those are shared or swapped."""
 
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
         """The target has read these sequences up to these lengths. Catch up now, so that proposing is quick."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
-from specfleet_kernels.interface import SPAN
+from specfleet_kernels.interface import SPAN, Cache
 from specfleet_runtime.drafters.calibration import ANY, Calibration
 from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Offer, Prices, Target
 from specfleet_runtime.models import families
@@ -60,17 +60,25 @@ class ModelDrafter:
         self.calibration = Calibration()
         self._read: dict[Sequence, int] = {}  # committed tokens that are in our cache
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int) -> Cache:
         target, vocab = self._target, min(self._model.vocab, self._target.model.vocab)
         self._decoder = Decoder(self._model, target.board, target.limits, pages, target.fp8_cache, vocab, CHOICES)
         self._decoder.warm()
         self._costs = Costs.measure(self._decoder, pages)
+        return self._decoder.cache
 
     def admit(self, sequence: Sequence) -> None:
         self._read[sequence] = 0
 
+    def reuse(self, sequence: Sequence, length: int) -> None:
+        self._read[sequence] = max(self._read[sequence], length)
+
+    def settled(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) if self._read[sequence] >= self._model.context else self._read[sequence]
+
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
-        self._catch_up([(sequence, end) for sequence, end in progress if len(sequence.tokens) < self._model.context])
+        """Reads the start even of a prompt that is too long for it, since a shorter one may share those pages."""
+        self._catch_up([(sequence, min(end, self._model.context)) for sequence, end in progress])
 
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         growths = [_Growth(replace(ask, depth=min(ask.depth, self._model.context - ask.length))) for ask in asks]
@@ -115,7 +123,7 @@ class ModelDrafter:
         self._catch_up([(ask.sequence, ask.length - 1) for ask in asks if ask.length - self._read[ask.sequence] > room])
         rows = Rows()
         for ask in asks:
-            rows.add_run(ask.sequence, min(self._read[ask.sequence], ask.length - 1), ask.length, pick=True)
+            rows.add_run(ask.sequence, min(self._read[ask.sequence], ask.length - 1), ask.length, picks=1)
             self._read[ask.sequence] = ask.length
         return rows
 
@@ -147,7 +155,7 @@ class ModelDrafter:
         for sequence, length in progress:
             while (start := self._read[sequence]) < length:
                 self._read[sequence] = min(length, start + most - len(rows.tokens))
-                rows.add_run(sequence, start, self._read[sequence], pick=False)
+                rows.add_run(sequence, start, self._read[sequence], picks=0)
                 if len(rows.tokens) == most:
                     self._decoder.launch(rows)
                     rows = Rows()

@@ -58,6 +58,12 @@ class SuffixDrafter:
     def admit(self, sequence: Sequence) -> None:
         self._indexes[sequence] = _Index(sequence.tokens)
 
+    def reuse(self, sequence: Sequence, length: int) -> None:
+        """Its index is not in the pages."""
+
+    def settled(self, sequence: Sequence) -> int:
+        return len(sequence.tokens)
+
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
         for sequence, length in progress:
             self._indexes[sequence].extend(length)

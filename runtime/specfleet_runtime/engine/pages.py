@@ -1,19 +1,56 @@
-"""Which pages of the KV cache are free. The scheduler is the only owner, so there is no lock."""
+"""Who holds each page, and which prefixes they keep. The scheduler is the only owner, so there is no lock."""
 
-from collections import deque
+from collections import OrderedDict, deque
+from collections.abc import Sequence
 
 
 class Pages:
+    """A published page outlives its holders, until it is the least recently used and no blank page is left."""
+
     def __init__(self, count: int) -> None:
         self.count = count
-        self._free = deque(range(count))
+        self._holders = [0] * count
+        self._blank = deque(range(count))
+        self._unheld: OrderedDict[int, None] = OrderedDict()  # published pages, in the order of eviction
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._blank) + len(self._unheld)
 
-    def take(self, count: int) -> tuple[int, ...]:
-        return tuple(self._free.popleft() for _ in range(count))
+    def take(self, count: int) -> list[int]:
+        pages = [self._blank.popleft() if self._blank else self._evict() for _ in range(count)]
+        for page in pages:
+            self._holders[page] = 1
+        return pages
 
-    def give_back(self, pages: tuple[int, ...]) -> None:
-        self._free.extendleft(pages)  # taken again first, so that a CPU's memory use follows its load
+    def give_back(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix's end is evicted first, since it is no use without its start
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._keys:
+                self._unheld[page] = None
+            else:
+                self._blank.appendleft(page)
+
+    def publish(self, key: bytes, page: int) -> None:
+        """The page is full, and will not be written again."""
+        if key not in self._by_key:
+            self._by_key[key], self._keys[page] = page, key
+
+    def share(self, key: bytes) -> int | None:
+        if (page := self._by_key.get(key)) is not None:
+            self._holders[page] += 1
+            self._unheld.pop(page, None)
+        return page
+
+    def held(self, key: bytes) -> bool:
+        """Whether sharing this page would leave as many free."""
+        return key in self._by_key and self._holders[self._by_key[key]] > 0
+
+    def _evict(self) -> int:
+        page, _ = self._unheld.popitem(last=False)
+        del self._by_key[self._keys.pop(page)]
+        return page

@@ -44,11 +44,12 @@ def _serve(settings: EngineSettings, connection: Connection) -> None:
 
     reported = time.monotonic()
     while True:
-        if engine.scheduler.idle:
+        if engine.idle:
             engine.obey(connection.recv())
             listen()
         outputs = engine.step(meanwhile=listen)
-        due = engine.scheduler.idle or time.monotonic() - reported > STATS_INTERVAL or any(o.finish for o in outputs)
+        ended = any(output.finish or output.error for output in outputs)
+        due = engine.idle or ended or time.monotonic() - reported > STATS_INTERVAL
         connection.send(Report(outputs, engine.stats() if due else None))
         if due:
             reported = time.monotonic()

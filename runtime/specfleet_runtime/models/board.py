@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+ENTRIES = 1 << 15  # room for the largest pass's log-probabilities; only a great many probes could need more
+
 
 class Board:
     """The host can use a token before it knows it: the negative id `~i` stands for entry i.
@@ -12,7 +14,8 @@ class Board:
 
     def __init__(self, device: torch.device) -> None:
         self.blind = device.type != "cpu"
-        self._entries = torch.zeros(4096, dtype=torch.int32, device=device)
+        self._entries = torch.zeros(ENTRIES, dtype=torch.int32, device=device)
+        self._scratch = torch.zeros(2, ENTRIES, dtype=torch.int32, device=device)
         self._count = 0
 
     def post(self, values: Tensor) -> int:
@@ -25,9 +28,16 @@ class Board:
 
     def resolve(self, tokens: Tensor) -> None:
         """Replaces negative ids in place."""
-        torch.where(tokens < 0, self._entries.index_select(0, (~tokens).clamp_min_(0)), tokens, out=tokens)
+        places, found = self._scratch[:, : len(tokens)]
+        torch.index_select(self._entries, 0, torch.bitwise_not(tokens, out=places).clamp_min_(0), out=found)
+        found.mul_(places.copy_(tokens).lt_(0))
+        tokens.clamp_min_(0).add_(found)
+
+    def peek(self) -> list[int]:
+        """Waits for the device."""
+        return self._entries[: max(self._count, 1)].tolist()[: self._count]  # with no entries there would be no wait
 
     def read(self) -> list[int]:
         """Waits for the device, and clears the board for the next step."""
-        count, self._count = self._count, 0
-        return self._entries[: max(count, 1)].tolist()[:count]  # with no entries there would be no wait
+        entries, self._count = self.peek(), 0
+        return entries

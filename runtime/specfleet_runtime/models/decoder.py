@@ -40,7 +40,7 @@ class Decoder:
     def __init__(
         self, model: Model, board: Board, limits: Limits, pages: int, fp8_cache: bool, vocab: int, choices: int = 1
     ) -> None:
-        self.model, self.board, self.limits, self._vocab = model, board, limits, vocab
+        self.model, self.board, self.limits, self.vocab = model, board, limits, vocab
         self._kernels = kernels = model.build.kernels
         self.cache = kernels.allocate(len(model.layers), pages, model.kv_heads, model.head_dim, fp8_cache)
         rows, picks, device = kernels.bucket(limits.rows), kernels.bucket(limits.picks), kernels.device
@@ -52,23 +52,25 @@ class Decoder:
         self._inputs = Staged(device, **sizes, keys=2 * picks, starts=self._most_spans + 1, tables=tables)
         self._residual = torch.zeros(rows, model.width, device=device)
         self.logits = torch.zeros(picks, model.logit_width, device=device)
-        self._chosen = torch.zeros(picks, choices, dtype=torch.int32, device=device)
+        self.choices = torch.zeros(picks, choices, dtype=torch.int32, device=device)
         self._chances = torch.zeros(picks, choices, device=device) if choices > 1 else None
         self._body, self._head = lru_cache(CAPTURES)(self._capture_body), lru_cache(CAPTURES)(self._capture_head)
-        self.tokens, self.chosen = self._inputs.device["tokens"], self._chosen
+        self.tokens, self.chosen = self._inputs.device["tokens"], self.choices
 
     def warm(self) -> None:
         """Compiles the kernels, and captures every bucket unless the back end has too many to keep."""
-        counts = (self.limits.rows, self._most_spans, self.limits.picks)
-        rows, spans, picks = ({self._kernels.bucket(n + 1) for n in range(count)} for count in counts)
+        rows, spans = self.buckets(self.limits.rows), self.buckets(self._most_spans)
         shapes = [(r, s) for r in rows for s in spans if s <= r <= self._kernels.bucket(s * SPAN)]
         for shape in shapes if len(shapes) <= CAPTURES else [(1, 1)]:
             self._body(*shape)
-        for count in picks:
+        for count in self.buckets(self.limits.picks):
             self._head(count)
 
+    def buckets(self, most: int) -> set[int]:
+        return {self._kernels.bucket(count + 1) for count in range(most)}
+
     def launch(self, rows: Rows) -> None:
-        bucket, self.chosen = self._kernels.bucket, self._chosen[: len(rows.picks)]
+        bucket, self.chosen = self._kernels.bucket, self.choices[: len(rows.picks)]
         count, spans = bucket(len(rows.tokens)), bucket(len(rows.starts))
         self._fill(rows, count, spans)
         if min(rows.tokens) < 0:
@@ -81,6 +83,14 @@ class Decoder:
         """Waits for the device. For each pick of the last launch, its choices of token and their chances."""
         assert self._chances is not None
         return self.chosen.tolist(), self._chances[: len(self.chosen)].tolist()
+
+    def sample(self, logits: Tensor) -> None:
+        """Chooses from these logits for the picks of the last pass. It can be captured."""
+        inputs, picks = self._inputs.device, len(logits)
+        temperatures, top_ps = (inputs[name][:picks].view(torch.float32) for name in ("temperatures", "top_ps"))
+        draws = Draws(temperatures, top_ps, inputs["keys"][: 2 * picks].view(picks, 2))
+        chances = None if self._chances is None else self._chances[:picks]
+        self._kernels.sample(logits, self.vocab, draws, self.choices[:picks], chances)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         self._kernels.move(self.cache, sources, targets)
@@ -102,7 +112,7 @@ class Decoder:
             sampling = sequence.sampling
             if sampling.temperature > GREEDY_BELOW:
                 temperatures[pick], top_ps[pick] = sampling.temperature, sampling.top_p
-                host["keys"][2 * pick : 2 * pick + 2] = noise.key(sampling.seed, position)
+                host["keys"][2 * pick : 2 * pick + 2] = noise.key(sampling.seed, position, sampling.choice)
         self._inputs.send(unused=(self._most_spans - spans) * self._most_pages)
 
     def _capture_body(self, rows: int, spans: int) -> Callable[[], None]:
@@ -119,13 +129,8 @@ class Decoder:
         return self._kernels.capture(launch)
 
     def _capture_head(self, picks: int) -> Callable[[], None]:
-        inputs, logits = self._inputs.device, self.logits[:picks]
-        temperatures, top_ps = (inputs[name][:picks].view(torch.float32) for name in ("temperatures", "top_ps"))
-        draws = Draws(temperatures, top_ps, inputs["keys"][: 2 * picks].view(picks, 2))
-        chances = None if self._chances is None else self._chances[:picks]
-
         def launch() -> None:
-            self.model.head(self._residual, inputs["picks"][:picks], logits)
-            self._kernels.sample(logits, self._vocab, draws, self._chosen[:picks], chances)
+            self.model.head(self._residual, self._inputs.device["picks"][:picks], self.logits[:picks])
+            self.sample(self.logits[:picks])
 
         return self._kernels.capture(launch)

@@ -19,14 +19,13 @@ class Rows:
     picks: list[int] = field(default_factory=list)
     picked: list[tuple[Sequence, int]] = field(default_factory=list)  # and the position of the token to choose
 
-    def add_run(self, sequence: Sequence, start: int, end: int, pick: bool) -> None:
-        """Adds committed tokens, and perhaps asks for the token after the last."""
+    def add_run(self, sequence: Sequence, start: int, end: int, picks: int) -> None:
+        """Adds committed tokens, and asks for the token after each of the last `picks`."""
         for first in range(start, end, SPAN):
             last = min(first + SPAN, end)
             self._add_span(sequence, sequence.tokens[first:last], list(range(first, last)), [1] * (last - first))
-        if pick:
-            self.picks.append(len(self.tokens) - 1)
-            self.picked.append((sequence, end))
+        self.picks += range(len(self.tokens) - picks, len(self.tokens))
+        self.picked += [(sequence, position + 1) for position in range(end - picks, end)]
 
     def add_nodes(self, sequence: Sequence, base: int, tokens: list[int], masks: list[int]) -> None:
         """Adds nodes of a tree that hangs from the first `base` tokens, and asks for the token after each."""

@@ -11,20 +11,24 @@ from specfleet_runtime.runner.tree import Tree
 from specfleet_runtime.sampling import Sampling
 from specfleet_runtime.sequence import Sequence
 
-COLUMNS = ("owners", "parents", "bits", "ranks", "slots", "homes")
+COLUMNS = ("owners", "parents", "bits", "ranks", "slots", "shifts")
 
 
-def accept(tokens: Tensor, choices: Tensor, owners: Tensor, parents: Tensor, bits: Tensor, ranks: Tensor) -> Tensor:
+def accept(
+    tokens: Tensor, choices: Tensor, owners: Tensor, parents: Tensor, bits: Tensor, ranks: Tensor, scratch: list[Tensor]
+) -> Tensor:
     """In each tree, the longest path from the root along which every node is the target's choice after its parent.
 
     The arguments have an entry for each node of all the trees. `owners` numbers its tree, `parents` indexes its parent,
     `bits` is its own bit of the tree's masks, and `ranks` is its depth above its mask. Returns the rank of each tree's
     last accepted node, by the tree's number. Siblings may be equal, since a drafter may not have seen its own tokens.
+    `scratch` is two more arrays like these and one of int64; the result is the second.
     """
-    wrong = (tokens != choices.index_select(0, parents)) * bits
-    spoilt = torch.zeros_like(bits).index_add_(0, owners, wrong).index_select(0, owners)
-    standing = ((spoilt & ranks) <= 1) * ranks  # bit 0 is the root, which is no guess
-    return torch.zeros_like(bits).scatter_reduce_(0, owners.long(), standing, "amax")
+    by_node, by_tree, indices = scratch
+    wrong = torch.index_select(choices, 0, parents, out=by_node).ne_(tokens).mul_(bits)
+    spoilt = torch.index_select(by_tree.zero_().index_add_(0, owners, wrong), 0, owners, out=by_node)
+    standing = spoilt.bitwise_and_(ranks).le_(1).mul_(ranks)  # bit 0 is the root, which is no guess
+    return by_tree.zero_().scatter_reduce_(0, indices.copy_(owners), standing, "amax")
 
 
 def path_of(rank: int) -> list[int]:
@@ -35,6 +39,8 @@ class Committer:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._nodes = Staged(decoder.logits.device, **dict.fromkeys(COLUMNS, decoder.limits.picks))
+        kinds = (torch.int32, torch.int32, torch.int64)
+        self._scratch = [decoder.logits.new_zeros(decoder.limits.picks, dtype=kind) for kind in kinds]
 
     def warm(self) -> None:
         """Compiles and loads what a commit runs, and what resolving a token does."""
@@ -51,14 +57,16 @@ class Committer:
             first, base = len(nodes), len(sequence.tokens) - 1
             for node, (parent, mask) in enumerate(zip(tree.parents, tree.masks(), strict=True)):
                 depth = mask.bit_count() - 1
-                places = slot(sequence, base + node), slot(sequence, base + depth)
-                nodes.append((owner, first + max(parent, 0), 1 << node, depth << SPAN | mask, *places))
+                place, home = slot(sequence, base + node), slot(sequence, base + depth)
+                nodes.append((owner, first + max(parent, 0), 1 << node, depth << SPAN | mask, place, home - place))
         for name, column in zip(COLUMNS, zip(*nodes, strict=True), strict=True):
             self._nodes.host[name][: len(nodes)] = column
         self._nodes.send()
 
-        owners, parents, bits, ranks, slots, homes = (self._nodes.device[name][: len(nodes)] for name in COLUMNS)
-        decoder = self._decoder
-        accepted = accept(decoder.tokens[: len(nodes)], decoder.chosen[: len(nodes), 0], owners, parents, bits, ranks)
-        decoder.move(slots, torch.where((accepted.index_select(0, owners) & bits) != 0, homes, slots))
+        owners, parents, bits, ranks, slots, shifts = (self._nodes.device[name][: len(nodes)] for name in COLUMNS)
+        decoder, scratch = self._decoder, [array[: len(nodes)] for array in self._scratch]
+        tokens, choices = decoder.tokens[: len(nodes)], decoder.choices[: len(nodes), 0]
+        accepted = accept(tokens, choices, owners, parents, bits, ranks, scratch)
+        kept = torch.index_select(accepted, 0, owners, out=scratch[0]).bitwise_and_(bits).ne_(0)
+        decoder.move(slots, kept.mul_(shifts).add_(slots))
         return accepted[: len(trees)]

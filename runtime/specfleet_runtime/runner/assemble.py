@@ -15,14 +15,17 @@ from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
 from specfleet_runtime.models.interface import Build
 from specfleet_runtime.runner import machine
+from specfleet_runtime.runner.grammar import Grammars
 from specfleet_runtime.runner.planner import Planner
 from specfleet_runtime.runner.runner import Runner
 from specfleet_runtime.runner.speculator import Speculator
+from specfleet_runtime.runner.swap import Swap
 
 LIMITS = {
     "cpu": Limits(rows=96, sequences=32, picks=64, shared_prefill=24),
     "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512),
 }
+GPU_SWAP = 4 << 30  # the most that is pinned unasked
 
 
 def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> tuple[Runner, EngineInfo]:
@@ -41,10 +44,11 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
     pages = _count_pages(settings, kernels.device, page_size, limits.sequences * -(-(model.context + SPAN) // PAGE))
     decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab)
     decoder.warm()
-    for drafter in drafters:
-        drafter.allocate(pages)
-    runner = Runner(decoder, Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats), stats)
-    runner.committer.warm()
+    caches = [decoder.cache, *filter(None, (drafter.allocate(pages) for drafter in drafters))]
+    speculator = Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats)
+    swap = Swap(caches, _swap_size(settings, kernels.device, pages * page_size))
+    runner = Runner(decoder, speculator, swap, Grammars(checkpoint.folder / "tokenizer.json"), stats)
+    runner.warm()
 
     commits = {name: commit for drafter in drafters for name, commit in drafter.commits.items()}
     info = EngineInfo(
@@ -59,11 +63,23 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
     return runner, info
 
 
+def _swap_size(settings: EngineSettings, device: torch.device, cache_size: int) -> int:
+    if settings.swap_size is None:  # a CPU's memory serves better as more cache
+        return min(GPU_SWAP, cache_size, machine.spare_memory() // 4) if device.type == "cuda" else 0
+    if settings.swap_size > (spare := max(machine.spare_memory() - cache_size * (device.type == "cpu"), 0)):
+        raise StartError(
+            f"A swap pool of {settings.swap_size / 2**30:.2f} GiB does not fit in the {spare / 2**30:.2f} GiB "
+            "of memory that are left: make it smaller."
+        )
+    return settings.swap_size
+
+
 def _count_pages(settings: EngineSettings, device: torch.device, page_size: int, most_useful: int) -> int:
     size = settings.kv_cache_size or min(machine.cache_budget(device), most_useful * page_size)
-    if device.type == "cpu" and size > (memory := machine.memory()):  # or it would be killed once the cache filled
+    if device.type == "cpu" and size > (spare := machine.spare_memory()):  # or it would be killed once the cache filled
         raise StartError(
-            f"A KV cache of {size / 2**30:.2f} GiB does not fit in {memory / 2**30:.2f} GiB of memory: make it smaller."
+            f"A KV cache of {size / 2**30:.2f} GiB does not fit in the {spare / 2**30:.2f} GiB of memory that the "
+            "model leaves: make it smaller."
         )
     context = settings.max_context or PAGE - SPAN
     if size < (needed := -(-(context + SPAN) // PAGE) * page_size):

@@ -47,14 +47,19 @@ def memory(cgroup: Path = CGROUP) -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
+def spare_memory(cgroup: Path = CGROUP) -> int:
+    """What this process, at its largest so far, leaves of `memory`."""
+    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(memory(cgroup) - used, 0)
+
+
 def cache_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
     """Bytes for the KV cache when the user names no size, once the weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return int(free - min(total * GPU_SPARE_SHARE, GPU_SPARE))
-    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return min((memory(cgroup) - used) // 2, CPU_CACHE)  # the other half is for the server and for safety
+    return min(spare_memory(cgroup) // 2, CPU_CACHE)  # the other half is for the server and for safety
 
 
 def _numbers(cgroup: Path, *files: str) -> list[int]:

@@ -1,15 +1,17 @@
 """What the scheduler tells the runner. A plan is frozen and picklable, so that every rank can run the same one."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sampling import Logprob, Sampling
 from specfleet_runtime.sequence import Finish
 
 
 @dataclass(frozen=True)
 class Admission:
     id: int
-    tokens: tuple[int, ...]  # after a preemption, the answer so far too
+    prompt: tuple[int, ...]
+    answer: tuple[int, ...]  # so far, after a preemption
     sampling: Sampling
     limit: int
     stop_tokens: frozenset[int]
@@ -22,8 +24,10 @@ class Prefill:
 
     id: int
     pages: tuple[int, ...]
+    reused: int  # tokens that were already in the pages, the drafters' keys and values included
     start: int
     end: int
+    picks: int  # of the last rows, how many need logits
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,16 @@ class Decode:
     pages: tuple[int, ...]
 
 
+class Copy(NamedTuple):
+    page: int
+    host_page: int
+
+
 @dataclass(frozen=True)
 class Plan:
     released: tuple[int, ...]  # first: a preempted request may come back in the same plan
+    saves: tuple[Copy, ...]
+    loads: tuple[Copy, ...]
     admitted: tuple[Admission, ...]
     decodes: tuple[Decode, ...]
     prefills: tuple[Prefill, ...]
@@ -49,4 +60,15 @@ class Plan:
         return (*self.decodes, *self.prefills)
 
 
-Result = dict[int, tuple[tuple[int, ...], Finish | None]]  # each request's new tokens, and whether they end it
+class Gain(NamedTuple):
+    """What a step did for one request."""
+
+    settled: int  # tokens whose keys and values are in place, for the target and every drafter
+    tokens: tuple[int, ...] = ()
+    finish: Finish | None = None
+    error: str | None = None
+    logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()  # all of them, with the first token
+
+
+Result = dict[int, Gain]  # by request, for each that had work in the plan and had not ended

@@ -3,16 +3,22 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from specfleet_api.stats import EngineStats, StepTime
 from specfleet_runtime.drafters.interface import Ask
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.runner.acceptance import Committer, path_of
-from specfleet_runtime.runner.plan import Plan, Prefill, Result
+from specfleet_runtime.runner.grammar import Grammars
+from specfleet_runtime.runner.plan import Gain, Plan, Prefill, Result
 from specfleet_runtime.runner.planner import Load
+from specfleet_runtime.runner.scorer import Reader, Scorer
+from specfleet_runtime.runner.shaper import Picks, Shaper
 from specfleet_runtime.runner.speculator import Speculator
+from specfleet_runtime.runner.swap import Swap
 from specfleet_runtime.runner.tree import Tree
+from specfleet_runtime.sampling import Logprob
 from specfleet_runtime.sequence import Sequence
 
 
@@ -21,15 +27,26 @@ class _Step:
     decoding: dict[int, Sequence]
     trees: list[Tree]
     prefills: tuple[Prefill, ...]
+    void: set[int]  # picks whose choices must not stand
+    logprob: Reader | None
     paths: int | None  # where the accepted ranks are on the board, if there were guesses
+    choices: int  # where each pick's token is
     started: float
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, speculator: Speculator, stats: EngineStats) -> None:
-        self.decoder, self.board, self.committer = decoder, decoder.board, Committer(decoder)
+    def __init__(
+        self, decoder: Decoder, speculator: Speculator, swap: Swap, grammars: Grammars, stats: EngineStats
+    ) -> None:
+        self.decoder, self.board, self.swap, self.grammars = decoder, decoder.board, swap, grammars
+        self.committer, self._shaper, self._scorer = Committer(decoder), Shaper(decoder, grammars), Scorer(decoder)
         self._speculator, self._stats = speculator, stats
         self._sequences: dict[int, Sequence] = {}
+        self._prompt_logprobs: dict[int, list[Logprob]] = {}
+
+    def warm(self) -> None:
+        for part in (self.committer, self._shaper, self._scorer):
+            part.warm()
 
     def submit(self, plan: Plan) -> Callable[[], Result]:
         """Starts a step. Call the handle, which waits for the device, before submitting the next."""
@@ -40,22 +57,31 @@ class Runner:
         trees = self._draft(plan, sequences)
         # Only the target's time is recorded, so that revisions at different K can be compared at equal work.
         started = started + self._speculator.drafting_seconds * bool(trees) if self.board.blind else time.perf_counter()
-        self._verify(plan, sequences, trees)
+        void, logprob = self._verify(plan, sequences, trees)
         guessed = any(len(tree.tokens) > 1 for tree in trees)
         paths = self.board.post(self.committer.commit(sequences, trees)) if guessed else None
         choices = self.board.post(self.decoder.chosen)
         self._speculator.learn()  # from earlier steps, while the device works
-        return lambda: self._collect(_Step(decoding, trees, plan.prefills, paths, started), choices)
+        return lambda: self._collect(_Step(decoding, trees, plan.prefills, void, logprob, paths, choices, started))
 
     def _follow(self, plan: Plan) -> dict[int, Sequence]:
         for id in plan.released:
+            self._shaper.release(self._sequences[id])
             self._speculator.release(self._sequences.pop(id))
+            self._prompt_logprobs.pop(id, None)
+        self.swap.start(plan.saves, plan.loads)
+        self.swap.wait(page for work in plan.works for page in work.pages)
         for new in plan.admitted:
-            self._sequences[new.id] = Sequence(list(new.tokens), new.sampling, new.limit, new.stop_tokens, new.tenant)
-            self._speculator.admit(self._sequences[new.id])
+            terms = new.sampling, new.limit, new.stop_tokens, new.tenant, len(new.prompt)
+            sequence = self._sequences[new.id] = Sequence([*new.prompt, *new.answer], *terms)
+            self._shaper.admit(sequence)
+            self._speculator.admit(sequence)
         for work in plan.works:
             self._sequences[work.id].pages = work.pages
-        return {work.id: self._sequences[work.id] for work in plan.decodes if not self._sequences[work.id].finish}
+        for prefill in plan.prefills:
+            self._speculator.reuse(self._sequences[prefill.id], prefill.reused)
+        sequences = ((work.id, self._sequences[work.id]) for work in plan.decodes)
+        return {id: sequence for id, sequence in sequences if not (sequence.finish or sequence.error)}
 
     def _draft(self, plan: Plan, sequences: list[Sequence]) -> list[Tree]:
         if plan.prefills:  # even at K=0, or a probe would have to read a whole prompt while every answer waited
@@ -67,28 +93,51 @@ class Runner:
         load = Load(len(asks), rows, sum(ask.length for ask in asks))
         return self._speculator.draft(asks, load, plan.node_budget, plan.min_acceptance)
 
-    def _verify(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> None:
-        rows = Rows()
+    def _verify(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> tuple[set[int], Reader | None]:
+        rows, parts = Rows(), []
         for sequence, tree in zip(sequences, trees, strict=True):
+            parts.append(Picks(sequence, tree, len(rows.picks)))
             rows.add_nodes(sequence, len(sequence.tokens) - 1, tree.tokens, tree.masks())
         for prefill in plan.prefills:
             sequence = self._sequences[prefill.id]
-            rows.add_run(sequence, prefill.start, prefill.end, pick=prefill.end == len(sequence.tokens))
+            rows.add_run(sequence, prefill.start, prefill.end, prefill.picks)
+            if prefill.end == len(sequence.tokens):
+                parts.append(Picks(sequence, Tree(sequence.tokens[-1:]), len(rows.picks) - 1))
+        parts = self._shaper.reveal(parts)
         self.decoder.launch(rows)
+        return self._shaper.apply(parts), self._scorer.apply(rows)
 
-    def _collect(self, step: _Step, pick: int) -> Result:
-        entries, gains = self.board.read(), dict[int, list[int]]()
+    def _collect(self, step: _Step) -> Result:
+        entries, result, first = self.board.read(), Result(), 0
         self._record_time(step)
         for index, (id, tree) in enumerate(zip(step.decoding, step.trees, strict=True)):
             path = [0] if step.paths is None else path_of(entries[step.paths + index])
-            gains[id], pick = [entries[pick + node] for node in path], pick + len(tree.tokens)
+            result[id] = self._extend(id, [first + node for node in path], step, entries)
             self._record_acceptance(len(tree.tokens) - 1, len(path) - 1)
-        ready = [prefill.id for prefill in step.prefills if prefill.end == len(self._sequences[prefill.id].tokens)]
-        gains |= {id: [token] for id, token in zip(ready, entries[pick:], strict=True)}
-        result = {id: (self._sequences[id].extend(gains[id]), self._sequences[id].finish) for id in gains}
+            first += len(tree.tokens)
+        for prefill in step.prefills:
+            result[prefill.id] = self._advance(prefill, list(range(first, first + prefill.picks)), step, entries)
+            first += prefill.picks
         if step.decoding:
-            self._speculator.committed([(s, len(result[id][0])) for id, s in step.decoding.items()], entries)
+            self._speculator.committed([(s, len(result[id].tokens)) for id, s in step.decoding.items()], entries)
         return result
+
+    def _advance(self, prefill: Prefill, picks: list[int], step: _Step, entries: list[int]) -> Gain:
+        id, sequence = prefill.id, self._sequences[prefill.id]
+        last = [picks.pop()] if prefill.end == len(sequence.tokens) else []
+        if step.logprob and picks:
+            self._prompt_logprobs.setdefault(id, []).extend(step.logprob(entries, pick) for pick in picks)
+        if not last:
+            return Gain(self._speculator.settled(sequence, prefill.end))
+        return self._extend(id, last, step, entries)._replace(prompt_logprobs=tuple(self._prompt_logprobs.pop(id, ())))
+
+    def _extend(self, id: int, picks: list[int], step: _Step, entries: list[int]) -> Gain:
+        sequence, picks = self._sequences[id], list(takewhile(lambda pick: pick not in step.void, picks))
+        tokens, logprobs = sequence.extend([entries[step.choices + pick] for pick in picks]), []
+        if step.logprob and sequence.sampling.logprobs is not None:
+            logprobs = [step.logprob(entries, pick) for pick in picks[: len(tokens)]]
+        settled = self._speculator.settled(sequence, len(sequence.tokens) - 1)
+        return Gain(settled, tokens, sequence.finish, sequence.error, tuple(logprobs))
 
     def _record_acceptance(self, drafted: int, accepted: int) -> None:
         self._stats.drafts += drafted > 0

@@ -47,6 +47,13 @@ class Speculator:
         for drafter in self._drafters:
             drafter.release(sequence)
 
+    def reuse(self, sequence: Sequence, length: int) -> None:
+        for drafter in self._drafters:
+            drafter.reuse(sequence, length)
+
+    def settled(self, sequence: Sequence, target: int) -> int:
+        return min([target, *(drafter.settled(sequence) for drafter in self._drafters)])
+
     def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
         for drafter in self._drafters:
             drafter.prefilled(progress)

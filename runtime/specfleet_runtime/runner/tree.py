@@ -40,6 +40,13 @@ class Tree:
     def first(self, count: int) -> "Tree":
         return Tree(self.tokens[:count], self.parents[:count], self.survivals[:count])
 
+    def paths(self) -> list[list[int]]:
+        """For each node, the guesses that lead to it, its own last."""
+        paths: list[list[int]] = [[]]
+        for token, parent in zip(self.tokens[1:], self.parents[1:], strict=True):
+            paths.append([*paths[parent], token])
+        return paths
+
     def masks(self) -> list[int]:
         """For each node, a bit for itself and one for each ancestor."""
         masks = [1]

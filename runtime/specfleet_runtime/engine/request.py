@@ -1,0 +1,121 @@
+"""A request as the scheduler knows it: its tokens, and the pages that hold their keys and values."""
+
+import hashlib
+import time
+from array import array
+from dataclasses import replace
+from itertools import takewhile
+
+from specfleet_kernels.interface import PAGE, SPAN
+from specfleet_runtime.engine.messages import Submit
+from specfleet_runtime.engine.pages import Pages
+from specfleet_runtime.runner.plan import Admission, Copy
+
+
+class Request:
+    def __init__(self, order: Submit, cache: Pages, host: Pages) -> None:
+        self.order, self._cache, self._host = order, cache, host
+        self.arrived, self.queue_seconds = time.monotonic(), 0.0
+        self.tokens, self.limit = list(order.prompt), len(order.prompt) + order.max_tokens
+        self.pages: list[int] = []
+        self.in_flight = 0  # plans
+        self.reading = True  # it has had no token since it was last admitted
+        self.read = 0  # while it is reading: tokens that are in its pages, or will be once its plans return
+        self.reused = 0  # the start of those, up to the last that it did not have to read
+        self.hits = 0  # tokens that it found in the cache
+        self._settled = 0  # tokens that the target and every drafter have in its pages
+        self._published = 0  # pages
+        self._saved: list[int] = []  # on the host, while it is swapped out
+        self._keys = [hashlib.blake2b(order.tenant.encode(errors="surrogatepass")).digest()]
+
+    @property
+    def answered(self) -> bool:
+        return len(self.tokens) > len(self.order.prompt)
+
+    @property
+    def unread(self) -> int:
+        """Tokens for which no prefill has been planned."""
+        return len(self.tokens) - self.read if self.reading else 0
+
+    @property
+    def scoring(self) -> bool:
+        """Whether it needs logits for every token of its prompt."""
+        return self.order.sampling.prompt_logprobs is not None and not self.answered
+
+    @property
+    def shortfall(self) -> int:
+        """Pages that it lacks, should every plan in flight accept a whole tree, for one more tree."""
+        ahead = 0 if self.unread else self.in_flight * SPAN
+        return max(-(-(min(len(self.tokens) + ahead, self.limit) + SPAN) // PAGE) - len(self.pages), 0)
+
+    @property
+    def next_key(self) -> bytes | None:
+        """Of the first page that it has yet to finish reading, if another request could supply that page."""
+        return self._key(self._published) if self._published < self._shareable else None
+
+    def price(self) -> int:
+        """Free pages that admitting it would take."""
+        keys = map(self._key, range(self._shareable))
+        return self.shortfall - sum(1 for _ in takewhile(self._cache.held, keys))
+
+    def admit(self) -> tuple[Admission, list[Copy]]:
+        """Takes its pages. Also returns those to load from the host."""
+        swapped, self.reading = self._settled if self._saved else 0, True
+        self.read = self.reused = self.hits = self._settled = self._published = 0
+        self.adopt()
+        shared = len(self.pages)
+        self.grow()
+        loads = [Copy(*pair) for pair in zip(self.pages[shared:], self._saved[shared:], strict=False)]
+        self.read = self.reused = self._settled = max(self.read, swapped)
+        self.forget()
+        order = self.order
+        sampling = order.sampling if self.scoring else replace(order.sampling, prompt_logprobs=None)
+        tokens = order.prompt, tuple(self.tokens[len(order.prompt) :])
+        return Admission(order.id, *tokens, sampling, self.limit, order.stop_tokens, order.tenant), loads
+
+    def adopt(self) -> None:
+        """Skips the pages that the cache already has. No plan in flight may name its own."""
+        while (index := self.read // PAGE) < self._shareable:
+            if (page := self._cache.share(self._key(index))) is None:
+                return
+            self._cache.give_back(self.pages[index : index + 1])
+            self.pages[index : index + 1] = [page]
+            self.hits += (index + 1) * PAGE - self.read
+            self.settle((index + 1) * PAGE)
+            self.read = self.reused = self._settled
+
+    def grow(self) -> None:
+        self.pages += self._cache.take(self.shortfall)
+
+    def settle(self, length: int) -> None:
+        """Offers the pages that are full to later requests."""
+        self._settled = length
+        while self._published < length // PAGE:
+            self._cache.publish(self._key(self._published), self.pages[self._published])
+            self._published += 1
+
+    def save(self) -> list[Copy]:
+        """The pages to copy to the host before they go: none if there is no room, and it has to be recomputed."""
+        if self.answered and (count := -(-self._settled // PAGE)) <= self._host.free:
+            self._saved = self._host.take(count)
+        return [Copy(*pair) for pair in zip(self.pages, self._saved, strict=False)][::-1]  # as they will be reused
+
+    def forget(self) -> None:
+        self._host.give_back(self._saved)
+        self._saved = []
+
+    def vacate(self) -> None:
+        self._cache.give_back(self.pages)
+        self.pages = []
+
+    @property
+    def _shareable(self) -> int:
+        """Pages. The last token is always read, since its logits are not kept."""
+        return 0 if self.scoring else (len(self.tokens) - 1) // PAGE
+
+    def _key(self, page: int) -> bytes:
+        """Stands for the tenant, and for every token up to the page's end."""
+        while (done := len(self._keys) - 1) <= page:
+            tokens = array("i", self.tokens[done * PAGE : (done + 1) * PAGE])
+            self._keys.append(hashlib.blake2b(self._keys[-1] + tokens.tobytes(), digest_size=16).digest())
+        return self._keys[page + 1]
