@@ -73,7 +73,12 @@ class Buildah(Engine):
     def __init__(self) -> None:
         super().__init__("buildah")
         (BUILDS / "tmp").mkdir(parents=True, exist_ok=True)
-        self.env = programs.environment() | {"TMPDIR": str(BUILDS / "tmp"), "BUILDAH_ISOLATION": "chroot"}
+        self.env = programs.environment() | {
+            "TMPDIR": str(BUILDS / "tmp"),
+            "BUILDAH_ISOLATION": "chroot",
+            # It refuses to build without netavark, although a chroot has no network of its own to set up.
+            "CONTAINERS_HELPER_BINARY_DIR": str(programs.DEBIAN_ROOT / "usr/lib/podman"),
+        }
 
     def call(self, *arguments: str | Path) -> str:
         policy = [f"--signature-policy={POLICY}"] if arguments[0] in ("build", "push") else []

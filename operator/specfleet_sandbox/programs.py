@@ -27,7 +27,7 @@ CONDA_FORGE = (
 )
 
 # What conda-forge lacks. Debian replaces a package when it patches it, so only the upstream version can be pinned.
-DEBIAN = ("busybox-static=1:1.35.0*", "containerd=1.6.20*", "mmdebstrap=1.3.5*", "nftables=1.0.6*")
+DEBIAN = ("busybox-static=1:1.35.0*", "containerd=1.6.20*", "mmdebstrap=1.3.5*", "netavark=1.4.0*", "nftables=1.0.6*")
 NFT_LIBRARIES = "libbsd0 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libtinfo6 libxtables12"
 # Only the tests need these: Prometheus with promtool, which conda-forge's build lacks, and the Lua that Argo CD speaks.
 CHECKERS = ("prometheus=2.42.0*", "lua5.1=5.1.5*")
