@@ -44,9 +44,9 @@ can-run-demo:
 test: lint
 	$(BIN)/pytest
 
-# What takes too long for every change: outages of 90 s, a rollout with no spare GPU, and synthetic probes.
+# What takes too long for every change. docs/operator-benchmarks.md lists it.
 test-slow: install
-	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest $(patsubst %,tests/operator/test_%.py,process no_spare_gpu synthetic_probes)
+	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest $(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes)
 
 lint: install
 	$(BIN)/ruff check .

@@ -76,6 +76,13 @@ spec:
                         description: The cache's size in each pod. Unless given, it is sized from memory.
                         x-kubernetes-validations:
                         - {message: must not be negative, rule: type(self) == string || self >= 0}
+                      swapSize:
+                        pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                        x-kubernetes-int-or-string: true
+                        description: Host memory that preempted requests swap to; 0 recomputes them. Unless given, 4Gi on
+                          a GPU and 0 on CPU.
+                        x-kubernetes-validations:
+                        - {message: must not be negative, rule: type(self) == string || self >= 0}
                     type: object
                     description: The paged cache of keys and values.
                   maxContext: {maximum: 16777216, minimum: 2, type: integer, description: 'The most tokens in a prompt and
@@ -133,6 +140,8 @@ spec:
                 type: object
                 default: {}
                 description: How to draft.
+              maxQueue: {maximum: 1048576, minimum: 1, type: integer, description: 'How many requests may wait in each pod
+                  before it answers 429. Unless given, 256.'}
               slo:
                 properties:
                   timePerToken:
@@ -221,8 +230,8 @@ spec:
                       rolled back., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
                   drainTimeout: {default: 5m, description: How long a pod that has left the Service may take to finish its
                       requests., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
-                  nameGrace: {default: 10m, description: A revision that drops a served name is held until no request has
-                      used it for this long. `0s` never holds., maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$',
+                  nameGrace: {default: 10m, description: 'For how long a request holds back a revision that drops its model
+                      name, or turns TLS on or off. `0s`: never.', maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$',
                     type: string}
                   probes:
                     properties:
@@ -260,7 +269,15 @@ spec:
                   key: {description: The entry that holds the value., maxLength: 253, pattern: '^[-._A-Za-z0-9]+$', type: string}
                 required: [name, key]
                 type: object
-                description: The bearer key that HTTP and gRPC requests must give. Unless given, none is needed.
+                description: Bearer keys, one a line or between commas, of which a request must give one. Unless given, none
+                  is needed.
+              tlsSecretRef:
+                properties:
+                  name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                    type: string}
+                required: [name]
+                type: object
+                description: A `kubernetes.io/tls` Secret for the `http` and `grpc` ports. A renewal reaches running pods.
               resources:
                 properties:
                   requests:
@@ -1973,6 +1990,8 @@ spec:
             type: object
           status:
             properties:
+              format: {description: The version of this layout. An operator leaves alone a deployment whose format is newer
+                  than its own., type: integer}
               observedGeneration: {description: The generation that this status describes., type: integer}
               conditions:
                 description: The state, as kstatus and `kubectl wait` read it.
@@ -1996,6 +2015,7 @@ spec:
               kChangedAt: {format: date-time, type: string, description: When that last moved.}
               acceptanceRate: {type: number, description: 'How often a draft''s first token was right, when there was last
                   enough traffic to tell.'}
+              acceptanceProbes: {type: integer, description: How many drafts that figure rests on.}
               precision:
                 properties:
                   device: {description: '`cpu`, or the GPU''s name.', type: string}

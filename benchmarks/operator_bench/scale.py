@@ -6,7 +6,7 @@ import random
 import re
 import resource as limits
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,12 +53,15 @@ class Usage:
         return (self.cpu_seconds - earlier.cpu_seconds) / (self.time - earlier.time)
 
 
-def writes(plane: ControlPlane) -> int:
-    """By the API server's own count. Lease renewals are left out."""
+def writes(plane: ControlPlane) -> Counter[str]:
+    """By the API server's own count, for each resource. Lease renewals are left out."""
     lines = [line for line in plane.kubectl("get", "--raw=/metrics").splitlines() if "apiserver_request_total{" in line]
     samples = [sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples]
-    reads = ("GET", "LIST", "WATCH")
-    return int(sum(s.value for s in samples if s.labels["verb"] not in reads and s.labels["resource"] != "leases"))
+    counts: Counter[str] = Counter()
+    for sample in samples:
+        if sample.labels["verb"] not in ("GET", "LIST", "WATCH") and sample.labels["resource"] != "leases":
+            counts[sample.labels["resource"]] += int(sample.value)
+    return counts
 
 
 class Edits:
@@ -117,7 +120,7 @@ async def measure(
     period = len(pods.pods) * (rested.time - start.time) / (pods.readings - readings)
     written = await asyncio.to_thread(writes, plane) - written
     print(
-        f"At rest: {rested.cores_since(start):.2f} cores, {written} writes, each pod read every {period:.1f} s",
+        f"At rest: {rested.cores_since(start):.2f} cores, each pod read every {period:.1f} s, wrote {dict(written)}",
         flush=True,
     )
     names = random.Random(0).choices(list(fleet), k=EDITS)
@@ -136,7 +139,7 @@ async def measure(
     )
     return met, (
         f"{len(fleet)} resources, {scraped} pods scraped: {cores:.2f} cores, {end.peak_mebibytes:.0f} MiB at the peak, "
-        f"edit to action {p99:.2f} s at P99, {written} writes at rest"
+        f"edit to action {p99:.2f} s at P99, {written.total()} writes at rest"
     )
 
 

@@ -55,7 +55,7 @@ def first_breach(samples: np.ndarray) -> float | None:
     Only a sample over the limit can tip the test, so it is asked at those, and long clean stretches are skipped.
     """
     series, seen, position = Series(), Latencies(), 0
-    for end in np.flatnonzero(samples > LIMIT):
+    for end in np.flatnonzero(samples > LIMIT).tolist():
         if (resume := end - int(RECENT * RATE)) > position:
             series, position = Series(), resume
         for index in range(position, end + 1):

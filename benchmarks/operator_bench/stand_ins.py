@@ -61,7 +61,7 @@ class Runtime:
 
     def stats(self) -> bytes:
         self._run()
-        latencies = [
+        per_token, first_token, whole = [
             Latencies(dict(zip((OFFSETS + bucket_of(median))[row > 0].tolist(), row[row > 0].tolist(), strict=True)))
             for row, median in zip(self._counts, (self._step, 10 * self._step, 200 * self._step), strict=True)
         ]
@@ -73,7 +73,9 @@ class Runtime:
             break_even=0.1,
             step_times=dict.fromkeys(SHAPES, StepTime(self._steps, self._steps * self._step)) if self._steps else {},
         )
-        return STATS.dump_json(PodStats("boot", INFO, engine, *latencies, succeeded=int(self._counts[2].sum())))
+        return STATS.dump_json(
+            PodStats("boot", INFO, engine, per_token, first_token, whole, int(self._counts[2].sum()))
+        )
 
 
 class StandIns:

@@ -17,7 +17,10 @@ CONTAINER = "runtime"
 
 # A revision is the hash of these fields as the user wrote them. The CRD gives none of them a default, because the API
 # server would write it into stored objects, and a release that added one would then roll out every deployment.
-REVISION_FIELDS = ("gpus", "image", "model", "speculation.drafters", "resources", "podTemplate", "apiKeySecretRef")
+REVISION_FIELDS = (
+    *("gpus", "image", "model", "speculation.drafters", "maxQueue"),
+    *("resources", "podTemplate", "apiKeySecretRef", "tlsSecretRef"),
+)
 
 # These become command-line arguments, where Kubernetes would expand `$(NAME)` and a leading `-` would read as a flag.
 Checkpoint = Annotated[str, Field(max_length=512, pattern=r"^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$")]
@@ -37,6 +40,7 @@ def rules(*checks: tuple[str, str]) -> dict[str, Any]:
 
 
 POSITIVE = rules(("duration(self) > duration('0s')", "must be longer than zero"))
+NOT_NEGATIVE = rules(("type(self) == string || self >= 0", "must not be negative"))
 
 
 class Part(BaseModel):
@@ -50,9 +54,12 @@ def default(value: Any, **constraints: Any) -> Any:
     return Field(default=value, validate_default=True, **constraints)
 
 
-class SecretKey(Part):
+class Secret(Part):
     name: ObjectName
     """A Secret in the resource's namespace."""
+
+
+class SecretKey(Secret):
     key: str = Field(max_length=253, pattern=r"^[-._A-Za-z0-9]+$")
     """The entry that holds the value."""
 
@@ -60,10 +67,10 @@ class SecretKey(Part):
 class KvCache(Part):
     dtype: CacheType = "fp8"
     """How keys and values are stored."""
-    size: Size | None = Field(
-        default=None, json_schema_extra=rules(("type(self) == string || self >= 0", "must not be negative"))
-    )
+    size: Size | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)
     """The cache's size in each pod. Unless given, it is sized from memory."""
+    swap_size: Size | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)
+    """Host memory that preempted requests swap to; 0 recomputes them. Unless given, 4Gi on a GPU and 0 on CPU."""
 
 
 class Model(Part):
@@ -186,7 +193,7 @@ class Rollout(Part):
     drain_timeout: Duration = default("5m")
     """How long a pod that has left the Service may take to finish its requests."""
     name_grace: Duration = default("10m")
-    """A revision that drops a served name is held until no request has used it for this long. `0s` never holds."""
+    """For how long a request holds back a revision that drops its model name, or turns TLS on or off. `0s`: never."""
     probes: SyntheticProbes | None = None
     """Synthetic requests for a canary that gets no traffic. `{}` turns them on."""
 
@@ -218,6 +225,8 @@ class Spec(Part):
     """What to serve."""
     speculation: Speculation = default({})
     """How to draft."""
+    max_queue: int | None = Field(default=None, ge=1, le=2**20)
+    """How many requests may wait in each pod before it answers 429. Unless given, 256."""
     slo: Slo = default({})
     """What a revision must meet. With no objective, a canary is judged against the stable revision alone."""
     rollout: Rollout = default({})
@@ -225,7 +234,9 @@ class Spec(Part):
     disruption_budget: DisruptionBudget = default({})
     """The PodDisruptionBudget over the serving pods."""
     api_key_secret_ref: SecretKey | None = None
-    """The bearer key that HTTP and gRPC requests must give. Unless given, none is needed."""
+    """Bearer keys, one a line or between commas, of which a request must give one. Unless given, none is needed."""
+    tls_secret_ref: Secret | None = None
+    """A `kubernetes.io/tls` Secret for the `http` and `grpc` ports. A renewal reaches running pods."""
     resources: Resources = default({})
     """The runtime container's requests and limits."""
     pod_template: dict[str, Any] = {}

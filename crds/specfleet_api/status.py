@@ -1,8 +1,8 @@
 """The SpeculativeDeployment's status. It is also all that the operator remembers of a rollout across a restart."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from specfleet_api.orders import Verb
 from specfleet_api.resource import Part
@@ -10,6 +10,31 @@ from specfleet_api.units import Time
 
 Phase = Literal["Waiting", "Analysing", "Paused", "Watching"]
 Outcome = Literal["Promoted", "RolledBack", "Superseded"]
+
+# Raise it for any change that an earlier release would misread, and keep reading the earlier formats. A new optional
+# field that can safely be lost needs no new format.
+FORMAT = 1
+
+
+class NewerFormat(Exception):
+    """A later release wrote it, so this one must neither act on it nor write over it."""
+
+
+class Stored(Part):
+    """What outlives the release that wrote it."""
+
+    format: int = FORMAT
+    """The version of this layout. An operator leaves alone a deployment whose format is newer than its own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_readable(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(found := data.get("format"), int) and found > FORMAT:
+            raise NewerFormat(
+                f"A later release of Specfleet wrote this deployment's {cls.__name__.lower()} in format {found}, "
+                f"and this one reads up to format {FORMAT}. Upgrade it."
+            )
+        return data
 
 
 class Condition(Part):
@@ -135,7 +160,7 @@ class Precision(Part):
     """The cache's type."""
 
 
-class Status(Part):
+class Status(Stored):
     observed_generation: int = -1
     """The generation that this status describes."""
     conditions: list[Condition] = Field(
@@ -148,6 +173,8 @@ class Status(Part):
     """When that last moved."""
     acceptance_rate: float | None = None
     """How often a draft's first token was right, when there was last enough traffic to tell."""
+    acceptance_probes: int | None = None
+    """How many drafts that figure rests on."""
     precision: Precision | None = None
     """What the stable revision's pods run with."""
     stable_revision: str | None = None

@@ -9,14 +9,14 @@ app = typer.Typer()
 
 @app.command(hidden=True)
 def probe(
-    urls: list[str],
+    targets: Annotated[list[str], typer.Argument(metavar="URL[=CERTIFICATE]...")],
     prompt: Annotated[list[str], typer.Option(help="Repeats.")],
     max_tokens: Annotated[int, typer.Option(min=2)] = 64,
-    api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_API_KEY")] = None,
+    api_key: Annotated[str, typer.Option(envvar="SPECFLEET_API_KEY")] = "",
 ) -> None:
     """Send each URL one completion after another, until stopped."""
     import asyncio
 
-    from specfleet_checks.probe import run
+    from specfleet_operator.prober import Target, run
 
-    asyncio.run(run(urls, prompt, max_tokens, api_key and api_key.strip(), typer.echo))
+    asyncio.run(run([Target.parse(target) for target in targets], prompt, max_tokens, api_key, typer.echo))

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from specfleet_api.resource import CONTAINER, REVISION_FIELDS, Part
 from specfleet_api.stats import StepTime
-from specfleet_api.status import Ending, Pin, Receipt
+from specfleet_api.status import Ending, Pin, Receipt, Stored
 
 Curve = dict[str, StepTime]  # step time by "ROWS/CONTEXT"
 FINDINGS_ANNOTATION = "specfleet.dev/findings"
@@ -27,21 +27,21 @@ def revision_of(spec: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:10]
 
 
-class Blueprint(Part):
+class Blueprint(Stored):
     """A record's fixed half, the `data` of a ControllerRevision."""
 
-    format: Literal[1] = 1
     model: str
     template: dict[str, Any]  # with the image and every default resolved
     retry_token: str | None = None  # the one in force when it was drawn up
     chart_image: Literal["image", "cpu_image"] | None = None  # which of the chart's it runs, if the spec names none
+    tls_secret: str | None = None
 
     @property
     def runtime(self) -> dict[str, Any]:
         return next(container for container in self.template["spec"]["containers"] if container["name"] == CONTAINER)
 
 
-class Findings(Part):
+class Findings(Stored):
     """What running the revision showed. It is an annotation, since a ControllerRevision's data cannot change."""
 
     commits: dict[str, str]
@@ -49,7 +49,7 @@ class Findings(Part):
     curve: Curve = Field(default={})
 
 
-class Memory(Part):
+class Memory(Stored):
     """The part of status that a backup must not lose. It is an annotation on the stable revision's record."""
 
     history: list[Ending]

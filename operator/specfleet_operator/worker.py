@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from kubernetes.aio.client import ApiClient
 
+from specfleet_api.status import NewerFormat
 from specfleet_operator import logs, metrics
 from specfleet_operator.act.actor import Actor, Refusals
 from specfleet_operator.config import RuntimeConfig
@@ -129,6 +130,9 @@ def _report(error: Exception) -> None:
     elif isinstance(error, FAILURES):
         metrics.RECONCILES.labels("api_error").inc()
         log.warning("The API server failed: %r", error)
+    elif isinstance(error, NewerFormat):
+        metrics.RECONCILES.labels("error").inc()
+        log.error("It is left alone: %s", error)
     else:
         metrics.RECONCILES.labels("error").inc()
         log.error("It could not be reconciled", exc_info=error)

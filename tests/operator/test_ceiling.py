@@ -92,3 +92,17 @@ def test_a_canary_has_its_own_k():
     fleet.apply("clumsy")
     fleet.run(30)
     assert (fleet.status.k, fleet.status.rollout.k) == (5, 0)
+
+
+def test_acceptance_is_refined_early_and_then_written_only_when_it_moves():
+    fleet = Fleet(step=2)
+    fleet.behaviours["good"] = Behaviour(acceptance=0.6, probes_per_second=20)
+    fleet.settle()
+    fleet.until(lambda: (fleet.status.acceptance_probes or 0) >= 1000, limit=240)
+    fleet.writes = 0
+    fleet.run(600)
+    fleet.change_leader()
+    fleet.run(300)
+    assert (fleet.writes, fleet.status.acceptance_rate) == (0, pytest.approx(0.6, abs=0.04))
+    fleet.behaviours["good"] = Behaviour(acceptance=0.8, probes_per_second=20)
+    fleet.until(lambda: fleet.status.acceptance_rate == pytest.approx(0.8, abs=0.04), limit=240)

@@ -13,9 +13,9 @@ from specfleet_operator.snapshot import Replica, Snapshot
 NOW = 1000.0
 
 
-def reading(running):
+def reading(running, waited=0):
     model = PodModel()
-    model.stats.engine.running = running
+    model.stats.engine.running, model.stats.longest_wait = running, waited
     return Series(latest=model.stats, read_at=NOW, first_tried=0)
 
 
@@ -28,6 +28,7 @@ def reading(running):
         pytest.param({"left": NOW - 6, "series": reading(0)}, True, True, id="idle"),
         pytest.param({"left": NOW - 40, "series": reading(1)}, True, False, id="in a 40 s stream"),
         pytest.param({"left": NOW - 301, "series": reading(1)}, True, True, id="past drainTimeout"),
+        pytest.param({"left": NOW - 2, "series": reading(1, waited=61)}, True, True, id="hung"),
         pytest.param({}, False, True, id="never served"),
         pytest.param({"ready": False, "finished": True, "serving": True}, False, True, id="evicted"),
     ],

@@ -87,6 +87,20 @@ def test_secrets_and_the_cache_claim_reach_the_pod_by_reference_and_displace_the
     assert {"name": "cache", "persistentVolumeClaim": {"claimName": "models"}} in made["volumes"]
 
 
+def test_tls_swap_and_the_queue_reach_the_runtime_only_when_set():
+    model = {"name": "org/big", "kvCache": {"swapSize": 0}}
+    made, plain = pod({"model": model, "maxQueue": 8, "tlsSecretRef": {"name": "cert"}})["spec"], pod({})["spec"]
+    (container,), folder = made["containers"], "/etc/specfleet-tls"
+    assert set(container["args"]) - set(plain["containers"][0]["args"]) == {
+        *("--swap-size=0", "--max-queue=8", f"--tls-cert={folder}/tls.crt", f"--tls-key={folder}/tls.key")
+    }
+    (volume,) = (volume for volume in made["volumes"] if volume not in plain["volumes"])
+    assert volume["secret"]["secretName"] == "cert"
+    assert [item["path"] for item in volume["secret"]["items"]] == ["tls.crt", "tls.key"]
+    assert {"name": volume["name"], "mountPath": folder, "readOnly": True} in container["volumeMounts"]
+    assert {container[f"{kind}Probe"]["httpGet"]["port"] for kind in ("startup", "liveness", "readiness")} == {"admin"}
+
+
 def test_a_pod_kept_off_a_node_keeps_each_of_its_own_choices_of_node():
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     terms = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [pool]}]} for pool in "ab"]
@@ -136,6 +150,8 @@ def test_the_pod_template_merges_by_key_and_cannot_take_our_labels():
         (DRAFTERS, True),
         ({"disruptionBudget": {"maxUnavailable": 2}}, False),
         ({"apiKeySecretRef": {"name": "keys", "key": "api"}}, True),
+        ({"tlsSecretRef": {"name": "cert"}}, True),
+        ({"maxQueue": 8}, True),
         ({"resources": {"limits": {"cpu": 1}}}, True),
         ({"podTemplate": {"metadata": {"annotations": {"restarted": "now"}}}}, True),
     ],

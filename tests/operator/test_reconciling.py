@@ -355,6 +355,26 @@ async def test_a_canary_with_no_traffic_gets_a_restricted_job_that_mounts_the_ke
     await tenant.listed("jobs", lambda jobs: not jobs)
 
 
+async def test_the_service_speaks_as_stable_does_and_probes_speak_as_each_pod_does(tenant):
+    def protocols(services):
+        return services and [port["appProtocol"] for port in services[0]["spec"]["ports"]]
+
+    tenant.pods.traffic = False
+    await tenant.apply()
+    await tenant.condition("Ready")
+    await tenant.apply(tlsSecretRef={"name": "cert"}, rollout={"probes": {"after": "0s"}})
+    (job,) = await tenant.listed("jobs", bool)
+    spec = job["spec"]["template"]["spec"]
+    (container,), (volume,) = spec["containers"], spec["volumes"]
+    (mount,), (canary, stable) = container["volumeMounts"], container["args"][1:3]
+    assert (volume["name"], volume["secret"]["items"]) == (mount["name"], [{"key": "tls.crt", "path": "tls.crt"}])
+    assert canary.startswith("https://") and canary.endswith(f":8000={mount['mountPath']}/tls.crt")
+    assert stable.startswith("http://")
+    assert protocols(await tenant.kube.select("services", "")) == ["http", "kubernetes.io/h2c"]
+    await tenant.plugin("promote")
+    await tenant.listed("services", lambda services: protocols(services) == ["https", "https"])
+
+
 async def test_a_quota_that_refuses_a_surge_is_reported_at_once_and_max_unavailable_gets_round_it(tenant):
     tenant.may_be_refused = True
 

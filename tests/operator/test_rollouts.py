@@ -510,6 +510,47 @@ def test_a_name_that_comes_back_into_use_takes_the_canary_out_of_traffic(fleet):
     assert (fleet.serving(), fleet.models()) == (["good"], ["better", "good"])
 
 
+TLS = {"tlsSecretRef": {"name": "cert"}}
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, TLS), (TLS, {})], ids=["on", "off"])
+@pytest.mark.parametrize("release", ["promote", "clients leave"])
+def test_turning_tls_on_or_off_under_traffic_is_held(fleet, before, after, release):
+    fleet.step = 1
+    first = fleet.settle(**before)
+    second = fleet.apply(rollout=QUICK | {"nameGrace": "30s"}, **after)
+    fleet.run(40)
+    fleet.change_leader()
+    fleet.run(40)
+    assert (fleet.reason("Reconciling"), fleet.status.stable_revision, fleet.most_pods) == ("ProtocolInUse", first, 1)
+    if release == "promote":
+        fleet.order("promote")
+    else:
+        fleet.traffic = False
+    fleet.until(lambda: fleet.status.stable_revision == second)
+
+
+def test_another_certificate_holds_nothing_and_probes_do_not_count_as_clients(fleet):
+    fleet.step, fleet.traffic = 1, False
+    fleet.settle()
+    second = fleet.apply(rollout=QUICK | {"probes": {}}, **TLS)
+    fleet.until(lambda: fleet.status.stable_revision == second, limit=90)
+    fleet.traffic = True
+    third = fleet.apply(rollout=QUICK, tlsSecretRef={"name": "other"})
+    fleet.until(lambda: fleet.status.stable_revision == third, limit=90)
+
+
+def test_a_stable_pod_that_hangs_is_reported_and_then_replaced(fleet):
+    fleet.step = 1
+    stable = fleet.settle(replicas=2)
+    name, pod = next(iter(fleet.pods.items()))
+    pod.behaviour = Behaviour(hung=True)
+    assert fleet.until(lambda: fleet.told("EngineHung")) == pytest.approx(60, abs=2)
+    assert fleet.until(lambda: name not in fleet.pods) == pytest.approx(60, abs=3)
+    fleet.until(lambda: fleet.holds("Ready"))
+    assert (fleet.status.stable_revision, fleet.serving(), fleet.fewest_serving) == (stable, ["good", "good"], 1)
+
+
 @pytest.mark.parametrize("sickness", [SLOW, Behaviour(hung=True)])
 def test_a_lone_canary_on_a_sick_node_is_moved_and_not_rejected(fleet, sickness):
     fleet.step, fleet.nodes, fleet.sick_nodes = 1, ("a", "sick"), {"sick": sickness}

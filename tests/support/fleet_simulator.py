@@ -167,6 +167,7 @@ class Fleet:
             self.records[revision] = self.records[revision].model_copy(update={"memory": memory}, deep=True)
         self.probed = decision.probed
         blueprint = Blueprint(model=self.spec.model.name, template={}, retry_token=self.status.retry_token)
+        blueprint.tls_secret = self.written.get("tlsSecretRef", {}).get("name")
         self.records.setdefault(self.revision, Record(name=self.revision, blueprint=blueprint))
         for revision in decision.forget:
             del self.records[revision]

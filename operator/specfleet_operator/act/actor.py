@@ -70,7 +70,7 @@ class Actor:
             await self._create(revision)
         await self._annotate_records()
         # Last, so that a policy which refuses one of these cannot keep pods from being made.
-        await self._keep("services", children.service(self.objects.resource), self.objects.service)
+        await self._keep_service()
         await self._keep_probes()
         await self._keep_budget()
         for path in self.objects.inherited:
@@ -128,6 +128,13 @@ class Actor:
             await self._writing().patch(path, patch)
         await self._writing().apply(path, wanted)
 
+    async def _keep_service(self) -> None:
+        """It names the protocol that the stable revision speaks, whatever the spec has moved on to."""
+        objects = self.objects
+        stable = objects.records.get(self.decision.status.stable_revision or "")
+        tls = stable.blueprint.tls_secret if stable else objects.spec.tls_secret_ref
+        await self._keep("services", children.service(objects.resource, bool(tls)), objects.service)
+
     async def _keep_budget(self) -> None:
         live, wanted = self.objects.budget, self.objects.spec.disruption_budget
         if self.now < self.refusals.retry_at.get(BUDGET, 0):
@@ -144,12 +151,16 @@ class Actor:
         elif live and self.objects.is_ours(live) and "deletionTimestamp" not in live["metadata"]:
             await self._writing().delete(f"poddisruptionbudgets/{live['metadata']['name']}")
 
+    def _endpoint(self, pod: Body) -> probes.Endpoint:
+        record = self.objects.records.get(pod["metadata"]["labels"][REVISION_LABEL])
+        return probes.Endpoint(pod["status"]["podIP"], record.blueprint.tls_secret if record else None)
+
     async def _keep_probes(self) -> None:
         objects, wanted = self.objects, {}
-        addresses = [objects.pods[name]["status"]["podIP"] for name in self.decision.probed]
-        if addresses and objects.spec.rollout.probes:
+        endpoints = [self._endpoint(objects.pods[name]) for name in self.decision.probed]
+        if endpoints and objects.spec.rollout.probes:
             canary = objects.records[objects.revision].blueprint
-            body = probes.job(objects.resource, canary, objects.spec.rollout.probes, addresses)
+            body = probes.job(objects.resource, canary, objects.spec.rollout.probes, endpoints)
             wanted[body["metadata"]["name"]] = body
         else:
             self.refusals.causes.pop(PROBES, None)

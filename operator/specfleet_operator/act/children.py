@@ -69,9 +69,10 @@ def record(resource: Body, revision: str, blueprint: Blueprint) -> Body:
     }
 
 
-def service(resource: Body) -> Body:
+def service(resource: Body, tls: bool) -> Body:
     name = resource["metadata"]["name"]
-    ports = (("http", HTTP_PORT, "http"), ("grpc", GRPC_PORT, "kubernetes.io/h2c"))
+    http, grpc = ("https", "https") if tls else ("http", "kubernetes.io/h2c")
+    ports = (("http", HTTP_PORT, http), ("grpc", GRPC_PORT, grpc))
     return {
         "apiVersion": "v1",
         "kind": "Service",

@@ -18,9 +18,23 @@ ENVIRONMENT = {
     "NUMBA_CACHE_DIR": "/cache/numba",
     "TRITON_CACHE_DIR": "/cache/triton",
 }
-IDENTITY = {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER, "seccompProfile": {"type": "RuntimeDefault"}}
+IDENTITY = {
+    "runAsNonRoot": True,
+    "runAsUser": USER,
+    "runAsGroup": USER,
+    "fsGroup": USER,
+    "fsGroupChangePolicy": "OnRootMismatch",
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 CONFINED = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True, "capabilities": {"drop": ["ALL"]}}
 MOUNTS = {"cache": "/cache", "tmp": "/tmp", "shm": "/dev/shm", "podinfo": "/etc/specfleet"}
+TLS = "/etc/specfleet-tls"
+CERTIFICATE, PRIVATE_KEY = "tls.crt", "tls.key"  # the entries of a kubernetes.io/tls Secret
+
+
+def secret_volume(name: str, secret: str, *entries: str) -> Body:
+    items = [{"key": entry, "path": entry} for entry in entries]
+    return {"name": name, "secret": {"secretName": secret, "items": items, "defaultMode": 0o440}}
 
 
 def _drafter(drafter: Drafter) -> str:
@@ -29,19 +43,23 @@ def _drafter(drafter: Drafter) -> str:
 
 
 def _arguments(name: str, spec: Spec) -> list[str]:
-    model = spec.model
+    model, tls = spec.model, spec.tls_secret_ref
     flags = [
         ("revision", model.revision),
         ("host", "0.0.0.0"),
         ("port", HTTP_PORT),
         ("grpc-port", GRPC_PORT),
         ("admin-port", ADMIN_PORT),
+        ("tls-cert", tls and f"{TLS}/{CERTIFICATE}"),
+        ("tls-key", tls and f"{TLS}/{PRIVATE_KEY}"),
         *(("served-model-name", served) for served in dict.fromkeys([name, *model.served_names])),
         ("device", "cuda" if spec.gpus else "cpu"),
         ("weights", model.weights),
         ("kv-cache", model.kv_cache.dtype),
         ("kv-cache-size", model.kv_cache.size),
+        ("swap-size", model.kv_cache.swap_size),
         ("max-context", model.max_context),
+        ("max-queue", spec.max_queue),
         *(("drafter", _drafter(drafter)) for drafter in spec.speculation.drafters),
         ("annotations", f"{MOUNTS['podinfo']}/annotations"),
         ("termination-log", "/dev/termination-log"),
@@ -101,7 +119,7 @@ def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "imagePullSecrets": config.image_pull_secrets,
-        "securityContext": IDENTITY | {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"},
+        "securityContext": IDENTITY,
         "topologySpreadConstraints": [
             {
                 "maxSkew": 1,
@@ -117,6 +135,9 @@ def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
             {"name": "podinfo", "downwardAPI": {"items": [annotations]}},
         ],
     }
+    if spec.tls_secret_ref:  # as a whole folder, since a renewal would never reach a subPath
+        pod["volumes"].append(secret_volume("tls", spec.tls_secret_ref.name, CERTIFICATE, PRIVATE_KEY))
+        pod["containers"][0]["volumeMounts"].append({"name": "tls", "mountPath": TLS, "readOnly": True})
     if spec.gpus and config.runtime_class_name:
         pod["runtimeClassName"] = config.runtime_class_name
     merged = merge({"metadata": {}, "spec": pod}, spec.pod_template)
@@ -128,6 +149,7 @@ def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
 
 def blueprint(name: str, spec: Spec, config: RuntimeConfig, retry_token: str | None) -> Blueprint:
     drawn = Blueprint(model=spec.model.name, template=template(name, spec, config), retry_token=retry_token)
+    drawn.tls_secret = spec.tls_secret_ref.name if spec.tls_secret_ref else None
     if spec.image is None and drawn.runtime["image"] == (config.image if spec.gpus else config.cpu_image):
         drawn.chart_image = "image" if spec.gpus else "cpu_image"
     return drawn

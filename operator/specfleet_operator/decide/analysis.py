@@ -7,7 +7,7 @@ from typing import Literal
 from specfleet_api.status import Cause, Progress
 from specfleet_operator.decide import ceiling, objectives
 from specfleet_operator.decide.curve import baseline
-from specfleet_operator.decide.faults import revision_fault
+from specfleet_operator.decide.faults import hung_for, revision_fault
 from specfleet_operator.decide.objectives import Verdict
 from specfleet_operator.decide.sequential import RECENT
 from specfleet_operator.series import Interval, total
@@ -128,7 +128,7 @@ def _judge(trial: Trial, replicas: list[Replica]) -> Situation:
     verdicts = objectives.worst(list(tests), [r.series for r in replicas], trial.progress.evidence_since, now)
     if blamed := [_blame(trial, verdict) for verdict in verdicts if verdict.finding.breached]:
         return min(blamed, key=lambda situation: ("Breach", "Speculation", "Load").index(situation.kind))
-    stuck = any(stats.longest_wait >= STUCK for series in ready if (stats := series.fresh(now)))
+    stuck = any(hung_for(replica, now) >= STUCK for replica in replicas if replica.ready)
     return Situation("Suspect" if verdicts or stuck else "Clear")
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from specfleet_api.resource import Speculation
 from specfleet_api.stats import Probes
@@ -13,6 +14,7 @@ WINDOWS = (6, 12, 24, 48, 96, 192, 384, 768)  # seconds
 MIN_PROBES = 30
 Z_DOWN, Z_UP = 2.0, 2.5  # standard errors
 Z_STATUS, PRECISION = 4.0, 0.02  # how far acceptance must move for status to follow
+ENOUGH_PROBES, REFINEMENT = 1000, 4  # a figure from fewer is replaced by one from this many times as many
 MARGIN = 0.05  # how far above a threshold acceptance must be for K to go back up
 WORTH_KEEPING = 0.02  # of decode time
 SAVING_NOISE = 0.8  # about 2.5 standard deviations of one probe's saving
@@ -22,6 +24,11 @@ SAVING_NOISE = 0.8  # about 2.5 standard deviations of one probe's saving
 class Move:
     k: int
     why: str
+
+
+class Estimate(NamedTuple):
+    rate: float
+    probes: int
 
 
 def highest(speculation: Speculation, limit: int | None = None) -> int:
@@ -95,17 +102,20 @@ def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: f
     return None
 
 
-def acceptance(reported: float | None, series: list[Series], now: float) -> float | None:
+def acceptance(reported: Estimate | None, series: list[Series], now: float) -> Estimate | None:
     """The figure for status, from the longest window that the shorter ones agree with.
 
-    It stays put within the noise, since every change is a write.
+    Every change is a write, so a rough figure is refined a few times, and then stays put within the noise.
     """
     low, high, steady = 0.0, 1.0, None
     for window in windows(series, 0.0, now):
         rate = window.matched / window.count
-        if steady is not None and not low - PRECISION <= rate <= high + PRECISION:
+        if steady and not low - PRECISION <= rate <= high + PRECISION:
             break
-        low, high, steady = max(low, wilson(window, -Z_STATUS)), min(high, wilson(window, Z_STATUS)), rate
-    if steady is None or (reported is not None and low - PRECISION <= reported <= high + PRECISION):
-        return reported
-    return round(steady, 2)
+        low, high = max(low, wilson(window, -Z_STATUS)), min(high, wilson(window, Z_STATUS))
+        steady = Estimate(round(rate, 2), window.count)
+    if steady is None or reported is None:
+        return steady or reported
+    margin = PRECISION + 1 / math.sqrt(reported.probes)  # with two of the reported figure's own standard errors
+    rough = reported.probes < ENOUGH_PROBES and steady.probes >= REFINEMENT * reported.probes
+    return reported if low - margin <= reported.rate <= high + margin and not rough else steady

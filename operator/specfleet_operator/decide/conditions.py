@@ -3,7 +3,7 @@
 from specfleet_api.resource import RETRY_ANNOTATION
 from specfleet_api.status import Cause, Condition, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import names, objectives
+from specfleet_operator.decide import clients, objectives
 from specfleet_operator.decide.faults import fault
 from specfleet_operator.decide.intent import Intent, past_deadline
 from specfleet_operator.decide.ledger import Ledger
@@ -78,7 +78,7 @@ def _canary(ledger: Ledger, progress: Progress) -> Cause:
 
 def _reconciling(ledger: Ledger, intent: Intent) -> Cause | None:
     status, lead = ledger.status, intent.lead
-    if status.rollout and (not lead.proven or names.holds(status.rollout)):
+    if status.rollout and (not lead.proven or clients.holds(status.rollout)):
         return _canary(ledger, status.rollout)
     ready = sum(replica.ready and replica.serving for replica in ledger.snapshot.of(lead.revision))
     if ready < lead.pods:

@@ -70,11 +70,16 @@ def _steer(ledger: Ledger) -> None:
             status.k, status.k_changed_at = k, ledger.now
     if status.pin and ledger.now >= status.pin.until:
         status.pin = None
-    reported = status.acceptance_rate
-    fresh = ceiling.acceptance(
-        reported if status.k == ledger.snapshot.status.k else None, _series(ledger, status.stable_revision), ledger.now
-    )
-    status.acceptance_rate = reported if fresh is None else fresh
+
+
+def _report_acceptance(ledger: Ledger) -> None:
+    """A change of K or of revision is a write anyway, and brings the figure up to date."""
+    status, before, reported = ledger.status, ledger.snapshot.status, None
+    same = (status.k, status.stable_revision) == (before.k, before.stable_revision)
+    if same and status.acceptance_rate is not None and status.acceptance_probes:
+        reported = ceiling.Estimate(status.acceptance_rate, status.acceptance_probes)
+    if estimate := ceiling.acceptance(reported, _series(ledger, status.stable_revision), ledger.now):
+        status.acceptance_rate, status.acceptance_probes = estimate
 
 
 def _judge_stable(ledger: Ledger) -> None:
@@ -143,6 +148,7 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     rollout.advance(ledger)
     _judge_stable(ledger)
     _steer(ledger)
+    _report_acceptance(ledger)
     wish = intent(snapshot, status, now)
     placement, forget = place(snapshot, wish, now), records.unneeded(snapshot, status)
     if records.redrawn(snapshot, status):

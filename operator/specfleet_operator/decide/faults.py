@@ -22,11 +22,16 @@ def _fault(replica: Replica, reason: str, message: str, of_revision: bool = True
     return Fault(cause, of_revision, onset or replica.ready_changed)
 
 
+def hung_for(replica: Replica, now: float) -> float:
+    stats = replica.series.fresh(now)
+    return stats.longest_wait if stats else 0.0
+
+
 def fault(replica: Replica, now: float) -> Fault | None:
-    stats, exited = replica.series.fresh(now), replica.exited
-    if stats and stats.longest_wait >= HUNG:
+    exited = replica.exited
+    if (waited := hung_for(replica, now)) >= HUNG:
         said = f"the engine has finished no step for over {HUNG:.0f}s"
-        return _fault(replica, "EngineHung", said, onset=replica.series.read_at - stats.longest_wait)
+        return _fault(replica, "EngineHung", said, onset=replica.series.read_at - waited)
     if replica.ready:
         return None
     if replica.obstacle:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from specfleet_api.status import Status
-from specfleet_operator.decide import names
+from specfleet_operator.decide import clients
 from specfleet_operator.snapshot import Snapshot
 
 
@@ -50,9 +50,9 @@ def intent(snapshot: Snapshot, status: Status, now: float) -> Intent:
     size = stable_size(snapshot, status) if stable else spec.replicas
     surge, unavailable = spec.rollout.max_surge, spec.rollout.max_unavailable
     condemned = frozenset(ending.revision for ending in status.history if ending.outcome == "RolledBack")
-    if progress is None or stable is None or progress.phase in ("Paused", "Watching") or names.holds(progress):
+    if progress is None or stable is None or progress.phase in ("Paused", "Watching") or clients.holds(progress):
         parked = status.previous_revision if status.warm_until else None
-        if progress and (progress.phase == "Paused" or names.holds(progress)):
+        if progress and (progress.phase == "Paused" or clients.holds(progress)):
             parked = progress.revision
             condemned |= {parked}
         other = Share(parked, size, 0, parked=True) if parked else None

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from specfleet_operator.decide.faults import HUNG, hung_for
 from specfleet_operator.decide.intent import Intent
 from specfleet_operator.snapshot import Replica, Snapshot
 
 PROPAGATION = 1.0  # seconds for a pod's leaving to reach kube-proxy; a client told to reconnect sooner may come back
 LINGER = 5.0  # seconds that a pod stays after leaving, so that kept-alive clients are told to move first
 REPLACE_AFTER = 10.0  # seconds, so that pods which a node turns away are not made again in a tight loop
+GIVE_UP = 2 * HUNG  # seconds until a hung pod is replaced; by then its revision has been judged on it
 QUIET = 1.0  # seconds without traffic after which it is drained
 
 
@@ -55,9 +57,11 @@ def _wanted(intent: Intent, replicas: list[Replica], room: int) -> dict[str, int
 def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[str, float]:
     timeout, deletions = snapshot.spec.rollout.drain_timeout, {}
     for replica in retiring:
-        if replica.serving and replica.ready:
+        if hung_for(replica, now) >= HUNG:
+            deletions[replica.name] = 0.0  # its requests will never finish, and it may hold the only GPU
+        elif replica.serving and replica.ready:
             continue  # it leaves the Service first
-        if not replica.ready or replica.left is None:
+        elif not replica.ready or replica.left is None:
             deletions[replica.name] = timeout
         elif (out := now - replica.left) >= timeout or (out >= LINGER and replica.series.idle_for(now) >= QUIET):
             deletions[replica.name] = max(timeout - out, 0)
@@ -66,6 +70,9 @@ def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[
 
 def _is_over(replica: Replica, intent: Intent, now: float) -> bool:
     if intent.barred_node and (replica.revision, replica.node) == (intent.lead.revision, intent.barred_node):
+        return True
+    parked = intent.other and intent.other.parked and intent.other.revision == replica.revision
+    if hung_for(replica, now) >= GIVE_UP and not parked:  # one that a breach paused is kept to be examined
         return True
     return replica.finished and now - replica.ready_changed >= REPLACE_AFTER
 

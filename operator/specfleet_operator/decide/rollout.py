@@ -2,7 +2,7 @@
 
 from specfleet_api.status import Cause, Doubt, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import ceiling, memory, names, orders
+from specfleet_operator.decide import ceiling, clients, memory, orders
 from specfleet_operator.decide.analysis import Situation, Trial, examine
 from specfleet_operator.decide.faults import revision_fault
 from specfleet_operator.decide.intent import canary_pods
@@ -113,7 +113,7 @@ def _try(ledger: Ledger, progress: Progress) -> None:
     status, watching = ledger.status, progress.phase == "Watching"
     stable = status.previous_revision if watching else status.stable_revision
     assert stable is not None
-    if not watching and (dropped := names.in_use(ledger.snapshot, progress, ledger.now)):
+    if not watching and (dropped := clients.cut_off(ledger.snapshot, progress, ledger.now)):
         progress.hold = dropped
         return
     situation = _with_doubt(ledger, progress) or examine(

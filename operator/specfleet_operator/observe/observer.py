@@ -1,8 +1,12 @@
 """Builds one deployment's snapshots."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import ValidationError
 
 from specfleet_api.orders import ANNOTATIONS
 from specfleet_api.pod import DEPLOYMENT_LABEL, REVISION_LABEL
@@ -25,6 +29,9 @@ from specfleet_operator.revisions import (
 from specfleet_operator.snapshot import Snapshot
 
 PROBES = "probes"  # among the refusals, whose other keys are revisions
+Note = TypeVar("Note", Findings, Memory)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,14 +58,21 @@ def _is_ours(resource: Body, child: Body) -> bool:
     return owns(resource, child) or inherits(resource, child)
 
 
+def _note(metadata: Body, key: str, kind: type[Note]) -> Note | None:
+    """Anyone can edit an annotation. A damaged one must not stop a rollback, and is written afresh."""
+    try:
+        return kind.model_validate_json(text) if (text := metadata.get("annotations", {}).get(key)) else None
+    except ValidationError:
+        log.warning("The annotation %s of %s is damaged, and is ignored", key, metadata["name"])
+        return None
+
+
 def _record(body: Body) -> Record:
-    annotations = body["metadata"].get("annotations", {})
-    findings, memory = annotations.get(FINDINGS_ANNOTATION), annotations.get(MEMORY_ANNOTATION)
     return Record(
         name=body["metadata"]["name"],
         blueprint=Blueprint.model_validate(body["data"]),
-        findings=Findings.model_validate_json(findings) if findings else None,
-        memory=Memory.model_validate_json(memory) if memory else None,
+        findings=_note(body["metadata"], FINDINGS_ANNOTATION, Findings),
+        memory=_note(body["metadata"], MEMORY_ANNOTATION, Memory),
     )
 
 
