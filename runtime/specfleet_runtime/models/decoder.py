@@ -1,6 +1,6 @@
 """Runs a model over ragged rows, on static buffers, replaying one capture for each size bucket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels import noise
-from specfleet_kernels.interface import PAGE, SPAN, TILE, Batch, Draws
+from specfleet_kernels.interface import ALIGN, PAGE, SPAN, TILE, Batch, Draws, Normed
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.rows import Rows
@@ -38,8 +38,17 @@ class Decoder:
     """Launching waits for nothing: `tokens`, `logits` and `chosen` are the last pass's once the device gets there."""
 
     def __init__(
-        self, model: Model, board: Board, limits: Limits, pages: int, fp8_cache: bool, vocab: int, choices: int = 1
+        self,
+        model: Model,
+        board: Board,
+        limits: Limits,
+        pages: int,
+        fp8_cache: bool,
+        vocab: int,
+        choices: int = 1,
+        taps: Iterable[int] = (),
     ) -> None:
+        """`features` keeps, for each row, the input of each layer in `taps`; one past the last names its output."""
         self.model, self.board, self.limits, self.vocab = model, board, limits, vocab
         self._kernels = kernels = model.build.kernels
         self.cache = kernels.allocate(len(model.layers), pages, model.kv_heads, model.head_dim, fp8_cache)
@@ -51,6 +60,11 @@ class Decoder:
         tables = self._most_spans * self._most_pages
         self._inputs = Staged(device, **sizes, keys=2 * picks, starts=self._most_spans + 1, tables=tables)
         self._residual = torch.zeros(rows, model.width, device=device)
+        self.features = {layer: torch.zeros_like(self._residual, dtype=torch.bfloat16) for layer in taps}
+        self._ones, self._squares = (
+            self._residual.new_ones(model.width),
+            torch.zeros(rows, model.width // ALIGN, device=device),
+        )
         self.logits = torch.zeros(picks, model.logit_width, device=device)
         self.choices = torch.zeros(picks, choices, dtype=torch.int32, device=device)
         self._chances = torch.zeros(picks, choices, device=device) if choices > 1 else None
@@ -121,10 +135,16 @@ class Decoder:
         bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
         batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables)
 
+        def tap(layer: int) -> None:
+            if layer in self.features:  # a norm that is never completed is a copy
+                self._kernels.norm(residual, Normed(self._ones, 0.0, self.features[layer][:rows], self._squares[:rows]))
+
         def launch() -> None:
             self.model.embed(inputs["tokens"][:rows], residual)
             for index in self.model.layers:
+                tap(index)
                 self.model.layer(index, residual, batch, self.cache)
+            tap(self.model.layers.stop)
 
         return self._kernels.capture(launch)
 
