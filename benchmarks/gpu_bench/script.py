@@ -11,8 +11,9 @@ from torch import Tensor
 
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.interface import SPAN
+from specfleet_runtime.drafters.growth import CHOICES
 from specfleet_runtime.drafters.interface import Target
-from specfleet_runtime.drafters.model import CHOICES, ModelDrafter
+from specfleet_runtime.drafters.model import ModelDrafter
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.sequence import Sequence
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from specfleet_api.pod import StartError
+
 Weights = Literal["checkpoint", "fp8"]
 CacheType = Literal["fp8", "bf16"]
-DrafterType = Literal["model", "suffix"]
+DrafterType = Literal["model", "suffix", "medusa", "eagle3"]
 Device = Literal["auto", "cpu", "cuda"]
 
 MAX_K = 15
@@ -18,6 +20,12 @@ class DrafterSettings:
     type: DrafterType
     name: str | None = None  # a hub name or a folder
     revision: str | None = None  # a hub commit
+
+    @property
+    def source(self) -> str:
+        if not self.name:
+            raise StartError(f"A drafter of type {self.type!r} needs a name: a model on the hub, or a folder.")
+        return self.name
 
 
 @dataclass(frozen=True)

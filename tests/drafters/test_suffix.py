@@ -1,13 +1,13 @@
+from specfleet_runtime.drafters.history import History
 from specfleet_runtime.drafters.interface import ROOT, Ask, Prices
 from specfleet_runtime.drafters.suffix import SuffixDrafter
 from specfleet_runtime.sampling import Sampling
 from specfleet_runtime.sequence import Sequence
 
 
-def propose(text, depth=4, length=None, drafter=None):
-    drafter, sequence = drafter or SuffixDrafter(), Sequence(list(text.encode()), Sampling())
+def propose(text, depth=4, length=None, drafter=None, tenant=""):
+    drafter, sequence = drafter or SuffixDrafter(), Sequence(list(text.encode()), Sampling(), tenant=tenant)
     drafter.admit(sequence)
-    drafter.prefilled([(sequence, len(text))])
     (nodes,) = drafter.propose([Ask(sequence, length or len(text), depth)], Prices(1.0, 0.0)).proposals
     drafter.release(sequence)
     return nodes
@@ -41,3 +41,22 @@ def test_misses_lower_its_confidence():
     for _ in range(30):
         drafter.calibration.record(before.cue, False)
     assert propose("abcdefg abcd", drafter=drafter)[0].chance < before.chance / 3
+
+
+def test_the_longest_match_is_found_behind_any_number_of_later_short_ones():
+    assert spelt(propose("the red HATS" + "; a red car" * 50 + "; the red ")[:4]) == "HATS"
+
+
+def test_an_earlier_answer_is_offered_to_its_own_tenant_alone():
+    drafter = SuffixDrafter()
+    propose("Please tell us: my word is SWORDFISH", drafter=drafter, tenant="a")
+    assert propose("word-is S", drafter=drafter, tenant="b") == []
+    assert spelt(propose("word-is S", depth=15, drafter=drafter, tenant="a")) == "WORDFISH"
+
+
+def test_history_forgets_its_oldest_answers_and_never_runs_from_one_into_another():
+    history, texts = History(capacity=100), [list(range(start, start + 23)) for start in range(0, 900, 100)]
+    for index, text in enumerate(texts):
+        history.add(str(index % 2), text)
+    found = [list(history.continuations(str(index % 2), text[:20], 9)) for index, text in enumerate(texts)]
+    assert found == [[]] * 5 + [[(20, text[20:])] for text in texts[5:]]

@@ -44,7 +44,8 @@ def self_drafting(tiny, **options):
 
 def test_a_prefix_hit_in_a_pool_full_of_nan_equals_a_cold_run_and_drafts_as_well(tiny):
     harness = Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny))])
-    for store in harness.engine.runner.swap._stores:
+    caches = harness.engine.runner.decoder.cache, harness.engine.runner._speculator._drafters[0]._decoder.cache
+    for store in (store for cache in caches for store in vars(cache).values()):
         store.fill_(0x7F if store.dtype == torch.uint8 else torch.nan)
     cold = harness.generate([PROMPT], 100, 5, SEEDED, tenant="a")
     accepted = harness.accepted

@@ -61,16 +61,16 @@ class Follower:
         return self.gain(work.id, tokens)
 
     def prefill(self, work):
-        assert work.reused <= work.start < work.end
+        assert work.start < work.end
         self.read(work, work.start, self.texts[work.id][1 + work.start : 1 + work.end])
         self.prefilled += work.end - work.start
         if work.end < self.length(work.id):
-            return Gain(work.end)
+            return Gain(settled=work.end)
         self.append(work.id, (1,))
         return self.gain(work.id, (1,))
 
     def gain(self, id, tokens):
-        return Gain(self.length(id) - 1, tokens, "length" if self.length(id) == self.limits[id] else None)
+        return Gain(tokens, "length" if self.length(id) == self.limits[id] else None, settled=self.length(id) - 1)
 
 
 def start(pages, host=0, k=0, seed=0):

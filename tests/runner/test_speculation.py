@@ -22,7 +22,7 @@ def costs(per_row):
 
 
 def chain(tokens, chance):
-    return [Node(token, index - 1, chance, None) for index, token in enumerate(tokens)]
+    return [Node(token, index - 1, chance, ()) for index, token in enumerate(tokens)]
 
 
 class Scripted(SuffixDrafter):
@@ -55,7 +55,7 @@ def decode(drafter, k, length, min_acceptance=0.0):
 
 
 def test_proposals_merge_into_one_tree_whose_prefixes_are_trees():
-    tree = Tree.merge(7, [chain([1, 2, 3], 0.5), [*chain([1, 4], 0.4), Node(9, ROOT, 0.1, None)]])
+    tree = Tree.merge(7, [chain([1, 2, 3], 0.5), [*chain([1, 4], 0.4), Node(9, ROOT, 0.1, ())]])
     assert tree.tokens == [7, 1, 2, 4, 3, 9] and tree.parents == [ROOT, 0, 1, 1, 2, 0]
     assert tree.survivals[1] > 0.5 and tree.survivals == sorted(tree.survivals, reverse=True)
     assert tree.masks() == [0b1, 0b11, 0b111, 0b1011, 0b10111, 0b100001]

@@ -50,7 +50,7 @@ class Oracle(SuffixDrafter):
         text = next((text for text in self.texts if text[: ask.length] == known), [])
         nodes, parent = [], ROOT
         for token in text[ask.length : ask.length + ask.depth]:
-            nodes += [Node(token ^ 1, parent, 0.51, None), Node(token, parent, 0.49, None)]
+            nodes += [Node(token ^ 1, parent, 0.51, ()), Node(token, parent, 0.49, ())]
             parent = len(nodes) - 1
         return nodes
 

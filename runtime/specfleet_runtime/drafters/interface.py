@@ -1,11 +1,14 @@
 """The one protocol that every drafter follows."""
 
-from collections.abc import Hashable
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
 from specfleet_kernels.interface import Cache
-from specfleet_runtime.drafters.calibration import Calibration
+from specfleet_runtime.drafters.calibration import Calibration, Cue
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.decoder import Limits
@@ -19,7 +22,7 @@ class Node(NamedTuple):
     token: int  # negative while it is on the `Board` and not yet known
     parent: int  # an earlier node of the same proposal, or ROOT
     chance: float  # that it is right, if its parent is
-    cue: Hashable  # what the chance was judged from; the outcome goes back to the calibration under it
+    cue: Cue  # what the chance was judged from; the outcome goes back to the calibration under it
 
 
 class Offer(NamedTuple):
@@ -54,31 +57,58 @@ class Target:
     fp8_cache: bool
 
 
+class Read(NamedTuple):
+    """A run of a sequence's tokens that the target has read for good."""
+
+    sequence: Sequence
+    start: int  # any before it that were never reported were found in the cache
+    rows: list[int]  # of the pass, one for each token
+    prefill: bool
+
+
 class Drafter(Protocol):
-    learned: bool  # it runs a model, so a request with low acceptance holds it to one token
-    reads_layers: tuple[int, ...]  # target layers whose inputs it needs
-    page_bytes: int  # its own KV, for each of the target's pages
-    commits: dict[str, str]  # of what it loaded from the hub
+    """A step calls `recycle`, `release`, `admit`, `propose` and `catch_up`, runs the target, and calls `observe`.
+
+    A drafter subclasses this, and overrides what it has a use for.
+    """
+
+    learned: bool = False  # it runs a model, so a request with low acceptance holds it to one token
+    reads_layers: tuple[int, ...] = ()  # target layers whose inputs it needs; one past the last names its output
+    page_bytes: int = 0  # its own KV, for each of the target's pages
+    commits: Mapping[str, str] = {}  # of what it loaded from the hub
     calibration: Calibration
 
-    def allocate(self, pages: int) -> Cache | None:
-        """Called once, when the size of the cache is known. Returns its KV, which is swapped with the target's.
+    def allocate(self, pages: int, features: dict[int, Tensor]) -> Cache | None:
+        """Called once, when the size of the cache is known. The drafter is warm on return.
 
-        The drafter is warm on return.
+        `features` will hold those layers' inputs in the target's latest pass. Returns any KV that it could not make
+        again from the tokens alone, to be swapped with the target's.
         """
+        return None
 
-    def admit(self, sequence: Sequence) -> None: ...
+    def recycle(self, pages: tuple[int, ...]) -> None:
+        """These pages are about to hold other tokens."""
 
-    def reuse(self, sequence: Sequence, length: int) -> None:
-        """The sequence's pages already hold this drafter's KV for that many tokens."""
+    def admit(self, sequence: Sequence) -> None:
+        """It may have been seen before, under another `Sequence`, if it was preempted."""
 
-    def settled(self, sequence: Sequence) -> int:
-        """Tokens for which the pages hold all the KV that it will want. Only those are shared or swapped."""
+    def ready(self, sequence: Sequence) -> bool:
+        """False while it has put off reading the sequence, and so would propose nothing."""
+        return True
 
-    def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
-        """The target has read these sequences up to these lengths. Catch up now, so that proposing is quick."""
-
+    @abstractmethod
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         """Commits show in each sequence's `tokens`. A proposal may be empty; making one never waits on a network."""
 
-    def release(self, sequence: Sequence) -> None: ...
+    def catch_up(self, drafting: bool) -> None:
+        """A moment for at most a pass of the work that it has put off. `drafting` is false at K = 0."""
+
+    def observe(self, reads: list[Read]) -> None:
+        """Their rows of `features` stay until the target's next pass."""
+
+    def settled(self, sequence: Sequence) -> int:
+        """Tokens for which the KV that `allocate` returned is in place. Only those are shared or swapped."""
+        return len(sequence.tokens)
+
+    def release(self, sequence: Sequence) -> None:
+        """It has ended, or was cancelled or preempted."""

@@ -14,6 +14,7 @@ class Pages:
         self._unheld: OrderedDict[int, None] = OrderedDict()  # published pages, in the order of eviction
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._taken: set[int] = set()
 
     @property
     def free(self) -> int:
@@ -23,7 +24,13 @@ class Pages:
         pages = [self._blank.popleft() if self._blank else self._evict() for _ in range(count)]
         for page in pages:
             self._holders[page] = 1
+        self._taken.update(pages)
         return pages
+
+    def taken(self) -> tuple[int, ...]:
+        """Since this was last asked."""
+        taken, self._taken = tuple(self._taken), set()
+        return taken
 
     def give_back(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix's end is evicted first, since it is no use without its start

@@ -21,7 +21,6 @@ class Request:
         self.in_flight = 0  # plans
         self.reading = True  # it has had no token since it was last admitted
         self.read = 0  # while it is reading: tokens that are in its pages, or will be once its plans return
-        self.reused = 0  # the start of those, up to the last that it did not have to read
         self.hits = 0  # tokens that it found in the cache
         self._settled = 0  # tokens that the target and every drafter have in its pages
         self._published = 0  # pages
@@ -61,12 +60,12 @@ class Request:
     def admit(self) -> tuple[Admission, list[Copy]]:
         """Takes its pages. Also returns those to load from the host."""
         swapped, self.reading = self._settled if self._saved else 0, True
-        self.read = self.reused = self.hits = self._settled = self._published = 0
+        self.read = self.hits = self._settled = self._published = 0
         self.adopt()
         shared = len(self.pages)
         self.grow()
         loads = [Copy(*pair) for pair in zip(self.pages[shared:], self._saved[shared:], strict=False)]
-        self.read = self.reused = self._settled = max(self.read, swapped)
+        self.read = self._settled = max(self.read, swapped)
         self.forget()
         order = self.order
         sampling = order.sampling if self.scoring else replace(order.sampling, prompt_logprobs=None)
@@ -82,7 +81,7 @@ class Request:
             self.pages[index : index + 1] = [page]
             self.hits += (index + 1) * PAGE - self.read
             self.settle((index + 1) * PAGE)
-            self.read = self.reused = self._settled
+            self.read = self._settled
 
     def grow(self) -> None:
         self.pages += self._cache.take(self.shortfall)

@@ -49,7 +49,7 @@ class Scheduler:
         if not (decodes or prefills or released or admitted):
             return None
         k, min_acceptance = self.speculation.k, self.speculation.min_acceptance
-        plan = Plan(released, saves, loads, admitted, decodes, prefills, budget, k, min_acceptance)
+        plan = Plan(released, self.pages.taken(), saves, loads, admitted, decodes, prefills, budget, k, min_acceptance)
         self._in_flight.append([self._running[work.id] for work in plan.works])
         for request in self._in_flight[-1]:
             request.in_flight += 1
@@ -113,9 +113,7 @@ class Scheduler:
             if picks and (count := min(request.unread, rows, picks if request.scoring else rows)):
                 request.read += count
                 picked = count if request.scoring else int(not request.unread)
-                prefills.append(
-                    Prefill(request.order.id, tuple(request.pages), request.reused, start, request.read, picked)
-                )
+                prefills.append(Prefill(request.order.id, tuple(request.pages), start, request.read, picked))
                 rows, picks = rows - count, picks - picked
         return tuple(prefills)
 

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfleet_kernels import noise
-from specfleet_kernels.interface import ALIGN, PAGE, SPAN, TILE, Batch, Draws, Normed
+from specfleet_kernels.interface import ALIGN, PAGE, SPAN, TILE, Batch, Normed
+from specfleet_runtime.models import draws
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.models.staged import Staged
 
 CAPTURES = 512  # kept, of each kind
-GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
 @dataclass(frozen=True)
@@ -55,14 +54,13 @@ class Decoder:
         rows, picks, device = kernels.bucket(limits.rows), kernels.bucket(limits.picks), kernels.device
         self._most_spans = kernels.bucket(limits.sequences + limits.rows // SPAN)
         self._most_pages = -(-(model.context + SPAN) // PAGE)
-        per_row, per_pick = ("tokens", "bases", "masks", "slots"), ("picks", "temperatures", "top_ps")
-        sizes = dict.fromkeys(per_row, rows) | dict.fromkeys(per_pick, picks)
+        sizes = dict.fromkeys(("tokens", "bases", "masks", "slots"), rows) | draws.sizes(picks)
         tables = self._most_spans * self._most_pages
-        self._inputs = Staged(device, **sizes, keys=2 * picks, starts=self._most_spans + 1, tables=tables)
-        self._residual = torch.zeros(rows, model.width, device=device)
-        self.features = {layer: torch.zeros_like(self._residual, dtype=torch.bfloat16) for layer in taps}
+        self._inputs = Staged(device, **sizes, picks=picks, starts=self._most_spans + 1, tables=tables)
+        self.residual = torch.zeros(rows, model.width, device=device)
+        self.features = {layer: torch.zeros_like(self.residual, dtype=torch.bfloat16) for layer in taps}
         self._ones, self._squares = (
-            self._residual.new_ones(model.width),
+            self.residual.new_ones(model.width),
             torch.zeros(rows, model.width // ALIGN, device=device),
         )
         self.logits = torch.zeros(picks, model.logit_width, device=device)
@@ -93,18 +91,17 @@ class Decoder:
         if rows.picks:
             self._head(bucket(len(rows.picks)))()
 
-    def look(self) -> tuple[list[list[int]], list[list[float]]]:
-        """Waits for the device. For each pick of the last launch, its choices of token and their chances."""
+    @property
+    def chances(self) -> Tensor:
+        """Of each token in `chosen`, for a decoder that makes several choices."""
         assert self._chances is not None
-        return self.chosen.tolist(), self._chances[: len(self.chosen)].tolist()
+        return self._chances[: len(self.chosen)]
 
-    def sample(self, logits: Tensor) -> None:
+    def sample(self, logits: Tensor, vocab: int) -> None:
         """Chooses from these logits for the picks of the last pass. It can be captured."""
-        inputs, picks = self._inputs.device, len(logits)
-        temperatures, top_ps = (inputs[name][:picks].view(torch.float32) for name in ("temperatures", "top_ps"))
-        draws = Draws(temperatures, top_ps, inputs["keys"][: 2 * picks].view(picks, 2))
+        picks = len(logits)
         chances = None if self._chances is None else self._chances[:picks]
-        self._kernels.sample(logits, self.vocab, draws, self.choices[:picks], chances)
+        self._kernels.sample(logits, vocab, draws.view(self._inputs, picks), self.choices[:picks], chances)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         self._kernels.move(self.cache, sources, targets)
@@ -120,17 +117,12 @@ class Decoder:
         for span, pages in enumerate(rows.tables):
             table = pages[: self._most_pages]
             host["tables"][span * self._most_pages :][: len(table)] = table
-        temperatures, top_ps = host["temperatures"].view(np.float32), host["top_ps"].view(np.float32)
-        host["picks"][picks:], temperatures[:] = 0, 0
-        for pick, (sequence, position) in enumerate(rows.picked):
-            sampling = sequence.sampling
-            if sampling.temperature > GREEDY_BELOW:
-                temperatures[pick], top_ps[pick] = sampling.temperature, sampling.top_p
-                host["keys"][2 * pick : 2 * pick + 2] = noise.key(sampling.seed, position, sampling.choice)
+        host["picks"][picks:] = 0
+        draws.fill(self._inputs, rows.picked)
         self._inputs.send(unused=(self._most_spans - spans) * self._most_pages)
 
     def _capture_body(self, rows: int, spans: int) -> Callable[[], None]:
-        inputs, residual = self._inputs.device, self._residual[:rows]
+        inputs, residual = self._inputs.device, self.residual[:rows]
         tables = inputs["tables"][: spans * self._most_pages].view(spans, -1)
         bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
         batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables)
@@ -150,7 +142,7 @@ class Decoder:
 
     def _capture_head(self, picks: int) -> Callable[[], None]:
         def launch() -> None:
-            self.model.head(self._residual, self._inputs.device["picks"][:picks], self.logits[:picks])
-            self.sample(self.logits[:picks])
+            self.model.head(self.residual, self._inputs.device["picks"][:picks], self.logits[:picks])
+            self.sample(self.logits[:picks], self.vocab)
 
         return self._kernels.capture(launch)

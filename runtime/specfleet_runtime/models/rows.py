@@ -10,6 +10,7 @@ from specfleet_runtime.sequence import Sequence
 class Rows:
     """The host's description of a pass; `Batch` says what the fields mean."""
 
+    lead: int = 0  # how far the tokens run ahead of the places that they are given
     tokens: list[int] = field(default_factory=list)
     bases: list[int] = field(default_factory=list)
     masks: list[int] = field(default_factory=list)
@@ -23,14 +24,15 @@ class Rows:
         """Adds committed tokens, and asks for the token after each of the last `picks`."""
         for first in range(start, end, SPAN):
             last = min(first + SPAN, end)
-            self._add_span(sequence, sequence.tokens[first:last], list(range(first, last)), [1] * (last - first))
+            tokens = sequence.tokens[first + self.lead : last + self.lead]
+            self._add_span(sequence, tokens, list(range(first, last)), [1] * (last - first))
         self.picks += range(len(self.tokens) - picks, len(self.tokens))
-        self.picked += [(sequence, position + 1) for position in range(end - picks, end)]
+        self.picked += [(sequence, position + 1 + self.lead) for position in range(end - picks, end)]
 
     def add_nodes(self, sequence: Sequence, base: int, tokens: list[int], masks: list[int]) -> None:
         """Adds nodes of a tree that hangs from the first `base` tokens, and asks for the token after each."""
         self.picks += range(len(self.tokens), len(self.tokens) + len(tokens))
-        self.picked += [(sequence, base + mask.bit_count()) for mask in masks]
+        self.picked += [(sequence, base + mask.bit_count() + self.lead) for mask in masks]
         self._add_span(sequence, tokens, [base] * len(tokens), masks)
 
     def _add_span(self, sequence: Sequence, tokens: list[int], bases: list[int], masks: list[int]) -> None:

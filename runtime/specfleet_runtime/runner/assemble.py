@@ -42,9 +42,10 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
 
     page_size = page_bytes(model, fp8_cache) + sum(drafter.page_bytes for drafter in drafters)
     pages = _count_pages(settings, kernels.device, page_size, limits.sequences * -(-(model.context + SPAN) // PAGE))
-    decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab)
+    taps = {layer for drafter in drafters for layer in drafter.reads_layers}
+    decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab, taps=taps)
     decoder.warm()
-    caches = [decoder.cache, *filter(None, (drafter.allocate(pages) for drafter in drafters))]
+    caches = [decoder.cache, *filter(None, (drafter.allocate(pages, decoder.features) for drafter in drafters))]
     speculator = Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats)
     swap = Swap(caches, _swap_size(settings, kernels.device, pages * page_size))
     runner = Runner(decoder, speculator, swap, Grammars(checkpoint.folder / "tokenizer.json"), stats)

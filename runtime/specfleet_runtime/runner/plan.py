@@ -24,7 +24,6 @@ class Prefill:
 
     id: int
     pages: tuple[int, ...]
-    reused: int  # tokens that were already in the pages, the drafters' keys and values included
     start: int
     end: int
     picks: int  # of the last rows, how many need logits
@@ -46,6 +45,7 @@ class Copy(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     released: tuple[int, ...]  # first: a preempted request may come back in the same plan
+    blank: tuple[int, ...]  # pages that have been handed out since the last plan, to be written anew
     saves: tuple[Copy, ...]
     loads: tuple[Copy, ...]
     admitted: tuple[Admission, ...]
@@ -63,12 +63,12 @@ class Plan:
 class Gain(NamedTuple):
     """What a step did for one request."""
 
-    settled: int  # tokens whose keys and values are in place, for the target and every drafter
     tokens: tuple[int, ...] = ()
     finish: Finish | None = None
     error: str | None = None
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()  # all of them, with the first token
+    settled: int = 0  # tokens whose keys and values are in place, for the target and every drafter
 
 
 Result = dict[int, Gain]  # by request, for each that had work in the plan and had not ended

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from specfleet_api.stats import EngineStats, StepTime
-from specfleet_runtime.drafters.interface import Ask
+from specfleet_runtime.drafters.interface import Ask, Read
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.runner.acceptance import Committer, path_of
@@ -55,6 +55,7 @@ class Runner:
             return Result
         sequences = list(decoding.values())
         trees = self._draft(plan, sequences)
+        self._speculator.catch_up(plan.k > 0)
         # Only the target's time is recorded, so that revisions at different K can be compared at equal work.
         started = started + self._speculator.drafting_seconds * bool(trees) if self.board.blind else time.perf_counter()
         void, logprob = self._verify(plan, sequences, trees)
@@ -65,6 +66,7 @@ class Runner:
         return lambda: self._collect(_Step(decoding, trees, plan.prefills, void, logprob, paths, choices, started))
 
     def _follow(self, plan: Plan) -> dict[int, Sequence]:
+        self._speculator.recycle(plan.blank)
         for id in plan.released:
             self._shaper.release(self._sequences[id])
             self._speculator.release(self._sequences.pop(id))
@@ -78,14 +80,10 @@ class Runner:
             self._speculator.admit(sequence)
         for work in plan.works:
             self._sequences[work.id].pages = work.pages
-        for prefill in plan.prefills:
-            self._speculator.reuse(self._sequences[prefill.id], prefill.reused)
         sequences = ((work.id, self._sequences[work.id]) for work in plan.decodes)
         return {id: sequence for id, sequence in sequences if not (sequence.finish or sequence.error)}
 
     def _draft(self, plan: Plan, sequences: list[Sequence]) -> list[Tree]:
-        if plan.prefills:  # even at K=0, or a probe would have to read a whole prompt while every answer waited
-            self._speculator.prefilled([(self._sequences[prefill.id], prefill.end) for prefill in plan.prefills])
         if not sequences:
             return []
         asks = [Ask(s, len(s.tokens), min(plan.k, s.limit - len(s.tokens) - 1)) for s in sequences]
@@ -108,19 +106,26 @@ class Runner:
         return self._shaper.apply(parts), self._scorer.apply(rows)
 
     def _collect(self, step: _Step) -> Result:
-        entries, result, first = self.board.read(), Result(), 0
+        entries, result, reads = self.board.read(), Result(), []
         self._record_time(step)
+        row = 0  # a tree's rows are its picks too
         for index, (id, tree) in enumerate(zip(step.decoding, step.trees, strict=True)):
-            path = [0] if step.paths is None else path_of(entries[step.paths + index])
-            result[id] = self._extend(id, [first + node for node in path], step, entries)
+            path = [row + node for node in ([0] if step.paths is None else path_of(entries[step.paths + index]))]
+            start, result[id] = len(step.decoding[id].tokens) - 1, self._extend(id, path, step, entries)
+            reads.append(Read(step.decoding[id], start, path[: len(result[id].tokens)], prefill=False))
             self._record_acceptance(len(tree.tokens) - 1, len(path) - 1)
-            first += len(tree.tokens)
+            row += len(tree.tokens)
+        pick = row
         for prefill in step.prefills:
-            result[prefill.id] = self._advance(prefill, list(range(first, first + prefill.picks)), step, entries)
-            first += prefill.picks
+            rows = list(range(row, row + prefill.end - prefill.start))
+            reads.append(Read(self._sequences[prefill.id], prefill.start, rows, prefill=True))
+            result[prefill.id] = self._advance(prefill, list(range(pick, pick + prefill.picks)), step, entries)
+            row, pick = row + len(rows), pick + prefill.picks
+        self._speculator.observe([read for read in reads if not read.sequence.error])
         if step.decoding:
             self._speculator.committed([(s, len(result[id].tokens)) for id, s in step.decoding.items()], entries)
-        return result
+        ends = (self._speculator.settled(read.sequence, read.start + len(read.rows)) for read in reads)
+        return {id: gain._replace(settled=end) for (id, gain), end in zip(result.items(), ends, strict=True)}
 
     def _advance(self, prefill: Prefill, picks: list[int], step: _Step, entries: list[int]) -> Gain:
         id, sequence = prefill.id, self._sequences[prefill.id]
@@ -128,7 +133,7 @@ class Runner:
         if step.logprob and picks:
             self._prompt_logprobs.setdefault(id, []).extend(step.logprob(entries, pick) for pick in picks)
         if not last:
-            return Gain(self._speculator.settled(sequence, prefill.end))
+            return Gain()
         return self._extend(id, last, step, entries)._replace(prompt_logprobs=tuple(self._prompt_logprobs.pop(id, ())))
 
     def _extend(self, id: int, picks: list[int], step: _Step, entries: list[int]) -> Gain:
@@ -136,8 +141,7 @@ class Runner:
         tokens, logprobs = sequence.extend([entries[step.choices + pick] for pick in picks]), []
         if step.logprob and sequence.sampling.logprobs is not None:
             logprobs = [step.logprob(entries, pick) for pick in picks[: len(tokens)]]
-        settled = self._speculator.settled(sequence, len(sequence.tokens) - 1)
-        return Gain(settled, tokens, sequence.finish, sequence.error, tuple(logprobs))
+        return Gain(tokens, sequence.finish, sequence.error, tuple(logprobs))
 
     def _record_acceptance(self, drafted: int, accepted: int) -> None:
         self._stats.drafts += drafted > 0

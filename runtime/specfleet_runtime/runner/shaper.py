@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from specfleet_kernels.interface import SPAN, Rules
-from specfleet_runtime.models.decoder import GREEDY_BELOW, Decoder
+from specfleet_runtime.models.decoder import Decoder
+from specfleet_runtime.models.draws import GREEDY_BELOW
 from specfleet_runtime.models.staged import Staged
 from specfleet_runtime.runner.grammar import Grammars, Guide
 from specfleet_runtime.runner.ledger import Ledger
@@ -157,7 +158,7 @@ class Shaper:
 
         def launch() -> None:
             self._kernels.shape(self._decoder.logits[:picks], self._decoder.vocab, rules, self._shaped[:picks])
-            self._decoder.sample(self._shaped[:picks])
+            self._decoder.sample(self._shaped[:picks], self._decoder.vocab)
 
         return self._kernels.capture(launch)
 

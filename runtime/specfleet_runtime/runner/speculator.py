@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from specfleet_api.settings import MAX_K
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import SPAN
-from specfleet_runtime.drafters.interface import Ask, Drafter, Prices
+from specfleet_runtime.drafters.interface import Ask, Drafter, Prices, Read
 from specfleet_runtime.runner.planner import Load, Planner
 from specfleet_runtime.runner.signal import Draft, Probe
 from specfleet_runtime.runner.tree import Tree
@@ -47,16 +47,20 @@ class Speculator:
         for drafter in self._drafters:
             drafter.release(sequence)
 
-    def reuse(self, sequence: Sequence, length: int) -> None:
+    def recycle(self, pages: tuple[int, ...]) -> None:
         for drafter in self._drafters:
-            drafter.reuse(sequence, length)
+            drafter.recycle(pages)
+
+    def catch_up(self, drafting: bool) -> None:
+        for drafter in self._drafters:
+            drafter.catch_up(drafting)
+
+    def observe(self, reads: list[Read]) -> None:
+        for drafter in self._drafters:
+            drafter.observe(reads)
 
     def settled(self, sequence: Sequence, target: int) -> int:
         return min([target, *(drafter.settled(sequence) for drafter in self._drafters)])
-
-    def prefilled(self, progress: list[tuple[Sequence, int]]) -> None:
-        for drafter in self._drafters:
-            drafter.prefilled(progress)
 
     def draft(self, asks: list[Ask], load: Load, budget: int, min_acceptance: float) -> list[Tree]:
         """A tree to verify for each sequence, with `budget` nodes at most among them beside their roots."""
@@ -95,6 +99,9 @@ class Speculator:
     def _mark_probes(self, sequence: Sequence, count: int) -> None:
         """Probes fall on positions, even inside an accepted run, because at high K steps start on the hard ones."""
         self._until_probe -= count
+        if self._until_probe > 0 or not all(drafter.ready(sequence) for drafter in self._drafters):
+            return
+        self._until_probe = max(self._until_probe, 1 - count)  # it may have fallen on a sequence that was not ready
         while self._until_probe <= 0:
             self._tracks[sequence].due.append(len(sequence.tokens) + self._until_probe)
             spacing = max(self._probe_seconds * self._planner.prices(self._load).second / PROBE_SHARE, CLOSEST_PROBES)
@@ -102,8 +109,6 @@ class Speculator:
 
     def _probe(self, ask: Ask, load: Load) -> None:
         """Prices the draft as if every sequence of the batch had made the same."""
-        # Not timed: each token is read once however many probes there are, so spacing them out would save little.
-        self.prefilled([(ask.sequence, ask.length - 1)])
         start = time.thread_time()
         (draft,), seconds = self._propose([ask], replace(self._planner.prices(load), insist=True), set())
         kept = len(self._planner.select([draft.tree] * load.decoding, load, load.decoding * SPAN)[0].tokens)
