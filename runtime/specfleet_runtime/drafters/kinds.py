@@ -3,11 +3,15 @@
 from collections.abc import Callable
 
 from specfleet_api.settings import DrafterSettings, DrafterType
+from specfleet_runtime.drafters.eagle3 import Eagle3Drafter
 from specfleet_runtime.drafters.interface import Drafter, Target
+from specfleet_runtime.drafters.medusa import MedusaDrafter
 from specfleet_runtime.drafters.model import ModelDrafter
 from specfleet_runtime.drafters.suffix import SuffixDrafter
 
 KINDS: dict[DrafterType, Callable[[DrafterSettings, Target], Drafter]] = {
     "model": ModelDrafter,
+    "medusa": MedusaDrafter,
+    "eagle3": Eagle3Drafter,
     "suffix": lambda settings, target: SuffixDrafter(),
 }

@@ -1,0 +1,133 @@
+"""EAGLE-3's one layer, from the authors' format or that of speculators. It reads a token and a state."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfleet_kernels.interface import Batch, Cache, Weight
+from specfleet_runtime.drafters.head_files import HeadFiles
+from specfleet_runtime.drafters.heads import Normaliser
+from specfleet_runtime.drafters.interface import Target
+from specfleet_runtime.models.architecture import Architecture, Family
+from specfleet_runtime.models.attention import load_heads
+from specfleet_runtime.models.buffers import Buffers, Norm
+from specfleet_runtime.models.head import EMBEDDINGS
+from specfleet_runtime.models.loader import INPUTS, Loader
+from specfleet_runtime.models.mlp import Dense
+from specfleet_runtime.models.padding import aligned, aligned_head, pad, pad_heads
+from specfleet_runtime.models.rotary import Rotary
+
+LAYER = "layer"
+NAMES = {"midlayer.": f"{LAYER}.", "layers.0.": f"{LAYER}."}
+
+
+def feature_layers(count: int) -> tuple[int, ...]:
+    """The target's layers whose inputs are read: the authors' choice, kept within a very shallow model."""
+    return tuple(min(max(layer, 0), count - 1) for layer in (2, count // 2, count - 3))
+
+
+class Eagle3Model:
+    """A `Model` whose caller fills `states`, and starts the residual with `begin`, before each pass."""
+
+    layers = range(1)
+
+    def __init__(self, files: HeadFiles, target: Target) -> None:
+        options, files.config = files.config, files.config.get("transformer_layer_config", files.config)
+        family = Family("LlamaConfig", head_norms=f"{LAYER}.self_attn.q_norm.weight" in files)
+        self._shape = shape = Architecture(family, files)
+        if shape.layers != 1:
+            raise files.fault(f"it has {shape.layers} layers, and only one is supported")
+        self.build, self._kernels = replace(target.model.build, fp8=True), target.model.build.kernels
+        self._loader, self._buffers = Loader(files, self.build), Buffers(self.build)
+        self.context, self.vocab, self.width = target.model.context, target.model.vocab, aligned(shape.hidden)
+        self.kv_heads, self.head_dim = shape.kv_heads, aligned_head(shape.head_dim)
+        self.states, self._embedded = (self._buffers.get(name, self.width) for name in ("states", "embedded"))
+        self._load_input(files, options, target)
+        self._load_layer(files)
+        self._load_output(files, target)
+
+        def optional(flag: str, name: str) -> Normaliser | None:
+            return Normaliser(files.read(f"{name}.weight"), shape.eps, target) if options.get(flag) else None
+
+        self._before_residual = optional("norm_before_residual", f"{LAYER}.hidden_norm")
+        self.normalise_output = optional("norm_output", "norm")
+
+    def project(self, features: Tensor) -> None:
+        """bfloat16 [rows, taps * the target's width] to `states`. It can be captured."""
+        self._kernels.linear(features, self._fc, self.states[: len(features)])
+
+    def begin(self, residual: Tensor) -> None:
+        residual.copy_(self.states[: len(residual)])
+        if self._before_residual:
+            self._before_residual(residual)
+
+    def embed(self, tokens: Tensor, residual: Tensor) -> None:
+        self._embed(tokens, self._embedded[: len(tokens)])
+
+    def layer(self, index: int, residual: Tensor, batch: Batch, cache: Cache) -> None:
+        kernels, rows = self._kernels, len(residual)
+        qkv, attended = self._qkv[:rows], self._attended[:rows]
+        for half, x in enumerate((self._embedded, self.states)):
+            kernels.norm(x[:rows], self._norms[half](rows))
+            kernels.linear(self._norms[half](rows), self._halves[half], qkv.flatten(1), add=bool(half))
+        kernels.rotary_write(qkv, self._heads, batch, cache, 0)
+        kernels.attention(qkv, batch, cache, 0, self._shape.score_gain, attended, self._shape.window(0))
+        kernels.linear(attended, self._output, residual, add=True, norm=self._mlp_norm(rows))
+        self._mlp(self._mlp_norm(rows), residual, None, batch)
+
+    def head(self, residual: Tensor, picks: Tensor, logits: Tensor) -> None:
+        self._kernels.norm(residual, self._final_norm(len(picks)), picks)
+        self._kernels.linear(self._final_norm(len(picks)), self._head, logits)
+
+    def _load_input(self, files: HeadFiles, options: dict[str, Any], target: Target) -> None:
+        count, theirs, hidden = len(target.model.layers), target.checkpoint.config["hidden_size"], self._shape.hidden
+        self.taps = tuple(options.get("eagle_aux_hidden_state_layer_ids") or feature_layers(count))
+        if not all(layer in range(count + 1) for layer in self.taps):
+            raise files.fault(f"it reads the layers {list(self.taps)}, and this model has {count}")
+        fc = files.read("fc.weight", (hidden, len(self.taps) * theirs)).view(hidden, -1, theirs)
+        self._fc, self.normalise_features = self._pack(pad(fc, 2).flatten(1)), None
+        if options.get("norm_before_fc"):
+            weight = files.read("input_norm.weight", (len(self.taps) * theirs,)).view(-1, theirs)
+            self.normalise_features = Normaliser(weight, self._shape.eps, target, span=2)
+        elif options.get("fc_norm"):
+            weight = torch.stack([files.read(f"fc_norm.{tap}.weight", (theirs,)) for tap in range(len(self.taps))])
+            self.normalise_features = Normaliser(weight, self._shape.eps, target)
+
+        self._embed, table = target.model.embed, target.checkpoint.read(f"{EMBEDDINGS}.weight")
+        if "embed_tokens.weight" in files or hidden != theirs:
+            own = files.read("embed_tokens.weight", (len(table), hidden)).bfloat16()
+            if not torch.equal(own, table.bfloat16()):  # usually it is a copy, and a large one
+                self._embed = partial(self._kernels.embed, pad(own).to(self._kernels.device, copy=True))
+
+    def _load_layer(self, files: HeadFiles) -> None:
+        shape, loader, prefix = self._shape, self._loader, f"{LAYER}.self_attn"
+        dim, hidden = shape.head_dim, shape.hidden
+        sizes = {"q": shape.heads * dim, "k": shape.kv_heads * dim, "v": shape.kv_heads * dim}
+        qkv = torch.cat([files.read(f"{prefix}.{x}_proj.weight", (size, 2 * hidden)) for x, size in sizes.items()])
+        self._halves = [self._pack(half) for half in pad_heads(qkv, 0, dim).chunk(2, 1)]
+        self._norms = [self._norm(f"{LAYER}.{name}") for name in ("input_layernorm", "hidden_norm")]
+        self._heads = load_heads(loader, prefix, shape, sizes, Rotary(shape, self.context, self._kernels))
+        self._output = loader.pack(loader.matrix(f"{prefix}.o_proj", (hidden, sizes["q"]), INPUTS, dim))
+        self._qkv = self._buffers.get("qkv", *self._heads.gains.shape)
+        self._attended = self._buffers.get("attended", shape.heads * self.head_dim, dtype=torch.bfloat16)
+        self._mlp_norm = self._norm(f"{LAYER}.post_attention_layernorm")
+        self._mlp = Dense(loader, f"{LAYER}.mlp", shape, self._buffers)
+
+    def _load_output(self, files: HeadFiles, target: Target) -> None:
+        size, vocab = len(files.read("lm_head.weight")), target.checkpoint.config["vocab_size"]
+        self.ids = torch.arange(size) + (files.read("d2t", (size,)) if size != vocab else 0)  # d2t is an offset
+        if self._shape.vocab != vocab or self.ids.min() < 0 or self.ids.max() >= vocab:
+            raise files.fault(
+                f"it was made for a vocabulary of {self._shape.vocab} tokens, and this model's has {vocab}"
+            )
+        self._final_norm, self.logit_width = self._norm("norm"), aligned(size)
+        self._head = self._loader.pack(self._loader.matrix("lm_head", (size, self._shape.hidden)))
+
+    def _norm(self, name: str) -> Norm:
+        return Norm(self._loader.vector(f"{name}.weight", self._shape.hidden), self._shape.eps, self._buffers)
+
+    def _pack(self, matrix: Tensor) -> Weight:
+        return self._loader.pack(self._kernels.quantise(pad(matrix).bfloat16().contiguous()))

@@ -1,0 +1,57 @@
+"""The files of draft heads. They have no tokenizer, several usual names, and may be saved by torch."""
+
+import json
+from functools import cached_property, partial
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from specfleet_api.pod import StartError
+from specfleet_api.settings import DrafterSettings
+from specfleet_runtime.models import hub
+from specfleet_runtime.models.checkpoint import Checkpoint
+
+FORMAT = 1  # of heads that Specfleet trains; public ones state none
+
+
+class HeadFiles(Checkpoint):
+    def __init__(self, settings: DrafterSettings, files: list[list[str]], prefixes: dict[str, str]) -> None:
+        """Takes the first list of patterns in `files` that matches any. `prefixes` rename tensors."""
+        self.name, self._kind, self._prefixes = settings.source, settings.type, prefixes
+        snapshot = hub.fetch(self.name, settings.revision, weights=False)
+        self.folder, self.commit, self._patterns = snapshot.folder, snapshot.commit, files
+        self.config = self._open("config.json", lambda path: {**json.loads(path.read_bytes())})
+        if self.config.get("specfleet_format", FORMAT) != FORMAT:
+            raise self.fault(f"it has format {self.config['specfleet_format']!r}, from a later release of Specfleet")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        if name not in self:
+            raise self.fault(f"its weights lack {name}")
+        if shape not in (None, found := tuple(self.tensors[name].shape)):
+            raise self.fault(f"{name} has the shape {list(found)}, but this model needs {list(shape or ())}")
+        return self.tensors[name]
+
+    def fault(self, cause: str) -> StartError:
+        return StartError(f"Drafter {self.name!r} cannot be loaded as {self._kind}: {cause}.")
+
+    @property
+    def commits(self) -> dict[str, str]:
+        return {self.name: self.commit} if self.commit else {}
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        for patterns in self._patterns:
+            hub.fetch(self.name, self.commit, weights=True, patterns=patterns)
+            if paths := sorted(path for pattern in patterns for path in self.folder.glob(pattern)):
+                unpickle = partial(torch.load, map_location="cpu", weights_only=True, mmap=True)
+                files = (self._open(p.name, load_file if p.suffix == ".safetensors" else unpickle) for p in paths)
+                return {self._rename(name): tensor for file in files for name, tensor in file.items()}
+        raise self.fault(f"it has none of {', '.join(patterns[0] for patterns in self._patterns)}")
+
+    def _rename(self, name: str) -> str:
+        old = next((prefix for prefix in self._prefixes if name.startswith(prefix)), "")
+        return self._prefixes.get(old, "") + name.removeprefix(old)

@@ -1,0 +1,183 @@
+"""Medusa and EAGLE-3 against the torch modules that training uses, fed with the states that transformers gives."""
+
+import json
+import random
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from specfleet_runtime.training import eagle3, medusa
+from transformers import AutoModelForCausalLM
+
+import tiny_model
+from engine_harness import Harness, assert_same_bits, oracle_for
+from specfleet_api.pod import StartError
+from specfleet_api.settings import DrafterSettings
+from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_runtime.drafters import growth
+from specfleet_runtime.drafters.heads import Chooser
+from specfleet_runtime.drafters.interface import ROOT
+from specfleet_runtime.models.decoder import Limits
+from specfleet_runtime.sampling import Sampling
+
+PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 59, 140)]
+HOT = Sampling(temperature=5.0, seed=4)  # the shared noise decides most tokens, so even random heads guess right
+FLAGS = [(), ("norm_before_residual", "fc_norm"), ("norm_before_fc", "norm_output")]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Its width needs padding."""
+    return tiny_model.write(tmp_path_factory.mktemp("tiny"), hidden_size=96, num_hidden_layers=6)
+
+
+@pytest.fixture(scope="module")
+def config(tiny):
+    return json.loads((tiny / "config.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return Harness(CpuKernels(1), tiny, (), kv_cache="bf16").generate(PROMPTS, 90, 0, HOT)
+
+
+def start(tiny, kind, folder, *others, **options):
+    return Harness(CpuKernels(1), tiny, [DrafterSettings(kind, str(folder)), *others], kv_cache="bf16", **options)
+
+
+def drafted(harness, max_tokens=30):
+    """For each node that was extended: the committed text, the guesses that led to it, and the drafter's logits."""
+    found, grow, choose, pending = [], growth.Grower._grow, Chooser.__call__, []
+
+    def record_logits(chooser, logits, picked):
+        result = choose(chooser, logits, picked)
+        pending[:] = [(sequence, row.clone()) for (sequence, _), row in zip(picked, chooser.logits, strict=False)]
+        return result
+
+    def record_paths(grower, tree, *rest):
+        rows = [row for sequence, row in pending if sequence is tree.ask.sequence]
+        for index, node in enumerate(tree.frontier):
+            path = []
+            while node != ROOT:
+                path, node = [tree.nodes[node].token, *path], tree.nodes[node].parent
+            found.append((tree.ask.sequence.tokens[: tree.ask.length], path, rows[index % len(rows)]))
+        grow(grower, tree, *rest)
+
+    with mock.patch.object(Chooser, "__call__", record_logits), mock.patch.object(growth.Grower, "_grow", record_paths):
+        harness.generate(PROMPTS, max_tokens, lambda step: 0 if 4 < step < 20 else 4, HOT)
+    assert harness.accepted > 10 and max(len(path) for _, path, _ in found) >= 2
+    return random.Random(0).sample(found, 40)
+
+
+def assert_near(ours, theirs):
+    """FP8 weights put a few percent of noise on each product."""
+    assert (ours - theirs).norm() < 0.15 * theirs.norm()
+
+
+@torch.no_grad()
+def test_medusa_gives_the_logits_of_its_torch_module(tiny, config, tmp_path):
+    heads, model = medusa.write_random(tmp_path, config, blocks=2), AutoModelForCausalLM.from_pretrained(tiny).float()
+    for text, path, logits in drafted(start(tiny, "medusa", tmp_path)):
+        state = model.model(torch.tensor([text[:-1]])).last_hidden_state[0, -1:]
+        assert_near(logits[: config["vocab_size"]], heads(state)[len(path), 0])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("flags", FLAGS, ids=lambda flags: "+".join(flags) or "authors")
+def test_eagle3_gives_the_logits_of_its_torch_module_down_every_branch(tiny, config, tmp_path, flags):
+    layer = eagle3.write_random(tmp_path, config, 230, **dict.fromkeys(flags, True))
+    model = AutoModelForCausalLM.from_pretrained(tiny).float()
+    for text, path, logits in drafted(start(tiny, "eagle3", tmp_path)):
+        states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        features = torch.cat([states[index][0] for index in (2, 3, 3)], 1)
+        embedded = model.model.embed_tokens(torch.tensor(text[1:] + path))
+        assert_near(logits[:258][layer.t2d], layer(features, embedded, len(path) + 1, len(features) - 1)[-1][0])
+        assert logits[:258][~layer.t2d].isneginf().all()
+
+
+@pytest.mark.parametrize("blind", [False, True], ids=["looking", "blind"])
+def test_all_four_kinds_feed_one_tree_through_swaps_and_shared_prefixes(tiny, config, plain, tmp_path, blind):
+    medusa.write_random(tmp_path / "medusa", config)
+    eagle3.write_random(tmp_path / "eagle3", config, 258)
+    others = DrafterSettings("medusa", str(tmp_path / "medusa")), DrafterSettings("model", str(tiny))
+    options = {"limits": Limits(30, 3, 24, 9), "kv_cache_size": 1_400_000, "swap_size": 2 << 20, "blind": blind}
+    harness = start(tiny, "eagle3", tmp_path / "eagle3", *others, DrafterSettings("suffix"), **options)
+    assert_same_bits(harness.generate(PROMPTS, 90, lambda step: step // 5 % 6, HOT, tenant="a"), plain)
+    again = harness.generate(PROMPTS[2:] * 2, 90, 5, HOT, tenant="a")
+    assert_same_bits(again, plain[2:] * 2)
+    assert again[1].cached == 128 and harness.engine.stats().swaps and harness.accepted > 200
+
+
+def test_heads_follow_the_accepted_path_when_it_is_a_second_child(tiny, config, plain, tmp_path):
+    eagle3.write_random(tmp_path, config, 258)
+    alone, beside = start(tiny, "eagle3", tmp_path), start(tiny, "eagle3", tmp_path, oracle_for(PROMPTS, plain))
+    caches = []
+    for harness, k in ((alone, 0), (beside, 5)):
+        harness.generate(PROMPTS[1:2], 90, k, HOT)
+        caches.append(harness.engine.runner.swap._stores[-1][:, 0])
+    assert torch.equal(*caches) and caches[0][:, :, -1].any() and beside.accepted > 50
+
+
+def resave(folder, file, change, into):
+    tensors = change(load_file(folder / file))
+    (folder / file).unlink()
+    (save_file if into.endswith(".safetensors") else torch.save)(tensors, folder / into)
+
+
+def same_guesses(one, other):
+    return all(torch.equal(a[2], b[2]) for a, b in zip(drafted(one), drafted(other), strict=True))
+
+
+def test_medusa_is_read_from_a_whole_pickled_model_that_miscounts_its_heads(tiny, config, tmp_path):
+    medusa.write_random(tmp_path, config)
+    expected = start(tiny, "medusa", tmp_path)
+    (tmp_path / "config.json").write_text('{"medusa_num_heads": 2}')
+    resave(
+        tmp_path,
+        "medusa_lm_head.safetensors",
+        lambda x: {f"medusa_head.{k}": v for k, v in x.items()},
+        "pytorch_model.bin",
+    )
+    assert same_guesses(start(tiny, "medusa", tmp_path), expected)
+
+
+def test_eagle3_is_read_from_the_layout_of_speculators(tiny, config, tmp_path):
+    eagle3.write_random(tmp_path, config, 230, norm_before_residual=True)
+    expected, flat = start(tiny, "eagle3", tmp_path), json.loads((tmp_path / "config.json").read_text())
+    nested = {key: flat.pop(key) for key in ("norm_before_residual", "draft_vocab_size")}
+    (tmp_path / "config.json").write_text(json.dumps(nested | {"transformer_layer_config": flat}))
+    resave(
+        tmp_path,
+        "model.safetensors",
+        lambda x: {k.replace("midlayer", "layers.0"): v for k, v in x.items()},
+        "model.safetensors",
+    )
+    assert same_guesses(start(tiny, "eagle3", tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("medusa", {"hidden_size": 64}, r"0.0.linear.weight has the shape \[64, 64\], but this model needs \[96, 96\]"),
+        ("medusa", {"vocab_size": 300}, r"has the shape \[300, 96\], but this model needs \[258, 96\]"),
+        ("eagle3", {"hidden_size": 64}, "fc.weight has the shape"),
+        ("eagle3", {"vocab_size": 300}, "made for a vocabulary of 300 tokens"),
+        ("eagle3", {"num_hidden_layers": 32}, r"reads the layers \[2, 16, 29\], and this model has 6"),
+    ],
+)
+def test_heads_for_another_model_are_refused(tiny, config, tmp_path, kind, changes, cause):
+    medusa.write_random(tmp_path, config | changes) if kind == "medusa" else eagle3.write_random(
+        tmp_path, config | changes, 99
+    )
+    with pytest.raises(StartError, match=f"cannot be loaded as {kind}: .*{cause}"):
+        start(tiny, kind, tmp_path)
+
+
+def test_a_plain_model_or_a_later_format_is_refused(tiny, config, tmp_path):
+    for kind in ("medusa", "eagle3"):
+        with pytest.raises(StartError, match=f"cannot be loaded as {kind}"):
+            start(tiny, kind, tiny)
+    (tmp_path / "config.json").write_text('{"specfleet_format": 2}')
+    with pytest.raises(StartError, match="from a later release"):
+        start(tiny, "medusa", tmp_path)
