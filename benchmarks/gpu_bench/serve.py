@@ -23,7 +23,7 @@ if __name__ == "__main__":
         grpc_port=0,
         admin_port=None,
         names=("random",),
-        max_waiting=1,
+        max_queue=1,
         annotations=None,
         drain_timeout=0,
         termination_log=None,

@@ -22,7 +22,7 @@ from gpu_bench.sizes import Sizes
 
 LATENCY = ("under", 1.0)
 PACKAGES = (
-    *("aiohttp", "grpcio", "grpcio-health-checking", "grpcio-reflection", "jinja2"),
+    *("aiohttp", "grpcio", "grpcio-health-checking", "grpcio-reflection", "jinja2", "llguidance"),
     *("prometheus-client", "protobuf", "pydantic", "uvloop"),
 )
 

@@ -33,6 +33,10 @@ def _size(text: str) -> int:
     return size
 
 
+def _size_or_none(text: str) -> int:
+    return 0 if re.fullmatch(r"0+ ?([kMGT]|[KMGT]i)?B?", text) else _size(text)
+
+
 def _drafter(text: str) -> DrafterSettings:
     kind, _, source = text.partition(":")
     name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
@@ -70,6 +74,14 @@ def serve(
     kv_cache_size: Annotated[
         int | None, typer.Option(parser=_size, metavar="SIZE", help="Such as 512Mi. Default: sized from memory.")
     ] = None,
+    swap_size: Annotated[
+        int | None,
+        typer.Option(
+            parser=_size_or_none,
+            metavar="SIZE",
+            help="For preempted requests. Default: 4Gi with a GPU, else 0.",
+        ),
+    ] = None,
     max_context: Annotated[
         int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
     ] = None,
@@ -81,7 +93,15 @@ def serve(
         list[DrafterSettings] | None,
         typer.Option(parser=_drafter, metavar="TYPE[:NAME]", help="suffix (default) or model:NAME[@COMMIT]; repeats."),
     ] = None,
-    max_waiting: Annotated[int, typer.Option(min=1, help="Requests that may wait for a first token; then 429.")] = 256,
+    max_queue: Annotated[int, typer.Option(min=1, help="Answers that may wait for a first token; then 429.")] = 256,
+    send_timeout: Annotated[
+        float, typer.Option(min=0.1, help="Seconds for which a client may read nothing before it is cut off.")
+    ] = 60,
+    tls_cert: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A PEM chain for HTTP and gRPC; changes are followed."),
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key, unencrypted.")] = None,
     annotations: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The pod's annotations, which set K while running.")
     ] = None,
@@ -89,7 +109,11 @@ def serve(
     termination_log: Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")] = None,
 ) -> None:
     """Serve one model over OpenAI's API and gRPC, with no cluster."""
-    extras.require("runtime", "torch", "transformers", "numba", "grpc", "grpc_health", "grpc_reflection", "uvloop")
+    if (tls_cert is None) != (tls_key is None):
+        raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
+    extras.require(
+        "runtime", "torch", "transformers", "numba", "grpc", "grpc_health", "grpc_reflection", "llguidance", "uvloop"
+    )
     from specfleet_runtime.server import lifecycle
     from specfleet_runtime.server.options import ServerOptions
 
@@ -102,6 +126,7 @@ def serve(
         weights=weights,
         kv_cache=kv_cache,
         kv_cache_size=kv_cache_size,
+        swap_size=swap_size,
         max_context=max_context,
         drafters=tuple(drafter or EngineSettings.drafters),
         k=k,
@@ -109,7 +134,17 @@ def serve(
     )
     names = tuple(dict.fromkeys(served_model_name or [model]))
     options = ServerOptions(
-        host, port, grpc_port, admin_port, names, max_waiting, annotations, drain_timeout, termination_log
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        admin_port=admin_port,
+        names=names,
+        max_queue=max_queue,
+        annotations=annotations,
+        drain_timeout=drain_timeout,
+        termination_log=termination_log,
+        send_timeout=send_timeout,
+        tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
     )
     raise typer.Exit(lifecycle.serve(settings, options))
 
@@ -121,6 +156,9 @@ def bench(
     ] = f"http://127.0.0.1:{pod.HTTP_PORT}",
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_API_KEY", help="Sent to URL only.")] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="PEM certificates to trust besides the system's.")
+    ] = None,
     prompts: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="JSON Lines with turns, prompt or messages. Default: built in."),
@@ -148,7 +186,8 @@ def bench(
 
     if min_ratio is not None and peer is None:
         raise typer.BadParameter("it needs --peer.", param_hint="--min-ratio")
-    targets = [load.Target(url, model, api_key), *([load.Target(peer, peer_model, peer_api_key)] if peer else [])]
+    targets = [load.Target(url, model, api_key, ca_file)]
+    targets += [load.Target(peer, peer_model, peer_api_key, ca_file)] if peer else []
     options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     plan = load.Plan(concurrency, completions, options | ({"ignore_eos": True} if ignore_eos else {}))
     try:

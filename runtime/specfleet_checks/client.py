@@ -1,12 +1,16 @@
 """A streaming client for any OpenAI-compatible server, which times each answer as it arrives."""
 
 import json
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
+
+from specfleet_protocol.keys import split_keys
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -46,18 +50,20 @@ class Client:
         url: str,
         model: str | None = None,
         *,
-        api_key: str | None = None,
+        api_key: str | None = None,  # of a server's list of keys, the first is sent
+        ca_file: Path | None = None,
         timeout: float = 600,  # the longest silence, in seconds
         keep_alive: bool = True,
     ) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.model = model
+        keys, trust = split_keys(api_key or ""), _trusting(ca_file) if ca_file else True
         self._session = aiohttp.ClientSession(
             # Under the five seconds after which some servers drop an idle connection.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+            connector=aiohttp.TCPConnector(limit=0, ssl=trust, keepalive_timeout=4)
             if keep_alive
-            else aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            else aiohttp.TCPConnector(limit=0, ssl=trust, force_close=True),
+            headers={"Authorization": f"Bearer {keys[0]}"} if keys else None,
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout),
         )
 
@@ -126,11 +132,22 @@ class Client:
         raise RequestFailed(f"{self.url} answered {response.status}: {reason}", response.status)
 
     def _broken(self, error: Exception) -> RequestFailed:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return RequestFailed(f"The certificate of {self.url} is not trusted: {error.certificate_error}")
         if isinstance(error, aiohttp.ClientConnectorError):
             return RequestFailed(f"Cannot connect to {self.url}: {error.os_error}")
         if isinstance(error, aiohttp.ClientError | TimeoutError):
             return RequestFailed(f"{self.url} gave no answer: {str(error) or type(error).__name__}")
         return RequestFailed(f"{self.url} does not answer in OpenAI's format: {error!r}")
+
+
+def _trusting(ca_file: Path) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(ca_file)
+    except OSError as error:
+        raise RequestFailed(f"{ca_file} holds no PEM certificate that can be read.") from error
+    return context
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:

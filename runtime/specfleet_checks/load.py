@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from specfleet_checks.client import Answer, Client, Messages, RequestFailed
@@ -20,6 +21,7 @@ class Target:
     url: str
     model: str | None = None
     api_key: str | None = None
+    ca_file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ async def measure(targets: Sequence[Target], prompts: Sequence[Prompt], plan: Pl
     async with AsyncExitStack() as stack:
         sides = []
         for target in targets:
-            client = await stack.enter_async_context(Client(target.url, target.model, api_key=target.api_key))
+            client = Client(target.url, target.model, api_key=target.api_key, ca_file=target.ca_file)
+            await stack.enter_async_context(client)
             client.model = client.model or next(iter(await client.models()), None)
             await client.generate(_content(WARM_UP, plan), **brief)
             sides.append((client, Run(client.url, client.model, prompts)))

@@ -1,41 +1,122 @@
 """Between gRPC's messages and OpenAI's, so that both protocols share one set of checks."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from http import HTTPStatus
+from typing import Any
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
+from specfleet_protocol.answers import Delta, Spell, Token, Usage
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.requests import ChatRequest, CompletionRequest
-from specfleet_protocol.responses import Delta
+from specfleet_protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    Detokenize,
+    TokenizeChat,
+    TokenizeText,
+    tokenize_request,
+)
 from specfleet_protocol.v1 import inference_pb2 as pb
 
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+REPLY_TOKENS = 1024  # with their alternatives they stay far under the 4 MiB that a client takes by default
+
+_INPUTS = ("prompt", "prompt_token_ids", "prompts", "messages")
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
 _STATUS_CODES = {
     HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
+    HTTPStatus.UNAUTHORIZED: StatusCode.UNAUTHENTICATED,
     HTTPStatus.NOT_FOUND: StatusCode.NOT_FOUND,
+    HTTPStatus.REQUEST_TIMEOUT: StatusCode.DEADLINE_EXCEEDED,
     HTTPStatus.TOO_MANY_REQUESTS: StatusCode.RESOURCE_EXHAUSTED,
     HTTPStatus.INTERNAL_SERVER_ERROR: StatusCode.INTERNAL,
     HTTPStatus.SERVICE_UNAVAILABLE: StatusCode.UNAVAILABLE,
 }
 
 
+def _fields(message: Message) -> dict[str, Any]:
+    """The fields that are set, in the shapes that they have over HTTP."""
+    return {field.name: _SHAPES.get(field.name, _plain)(value) for field, value in message.ListFields()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        return value
+    return _fields(value) if isinstance(value, Message) else list(value)
+
+
+def _prompt(prompt: pb.Prompt) -> str | list[int]:
+    if prompt.HasField("text") and prompt.token_ids:
+        raise RequestError("Each of 'prompts' takes 'text' or 'token_ids', not both.", param="prompts")
+    return prompt.text if prompt.HasField("text") else list(prompt.token_ids)
+
+
+_SHAPES: dict[str, Callable[[Any], Any]] = {
+    "logit_bias": dict,
+    "prompts": lambda prompts: list(map(_prompt, prompts)),
+    "messages": lambda messages: [{"content": "", **_fields(message)} for message in messages],
+    "documents": lambda documents: list(map(_fields, documents)),
+    "tools": lambda tools: [{"function": _fields(tool)} for tool in tools],
+    "tool_calls": lambda calls: [{"id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in calls],
+}
+
+
 def to_request(message: pb.GenerateRequest) -> CompletionRequest | ChatRequest:
-    fields = {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
-    if len(fields.keys() & {"prompt", "prompt_token_ids", "messages"}) != 1:
-        raise RequestError("Set exactly one of 'prompt', 'prompt_token_ids' and 'messages'.")
-    if "messages" in fields:
-        fields["messages"] = [{"role": turn.role, "content": turn.content} for turn in message.messages]
-        return ChatRequest.from_fields(fields)
-    if "prompt_token_ids" in fields:
-        fields["prompt"] = fields.pop("prompt_token_ids")
-    return CompletionRequest.from_fields(fields)
+    fields = _fields(message)
+    if len(given := fields.keys() & _INPUTS) != 1:
+        raise RequestError(f"Set exactly one of {', '.join(map(repr, _INPUTS))}.")
+    if "messages" not in given:
+        fields["prompt"] = fields.pop(*given)
+        return CompletionRequest.from_fields(fields)
+    if "logprobs" in fields:
+        fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+    if "tool_name" in fields:
+        fields["tool_choice"] = {"function": {"name": fields.pop("tool_name")}}
+    return ChatRequest.from_fields(fields)
 
 
-def to_reply(delta: Delta) -> pb.GenerateReply:
-    if delta.finish is None:
-        return pb.GenerateReply(text=delta.text)
-    usage = pb.Usage(prompt_tokens=delta.prompt_tokens, completion_tokens=delta.completion_tokens)
-    return pb.GenerateReply(text=delta.text, finish_reason=_FINISH_REASONS[delta.finish], usage=usage)
+def to_tokenize(message: pb.TokenizeRequest) -> TokenizeText | TokenizeChat:
+    return tokenize_request(_fields(message))
+
+
+def to_detokenize(message: pb.DetokenizeRequest) -> Detokenize:
+    return Detokenize.from_fields({"tokens": []} | _fields(message))
+
+
+def to_replies(deltas: Sequence[Delta], usage: Usage | None, spell: Spell) -> list[pb.GenerateReply]:
+    """`usage` comes with a request's last deltas."""
+    replies = [reply for delta in deltas for reply in _replies(delta, spell)]
+    if usage:
+        replies[-1].usage.CopyFrom(pb.Usage(**usage._asdict()))
+    return replies
+
+
+def _replies(delta: Delta, spell: Spell) -> Iterator[pb.GenerateReply]:
+    reply = pb.GenerateReply(index=delta.choice, text=delta.text)
+    for call in delta.calls:
+        reply.tool_calls.add(**asdict(call))
+    for token in delta.tokens or ():
+        if len(reply.logprobs) == REPLY_TOKENS:
+            yield reply
+            reply = pb.GenerateReply(index=delta.choice)
+        reply.logprobs.append(_token(token, spell))
+    if delta.finish:
+        reply.finish_reason = _FINISH_REASONS[delta.finish]
+    if delta.stop is not None:
+        setattr(reply, "stop_string" if isinstance(delta.stop, str) else "stop_token_id", delta.stop)
+    yield reply
+
+
+def _token(token: Token, spell: Spell) -> pb.Token:
+    top = [pb.Token(id=id, bytes=spell(id), logprob=logprob) for id, logprob in token.likeliest]
+    return pb.Token(
+        id=token.id, bytes=spell(token.id), logprob=token.logprob, text_offset=token.offset, top_logprobs=top
+    )
 
 
 def to_status_code(error: RequestError) -> StatusCode:

@@ -1,83 +1,27 @@
-"""OpenAI's requests, which gRPC's are converted to as well.
+"""OpenAI's and vLLM's requests, which gRPC's are converted to as well.
 
 To honour a new option, move it from `unsupported` to a field, and give `inference.proto` a field of the same name.
 """
 
-import difflib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.body import BadField, Body
+from specfleet_protocol.conversation import Conversation
+from specfleet_protocol.structure import Function, NamedTool, ResponseFormat, StructuredOutputs
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_MESSAGES = 2048
+MAX_N = 128
+MAX_ANSWERS = 256  # prompts times n
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_LISTED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-
-
-class Body(BaseModel):
-    """A JSON object in which null means absent, and nothing is dropped silently."""
-
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
-
-    # Options that exist elsewhere and cannot be honoured, each with the values at which it asks for nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @classmethod
-    def from_json(cls, body: bytes) -> Self:
-        try:
-            fields = pydantic_core.from_json(body)
-        except ValueError as error:
-            raise RequestError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(fields, dict):
-            raise RequestError("The body must be a JSON object.")
-        return cls.from_fields(fields)
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise _explain(error) from None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("must be an object")
-        for name, value in fields.items():
-            if name in cls.model_fields:
-                continue
-            if name not in cls.unsupported:
-                guesses = difflib.get_close_matches(name[:100], [*cls.model_fields, *cls.unsupported], n=1)
-                raise _BadField(name, "is not a known field" + "".join(f"; did you mean {g!r}?" for g in guesses))
-            if value is not None and value not in (neutral := cls.unsupported[name]):
-                hint = f"; leave it out or send {pydantic_core.to_json(neutral[0]).decode()}" if neutral else ""
-                raise _BadField(name, "is not supported" + hint)
-        return {name: value for name, value in fields.items() if value is not None and name in cls.model_fields}
-
-
-class _BadField(ValueError):
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(problem)
-        self.name = name
-
-
-def _explain(error: ValidationError) -> RequestError:
-    first = error.errors(include_url=False, include_input=False)[0]
-    cause = first.get("ctx", {}).get("error")
-    path = [*first["loc"], cause.name] if isinstance(cause, _BadField) else first["loc"]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    if first["type"] == "missing":
-        problem = "is required"
-    else:
-        problem = str(cause) if cause else f"is invalid: {first['msg'][0].lower()}{first['msg'][1:]}"
-    return RequestError(f"{quoted(param)} {problem}{'' if problem.endswith('?') else '.'}", param=param[:100])
+Bias = Annotated[float, AfterValidator(lambda bias: min(max(bias, -100.0), 100.0))]  # clamped, as in vLLM
 
 
 class StreamOptions(Body):
@@ -88,40 +32,45 @@ class StreamOptions(Body):
 
 
 class Request(Body):
-    """What completions and chat have in common."""
+    """What completions and chat have in common. A model's generation config overrides some of these defaults."""
 
     model: str = ""
-    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[int, Bias] = Field({})
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[Stop] = Field([], max_length=MAX_STOPS)
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: str = Field("", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str = ""  # names the caller's own user; it has no bearing on the answer
 
     unsupported: ClassVar = {
-        "n": (1,),
+        **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+        **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "kv_transfer_params", "request_id"], ()),
+        **dict.fromkeys(["use_beam_search", "return_token_ids", "return_tokens_as_token_ids"], (False,)),
         "best_of": (1,),
-        "echo": (False,),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "logit_bias": ({},),
-        "top_k": (0, -1),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "prompt_logprobs": (),
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
-        "use_beam_search": (False,),
-        "skip_special_tokens": (True,),
-        "include_stop_str_in_output": (False,),
-        "truncate_prompt_tokens": (),
-        "cache_salt": (),
+        "length_penalty": (1,),
+        "bad_words": ([],),
         "priority": (0,),
+        "truncation_side": ("left",),
+        "spaces_between_special_tokens": (False, True),  # it has no bearing while special tokens are skipped
+        "vllm_xargs": ({},),
     }
 
     @field_validator("stop", mode="before")
@@ -129,82 +78,145 @@ class Request(Body):
     def _listed(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few(cls, bias: Any) -> Any:
+        if isinstance(bias, dict) and len(bias) > MAX_LISTED_TOKENS:
+            raise ValueError(f"may have at most {MAX_LISTED_TOKENS} entries")
+        return bias
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.token_limit == 0 and not self.echoes:
+            raise BadField("max_tokens", "must be at least 1, unless a completion has 'echo'")
+        if self.truncate_prompt_tokens == 0:
+            raise BadField("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise BadField("structured_outputs", "cannot be combined with 'response_format'")
+        return self
+
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens
 
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report beside each token's log-probability. None reports nothing."""
+        return None
+
 
 class CompletionRequest(Request):
-    prompt: str | list[int]
+    prompt: list[str] | list[list[int]]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    add_special_tokens: bool = True
 
-    unsupported: ClassVar = Request.unsupported | {"logprobs": (), "suffix": ("",)}
+    unsupported: ClassVar = Request.unsupported | {"suffix": ("",), "prompt_embeds": ()}
 
     @field_validator("prompt", mode="plain")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise ValueError("holds several prompts, which is not supported; send one in each request")
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
-            return prompt
-        raise ValueError("must be a string or a list of token ids")
+    def _prompts(cls, prompt: Any) -> Any:
+        prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+        if len(prompts) > MAX_ANSWERS:
+            raise ValueError(f"may hold at most {MAX_ANSWERS} prompts")
+        if all(isinstance(one, str) or (isinstance(one, list) and set(map(type, one)) <= {int}) for one in prompts):
+            return prompts
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+
+    @model_validator(mode="after")
+    def _few_answers(self) -> Self:
+        if len(self.prompt) * self.n > MAX_ANSWERS:
+            raise BadField("n", f"times the number of prompts may be at most {MAX_ANSWERS}")
+        return self
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-    # Clients send an answer back as they received it, with these fields empty.
-    unsupported: ClassVar = {
-        "tool_calls": ([],),
-        "tool_call_id": (),
-        "function_call": (),
-        "refusal": (),
-        "audio": (),
-        "annotations": ([],),
-    }
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _joined(cls, content: Any) -> Any:
-        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
-
-
-def _text_of(part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"has a part of type {quoted(kind)}, and only text is supported")
-    raise ValueError('must have parts of the form {"type": "text", "text": "..."}')
-
-
-class ChatRequest(Request):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class ChatRequest(Conversation, Request):
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    # Like `user`, these label a request and have no bearing on the answer.
+    metadata: dict[str, Any] = Field({})
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
 
     unsupported: ClassVar = Request.unsupported | {
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
+        **dict.fromkeys(["audio", "prediction", "chat_template", "web_search_options", "verbosity"], ()),
+        "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "audio": (),
-        "prediction": (),
         "reasoning_effort": ("none",),
+        "include_reasoning": (True,),
         "store": (False,),
-        "metadata": ({},),
         "service_tier": ("auto", "default"),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "chat_template_kwargs": ({},),
     }
+
+    @model_validator(mode="after")
+    def _answerable(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise BadField("top_logprobs", "needs 'logprobs' to be true")
+        if self.tool_choice not in ("none", "auto") and not self.callable:
+            raise BadField("tool_choice", "asks for a function that is not in 'tools'")
+        return self
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _word_or_name(cls, choice: Any) -> Any:
+        if isinstance(choice, dict):
+            return NamedTool.model_validate(choice)
+        if choice not in ("none", "auto", "required"):
+            raise ValueError("must be 'none', 'auto', 'required', or an object that names a function")
+        return choice
 
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def callable(self) -> list[Function]:
+        """The functions that the answer may call."""
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, NamedTool):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else functions
+
+
+class TokenizeText(Body):
+    model: str = ""
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    model: str = ""
+    return_token_strs: bool = False
+
+    unsupported: ClassVar = {"chat_template": ()}
+
+
+class Detokenize(Body):
+    model: str = ""
+    tokens: TokenIds
+
+
+def tokenize_request(fields: dict[str, Any]) -> TokenizeText | TokenizeChat:
+    return TokenizeChat.from_fields(fields) if "messages" in fields else TokenizeText.from_fields(fields)

@@ -1,35 +1,28 @@
-"""An answer as it grows, and OpenAI's bodies for it. Bodies are plain dicts, since one is built for every step."""
+"""OpenAI's bodies. They are plain dicts, since one is built for every step of every stream."""
 
 import time
 import uuid
-from dataclasses import dataclass
+from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Any, Literal
+from typing import Any
 
+from specfleet_protocol.answers import Call, Delta, Spell, Token, Usage
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, Request
 
 Json = dict[str, Any]
-FinishReason = Literal["stop", "length"]
 
-
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """The text since the previous delta, and the token counts so far."""
-
-    text: str
-    finish: FinishReason | None
-    prompt_tokens: int
-    completion_tokens: int
+LOWEST = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot write
 
 
 class Responses:
     """The bodies that answer one request."""
 
-    def __init__(self, request: Request, model: str) -> None:
+    def __init__(self, request: Request, model: str, spell: Spell) -> None:
         self._chat = isinstance(request, ChatRequest)
         self._options = request.stream_options
-        self._opened = False
+        self._spell = spell
+        self._opened: set[int] = set()
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if self._chat else "text_completion",
@@ -37,30 +30,92 @@ class Responses:
             "model": model,
         }
 
-    def whole(self, answer: Delta) -> Json:
-        if not self._chat:
-            return self._body({"text": answer.text}, answer.finish) | _usage(answer)
-        message = {"role": "assistant", "content": answer.text}
-        return self._body({"message": message}, answer.finish) | {"object": "chat.completion"} | _usage(answer)
+    def whole(self, answers: Sequence[Delta], usage: Usage) -> Json:
+        choices = [self._choice(answer, "message", _message(answer)) for answer in answers]
+        kind = {"object": "chat.completion"} if self._chat else {}
+        return {**self._head, **kind, "choices": choices, "usage": _usage(usage)}
 
-    def chunks(self, delta: Delta) -> list[Json]:
-        content: Json = {"text": delta.text}
-        if self._chat:
-            content = {"delta": ({} if self._opened else {"role": "assistant"}) | {"content": delta.text}}
-        self._opened = True
-        chunk = self._body(content, delta.finish)
-        if not self._options.include_usage:
-            return [chunk]
-        chunk |= _usage(delta) if self._options.continuous_usage_stats else {"usage": None}
-        return [chunk, self._head | {"choices": []} | _usage(delta)] if delta.finish else [chunk]
+    def chunks(self, deltas: Sequence[Delta], usage: Usage | None) -> list[Json]:
+        """`usage` comes with a request's last deltas."""
+        chunks = [self._chunk(delta) for delta in deltas]
+        if usage and self._options.include_usage:
+            chunks.append({**self._head, "choices": [], "usage": _usage(usage)})
+        return chunks
 
-    def _body(self, content: Json, finish: FinishReason | None) -> Json:
-        return {**self._head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish}]}
+    def _chunk(self, delta: Delta) -> Json:
+        more: Json = {"content": delta.text} if delta.text else {}
+        if delta.calls:
+            more["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.calls]
+        if delta.choice not in self._opened:
+            self._opened.add(delta.choice)
+            more = {"role": "assistant", "content": None if delta.calls else ""} | more
+        chunk: Json = {**self._head, "choices": [self._choice(delta, "delta", more)]}
+        if self._options.include_usage:
+            chunk["usage"] = _usage(delta.usage) if self._options.continuous_usage_stats else None
+        return chunk
+
+    def _choice(self, delta: Delta, key: str, message: Json) -> Json:
+        logprobs = None
+        if delta.tokens is not None:
+            logprobs = self._chat_logprobs(delta.tokens) if self._chat else self._legacy_logprobs(delta.tokens)
+        content: Json = {key: message} if self._chat else {"text": delta.text}
+        choice = {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": delta.finish}
+        return choice | {"stop_reason": delta.stop} if delta.finish else choice
+
+    def _chat_logprobs(self, tokens: Sequence[Token]) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            spelt = self._spell(token)
+            return {"token": spelt.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(spelt)}
+
+        content = [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.likeliest]}
+            for token in tokens
+        ]
+        return {"content": content}
+
+    def _legacy_logprobs(self, tokens: Sequence[Token]) -> Json:
+        def top(token: Token) -> Json:
+            return {self._name(id): _finite(logprob) for id, logprob in (*token.likeliest, (token.id, token.logprob))}
+
+        return {
+            "tokens": [self._name(token.id) for token in tokens],
+            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "top_logprobs": [None if token.logprob is None else top(token) for token in tokens],
+            "text_offset": [token.offset for token in tokens],
+        }
+
+    def _name(self, token: int) -> str:
+        """Parts of characters are written as OpenAI writes them, so that they stay distinct as keys."""
+        spelt = self._spell(token)
+        try:
+            return spelt.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 
 
-def _usage(delta: Delta) -> Json:
-    prompt, completion = delta.prompt_tokens, delta.completion_tokens
-    return {"usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}}
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(LOWEST, logprob)
+
+
+def _message(answer: Delta) -> Json:
+    if not answer.calls:
+        return {"role": "assistant", "content": answer.text}
+    return {"role": "assistant", "content": answer.text or None, "tool_calls": list(map(_call, answer.calls))}
+
+
+def _call(call: Call) -> Json:
+    if not call.name:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
 
 
 def model_card(name: str, created: int, max_context: int) -> Json:

@@ -16,7 +16,7 @@ def model(tmp_path_factory):
 def shared_server(tmp_path_factory, model):
     names = ["--served-model-name", "tiny", "--served-model-name", "org/alias"]
     with Server(
-        tmp_path_factory.mktemp("server"), model, *names, "--kv-cache-size", "32Mi", "--max-waiting", 16
+        tmp_path_factory.mktemp("server"), model, *names, "--kv-cache-size", "32Mi", "--max-queue", 16
     ) as server:
         yield server.ready()
 

@@ -39,14 +39,36 @@ class InferenceStub:
                 request_serializer=specfleet__protocol_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=specfleet__protocol_dot_v1_dot_inference__pb2.GenerateReply.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/specfleet.v1.Inference/Tokenize',
+                request_serializer=specfleet__protocol_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=specfleet__protocol_dot_v1_dot_inference__pb2.TokenizeReply.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/specfleet.v1.Inference/Detokenize',
+                request_serializer=specfleet__protocol_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=specfleet__protocol_dot_v1_dot_inference__pb2.DetokenizeReply.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """One request, then a stream of replies. The last reply has the finish reason and the usage.
+        """One request, then a stream of replies. Each answer's last has its finish reason, and the very last has the usage.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -58,6 +80,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=specfleet__protocol_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=specfleet__protocol_dot_v1_dot_inference__pb2.GenerateReply.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=specfleet__protocol_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=specfleet__protocol_dot_v1_dot_inference__pb2.TokenizeReply.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=specfleet__protocol_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=specfleet__protocol_dot_v1_dot_inference__pb2.DetokenizeReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +119,60 @@ class Inference:
             '/specfleet.v1.Inference/Generate',
             specfleet__protocol_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             specfleet__protocol_dot_v1_dot_inference__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specfleet.v1.Inference/Tokenize',
+            specfleet__protocol_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            specfleet__protocol_dot_v1_dot_inference__pb2.TokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specfleet.v1.Inference/Detokenize',
+            specfleet__protocol_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            specfleet__protocol_dot_v1_dot_inference__pb2.DetokenizeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,45 +1,120 @@
 """What the engine is asked for a request, or why it is not asked."""
 
+import hashlib
+import itertools
 import secrets
+from dataclasses import replace
 
 from specfleet_api.stats import EngineInfo
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.requests import ChatRequest, Request
+from specfleet_protocol.requests import ChatRequest, CompletionRequest, Request
 from specfleet_runtime.engine.messages import Submit
 from specfleet_runtime.sampling import Sampling
-from specfleet_runtime.server.prompts import check_ids
+from specfleet_runtime.server.chat import ChatTemplate
+from specfleet_runtime.server.generation import Generation
+from specfleet_runtime.server.grammars import Grammars, has_form
+from specfleet_runtime.server.prompts import Prompt, Prompts
+from specfleet_runtime.server.text import Detokenizer
+from specfleet_runtime.server.tool_calls import CallReader
+from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs on to the end of the context
 GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
+MAX_LOGPROBS = 2**22  # that one request could come to hold; an answer of 128k tokens with 20 alternatives fits
 
 
-def submission(id: int, request: Request, prompt: list[int], end_tokens: frozenset[int], info: EngineInfo) -> Submit:
-    check_ids("stop_token_ids", request.stop_token_ids, info.vocab_size)
-    stop_tokens = frozenset(request.stop_token_ids).union(() if request.ignore_eos else end_tokens)
-    max_tokens = _max_tokens(request, len(prompt), info.max_context)
-    return Submit(id, tuple(prompt), max_tokens, _sampling(request), stop_tokens)
+class Admission:
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo) -> None:
+        self.prompts = Prompts(vocabulary, template, info)
+        self._vocabulary, self._info = vocabulary, info
+        self._tool_format = template.tool_format
+        self._grammars = Grammars(vocabulary, template.tool_format)
+        self._ids = itertools.count()
+
+    async def admit(self, request: CompletionRequest | ChatRequest, caller: bytes, arrived: float) -> list[Generation]:
+        """`caller` stands for the API key."""
+        if defaults := {k: v for k, v in self._vocabulary.defaults.items() if k not in request.model_fields_set}:
+            request = request.model_copy(update=defaults)
+        check_ids("stop_token_ids", request.stop_token_ids, self._info.vocab_size)
+        check_ids("logit_bias", list(request.logit_bias), self._info.vocab_size)
+        tenant = hashlib.sha256(caller + request.cache_salt.encode()).hexdigest()
+        prompts = await self.prompts.encode(request)
+        limits = [self._max_tokens(request, len(prompt.ids)) for prompt in prompts]
+        _check_logprobs(request, prompts, limits)
+        grammar = await self._grammars.of(request, tenant)
+        stops = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self._vocabulary.end_tokens)
+        if grammar and not stops:
+            raise RequestError("This model has no end token, so a grammar needs 'stop_token_ids'.")
+        generations = []
+        for prompt, limit in zip(prompts, limits, strict=True):
+            first = self._sampling(request, grammar)
+            for choice in range(request.n):
+                sampling = replace(first, choice=choice) if choice else first
+                submit = Submit(next(self._ids), prompt.ids, limit, sampling, stops, tenant)
+                generations.append(self._generation(request, submit, prompt, arrived))
+        return generations
+
+    def _generation(self, request: Request, submit: Submit, prompt: Prompt, arrived: float) -> Generation:
+        calls, chat = None, isinstance(request, ChatRequest)
+        if isinstance(request, ChatRequest) and (functions := request.callable):
+            calls = CallReader(self._tool_format, [function.name for function in functions], has_form(request))
+        # A completion continues its prompt's text, whereas a chat's answer starts afresh.
+        afresh = chat and not getattr(request, "continue_final_message", False)
+        skip_special = request.skip_special_tokens and not calls  # some of them mark calls
+        detokenizer = Detokenizer(self._vocabulary.tokenizer, () if afresh else prompt.ids, skip_special)
+        return Generation(request, submit, detokenizer, arrived, prompt.echo, calls)
+
+    def _sampling(self, request: Request, grammar: str | None) -> Sampling:
+        greedy = min(request.temperature, request.top_p) < GREEDY_BELOW
+        return Sampling(
+            temperature=0.0 if greedy else request.temperature,
+            top_p=1.0 if greedy else request.top_p,
+            top_k=request.top_k if not greedy and 0 < request.top_k < self._info.vocab_size else 0,
+            min_p=0.0 if greedy else request.min_p,
+            seed=secrets.randbits(63) if request.seed is None else request.seed,
+            grammar=grammar,
+            min_tokens=request.min_tokens,
+            bias=tuple(request.logit_bias.items()),
+            repetition_penalty=request.repetition_penalty,
+            frequency_penalty=request.frequency_penalty,
+            presence_penalty=request.presence_penalty,
+            logprobs=request.alternatives,
+            prompt_logprobs=request.alternatives if request.echoes else None,
+        )
+
+    def _max_tokens(self, request: Request, prompt_tokens: int) -> int:
+        chat, context = isinstance(request, ChatRequest), self._info.max_context
+        _check_fit("messages" if chat else "prompt", prompt_tokens, request.token_limit or 0, context)
+        if (limit := request.token_limit) is None:
+            default = (self._vocabulary.default_max_tokens or context) if chat else COMPLETION_TOKENS
+            limit = min(context - prompt_tokens, default)
+        if request.min_tokens > limit:
+            raise RequestError(f"'min_tokens' is more than the {limit} that the answer may have.", param="min_tokens")
+        return max(limit, 1)
 
 
-def _sampling(request: Request) -> Sampling:
-    if min(request.temperature, request.top_p) < GREEDY_BELOW:
-        return Sampling()
-    return Sampling(request.temperature, request.top_p, secrets.randbits(63) if request.seed is None else request.seed)
-
-
-def _max_tokens(request: Request, prompt_tokens: int, max_context: int) -> int:
-    chat = isinstance(request, ChatRequest)
-    param = "messages" if chat else "prompt"
+def _check_fit(param: str, prompt_tokens: int, asked: int, context: int) -> None:
     if not prompt_tokens:
         raise RequestError(f"{param!r} is empty.", param=param)
-    room, asked = max_context - prompt_tokens, request.token_limit
-    if room < 1:
+    if (room := context - prompt_tokens) < 1:
         problem = f"the prompt has {prompt_tokens}, which leaves none for the answer. Shorten the prompt."
-    elif asked and asked > room:
+    elif asked > room:
         problem = (
             f"the request needs {prompt_tokens + asked}: {prompt_tokens} in the prompt and {asked} for the answer. "
             f"Shorten the prompt, or lower max_tokens to {room}."
         )
     else:
-        return asked or (room if chat else min(room, COMPLETION_TOKENS))
-    message = f"This model's maximum context length is {max_context} tokens, and {problem}"
+        return
+    message = f"This model's maximum context length is {context} tokens, and {problem}"
     raise RequestError(message, param=param, code="context_length_exceeded")
+
+
+def _check_logprobs(request: Request, prompts: list[Prompt], limits: list[int]) -> None:
+    if request.alternatives is None:
+        return
+    tokens = sum(limits) + request.echoes * sum(len(prompt.ids) for prompt in prompts)
+    if (count := tokens * request.n * (1 + request.alternatives)) > MAX_LOGPROBS:
+        raise RequestError(
+            f"'logprobs' could come to {count} values, and the limit is {MAX_LOGPROBS}. Lower max_tokens or n.",
+            param="logprobs",
+        )

@@ -1,73 +1,122 @@
-"""One request in flight. The engine's outputs are pushed in and never wait for whoever reads the text."""
+"""One answer in flight. The engine's outputs are pushed in and never wait for whoever reads them."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from bisect import bisect_left
+from operator import attrgetter
 
-from specfleet_protocol.errors import RequestError
-from specfleet_protocol.responses import Delta, FinishReason
+from specfleet_protocol.answers import Delta, FinishReason, Token, Usage
+from specfleet_protocol.requests import ChatRequest, Request
 from specfleet_runtime.engine.messages import Output, Submit
+from specfleet_runtime.server.prompts import Echo
 from specfleet_runtime.server.text import Detokenizer, StopStrings
+from specfleet_runtime.server.tool_calls import CallReader
 
 
 class Generation:
-    def __init__(self, submit: Submit, detokenizer: Detokenizer, stops: StopStrings, arrived: float) -> None:
-        self.id = submit.id
-        self.prompt_tokens = len(submit.prompt)
+    """Text passes from the detokenizer through the stop strings to the reader of tool calls, one token at a time."""
+
+    def __init__(
+        self,
+        request: Request,
+        submit: Submit,
+        detokenizer: Detokenizer,
+        arrived: float,
+        echo: Echo | None = None,
+        calls: CallReader | None = None,
+    ) -> None:
+        self.submit = submit
         self.completion_tokens = 0
         self.finish: FinishReason | None = None
+        self.unread = False
         # On the monotonic clock.
         self.arrived = arrived
         self.first_delivery: float | None = None
         self.last_delivery = arrived
-        self._stop_tokens = submit.stop_tokens
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._unread: list[str] = []
-        self._error: RequestError | None = None
-        self._changed = asyncio.Event()
-        self._ended = asyncio.Event()
+        self._request, self._detokenizer, self._echo, self._calls = request, detokenizer, echo, calls
+        self._stops = StopStrings(request.stop)
+        self._stop: str | int | None = None
+        self._cached_tokens = 0
+        self._text = ""
+        self._tokens: list[Token] | None = None if request.alternatives is None else []
+        self._decoded = self._passed = 0  # characters that went into the stop strings, and that came out
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self.submit.prompt), self.completion_tokens, self._cached_tokens)
 
     def take(self, output: Output) -> int:
         """Returns how many tokens belong to the answer: those after a stop string do not, whatever K was."""
-        taken, text = 0, ""
-        for token in output.tokens:
-            taken += 1
-            if token not in self._stop_tokens:
-                text += self._stops.push(self._detokenizer.push(token))
-            if self._stops.stopped:
+        before = self.completion_tokens
+        if not before:
+            self._begin(output)
+        if self._request.token_limit == 0:  # the engine was asked for one token, only so that it read the prompt
+            self._end("length")
+            return 0
+        for index, token in enumerate(output.tokens):
+            self.completion_tokens += 1
+            if self._tokens is not None:
+                self._tokens.append(Token(token, self._decoded, *output.logprobs[index]))
+            self._push(token)
+            if self._stops.found:
                 break
-        if output.finish and not self._stops.stopped:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        self.completion_tokens += taken
-        self.finish = "stop" if self._stops.stopped else output.finish
-        if text or self.finish:
-            self._unread.append(text)
-            self._changed.set()
-        if self.finish:
-            self._ended.set()
-        return taken
+        if finish := "stop" if self._stops.found else output.finish:
+            self._end(finish)
+        return self.completion_tokens - before
 
-    def fail(self, error: RequestError) -> None:
-        self._error = error
-        self._changed.set()
-        self._ended.set()
+    def read(self, choice: int) -> Delta:
+        text, self._text, self.unread = self._text, "", False
+        calls = self._calls.read() if self._calls else ()
+        return Delta(choice, text, calls, self._read_tokens(), self.finish, self._stop, self.usage)
 
-    async def whole(self) -> Delta:
-        await self._ended.wait()
-        return self._read()
+    def _read_tokens(self) -> list[Token] | None:
+        """A token is reported with the start of its text, so one that lies wholly in a stop string never is."""
+        if self._tokens is None:
+            return None
+        count = len(self._tokens)
+        if not self.finish or self._stops.found:
+            count = bisect_left(self._tokens, self._passed, key=attrgetter("offset"))
+        tokens, self._tokens = self._tokens[:count], self._tokens[count:]
+        return tokens
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        """A reader that falls behind gets fewer, longer deltas."""
-        while True:
-            await self._changed.wait()
-            yield (delta := self._read())
-            if delta.finish:
-                return
+    def _begin(self, output: Output) -> None:
+        self._cached_tokens = output.cached_tokens
+        if not (echo := self._echo):
+            return
+        self._decoded = len(echo.text)
+        self._pass(echo.text)
+        if self._tokens is not None:
+            rows = zip(self.submit.prompt, echo.offsets, [(None, ()), *output.prompt_logprobs], strict=True)
+            self._tokens += [Token(id, offset, value, likeliest) for id, offset, (value, likeliest) in rows]
 
-    def _read(self) -> Delta:
-        if self._error:
-            raise self._error
-        text = "".join(self._unread)
-        self._unread.clear()
-        self._changed.clear()
-        return Delta(text, self.finish, self.prompt_tokens, self.completion_tokens)
+    def _push(self, token: int) -> None:
+        if token not in self.submit.stop_tokens:
+            self._cut(self._detokenizer.push(token))
+            return
+        if token in self._request.stop_token_ids:
+            self._stop = token
+        if self._request.include_stop_str_in_output and not self._calls:
+            self._cut(self._detokenizer.push(token))
+
+    def _cut(self, piece: str) -> None:
+        self._decoded += len(piece)
+        self._pass(self._stops.push(piece, armed=self.completion_tokens > self._request.min_tokens))
+
+    def _pass(self, text: str) -> None:
+        if text:
+            self._passed += len(text)
+            self._text += self._calls.push(text) if self._calls else text
+            self.unread = self.unread or not self._calls or bool(self._text) or self._calls.unread
+
+    def _end(self, finish: FinishReason) -> None:
+        if not self._stops.found:
+            self._cut(self._detokenizer.flush())
+        if found := self._stops.found:
+            finish, self._stop = "stop", found
+            self._pass(found if self._request.include_stop_str_in_output else "")
+        self._pass(self._stops.flush())
+        if self._calls:
+            self._text += self._calls.flush()
+            # A call of a named function ends with "stop", as with OpenAI and vLLM.
+            chose = isinstance(self._request, ChatRequest) and isinstance(self._request.tool_choice, str)
+            if self._calls.count and chose and finish == "stop" and self._stop is None:
+                finish = "tool_calls"
+        self.finish, self.unread = finish, True

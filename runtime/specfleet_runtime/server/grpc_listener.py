@@ -8,19 +8,28 @@ import asyncio
 import errno
 import os
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from http import HTTPStatus
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from specfleet_protocol.conversion import to_reply, to_request, to_status_code
+from specfleet_protocol.conversion import to_detokenize, to_replies, to_request, to_status_code, to_tokenize
+from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES
-from specfleet_protocol.v1 import inference_pb2, inference_pb2_grpc
+from specfleet_protocol.v1 import inference_pb2 as pb
+from specfleet_protocol.v1 import inference_pb2_grpc
+from specfleet_runtime.server.offload import parsed, shaped
 from specfleet_runtime.server.state import MAX_CONNECTION_AGE, QUIET_SECONDS, State
+from specfleet_runtime.server.tls import Certificate
 
-SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 OLDEST_CONNECTION = MAX_CONNECTION_AGE * 1.1  # gRPC adds up to a tenth
 LAST_WRITE_SECONDS = 1
+RETRY_AFTER = (("grpc-retry-pushback-ms", "1000"),)
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server on the port would silently take half of the calls
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
@@ -29,35 +38,71 @@ OPTIONS = [
 
 
 class GrpcListener(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, state: State, interceptors: list[grpc.aio.ServerInterceptor]) -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
         self._active = 0
         self._last_call = 0.0
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(interceptors=interceptors, options=OPTIONS)
+        self._server = grpc.aio.server(interceptors=[state.keys] if state.keys else [], options=OPTIONS)
         inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
 
-    async def Generate(self, message: inference_pb2.GenerateRequest, context: grpc.aio.ServicerContext) -> None:
-        """gRPC cancels this task when the client leaves or its deadline passes."""
-        self._last_call = arrived = time.monotonic()
+    async def Generate(self, message: pb.GenerateRequest, context: grpc.aio.ServicerContext) -> None:
+        arrived = time.monotonic()
+        async with self._call(context):
+            service = self._state.warm()
+            request = await parsed(message.ByteSize(), lambda: to_request(message))
+            caller = self._state.caller(dict(context.invocation_metadata()).get("authorization", ""))
+            replies = partial(to_replies, spell=service.spell)
+            async with service.generate(request, caller, arrived) as answers:
+                async for deltas, usage in answers:
+                    for reply in await shaped(replies, deltas, usage):
+                        await self._write(context, reply)
+
+    async def Tokenize(self, message: pb.TokenizeRequest, context: grpc.aio.ServicerContext) -> pb.TokenizeReply:
+        async with self._call(context):
+            service = self._state.warm()
+            request = await parsed(message.ByteSize(), lambda: to_tokenize(message))
+            return pb.TokenizeReply(**await service.tokenize(request))
+
+    async def Detokenize(self, message: pb.DetokenizeRequest, context: grpc.aio.ServicerContext) -> pb.DetokenizeReply:
+        async with self._call(context):
+            service = self._state.warm()
+            request = await parsed(message.ByteSize(), lambda: to_detokenize(message))
+            return pb.DetokenizeReply(**await service.detokenize(request))
+
+    @asynccontextmanager
+    async def _call(self, context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+        """gRPC cancels a call's task when the client leaves or its deadline passes."""
+        self._last_call = time.monotonic()
         self._active += 1
         try:
-            async with self._state.warm().generate(to_request(message), arrived) as generation:
-                async for delta in generation:
-                    await context.write(to_reply(delta))
+            yield
         except grpc.aio.InternalError:
-            pass  # the write found that the client had left
+            pass  # a write found that the client had left
         except Exception as fault:
             error = self._state.explain(fault)
-            await context.abort(to_status_code(error), error.message)
+            busy = error.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+            await context.abort(to_status_code(error), error.message, RETRY_AFTER if busy else ())
         finally:
             self._active -= 1
 
-    async def open(self, host: str, port: int) -> int:
+    async def _write(self, context: grpc.aio.ServicerContext, reply: pb.GenerateReply) -> None:
         try:
-            bound = self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            async with asyncio.timeout(self._state.send_timeout):
+                await context.write(reply)
+        except TimeoutError:
+            message = f"The client read nothing for {self._state.send_timeout:g} seconds."
+            raise RequestError(message, HTTPStatus.REQUEST_TIMEOUT) from None
+
+    async def open(self, host: str, port: int, certificate: Certificate | None) -> int:
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            if certificate:
+                bound = self._server.add_secure_port(address, certificate.credentials)
+            else:
+                bound = self._server.add_insecure_port(address)
         except RuntimeError as error:  # it has no errno; HTTP has bound this host already, so the port is the cause
             raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE)) from error
         await self.set_serving(False)

@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler, Middleware
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_runtime.server import faults
 from specfleet_runtime.server.state import MAX_CONNECTION_AGE, QUIET_SECONDS, State
+from specfleet_runtime.server.tls import Certificate
 
 BACKLOG = 2048
 LAST_WRITE_SECONDS = 1
@@ -33,9 +34,10 @@ class HttpListener:
             app, handler_cancellation=True, access_log=None, logger=faults.log, shutdown_timeout=LAST_WRITE_SECONDS
         )
 
-    async def open(self, host: str, port: int) -> int:
+    async def open(self, host: str, port: int, certificate: Certificate | None) -> int:
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, backlog=BACKLOG).start()
+        context = certificate.context if certificate else None
+        await web.TCPSite(self._runner, host, port, backlog=BACKLOG, ssl_context=context).start()
         return self._runner.addresses[0][1]
 
     async def drain(self) -> None:

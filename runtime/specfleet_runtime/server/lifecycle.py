@@ -1,9 +1,11 @@
 """A runtime from start to exit: listen, load, serve, drain."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -23,16 +25,19 @@ from specfleet_runtime.models.hub import fetch
 from specfleet_runtime.server import api_key
 from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
+from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import EngineProcess
 from specfleet_runtime.server.grpc_listener import GrpcListener
 from specfleet_runtime.server.http_listener import HttpListener
 from specfleet_runtime.server.openai_api import OpenAIApi
 from specfleet_runtime.server.options import ServerOptions
-from specfleet_runtime.server.prompts import Prompts
 from specfleet_runtime.server.service import Service
 from specfleet_runtime.server.state import State
+from specfleet_runtime.server.tls import Certificate
+from specfleet_runtime.server.vocabulary import Vocabulary
 
 LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
+SWITCH_SECONDS = 0.0002  # the loop waits this long for the GIL after each system call while a thread is templating
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,6 +46,7 @@ T = TypeVar("T")
 def serve(settings: EngineSettings, options: ServerOptions) -> int:
     """Returns the exit code."""
     disable_created_metrics()
+    sys.setswitchinterval(SWITCH_SECONDS)
     try:
         uvloop.run(_run(settings, options))
         return 0
@@ -67,19 +73,22 @@ class _Runtime:
         self._settings = settings
         self._options = options
         self._cleanup = cleanup
-        self._state = state = State()
+        self._state = state = State(api_key.from_environment(), options.send_timeout)
+        self._certificate = Certificate(*options.tls) if options.tls else None
         self._annotations = Annotations(options.annotations, Orders(settings.k, settings.min_acceptance))
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-        api, admin, key = OpenAIApi(state), Admin(state), api_key.from_environment()
+        api, admin = OpenAIApi(state), Admin(state)
         self._admin = HttpListener(state, admin.routes())
-        guards = [key.guard] if key else []
+        guards = [state.keys.guard] if state.keys else []
         self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors, *guards)
-        self._grpc = GrpcListener(state, [key] if key else [])
+        self._grpc = GrpcListener(state)
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         await self._listen()
+        if self._certificate:
+            self._cleanup.callback(asyncio.create_task(self._certificate.follow()).cancel)
         if isinstance(engine := await _first(self._load(), self._signals.get()), EngineProcess):
             await _first(self._watch(engine), self._obey(engine), self._serve_and_drain())
 
@@ -94,8 +103,10 @@ class _Runtime:
             if port is None:
                 continue
             self._cleanup.push_async_callback(listener.close)
+            certificate = None if listener is self._admin else self._certificate
             try:
-                log.info("Listening for %s on %s:%d", name, host, await listener.open(host, port))
+                bound = await listener.open(host, port, certificate)
+                log.info("Listening%s for %s on %s:%d", " with TLS" if certificate else "", name, host, bound)
             except OSError as error:
                 reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
                 raise StartError(
@@ -110,9 +121,11 @@ class _Runtime:
         settings = replace(settings, revision=snapshot.commit, k=orders.k, min_acceptance=orders.min_acceptance)
         engine = EngineProcess(settings, self._deliver)
         self._cleanup.push_async_callback(engine.close)
-        prompts = await _in_background(lambda: Prompts(settings.model, snapshot.folder))
+        vocabulary = await _in_background(lambda: Vocabulary(settings.model, snapshot.folder))
+        template = await _in_background(lambda: ChatTemplate(vocabulary.templates))
         ready = await engine.ready()
-        self._state.service = Service(self._options, engine, ready, prompts)
+        self._state.service = Service(self._options, engine, ready, vocabulary, template)
+        gc.freeze()  # a full collection over the libraries' objects would pause every stream
         await self._grpc.set_serving(True)
         info = ready.info
         log.info(

@@ -63,7 +63,7 @@ class Metrics:
             self._queue_time.observe(output.queue_seconds)
         if generation.first_delivery is None:
             generation.first_delivery = now
-            self._prompt_tokens.inc(generation.prompt_tokens)
+            self._prompt_tokens.inc(len(generation.submit.prompt))
             self._first_token.observe(now - generation.arrived)
             self._stats.time_to_first_token.observe(now - generation.arrived)
         elif taken:
@@ -72,7 +72,7 @@ class Metrics:
         self._generated.inc(taken)
         if generation.finish:
             self._stats.succeeded += 1
-            self._finished[generation.finish].inc()
+            self._finished["length" if generation.finish == "length" else "stop"].inc()
             self._latency.observe(now - generation.arrived)
             self._stats.request_latency.observe(now - generation.arrived)
             if generation.completion_tokens > 1:
@@ -131,6 +131,9 @@ def _counters(stats: PodStats) -> list[tuple[str, str, float]]:
     engine = stats.engine
     return [
         ("vllm:num_preemptions", "Requests put back in the queue for lack of pages.", engine.preemptions),
+        ("specfleet_swaps", "Preemptions that kept the request's pages on the host.", engine.swaps),
+        ("vllm:prefix_cache_queries", "Prompt tokens looked for in the cache.", engine.prefix_queries),
+        ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", engine.prefix_hits),
         ("vllm:spec_decode_num_drafts", "Draft trees verified.", engine.drafts),
         ("vllm:spec_decode_num_draft_tokens", "Draft tokens verified.", engine.draft_tokens),
         ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", sum(engine.accepted_by_depth)),

@@ -1,21 +1,26 @@
-"""OpenAI's endpoints."""
+"""OpenAI's endpoints, and vLLM's two for tokens."""
 
 import asyncio
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
+from specfleet_protocol.answers import Delta, Usage
+from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
-from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
+from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, Detokenize, tokenize_request
 from specfleet_protocol.responses import Json, Responses, error_body, model_card
-from specfleet_runtime.server.generation import Generation
+from specfleet_runtime.server.answers import Answers
+from specfleet_runtime.server.offload import parsed, shaped
 from specfleet_runtime.server.state import State
 
-INLINE_BYTES = 2**16  # checking a larger body on the loop could delay other streams
+SLICE_BYTES = 2**16  # the most that a client must take within the send timeout
 ERROR_HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
@@ -23,6 +28,8 @@ ERROR_HEADERS = {
 }
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 DONE = b"data: [DONE]\n\n"
+
+T = TypeVar("T")
 
 
 class OpenAIApi:
@@ -33,6 +40,8 @@ class OpenAIApi:
         return [
             web.post("/v1/completions", self._completion),
             web.post("/v1/chat/completions", self._chat),
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),
         ]
@@ -65,31 +74,69 @@ class OpenAIApi:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         return await self._answer(request, ChatRequest)
 
+    async def _tokenize(self, http: web.Request) -> web.StreamResponse:
+        request = await _parse(await _body(http), tokenize_request)
+        return await self._send(http, to_json(await self._state.warm().tokenize(request)))
+
+    async def _detokenize(self, http: web.Request) -> web.StreamResponse:
+        request = await _parse(await _body(http), Detokenize.from_fields)
+        return await self._send(http, to_json(await self._state.warm().detokenize(request)))
+
     async def _answer(self, http: web.Request, kind: type[CompletionRequest | ChatRequest]) -> web.StreamResponse:
         body = await _body(http)
         arrived = time.monotonic()  # after the upload, whose pace is the client's
         service = self._state.warm()
-        request: CompletionRequest | ChatRequest
-        request = kind.from_json(body) if len(body) <= INLINE_BYTES else await asyncio.to_thread(kind.from_json, body)
-        responses = Responses(request, service.resolve(request.model))
-        async with service.generate(request, arrived) as generation:
+        request: CompletionRequest | ChatRequest = await _parse(body, kind.from_fields)
+        responses = Responses(request, service.resolve(request.model), service.spell)
+        caller = self._state.caller(http.headers.get("Authorization", ""))
+        async with service.generate(request, caller, arrived) as answers:
             if not request.stream:
-                return _json(responses.whole(await generation.whole()))
+                deltas, usage = await answers.whole()
+                return await self._send(http, await shaped(lambda *a: to_json(responses.whole(*a)), deltas, usage))
             stream = web.StreamResponse(headers=STREAM_HEADERS)
             with suppress(ConnectionError):  # the client left
                 await stream.prepare(http)
-                await self._stream(stream, generation, responses)
+                await self._stream(http, stream, answers, responses)
             return stream
 
-    async def _stream(self, stream: web.StreamResponse, generation: Generation, responses: Responses) -> None:
+    async def _stream(
+        self, http: web.Request, stream: web.StreamResponse, answers: Answers, responses: Responses
+    ) -> None:
+        def events(deltas: Sequence[Delta], usage: Usage | None) -> bytes:
+            return b"".join(map(_event, responses.chunks(deltas, usage))) + (DONE if usage else b"")
+
         try:
-            async for delta in generation:
-                events = b"".join(map(_event, responses.chunks(delta)))
-                await (stream.write_eof(events + DONE) if delta.finish else stream.write(events))
+            async for deltas, usage in answers:
+                await self._write(http, stream, await shaped(events, deltas, usage), last=usage is not None)
         except ConnectionError:
             raise
         except Exception as fault:  # the status line has gone, so the error is an event
-            await stream.write_eof(_event(error_body(self._state.explain(fault))) + DONE)
+            await self._write(http, stream, _event(error_body(self._state.explain(fault))) + DONE, last=True)
+
+    async def _send(self, http: web.Request, body: bytes) -> web.StreamResponse:
+        if len(body) <= SLICE_BYTES:
+            return web.Response(body=body, content_type="application/json")
+        response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
+        with suppress(ConnectionError):
+            await response.prepare(http)
+            await self._write(http, response, body, last=True)
+        return response
+
+    async def _write(self, http: web.Request, response: web.StreamResponse, data: bytes, last: bool) -> None:
+        """A client that stops reading is cut off, or its answer would be held for as long as it liked."""
+        try:
+            for start in range(0, len(data), SLICE_BYTES):
+                write = response.write_eof if last and start + SLICE_BYTES >= len(data) else response.write
+                async with asyncio.timeout(self._state.send_timeout):
+                    await write(data[start : start + SLICE_BYTES])
+        except TimeoutError:
+            if http.transport:
+                http.transport.abort()
+            raise ConnectionAbortedError from None
+
+
+async def _parse(body: bytes, check: Callable[[Json], T]) -> T:
+    return await parsed(len(body), lambda: check(fields_of(body)))
 
 
 async def _body(request: web.Request) -> bytes:

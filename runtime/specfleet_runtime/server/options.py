@@ -11,7 +11,9 @@ class ServerOptions:
     grpc_port: int
     admin_port: int | None
     names: tuple[str, ...]  # the first labels the metrics
-    max_waiting: int
+    max_queue: int
     annotations: Path | None
     drain_timeout: float  # seconds
     termination_log: Path | None
+    send_timeout: float = 60  # seconds for which a client may take none of its answer
+    tls: tuple[Path, Path] | None = None  # the certificate chain and its key

@@ -1,106 +1,123 @@
-"""Turns a request into token ids with the checkpoint's own tokenizer and chat template."""
+"""Turns a request into token ids, and token ids back into text, without holding up the event loop."""
 
 import asyncio
-import json
-import os
+import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-import jinja2
-from tokenizers import Tokenizer
+from tokenizers import Encoding
 
-from specfleet_api.pod import StartError
 from specfleet_api.stats import EngineInfo
+from specfleet_protocol.conversation import Conversation
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.requests import ChatRequest, CompletionRequest, Message
+from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
+from specfleet_runtime.server.chat import ChatTemplate
+from specfleet_runtime.server.text import Detokenizer
+from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
 
 INLINE_CHARACTERS = 1000  # tokenised in well under a millisecond, which a trip to a thread would only add to
 MESSAGE_OVERHEAD = 50  # characters that a template adds to a message, roughly
+THREADS = 4  # so that one long prompt does not keep the next waiting
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Echo:
+    text: str
+    offsets: list[int]  # of each token, in characters
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]
+    echo: Echo | None = None
 
 
 class Prompts:
-    def __init__(self, name: str, folder: Path) -> None:
-        """Takes a second or so, most of it in importing transformers."""
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the engine
-        # AutoTokenizer would import torch, at a cost of 180 MB. This class also never runs a checkpoint's own code.
-        from transformers import PreTrainedTokenizerFast
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo) -> None:
+        self._vocabulary, self._template, self._info = vocabulary, template, info
+        self._tokenizer = vocabulary.tokenizer
+        self._workers = ThreadPoolExecutor(THREADS, "tokenizer")
 
-        if not (folder / "tokenizer.json").is_file():
-            raise StartError(f"The model {name} has no tokenizer.json.")
-        try:
-            self._templates = PreTrainedTokenizerFast.from_pretrained(folder)
-            self.end_tokens = _end_tokens(folder, self._templates.eos_token_id)
-        except Exception as error:  # tokenizers raises nothing narrower
-            reason = " ".join(str(error).split())
-            raise StartError(f"The tokenizer of {name} cannot be read: {reason}") from error
-        self.tokenizer: Tokenizer = self._templates.backend_tokenizer
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
-        self._worker = ThreadPoolExecutor(1, "tokenizer")
-        self._warm()
-
-    async def encode(self, request: CompletionRequest | ChatRequest, info: EngineInfo) -> list[int]:
-        prompt: str | list[Message]
+    async def encode(self, request: CompletionRequest | ChatRequest) -> list[Prompt]:
         if isinstance(request, ChatRequest):
-            prompt = request.messages
-            size = sum(len(message.content) + MESSAGE_OVERHEAD for message in prompt)
-        elif isinstance(request.prompt, str):
-            prompt, size = request.prompt, len(request.prompt)
-        else:
-            check_ids("prompt", request.prompt, info.vocab_size)
-            return request.prompt
-        if size <= INLINE_CHARACTERS:
-            return self._encode(prompt, info)
-        return await asyncio.get_running_loop().run_in_executor(self._worker, self._encode, prompt, info)
+            return await self._run(_size(request), lambda: [self._prompt(request, self._template.render(request))])
+        size = sum(len(prompt) + MESSAGE_OVERHEAD for prompt in request.prompt)
+        return await self._run(size, lambda: [self._prompt(request, prompt) for prompt in request.prompt])
 
-    def _encode(self, prompt: str | list[Message], info: EngineInfo) -> list[int]:
-        plain = isinstance(prompt, str)
-        text, param = (prompt, "prompt") if isinstance(prompt, str) else (self._render(prompt), "messages")
-        if len(text) > max(info.max_context * self._longest_token, 100_000):  # hopeless, and slow to count
+    async def tokenize(self, request: TokenizeText | TokenizeChat) -> dict[str, Any]:
+        def count() -> dict[str, Any]:
+            text = self._template.render(request) if isinstance(request, TokenizeChat) else request.prompt
+            ids = self._encode(text, request.add_special_tokens).ids
+            names = list(map(self._tokenizer.id_to_token, ids)) if request.return_token_strs else None
+            return {"count": len(ids), "max_model_len": self._info.max_context, "tokens": ids, "token_strs": names}
+
+        return await self._run(_size(request) if isinstance(request, TokenizeChat) else len(request.prompt), count)
+
+    async def detokenize(self, request: Detokenize) -> dict[str, Any]:
+        def decode() -> dict[str, Any]:
+            check_ids("tokens", request.tokens, self._info.vocab_size)
+            return {"prompt": self._tokenizer.decode_batch([request.tokens], skip_special_tokens=False)[0]}
+
+        return await self._run(len(request.tokens), decode)
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= INLINE_CHARACTERS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+    def _prompt(self, request: CompletionRequest | ChatRequest, prompt: str | list[int]) -> Prompt:
+        param = "messages" if isinstance(request, ChatRequest) else "prompt"
+        encoding = None
+        if isinstance(prompt, str):
+            if request.truncate_prompt_tokens is None:
+                self._refuse_hopeless(prompt, param)
+            encoding = self._encode(prompt, request.add_special_tokens, offsets=request.echoes)
+            ids = encoding.ids
+        else:
+            ids = prompt
+        check_ids(param, ids, self._info.vocab_size)
+        if (kept := request.truncate_prompt_tokens) == -1:
+            kept = max(self._info.max_context - (request.token_limit or 1), 1)
+        if kept and kept < len(ids):
+            ids, encoding = ids[-kept:], None
+        if not request.echoes or len(ids) >= self._info.max_context:  # admission refuses the latter
+            return Prompt(tuple(ids))
+        return Prompt(tuple(ids), self._decoded(ids) if encoding is None else Echo(str(prompt), _starts(encoding)))
+
+    def _refuse_hopeless(self, text: str, param: str) -> None:
+        """Counting its tokens would take long."""
+        context, longest = self._info.max_context, self._vocabulary.longest_token
+        if len(text) > max(context * longest, 100_000):
             raise RequestError(
-                f"This model's maximum context length is {info.max_context} tokens, and the prompt has at least "
-                f"{len(text) // self._longest_token} ({len(text)} characters).",
+                f"This model's maximum context length is {context} tokens, and the prompt has at least "
+                f"{len(text) // longest} ({len(text)} characters).",
                 param=param,
                 code="context_length_exceeded",
             )
-        # Unlike `encode`, the batch call releases the GIL. A template writes its own special tokens.
-        ids = self.tokenizer.encode_batch_fast([text], add_special_tokens=plain)[0].ids
-        check_ids(param, ids, info.vocab_size)
-        return ids
 
-    def _render(self, messages: list[Message]) -> str:
-        if not self._templates.chat_template:
-            raise RequestError("This model has no chat template. Send a prompt to /v1/completions.", param="messages")
-        turns = [
-            message.model_dump(exclude_none=True) | ({"role": "system"} if message.role == "developer" else {})
-            for message in messages
-        ]
-        try:
-            return str(self._templates.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
-        except jinja2.TemplateError as error:
-            raise RequestError(f"The model's chat template refused the messages: {error}", param="messages") from None
+    def _encode(self, text: str, special: bool, offsets: bool = False) -> Encoding:
+        """Unlike `encode`, the batch calls release the GIL."""
+        encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
+        return encode([text], add_special_tokens=special)[0]
 
-    def _warm(self) -> None:
-        """Compiles the template, so that the first request does not."""
-        with suppress(RequestError):
-            self._render([Message(role="user", content="")])
+    def _decoded(self, ids: list[int]) -> Echo:
+        detokenizer = Detokenizer(self._tokenizer, skip_special=False)
+        pieces = list(map(detokenizer.push, ids))
+        return Echo("".join(pieces) + detokenizer.flush(), [0, *itertools.accumulate(map(len, pieces[:-1]))])
 
 
-def check_ids(param: str, ids: list[int], vocab_size: int) -> None:
-    for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < vocab_size:
-            raise RequestError(
-                f"{param!r} has the token id {token}, and the model's ids run from 0 to {vocab_size - 1}.", param=param
-            )
+def _size(chat: Conversation) -> int:
+    """In characters, roughly. Whatever is not quickly measured counts as long."""
+    if chat.tools or chat.documents or not all(isinstance(value, int) for value in chat.chat_template_kwargs.values()):
+        return INLINE_CHARACTERS + 1
+    extras = any(m.tool_calls or m.reasoning or m.reasoning_content or m.name or m.tool_call_id for m in chat.messages)
+    return sum(len(message.content) + MESSAGE_OVERHEAD for message in chat.messages) + extras * INLINE_CHARACTERS
 
 
-def _end_tokens(folder: Path, tokenizers_own: int | None) -> frozenset[int]:
-    """Chat models often end a turn with a token that only the generation config lists."""
-    listed = None
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if listed is None and path.is_file():
-            listed = json.loads(path.read_bytes()).get("eos_token_id")
-    tokens = [*listed, tokenizers_own] if isinstance(listed, list) else [listed, tokenizers_own]
-    return frozenset(token for token in tokens if token is not None)
+def _starts(encoding: Encoding) -> list[int]:
+    """Some tokenizers leave a token's leading space out of its span."""
+    return [min(start, end) for (_, end), (start, _) in itertools.pairwise([(0, 0), *encoding.offsets])]

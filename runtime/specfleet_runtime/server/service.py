@@ -1,36 +1,40 @@
-"""Takes requests to a warm engine and its outputs back to them. HTTP and gRPC both come through `generate`."""
+"""Takes requests to a warm engine and its outputs back to them. HTTP and gRPC both come through here."""
 
-import itertools
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
+from typing import Any
 
 from specfleet_protocol.errors import RequestError, quoted
-from specfleet_protocol.requests import ChatRequest, CompletionRequest
+from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
 from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report
-from specfleet_runtime.server.admission import submission
+from specfleet_runtime.server.admission import Admission
+from specfleet_runtime.server.answers import Answers
+from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import EngineProcess
 from specfleet_runtime.server.faults import internal_error
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.metrics import Metrics
 from specfleet_runtime.server.options import ServerOptions
-from specfleet_runtime.server.prompts import Prompts
-from specfleet_runtime.server.text import Detokenizer, StopStrings
+from specfleet_runtime.server.vocabulary import Vocabulary
 
 
 class Service:
-    def __init__(self, options: ServerOptions, engine: EngineProcess, ready: Ready, prompts: Prompts) -> None:
+    def __init__(
+        self, options: ServerOptions, engine: EngineProcess, ready: Ready, vocabulary: Vocabulary, chat: ChatTemplate
+    ) -> None:
         self.names = options.names
         self.info = ready.info
         self.created = int(time.time())
         self.metrics = Metrics(options.names[0], ready)
-        self._max_waiting = options.max_waiting
+        self.spell = vocabulary.spell
+        self._max_queue = options.max_queue
         self._engine = engine
-        self._prompts = prompts
-        self._ids = itertools.count()
-        self._generations: dict[int, Generation] = {}  # those that the engine still works on
-        self._waiting: set[int] = set()  # requests with no token yet, those being tokenised included
+        self._admission = Admission(vocabulary, chat, ready.info)
+        self._running: dict[int, tuple[Generation, Answers]] = {}  # those that the engine still works on
+        self._waiting: set[int] = set()  # those of them with no token yet
+        self._preparing = 0  # requests that are being tokenised or compiled
         self._ended: str | None = None
 
     def resolve(self, model: str) -> str:
@@ -39,63 +43,89 @@ class Service:
             raise RequestError(message, HTTPStatus.NOT_FOUND, param="model", code="model_not_found")
         return model or self.names[0]
 
-    @asynccontextmanager
-    async def generate(self, request: CompletionRequest | ChatRequest, arrived: float) -> AsyncIterator[Generation]:
-        """Leaving the block early, as when a client disconnects, cancels the request and frees its pages."""
-        self.resolve(request.model)
-        if request.model:
-            self.metrics.asked_for(request.model, arrived)
-        if len(self._waiting) >= self._max_waiting:
-            self.metrics.shed.inc()
-            message = f"The queue is full: {len(self._waiting)} requests are waiting. Try again shortly."
-            raise RequestError(message, HTTPStatus.TOO_MANY_REQUESTS, code="queue_full")
-        self._waiting.add(id := next(self._ids))
-        try:
-            yield await self._submit(id, request, arrived)
-        finally:
-            self._waiting.discard(id)
-            if self._generations.pop(id, None):
-                self._engine.send(Cancel(id))
-                self.metrics.cancelled.inc()
+    async def tokenize(self, request: TokenizeText | TokenizeChat) -> dict[str, Any]:
+        with self._queued(request.model):
+            return await self._admission.prompts.tokenize(request)
 
-    async def _submit(self, id: int, request: CompletionRequest | ChatRequest, arrived: float) -> Generation:
-        prompt = await self._prompts.encode(request, self.info)
-        submit = submission(id, request, prompt, self._prompts.end_tokens, self.info)
+    async def detokenize(self, request: Detokenize) -> dict[str, Any]:
+        with self._queued(request.model):
+            return await self._admission.prompts.detokenize(request)
+
+    @asynccontextmanager
+    async def generate(
+        self, request: CompletionRequest | ChatRequest, caller: bytes, arrived: float
+    ) -> AsyncIterator[Answers]:
+        """Leaving the block early, as when a client disconnects, cancels the request and frees its pages."""
+        if request.model in self.names:
+            self.metrics.asked_for(request.model, arrived)
+        with self._queued(request.model):
+            answers = Answers(await self._admission.admit(request, caller, arrived))
         if self._ended:
             raise RequestError(self._ended, HTTPStatus.SERVICE_UNAVAILABLE)
-        # A completion continues its prompt's text, whereas a chat's answer starts afresh.
-        detokenizer = Detokenizer(self._prompts.tokenizer, () if isinstance(request, ChatRequest) else prompt)
-        generation = self._generations[id] = Generation(submit, detokenizer, StopStrings(request.stop), arrived)
-        self._engine.send(submit)
+        for generation in answers.generations:
+            self._running[generation.submit.id] = generation, answers
+            self._waiting.add(generation.submit.id)
+            self._engine.send(generation.submit)
         self.metrics.submitted()
-        return generation
+        try:
+            yield answers
+        finally:
+            if self._cancel(answers):
+                self.metrics.cancelled.inc()
+
+    @contextmanager
+    def _queued(self, model: str) -> Iterator[None]:
+        """One free place admits a request, or one with more answers than the queue has places could never run."""
+        self.resolve(model)
+        if (waiting := len(self._waiting) + self._preparing) >= self._max_queue:
+            self.metrics.shed.inc()
+            message = f"The queue is full: {waiting} requests are waiting. Try again shortly."
+            raise RequestError(message, HTTPStatus.TOO_MANY_REQUESTS, code="queue_full")
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
 
     def deliver(self, report: Report) -> None:
         now = time.monotonic()
         for output in report.outputs:
-            if generation := self._generations.get(output.id):
+            if running := self._running.get(output.id):
                 try:
-                    self._deliver(generation, output, now)
+                    self._deliver(*running, output, now)
                 except Exception as error:
-                    self._fail(generation, internal_error(error))
-        self.metrics.reported(report.stats, now, busy=bool(self._generations))
+                    self._fail(running[1], internal_error(error))
+        self.metrics.reported(report.stats, now, busy=bool(self._running))
 
-    def _deliver(self, generation: Generation, output: Output, now: float) -> None:
+    def _deliver(self, generation: Generation, answers: Answers, output: Output, now: float) -> None:
+        if output.error:  # the request's grammar is to blame, so this is no failure of the server's
+            self._cancel(answers)
+            answers.fail(RequestError(output.error[:500], code="grammar_failed"))
+            return
         self._waiting.discard(output.id)
         self.metrics.delivered(generation, output, generation.take(output), now)
+        answers.gained(generation)
         if generation.finish:
-            del self._generations[output.id]
+            del self._running[output.id]
             if not output.finish:  # a stop string, of which the engine knows nothing
                 self._engine.send(Cancel(output.id))
 
     def end(self, reason: str, status: HTTPStatus) -> None:
         """Fails every request in flight, and any that comes later."""
         self._ended = reason
-        for generation in list(self._generations.values()):
-            self._fail(generation, RequestError(reason, status))
+        for answers in {answers for _, answers in self._running.values()}:
+            self._fail(answers, RequestError(reason, status))
 
-    def _fail(self, generation: Generation, error: RequestError) -> None:
-        del self._generations[generation.id]
-        self._engine.send(Cancel(generation.id))
+    def _fail(self, answers: Answers, error: RequestError) -> None:
+        self._cancel(answers)
         self.metrics.failed()
-        generation.fail(error)
+        answers.fail(error)
+
+    def _cancel(self, answers: Answers) -> bool:
+        """Returns whether any was unfinished."""
+        ids = [generation.submit.id for generation in answers.generations if generation.submit.id in self._running]
+        for id in ids:
+            del self._running[id]
+            self._waiting.discard(id)
+            self._engine.send(Cancel(id))
+        return bool(ids)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from specfleet_protocol.errors import RequestError
+from specfleet_runtime.server.api_key import ApiKeys
 from specfleet_runtime.server.faults import internal_error
 from specfleet_runtime.server.service import Service
 
@@ -14,6 +15,8 @@ QUIET_SECONDS = 1  # a kept-alive connection that has been silent for this long 
 
 @dataclass
 class State:
+    keys: ApiKeys | None
+    send_timeout: float
     service: Service | None = None  # set once the engine is warm
     draining: bool = False  # by annotation: healthy, but clients should reconnect
     stopping: bool = False
@@ -23,6 +26,10 @@ class State:
         if self.service is None:
             raise RequestError("The model is still loading.", HTTPStatus.SERVICE_UNAVAILABLE)
         return self.service
+
+    def caller(self, authorization: str) -> bytes:
+        """Where no key is needed all callers are one, whatever they send."""
+        return self.keys.caller(authorization) if self.keys else b""
 
     def explain(self, error: Exception) -> RequestError:
         """Anything but a `RequestError` is the server's own fault, and is logged and counted."""

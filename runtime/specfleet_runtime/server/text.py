@@ -1,6 +1,7 @@
 """Tokens to text, one token at a time, so that nothing depends on how many the engine accepted in a step."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tokenizers import Tokenizer
 
@@ -14,8 +15,8 @@ class Detokenizer:
     So it decodes a short window, which begins with tokens whose text has already been given out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.decode  # which drops special tokens
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skip_special: bool = True) -> None:
+        self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special)
         self._window = list(prompt[-CONTEXT_TOKENS:])
         self._settle(0)
 
@@ -61,16 +62,20 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
+        self.rest = ""  # what followed it
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, armed: bool = True) -> str:
+        """A stop string that ends in a piece which is not `armed` is only text."""
         if not self._stops:
             return piece
-        text = self._held + piece
+        text, old = self._held + piece, len(self._held)
+        starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops if armed)
         # The stop string that is completed first wins, as it would if the text came a character at a time.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+        if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
+            end, start = min(found)
+            self.found, self.rest, self._held = text[start:end], text[end:], ""
+            return text[:start]
         safe = min(_partial_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]

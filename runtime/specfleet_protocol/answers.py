@@ -1,0 +1,47 @@
+"""An answer as it grows, before HTTP or gRPC gives it a shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+Spell = Callable[[int], bytes]  # a token's bytes, which need not be whole characters
+
+
+class Token(NamedTuple):
+    id: int
+    offset: int  # in characters of the answer's text
+    logprob: float | None  # a prompt's first token has none
+    likeliest: Sequence[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class Call:
+    """More of a tool call. Its first piece has the id and the name."""
+
+    index: int
+    arguments: str = ""
+    id: str = ""
+    name: str = ""
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Delta(NamedTuple):
+    """What one of a request's answers has gained since its previous delta."""
+
+    choice: int
+    text: str
+    calls: Sequence[Call]
+    tokens: Sequence[Token] | None  # if log-probabilities were asked for
+    finish: FinishReason | None
+    stop: str | int | None  # the string or token, of those that the request gave, that ended it
+    usage: Usage  # of this answer alone, so far
+
+
+def logprobs_in(deltas: Sequence[Delta]) -> int:
+    return sum(len(delta.tokens) * (1 + len(delta.tokens[-1].likeliest)) for delta in deltas if delta.tokens)

@@ -1,0 +1,79 @@
+"""A chat's messages, and all else that its template is given."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from specfleet_protocol.body import BadField, Body
+from specfleet_protocol.errors import quoted
+from specfleet_protocol.structure import MAX_TOOLS, JsonObject, Tool
+
+MAX_MESSAGES = 2048
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: Annotated[JsonObject, BeforeValidator(lambda arguments: arguments or {})] = Field({})
+    parsed_arguments: Any = None  # the official client adds its own reading of `arguments`
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int = 0  # left over from a stream
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # the same, under the name that templates know
+    parsed: Any = None  # the official client adds its own reading of `content`
+
+    # Clients send an answer back as they received it, with these fields empty.
+    unsupported: ClassVar = {"function_call": (), "refusal": (), "audio": (), "annotations": ([],)}
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, content: Any) -> Any:
+        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.role != "assistant" and self.tool_calls:
+            raise BadField("tool_calls", "belongs in an assistant's message")
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise BadField("content", "is required")
+        return self
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | str(text):
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise ValueError(f"has a part of type {quoted(kind)}, and only text is supported")
+    raise ValueError('must have parts of the form {"type": "text", "text": "..."}')
+
+
+class Conversation(Body):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    documents: list[dict[str, str]] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    chat_template_kwargs: JsonObject = Field({})
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # leaves the last message open, instead of starting the assistant's
+    add_special_tokens: bool = False  # a template writes its own
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise BadField("tools", "has two functions of one name")
+        asked = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        if asked and self.continue_final_message:
+            raise BadField("continue_final_message", "cannot be combined with 'add_generation_prompt'")
+        return self

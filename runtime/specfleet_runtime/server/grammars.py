@@ -1,0 +1,113 @@
+"""The grammar that a request asks for, compiled once here so that a bad one is refused before it reaches the engine."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits
+
+from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.requests import ChatRequest, Request
+from specfleet_protocol.structure import Function
+from specfleet_runtime.server.schemas import Schema, prepared
+from specfleet_runtime.server.tool_formats import ToolFormat
+from specfleet_runtime.server.tool_grammar import ToolGrammar
+from specfleet_runtime.server.vocabulary import Vocabulary
+
+MAX_GRAMMAR_BYTES = 2**19  # all of a request's schemas together
+THREADS = 2
+KEPT = 256  # verdicts
+ANY_OBJECT: Schema = {"type": "object"}
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, format: ToolFormat) -> None:
+        self._guidance = guidance = vocabulary.guidance
+        added = {id: token for id, token in vocabulary.added.items() if guidance and guidance.is_special_token(id)}
+        markers = {token.content: id for id, token in added.items()}
+        self._tools = ToolGrammar(format, markers, [id for id, token in added.items() if not token.special])
+        self._workers = ThreadPoolExecutor(THREADS, "grammar")
+        self._fault = lru_cache(KEPT)(self._compile)
+
+    async def of(self, request: Request, tenant: str) -> str | None:
+        if not (param := _source(request)):
+            return None
+        if self._guidance is None:
+            raise RequestError(f"{param!r} is not supported with this model's tokenizer.", param=param)
+        if clash := "ignore_eos" if request.ignore_eos else "min_tokens" if request.min_tokens else None:
+            raise RequestError(f"{clash!r} cannot be combined with {param!r}, which decides the end.", param=clash)
+        return await asyncio.get_running_loop().run_in_executor(self._workers, self._checked, request, param, tenant)
+
+    def _checked(self, request: Request, param: str, tenant: str) -> str:
+        if isinstance(request, ChatRequest) and request.callable:
+            grammar = self._calling(request, tenant)
+        else:
+            grammar = _formed(request)
+        if len(grammar) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"{param!r} makes a grammar of more than {MAX_GRAMMAR_BYTES} bytes.", param=param)
+        self._require(grammar, param, tenant)
+        return grammar
+
+    def _calling(self, request: ChatRequest, tenant: str) -> str:
+        schema = _schema(request)
+        if request.structured_outputs and schema is None:
+            raise RequestError("With 'tools', 'structured_outputs' can only ask for JSON.", param="structured_outputs")
+        functions = {function.name: self._arguments(function, tenant) for function in request.callable}
+        otherwise = request.tool_choice == "auto" and (True if schema is None else prepared(schema))
+        parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
+        return LLMatcher.grammar_from_lark(self._tools.write(functions, parallel, otherwise))
+
+    def _arguments(self, function: Function, tenant: str) -> Schema:
+        """As with OpenAI, only a strict function's schema must be met in full. Others are met as far as they can be."""
+        parameters = function.parameters | ANY_OBJECT
+        if parameters.get("properties") == {} and parameters.keys() <= {"type", "properties"}:
+            parameters["additionalProperties"] = False
+        schema = prepared(parameters, lenient=not function.strict)
+        grammar = LLMatcher.grammar_from_json_schema(schema)
+        if function.strict:
+            self._require(grammar, "tools", tenant, f"The parameters of {quoted(function.name)}")
+        return prepared(ANY_OBJECT) if self._fault(grammar, tenant) else schema
+
+    def _require(self, grammar: str, param: str, tenant: str, subject: str = "") -> None:
+        if fault := self._fault(grammar, tenant):
+            raise RequestError(f"{subject or repr(param)} cannot be enforced: {fault}", param=param)
+
+    def _compile(self, grammar: str, tenant: str) -> str:
+        """Releases the GIL. `tenant` keeps one caller from telling, by the delay, which grammars another uses."""
+        assert self._guidance
+        matcher = LLMatcher(self._guidance, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()
+        fault = matcher.get_error().partition("\n<")[0]
+        return "nothing matches it." if fault.startswith("NoExtension") else " ".join(fault[:500].split())
+
+
+def _source(request: Request) -> str | None:
+    """The field that calls for a grammar."""
+    if isinstance(request, ChatRequest) and request.callable:
+        return "tools"
+    if request.structured_outputs:
+        return "structured_outputs"
+    return "response_format" if _schema(request) is not None else None
+
+
+def _schema(request: Request) -> Schema | None:
+    if outputs := request.structured_outputs:
+        return ANY_OBJECT if outputs.json_object else outputs.json_
+    if (format := request.response_format) and format.type != "text":
+        return format.json_schema.schema_ if format.json_schema else ANY_OBJECT
+    return None
+
+
+def has_form(request: Request) -> bool:
+    return _schema(request) is not None
+
+
+def _formed(request: Request) -> str:
+    outputs = request.structured_outputs
+    if outputs and outputs.regex is not None:
+        return LLMatcher.grammar_from_regex(outputs.regex)
+    if outputs and outputs.choice:
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in outputs.choice)
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
+    return LLMatcher.grammar_from_json_schema(prepared(_schema(request) or {}))

@@ -1,0 +1,99 @@
+"""Splits an answer into its text and its tool calls as it arrives. The grammar has kept the calls well formed."""
+
+import re
+import secrets
+from collections.abc import Iterable
+
+from specfleet_protocol.answers import Call
+from specfleet_runtime.server.text import StopStrings
+from specfleet_runtime.server.tool_formats import ToolFormat
+
+
+class CallReader:
+    def __init__(self, format: ToolFormat, names: Iterable[str], at_start_only: bool) -> None:
+        """`at_start_only` is for an answer that is either calls or JSON, whose strings may hold anything."""
+        self.count = 0
+        self._short_ids = format.short_ids
+        self._names = {head: name for name in names for head in format.heads_of(name)}
+        self._heads = re.compile("|".join(map(re.escape, self._names)))
+        self._openings = [*filter(None, format.openings), *(() if format.openings[0] else self._names)]
+        self._prose = None if at_start_only or not format.openings[0] else StopStrings(self._openings)
+        self._state = self._text
+        self._held = ""
+        self._depth, self._quoted, self._escaped = 0, False, False
+        self._shown = ""
+        self._calls: list[Call] = []
+
+    def push(self, piece: str) -> str:
+        """Returns the text that is no part of a call."""
+        while piece:
+            piece = self._state(piece)
+        shown, self._shown = self._shown, ""
+        return shown
+
+    def flush(self) -> str:
+        """What was held back as the start of a call that never came."""
+        if self._state != self._text:
+            return ""
+        return self._prose.flush() if self._prose else self._held
+
+    @property
+    def unread(self) -> bool:
+        return bool(self._calls)
+
+    def read(self) -> list[Call]:
+        calls, self._calls = self._calls, []
+        return calls
+
+    # Each state takes what it can of a piece, and returns the rest.
+
+    def _text(self, piece: str) -> str:
+        if self._prose:
+            self._shown += self._prose.push(piece)
+            if self._prose.found:
+                self._state = self._head
+            return self._prose.rest
+        text = self._held + piece
+        if any(opening.startswith(text) for opening in self._openings):
+            self._held = text
+            return ""
+        self._held = ""
+        self._state = self._head if text.startswith(tuple(self._openings)) else self._plain
+        return text
+
+    def _plain(self, piece: str) -> str:
+        self._shown += piece
+        return ""
+
+    def _head(self, piece: str) -> str:
+        self._held += piece
+        if not (head := self._heads.search(self._held)):
+            return ""
+        id = secrets.token_hex(5)[:9] if self._short_ids else f"call_{secrets.token_hex(12)}"
+        self._calls.append(Call(self.count, id=id, name=self._names[head[0]]))
+        self.count += 1
+        rest, self._held, self._state = self._held[head.end() :], "", self._arguments
+        return rest
+
+    def _arguments(self, piece: str) -> str:
+        end = len(piece)
+        for index, character in enumerate(piece):
+            if self._closes(character):
+                end, self._state = index + 1, self._head
+                break
+        if not self._calls:
+            self._calls.append(Call(self.count - 1))
+        self._calls[-1].arguments += piece[:end]
+        return piece[end:]
+
+    def _closes(self, character: str) -> bool:
+        if self._escaped:
+            self._escaped = False
+        elif self._quoted:
+            self._escaped, self._quoted = character == "\\", character != '"'
+        elif character == '"':
+            self._quoted = True
+        elif character in "{}":
+            self._depth += 1 if character == "{" else -1
+            return not self._depth
+        return False
