@@ -79,7 +79,8 @@ def _explain(error: ValidationError) -> RequestError:
     first = error.errors(include_url=False, include_input=False)[0]
     cause = first.get("ctx", {}).get("error")
     path = [*first["loc"], cause.name] if isinstance(cause, BadField) else first["loc"]
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path if step != "[key]")
+    param = "".join(steps).removeprefix(".")
     if first["type"] == "missing":
         problem = "is required"
     else:

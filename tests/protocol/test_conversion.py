@@ -4,9 +4,10 @@ import pytest
 from google.protobuf import descriptor_pb2
 from grpc_tools import protoc
 
-from specfleet_protocol.conversion import to_request
+from specfleet_protocol.answers import Delta, Token, Usage
+from specfleet_protocol.conversion import to_replies, to_request
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.requests import ChatRequest, CompletionRequest, Request
+from specfleet_protocol.requests import ChatRequest, CompletionRequest
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
 
@@ -21,7 +22,8 @@ def test_the_stubs_match_the_proto_file(tmp_path):
     root = Path(pb.__file__).parents[2]
     assert protoc.main(["protoc", f"-I{root}", f"-o{tmp_path / 'set'}", str(root / pb.DESCRIPTOR.name)]) == 0
     [compiled] = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
-    for field in (field for message in compiled.message_type for field in message.field):
+    messages = [inner for outer in compiled.message_type for inner in (outer, *outer.nested_type)]
+    for field in (field for message in messages for field in message.field):
         field.ClearField("json_name")
     assert compiled == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb), REGENERATE
     methods = {name for name in vars(inference_pb2_grpc.InferenceServicer) if not name.startswith("_")}
@@ -29,8 +31,38 @@ def test_the_stubs_match_the_proto_file(tmp_path):
 
 
 def test_grpc_has_every_option_that_shapes_an_answer():
-    options = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "prompt_token_ids", "messages"}
-    assert options == set(Request.model_fields) - {"stream", "stream_options", "user"}
+    labels = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+    synonyms = {"max_completion_tokens", "top_logprobs", "response_format"}
+    over_http = {*ChatRequest.model_fields, *CompletionRequest.model_fields} - {"stream", "stream_options"}
+    over_grpc = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt_token_ids", "prompts", "tool_name"}
+    assert over_grpc == over_http - labels - synonyms
+
+
+def test_a_conversation_with_tools_is_the_one_that_http_would_carry():
+    call = {"name": "f", "arguments": '{"b": 1}'}
+    result = {"role": "tool", "content": "2", "tool_call_id": "c"}
+    function = {"name": "f", "parameters": '{"properties": {"b": {}, "a": {}}}'}
+    same = {"logit_bias": {3: 0.5}, "chat_template_kwargs": '{"x": 1}', "documents": [{"text": "t"}]}
+    messages = [{"role": "assistant", "tool_calls": [{"id": "c", **call}]}, result]
+    request = to_request(pb.GenerateRequest(messages=messages, tools=[function], tool_name="f", logprobs=0, **same))
+    assert request == ChatRequest(
+        messages=[{"role": "assistant", "content": "", "tool_calls": [{"id": "c", "function": call}]}, result],
+        tools=[{"function": function}],
+        tool_choice={"function": {"name": "f"}},
+        logprobs=True,
+        top_logprobs=0,
+        **same,
+    )
+    assert list(request.tools[0].function.parameters["properties"]) == ["b", "a"]
+
+
+def test_a_long_echo_is_cut_into_replies_that_a_client_will_take():
+    tokens = [Token(i, i, -1.0, [(j, -2.0) for j in range(20)]) for i in range(2500)]
+    usage = Usage(2500, 0, 0)
+    replies = to_replies([Delta(1, "text", (), tokens, "length", None, usage)], usage, lambda _: b"x" * 64)
+    assert [token.id for reply in replies for token in reply.logprobs] == list(range(2500))
+    assert max(reply.ByteSize() for reply in replies) < 2**22 < sum(reply.ByteSize() for reply in replies) * 2
+    assert [(r.index, r.text, bool(r.finish_reason)) for r in replies] == [(1, "text", 0), (1, "", 0), (1, "", 1)]
 
 
 def test_a_zero_is_kept_and_an_unset_option_takes_the_default():

@@ -2,18 +2,30 @@ import json
 
 import pytest
 
+from specfleet_protocol.body import fields_of
+from specfleet_protocol.conversation import MAX_MESSAGES
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.requests import MAX_MESSAGES, ChatRequest, CompletionRequest
+from specfleet_protocol.requests import ChatRequest, CompletionRequest
 
 HELLO = {"role": "user", "content": "Hello"}
+SCHEMA = "response_format.json_schema.schema"
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def schema(**keywords):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": keywords}}}
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth > 1 else {}
 
 
 def chat(**fields):
-    return ChatRequest.from_json(json.dumps({"messages": [HELLO], **fields}).encode())
+    return ChatRequest.from_fields(fields_of(json.dumps({"messages": [HELLO], **fields}).encode()))
 
 
 def completion(**fields):
-    return CompletionRequest.from_json(json.dumps({"prompt": "Hello", **fields}).encode())
+    return CompletionRequest.from_fields(fields_of(json.dumps({"prompt": "Hello", **fields}).encode()))
 
 
 @pytest.mark.parametrize(
@@ -23,16 +35,40 @@ def completion(**fields):
         (chat, {"prompt": "Hello"}, "prompt", "not a known field"),
         (chat, {"stream_options": {"include_usag": True}}, "stream_options.include_usag", "'include_usage'"),
         (chat, {"stream_options": True}, "stream_options", "must be an object"),
-        (chat, {"n": 2}, "n", "not supported; leave it out or send 1"),
-        (chat, {"frequency_penalty": 0.5}, "frequency_penalty", "not supported"),
-        (chat, {"tools": [{"type": "function"}]}, "tools", "not supported"),
-        (chat, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-        (completion, {"logprobs": 0}, "logprobs", "not supported"),
+        (chat, {"best_of": 2}, "best_of", "not supported; leave it out or send 1"),
+        (chat, {"guided_json": {}}, "guided_json", "not supported"),
+        (chat, {"echo": True}, "echo", "not supported"),
+        (chat, {"n": 129}, "n", "128"),
+        (chat, {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias", "at most 1024"),
+        (chat, {"logit_bias": {"one": 1}}, "logit_bias.one", "integer"),
+        (chat, {"stop_token_ids": [1] * 1025}, "stop_token_ids", "at most 1024"),
+        (chat, {"top_logprobs": 2}, "top_logprobs", "needs 'logprobs'"),
+        (completion, {"logprobs": 21}, "logprobs", "20"),
+        (chat, {"tools": [{"type": "function"}]}, "tools[0].function", "is required"),
+        (chat, {"tools": [TOOL, TOOL]}, "tools", "one name"),
+        (chat, {"tools": [TOOL] * 129}, "tools", "at most 128"),
+        (chat, {"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name", "pattern"),
+        (chat, {"tool_choice": "required"}, "tool_choice", "not in 'tools'"),
+        (chat, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice", "not in 'tools'"),
+        (chat, {"tools": [TOOL], "tool_choice": "f"}, "tool_choice", "names a function"),
+        (chat, {"tools": [TOOL], "tool_choice": {"type": "function"}}, "tool_choice.function", "is required"),
+        (chat, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needs it"),
+        (chat, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
+        (chat, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not supported"),
+        (chat, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", "not valid JSON"),
+        (chat, {"structured_outputs": {"regex": "a" * 4097}}, "structured_outputs.regex", "4096"),
+        (chat, schema(**nested(65)), SCHEMA, "64 deep"),
+        (chat, schema(const="a" * 2**17), SCHEMA, "limit is 131072"),
+        (chat, schema(properties=dict.fromkeys(range(4096), True)), SCHEMA, "4096 keys"),
+        (chat, schema(anyOf=[{"$ref": f"#/{i}"} for i in range(201)]), SCHEMA, "200 definitions"),
+        (chat, schema(pattern="a" * 4097), SCHEMA, "4096 characters"),
+        (chat, {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
         (chat, {"temperature": -0.1}, "temperature", "greater than or equal to 0"),
         (chat, {"temperature": float("nan")}, "temperature", "finite"),
         (chat, {"top_p": 1.1}, "top_p", "less than or equal to 1"),
-        (chat, {"max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
-        (chat, {"max_tokens": True}, "max_tokens", "integer"),
+        (chat, {"max_tokens": 0}, "max_tokens", "at least 1"),
+        (completion, {"max_tokens": 0}, "max_tokens", "'echo'"),
+        (chat, {"max_tokens": 1.5}, "max_tokens", "integer"),
         (chat, {"seed": 2**63}, "seed", "less than"),
         (chat, {"stop": ["a", ""]}, "stop[1]", "at least 1 character"),
         (chat, {"messages": None}, "messages", "is required"),
@@ -46,7 +82,8 @@ def completion(**fields):
             "messages[0].content",
             "image_url",
         ),
-        (completion, {"prompt": ["a", "b"]}, "prompt", "several prompts"),
+        (completion, {"prompt": ["a"] * 257}, "prompt", "at most 256"),
+        (completion, {"prompt": ["a"] * 3, "n": 100}, "n", "at most 256"),
         (completion, {"prompt": [1, 2.5]}, "prompt", "token ids"),
     ],
 )
@@ -61,11 +98,11 @@ def test_a_bad_field_is_refused_by_name(parse, fields, param, says):
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"prompt": "\xff"}', rb'{"prompt": "\ud800"}', b"[" * 100_000])
 def test_a_body_that_is_no_json_object_is_refused(body):
     with pytest.raises(RequestError, match="JSON"):
-        CompletionRequest.from_json(body)
+        fields_of(body)
 
 
 def test_neutral_values_and_nulls_ask_for_nothing():
-    neutral = {"n": 1, "frequency_penalty": 0.0, "logit_bias": {}, "logprobs": False, "tools": [], "top_k": -1}
+    neutral = {"best_of": 1, "length_penalty": 1.0, "bad_words": [], "store": False, "functions": []}
     nulls = dict.fromkeys(["stop", "seed", "temperature", "stream_options", "response_format", "model"])
     assert chat(**neutral, **nulls) == chat()
 
@@ -81,7 +118,15 @@ def test_alternative_spellings_mean_the_same():
     assert chat(stop="x") == chat(stop=["x"])
     assert chat(max_completion_tokens=3).token_limit == chat(max_tokens=3).token_limit == 3
     assert completion(prompt=["Hello"]) == completion()
-    assert completion(prompt=[[1, 2]]).prompt == [1, 2]
+    assert completion(prompt=[[1, 2]]).prompt == completion(prompt=[1, 2]).prompt == [[1, 2]]
+    assert chat(max_tokens="3", temperature="0.5", n=2.0) == chat(max_tokens=3, temperature=0.5, n=2)
+    assert chat(logit_bias={"7": -1e9}).logit_bias == {7: -100}
+    assert chat(structured_outputs={"json": '{"type": "null"}'}) == chat(structured_outputs={"json": {"type": "null"}})
+    assert fields_of(b'\xef\xbb\xbf{"n": 1}') == {"n": 1}
+
+
+def test_a_schema_at_the_limit_of_depth_is_taken():
+    assert chat(**schema(**nested(64))).response_format.json_schema.schema_ == nested(64)
 
 
 def test_an_error_does_not_echo_a_huge_name():

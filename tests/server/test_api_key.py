@@ -14,13 +14,14 @@ from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 from specfleet_runtime.server import api_key
 
 KEY = f"sk-{secrets.token_hex()}"
+OTHER, THIRD = "second-key", "third-key"
 WRONG = ["", "Bearer", "Bearer ", f"Bearer {KEY[:-1]}", f"Bearer {KEY}0", f"Bearer {KEY.upper()}", KEY, f"Basic {KEY}"]
 
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory, model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPECFLEET_API_KEY", f"{KEY}\n")
+        patch.setenv("SPECFLEET_API_KEY", f"{KEY}, {OTHER}\r\n{THIRD}\n")
         server = Server(tmp_path_factory.mktemp("guarded"), model, "--kv-cache-size", "8Mi", "--max-context", 256)
     with server:
         yield server.ready()
@@ -78,7 +79,21 @@ def test_grpc_needs_the_key_too(channel):
         assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
-@pytest.mark.parametrize("key", ["", "\n", "two words", "clé"])
+def test_every_key_works_and_has_a_prefix_cache_of_its_own(client, channel):
+    def over_http(key):
+        answer = client.with_options(api_key=key).chat.completions.create(model="", **request)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    def over_grpc(key):
+        replies = InferenceStub(channel).Generate(GenerateRequest(**request), metadata=[("authorization", key)])
+        return list(replies)[-1].usage.cached_tokens
+
+    request = {"messages": [{"role": "user", "content": "private " * 20}], "max_tokens": 1}
+    assert [over_http(KEY), over_http(OTHER), over_http(KEY)] == [0, 0, 128]
+    assert [over_grpc(f"Bearer {THIRD}"), over_grpc(f"Bearer {OTHER}")] == [0, 128]
+
+
+@pytest.mark.parametrize("key", ["", "\n", ",,", "two words", "clé"])
 def test_a_key_that_no_client_could_send_stops_the_server_without_being_quoted(monkeypatch, key):
     monkeypatch.setenv("SPECFLEET_API_KEY", key)
     with pytest.raises(StartError, match=r"^SPECFLEET_API_KEY must be printable ASCII") as failure:

@@ -139,7 +139,15 @@ def test_the_engines_reason_for_not_starting_is_passed_on(tmp_path, model):
 
 
 @pytest.mark.parametrize(
-    ("flag", "value"), [("--drafter", "medusa"), ("--drafter", "model"), ("--kv-cache-size", "2gigs"), ("--k", "16")]
+    ("flag", "value"),
+    [
+        ("--drafter", "medusa"),
+        ("--drafter", "model"),
+        ("--kv-cache-size", "2gigs"),
+        ("--k", "16"),
+        ("--swap-size", "-1"),
+        ("--tls-cert", "alone"),
+    ],
 )
 def test_a_bad_flag_is_named(flag, value):
     result = subprocess.run([SPECFLEET, "serve", "any", flag, value], capture_output=True, text=True)

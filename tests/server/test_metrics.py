@@ -1,6 +1,7 @@
 import pytest
 
 from specfleet_api.stats import EngineInfo, EngineStats, bucket_of
+from specfleet_protocol.requests import Request
 from specfleet_runtime.engine.messages import Output, Ready, Submit
 from specfleet_runtime.sampling import Sampling
 from specfleet_runtime.server.faults import internal_error
@@ -10,7 +11,7 @@ from specfleet_runtime.server.metrics import Metrics
 
 def test_a_gap_is_shared_among_the_tokens_delivered_after_it():
     metrics = Metrics("m", Ready(EngineInfo("cpu", "bf16", "fp8", 64, 64, 10, {}), EngineStats()))
-    generation = Generation(Submit(0, (1,), 9, Sampling()), None, None, arrived=10.0)
+    generation = Generation(Request(), Submit(0, (1,), 9, Sampling()), None, arrived=10.0)
     for now, count in [(12.0, 1), (12.4, 4), (12.7, 1)]:
         metrics.delivered(generation, Output(0, (1,) * count, None), count, now)
     stats = metrics.stats()

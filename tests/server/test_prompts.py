@@ -1,16 +1,18 @@
 import asyncio
 import json
 import shutil
-import threading
 
 import pytest
 from transformers import AutoTokenizer
 
+from specfleet_api.pod import StartError
 from specfleet_api.stats import EngineInfo
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest
 from specfleet_runtime.models.hub import fetch
-from specfleet_runtime.server.prompts import Prompts
+from specfleet_runtime.server.admission import Admission
+from specfleet_runtime.server.chat import ChatTemplate
+from specfleet_runtime.server.vocabulary import Vocabulary
 from tiny_model import END_ID
 
 INFO = EngineInfo("cpu", "bf16", "fp8", kv_tokens=8192, max_context=8192, vocab_size=49152, commits={})
@@ -26,44 +28,87 @@ def edit(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def test_end_tokens_come_from_the_generation_config_and_the_tokenizer(folder):
+def admission(folder):
+    vocabulary = Vocabulary("m", folder)
+    return Admission(vocabulary, ChatTemplate(vocabulary.templates), INFO)
+
+
+async def submitted(folder, request, caller=b""):
+    [generation] = await admission(folder).admit(request, caller, 0.0)
+    return generation.submit
+
+
+async def test_end_tokens_come_from_the_generation_config_and_the_tokenizer(folder):
     edit(folder / "generation_config.json", eos_token_id=[0, 7])
-    assert Prompts("m", folder).end_tokens == {0, 7, END_ID}
+    assert (await submitted(folder, HELLO)).stop_tokens == {0, 7, END_ID}
+
+
+async def test_the_generation_config_gives_the_defaults_that_a_request_leaves_out(folder):
+    config = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.1, "repetition_penalty": 1.1}
+    edit(folder / "generation_config.json", **config, max_new_tokens=70)
+    submit = await submitted(folder, HELLO)
+    assert ({name: getattr(submit.sampling, name) for name in config}, submit.max_tokens) == (config, 70)
+    own = await submitted(folder, ChatRequest(messages=HELLO.messages, temperature=1, top_k=-1, top_p=None))
+    assert (own.sampling.temperature, own.sampling.top_k, own.sampling.top_p) == (1, 0, 0.9)
+    edit(folder / "generation_config.json", top_p=7)
+    with pytest.raises(StartError, match=r"generation config of m .*'top_p'"):
+        admission(folder)
 
 
 async def test_a_checkpoints_own_code_never_runs_and_its_truncation_is_ignored(folder):
     (folder / "own.py").write_text("raise SystemExit('it ran')")
     edit(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", "own.Own"]})
     edit(folder / "tokenizer.json", truncation={"max_length": 2, "strategy": "LongestFirst", "stride": 0})
-    assert len(await Prompts("m", folder).encode(CompletionRequest(prompt="Hello"), INFO)) == 5
+    assert len((await submitted(folder, CompletionRequest(prompt="Hello"))).prompt) == 5
 
 
 async def test_a_template_that_refuses_or_is_missing_is_the_clients_error(folder):
-    (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
-    with pytest.raises(RequestError, match="Roles must alternate"):
-        await Prompts("m", folder).encode(HELLO, INFO)
+    for source, says in [("{{ raise_exception('Roles must alternate') }}", "must alternate"), ("{{ 1 + '' }}", "int")]:
+        (folder / "chat_template.jinja").write_text(source)
+        with pytest.raises(RequestError, match=says):
+            await submitted(folder, HELLO)
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(RequestError, match="no chat template"):
-        await Prompts("m", folder).encode(HELLO, INFO)
+        await submitted(folder, HELLO)
 
 
-async def test_a_short_prompt_does_not_wait_behind_a_long_one(folder):
-    prompts, release = Prompts("m", folder), threading.Event()
-    prompts._worker.submit(release.wait, 60)  # stands for a prompt that takes very long
-    long = asyncio.create_task(prompts.encode(CompletionRequest(prompt="a" * 5000), INFO))
+def test_a_request_sets_a_templates_variables_but_not_the_template(folder):
+    (folder / "chat_template.jinja").write_text("{{ enable_thinking }} {{ documents[0].text }}")
+    template = ChatTemplate(Vocabulary("m", folder).templates)
+
+    def render(**variables):
+        return template.render(
+            ChatRequest(messages=HELLO.messages, chat_template_kwargs=variables, documents=[{"text": "d"}])
+        )
+
+    assert render(enable_thinking=False) == "False d"
+    with pytest.raises(RequestError, match=r"chat_template_kwargs\.chat_template"):
+        render(chat_template="{{ 1 }}")
+
+
+async def test_the_loop_runs_on_and_a_short_prompt_passes_while_a_long_one_and_a_schema_are_prepared(folder):
+    gate, turns = admission(folder), 0
+    schema = {"properties": {f"p{i}": {"type": "string", "pattern": f"^a{i}[a-z]+$"} for i in range(1000)}}
+    slow = [
+        CompletionRequest(prompt="a b " * 250_000, truncate_prompt_tokens=10),
+        CompletionRequest(prompt="a", structured_outputs={"json": schema}),
+    ]
+    tasks = [asyncio.create_task(gate.admit(request, b"", 0.0)) for request in slow]
     await asyncio.sleep(0)
-    assert await prompts.encode(HELLO, INFO)
-    assert not long.done()
-    release.set()
-    assert len(await long) == 5000
+    assert await gate.admit(CompletionRequest(prompt="a" * 2000), b"", 0.0)
+    while not any(task.done() for task in tasks):
+        turns += 1
+        await asyncio.sleep(0.001)
+    await asyncio.gather(*tasks)
+    assert turns > 10, "work that held the loop or the GIL would have let it turn once or twice"
 
 
 @pytest.mark.hub
 async def test_a_real_checkpoint_is_tokenised_as_transformers_does_it():
     folder = fetch("HuggingFaceTB/SmolLM2-135M-Instruct", None, weights=False).folder
-    prompts, oracle = Prompts("m", folder), AutoTokenizer.from_pretrained(folder)
+    prompts, oracle = admission(folder).prompts, AutoTokenizer.from_pretrained(folder)
     text = "In 2024, 1,234.5 km\tof\r\n\n  naïve 日本語 🍒 isn't x=12;"
     messages = [{"role": "user", "content": text}]
-    assert await prompts.encode(CompletionRequest(prompt=text), INFO) == oracle.encode(text)
+    assert list((await prompts.encode(CompletionRequest(prompt=text)))[0].ids) == oracle.encode(text)
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert await prompts.encode(ChatRequest(messages=messages), INFO) == expected
+    assert list((await prompts.encode(ChatRequest(messages=messages)))[0].ids) == expected

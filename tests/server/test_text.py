@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from specfleet_protocol.requests import CompletionRequest
 from specfleet_runtime.engine.messages import Output, Submit
-from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sampling import Logprob, Sampling
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.text import Detokenizer, StopStrings
 
@@ -79,31 +80,52 @@ def test_text_is_cut_at_the_first_stop_string_to_be_completed(pieces, stops):
             expected = text[: end - max(lengths)]
     cutter, shown = StopStrings(stops), ""
     for piece in pieces:
-        if not cutter.stopped:
+        if not cutter.found:
             shown += cutter.push(piece)
     assert shown + cutter.flush() == expected
 
 
-async def answer(tokens, run, stop=(), stop_tokens=()):
-    submit = Submit(0, (1,), len(tokens), Sampling(), frozenset(stop_tokens))
-    generation = Generation(submit, Detokenizer(BYTES), StopStrings(stop), 0.0)
+def answer(tokens, run, **options):
+    """The deltas that a reader gets who keeps up with runs of that length."""
+    request = CompletionRequest(prompt="a", logprobs=0, **options)
+    generation = Generation(request, Submit(0, (1,), len(tokens), Sampling()), Detokenizer(BYTES), 0.0)
     for start in range(0, len(tokens), run):
         if not generation.finish:
-            generation.take(
-                Output(0, tuple(tokens[start : start + run]), "length" if start + run >= len(tokens) else None)
-            )
-    return await generation.whole()
+            taken = tuple(tokens[start : start + run])
+            finish = "length" if start + run >= len(tokens) else None
+            generation.take(Output(0, taken, finish, (Logprob(-1.0, ()),) * len(taken)))
+            yield generation.read(0)
+
+
+def outcome(deltas):
+    deltas = list(deltas)
+    return "".join(delta.text for delta in deltas), deltas[-1].finish, deltas[-1].usage.completion_tokens
 
 
 @pytest.mark.parametrize("run", [1, 2, 4, 6, 100])
-async def test_a_stop_string_inside_an_accepted_run_gives_the_same_text_and_usage(run):
+def test_a_stop_string_inside_an_accepted_run_gives_the_same_text_and_usage(run):
     tokens = BYTES.encode("the cat sat on the mat").ids
     needed = next(n for n in range(len(tokens)) if "t sa" in BYTES.decode(tokens[:n]))
     assert not BYTES.decode(tokens[:needed]).endswith("t sa"), "the stop string should end mid-token"
-    result = await answer(tokens, run, stop=["t sa"])
-    assert (result.text, result.finish, result.completion_tokens) == ("the ca", "stop", needed)
+    assert outcome(answer(tokens, run, stop=["t sa"])) == ("the ca", "stop", needed)
+    assert outcome(answer(tokens, run, stop="t sa", include_stop_str_in_output=True)) == ("the cat sa", "stop", needed)
 
 
-async def test_the_start_of_a_stop_string_is_released_when_the_answer_ends():
-    result = await answer(BYTES.encode("the cat").ids, 1, stop=["catalogue"])
-    assert (result.text, result.finish) == ("the cat", "length")
+def test_the_start_of_a_stop_string_is_released_when_the_answer_ends():
+    assert outcome(answer(BYTES.encode("the cat").ids, 1, stop=["catalogue"]))[:2] == ("the cat", "length")
+
+
+def test_a_stop_string_does_not_count_before_min_tokens():
+    tokens, early = BYTES.encode("the cat sat on the mat").ids, len(BYTES.encode("the cat").ids)
+    assert outcome(answer(tokens, 3, stop="at", min_tokens=early))[:2] == ("the cat s", "stop")
+
+
+@seeded
+@given(st.integers(0, len(CORPUS) - 2), st.integers(1, 9), st.integers(1, 7))
+def test_reported_tokens_are_the_fewest_that_cover_the_text_shown(start, length, run):
+    tokens, text, reported = BYTES.encode(CORPUS).ids, "", []
+    for delta in answer(tokens, run, stop=CORPUS[start : start + length]):
+        text, reported = text + delta.text, reported + [token.id for token in delta.tokens]
+        assert reported == tokens[: len(reported)]
+        assert BYTES.decode(reported).startswith(text)
+        assert not (reported and BYTES.decode(reported[:-1]).startswith(text))

@@ -72,7 +72,8 @@ class Server:
 
     @property
     def url(self):
-        return "http://" + self.logged(r"HTTP on (\S+)\n")
+        address = self.logged(r"HTTP on (\S+)\n")
+        return f"{'https' if 'with TLS' in self.log else 'http'}://{address}"
 
     @property
     def admin(self):
@@ -112,6 +113,16 @@ class Server:
         values = [sample.value for sample in self.samples() if sample.name == name]
         assert values, f"there is no metric {name}"
         return sum(values)
+
+    @contextmanager
+    def accepting_drafts(self, at_least=1):
+        def accepted():
+            until(self.idle)
+            return sum(self.stats().engine.accepted_by_depth)
+
+        before = accepted()
+        yield
+        assert accepted() - before >= at_least, "too few drafts were accepted for this to test speculation"
 
     def idle(self):
         stats = self.stats()
