@@ -1,5 +1,6 @@
 """What shapes one runtime. Each field has a flag of `specfleet serve`, which the operator sets from the resource."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,3 +42,4 @@ class EngineSettings:
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
     k: int = DEFAULT_K
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE
+    time_per_token: float = math.inf  # seconds; steps are kept shorter where they can be

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from specfleet_runtime.training import eagle3, medusa
 from transformers import AutoModelForCausalLM
 
 import tiny_model
@@ -20,6 +19,7 @@ from specfleet_runtime.drafters.heads import Chooser
 from specfleet_runtime.drafters.interface import ROOT
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.training import eagle3, medusa
 
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 59, 140)]
 HOT = Sampling(temperature=5.0, seed=4)  # the shared noise decides most tokens, so even random heads guess right

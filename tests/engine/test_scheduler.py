@@ -3,6 +3,7 @@
 import pickle
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -11,11 +12,13 @@ from specfleet_kernels.interface import PAGE, SPAN
 from specfleet_runtime.engine.messages import Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.scheduler import Scheduler
+from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.runner.plan import Gain
 from specfleet_runtime.sampling import Sampling
 
 LIMITS = Limits(rows=40, sequences=5, picks=20, shared_prefill=11)
+COSTS = Costs(tuple(10.0 + rows for rows in range(LIMITS.rows + 1)))
 
 
 class Follower:
@@ -75,7 +78,11 @@ class Follower:
 
 def start(pages, host=0, k=0, seed=0):
     stats = EngineStats()
-    return Scheduler(Pages(pages), Pages(host), LIMITS, Speculate(k, 0.25), stats), Follower(random.Random(seed)), stats
+    return (
+        Scheduler(Pages(pages), Pages(host), LIMITS, COSTS, Speculate(k, 0.25), stats),
+        Follower(random.Random(seed)),
+        stats,
+    )
 
 
 def finish(scheduler, follower, *orders):
@@ -130,6 +137,18 @@ def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     scheduler, follower, _ = start(100)
     outputs = finish(scheduler, follower, Submit(0, (1,), 100, Sampling()), Submit(1, (0,) * 2000, 1, Sampling()))
     assert [output.id for output in outputs] == [0] * 100 + [1]
+
+
+@pytest.mark.parametrize(
+    ("slo", "rows"), [(100, 11), (20, 6), (13, 1), (12, 11)], ids=["loose", "tight", "barely", "lost"]
+)
+def test_a_prompt_takes_only_the_rows_that_the_streams_slo_leaves(slo, rows):
+    scheduler, follower, _ = start(100)
+    scheduler.speculation = Speculate(0, 0.25, slo)
+    scheduler.add(Submit(0, (1,), 100, Sampling()))
+    scheduler.apply(follower.run(scheduler.schedule()))
+    scheduler.add(Submit(1, (0,) * 2000, 1, Sampling()))
+    assert [prefill.end for prefill in scheduler.schedule().prefills] == [rows]
 
 
 def test_prompts_that_arrive_together_read_their_common_start_once():

@@ -91,6 +91,17 @@ def test_the_planner_keeps_only_what_pays(per_row, kept):
     assert len(tree.tokens) - 1 == kept
 
 
+@pytest.mark.parametrize(("seconds", "nodes"), [(2.0, 5), (1.25, 2), (1.05, 0), (0.9, 5)])
+def test_drafts_keep_a_step_within_the_slo_unless_a_plain_step_breaks_it(seconds, nodes):
+    speculator, sequence = (
+        Speculator([Scripted([True] * 9)], Planner(costs(0.1)), EngineStats()),
+        Sequence([1], Sampling()),
+    )
+    speculator.admit(sequence)
+    (tree,) = speculator.draft([Ask(sequence, 1, 5)], ALONE, 15, 0.0, seconds)
+    assert len(tree.tokens) - 1 == nodes
+
+
 def test_low_acceptance_holds_a_learned_drafter_to_one_token_until_it_recovers():
     drafter = Scripted([not 100 < position < 200 for position in range(450)])
     decode(drafter, 5, 400, min_acceptance=0.25)

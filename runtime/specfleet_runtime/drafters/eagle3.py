@@ -81,7 +81,7 @@ class Eagle3Drafter(Grower):
         # A prompt is read at once, so that requests which wait to share its pages can have them.
         self._advance([(read.sequence, read.start + len(read.rows)) for read in reads if read.prefill])
 
-    def catch_up(self, drafting: bool) -> None:
+    def catch_up(self, drafting: bool, spare: float) -> None:
         """Each sequence will have newer features before it is next asked about, so none has to be kept."""
         if self._used > BACKLOG:
             self._advance([(sequence, max(kept) + 1) for sequence, kept in self._kept.items() if kept])

@@ -64,9 +64,11 @@ class Grower(Drafter):
         growing = [growth for growth in growths if growth.ask.depth > 0 and self.ready(growth.ask.sequence)]
         depth, spent = 0, 0.0
         # A probe tries one level that does not pay, which could otherwise never show that it does again.
-        spare = prices.insist
-        while growing and ((pays := self._pays(growing, depth, prices)) or (spare and depth < self.distinct_levels)):
-            spare, spent = spare and pays, spent + self.seconds(growing)
+        trial = prices.insist
+        while growing and ((pays := self._pays(growing, depth, prices)) or (trial and depth < self.distinct_levels)):
+            if spent + self.seconds(growing) > prices.spare / 2:  # the other half is for verifying
+                break
+            trial, spent = trial and pays, spent + self.seconds(growing)
             guesses, beam = self.guess(growing, depth), min(BEAM, self._target.limits.picks // len(growing))
             for growth in growing:
                 self._grow(growth, guesses, depth, beam, prices.node)

@@ -1,5 +1,6 @@
 """The one protocol that every drafter follows."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Prices:
 
     second: float
     node: float  # of verifying one more
+    spare: float = math.inf  # seconds that drafting and verifying may add to the step
     insist: bool = False  # propose something, even if it will not pay
 
 
@@ -100,8 +102,8 @@ class Drafter(Protocol):
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         """Commits show in each sequence's `tokens`. A proposal may be empty; making one never waits on a network."""
 
-    def catch_up(self, drafting: bool) -> None:
-        """A moment for at most a pass of the work that it has put off. `drafting` is false at K = 0."""
+    def catch_up(self, drafting: bool, spare: float) -> None:
+        """Up to a pass of the work that it has put off, within `spare` seconds if it can. K = 0 is not `drafting`."""
 
     def observe(self, reads: list[Read]) -> None:
         """Their rows of `features` stay until the target's next pass."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
-from specfleet_kernels.interface import PAGE
+from specfleet_kernels.interface import PAGE, SPAN
 from specfleet_runtime.drafters.growth import CHOICES, Grower, Growth, Guesses
 from specfleet_runtime.drafters.interface import Ask, Read, Target
 from specfleet_runtime.models import families
@@ -56,11 +56,11 @@ class ModelDrafter(Grower):
     def ready(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) >= self._model.context or self._lag(sequence) <= self._target.limits.rows + LAG
 
-    def catch_up(self, drafting: bool) -> None:
+    def catch_up(self, drafting: bool, spare: float) -> None:
         wanted = sorted(
             filter(self._wanted, self._read), key=lambda sequence: len(sequence.tokens) - self._read[sequence]
         )
-        room, progress = self._target.limits.rows, []
+        room, progress = max(self._costs.rows_within(spare, 0), SPAN), []
         for sequence in wanted if drafting and self._paying else wanted[:1]:
             if self._lag(sequence) >= LAG and room:
                 progress.append((sequence, self._read[sequence] + (count := min(self._lag(sequence), room))))

@@ -20,9 +20,17 @@ class Engine:
     def __init__(self, settings: EngineSettings, kernels: Kernels) -> None:
         self._stats = EngineStats()
         self.runner, self.info = assemble(settings, kernels, self._stats)
-        pages, speculation = Pages(self.info.kv_tokens // PAGE), Speculate(settings.k, settings.min_acceptance)
+        pages, speculation = (
+            Pages(self.info.kv_tokens // PAGE),
+            Speculate(settings.k, settings.min_acceptance, settings.time_per_token),
+        )
         self.scheduler = Scheduler(
-            pages, Pages(self.runner.swap.count), self.runner.decoder.limits, speculation, self._stats
+            pages,
+            Pages(self.runner.swap.count),
+            self.runner.decoder.limits,
+            self.runner.costs,
+            speculation,
+            self._stats,
         )
         self._next: Plan | None = None
         # A large grammar takes up to a second to compile, which no other request should wait for.

@@ -1,5 +1,6 @@
 """What the server and the engine process say to each other, pickled over a `multiprocessing` connection."""
 
+import math
 from dataclasses import dataclass
 
 from specfleet_api.stats import EngineInfo, EngineStats
@@ -30,6 +31,7 @@ class Cancel:
 class Speculate:
     k: int
     min_acceptance: float
+    time_per_token: float = math.inf  # the SLO, in seconds
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,19 @@ from specfleet_api.stats import EngineStats
 from specfleet_runtime.engine.messages import Output, Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.request import Request
+from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.runner.plan import Admission, Copy, Decode, Gain, Plan, Prefill, Result
 
+HEADROOM = 0.85  # of the time-per-token SLO that a step is planned to take; the rest is for noise
+
 
 class Scheduler:
-    def __init__(self, pages: Pages, host: Pages, limits: Limits, speculation: Speculate, stats: EngineStats) -> None:
+    def __init__(
+        self, pages: Pages, host: Pages, limits: Limits, costs: Costs, speculation: Speculate, stats: EngineStats
+    ) -> None:
         self.pages, self.host, self.speculation, self._limits, self._stats = pages, host, speculation, limits, stats
+        self._costs = costs
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._in_flight: deque[list[Request]] = deque()
@@ -43,13 +49,18 @@ class Scheduler:
         decodes = tuple(Decode(id, tuple(r.pages)) for id, r in self._running.items() if not r.unread)
         admitted, loads, loading = self._admit()
         rows, picks = self._limits.rows - len(decodes), self._limits.picks - len(decodes)
-        prefills = self._prefill(min(self._limits.shared_prefill, rows) if decodes else rows, picks, loading)
+        seconds = self.speculation.time_per_token * HEADROOM
+        prefills = self._prefill(
+            min(self._shared_rows(len(decodes), seconds), rows) if decodes else rows, picks, loading
+        )
         budget = min(rows - sum(p.end - p.start for p in prefills), picks - sum(p.picks for p in prefills))
         released, self._released = tuple(self._released), []
         if not (decodes or prefills or released or admitted):
             return None
         k, min_acceptance = self.speculation.k, self.speculation.min_acceptance
-        plan = Plan(released, self.pages.taken(), saves, loads, admitted, decodes, prefills, budget, k, min_acceptance)
+        plan = Plan(
+            released, self.pages.taken(), saves, loads, admitted, decodes, prefills, budget, k, min_acceptance, seconds
+        )
         self._in_flight.append([self._running[work.id] for work in plan.works])
         for request in self._in_flight[-1]:
             request.in_flight += 1
@@ -101,6 +112,13 @@ class Scheduler:
                 loads += copies
                 loading.add(request)
         return tuple(admitted), tuple(loads), loading
+
+    def _shared_rows(self, decoding: int, seconds: float) -> int:
+        """Prompt rows beside that many answers. A few always run, or a tight SLO would starve every prompt."""
+        context, most = sum(len(request.tokens) for request in self._running.values()), self._limits.shared_prefill
+        if self._costs.seconds(decoding, context) > seconds:
+            return most  # holding them back would not meet it either
+        return min(max(self._costs.rows_within(seconds, context) - decoding, most // 6, 1), most)
 
     def _prefill(self, rows: int, picks: int, loading: set[Request]) -> tuple[Prefill, ...]:
         """Requests that are `loading` sit out one step, so that their copies overlap it."""

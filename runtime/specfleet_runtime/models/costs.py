@@ -1,5 +1,6 @@
 """How long a pass takes on this machine, measured at start."""
 
+import bisect
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -27,6 +28,9 @@ class Costs:
         """`context` is summed over the sequences, each of which has `extra_rows` beside its first."""
         attention = context * (self.per_token + self.per_token_and_row * extra_rows)
         return self.by_rows[min(rows, len(self.by_rows) - 1)] + attention
+
+    def rows_within(self, seconds: float, context: int) -> int:
+        return bisect.bisect(self.by_rows, seconds - context * self.per_token, lo=1) - 1
 
     @classmethod
     def measure(cls, decoder: Decoder, pages: int) -> Self:

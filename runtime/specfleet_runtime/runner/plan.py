@@ -54,6 +54,7 @@ class Plan:
     node_budget: int
     k: int
     min_acceptance: float
+    seconds: float  # that the step should take at most
 
     @property
     def works(self) -> tuple[Decode | Prefill, ...]:

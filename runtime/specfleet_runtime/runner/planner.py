@@ -1,5 +1,6 @@
 """Chooses how many drafted nodes a step verifies, across the whole batch."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -25,23 +26,26 @@ class Planner:
     """Keeps a node if its chance of survival is worth more than the tokens that its time would yield elsewhere."""
 
     def __init__(self, costs: Costs) -> None:
-        self._costs = costs
+        self.costs = costs
         self._tokens = self._steps = 1.0  # lately: tokens a sequence, and the time that they took in plain steps
 
     def seconds(self, load: Load, nodes: int = 0) -> float:
-        return self._costs.seconds(load.rows + nodes, load.context, nodes / load.decoding)
+        return self.costs.seconds(load.rows + nodes, load.context, nodes / load.decoding)
 
     def prices(self, load: Load) -> Prices:
         plain = Load(load.decoding, load.decoding, load.context)
         second = max(self._tokens / self._steps, 1.0) * load.decoding / self.seconds(plain)
-        nodes = min(TYPICAL_NODES * load.decoding, max(len(self._costs.by_rows) - 1 - load.rows, 1))
+        nodes = min(TYPICAL_NODES * load.decoding, max(len(self.costs.by_rows) - 1 - load.rows, 1))
         return Prices(second, second * (self.seconds(load, nodes) - self.seconds(load)) / nodes)
 
-    def select(self, trees: list[Tree], load: Load, budget: int) -> list[Tree]:
+    def select(self, trees: list[Tree], load: Load, budget: int, spare: float = math.inf) -> list[Tree]:
+        """Within `budget` nodes, which may add `spare` seconds."""
         ranked = sorted(((s, index) for index, tree in enumerate(trees) for s in tree.survivals[1:SPAN]), reverse=True)
         price, gain = self.prices(load).second, 0.0
         best, most = 0, -price * self.seconds(load)
         for count, (survival, _) in enumerate(ranked[:budget], 1):
+            if self.seconds(load, count) - self.seconds(load) > spare:
+                break
             gain += survival
             if (profit := gain - price * self.seconds(load, count)) > most:
                 best, most = count, profit

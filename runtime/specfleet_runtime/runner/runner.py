@@ -40,7 +40,7 @@ class Runner:
     ) -> None:
         self.decoder, self.board, self.swap, self.grammars = decoder, decoder.board, swap, grammars
         self.committer, self._shaper, self._scorer = Committer(decoder), Shaper(decoder, grammars), Scorer(decoder)
-        self._speculator, self._stats = speculator, stats
+        self._speculator, self.costs, self._stats = speculator, speculator.costs, stats
         self._sequences: dict[int, Sequence] = {}
         self._prompt_logprobs: dict[int, list[Logprob]] = {}
 
@@ -89,7 +89,7 @@ class Runner:
         asks = [Ask(s, len(s.tokens), min(plan.k, s.limit - len(s.tokens) - 1)) for s in sequences]
         rows = len(asks) + sum(prefill.end - prefill.start for prefill in plan.prefills)
         load = Load(len(asks), rows, sum(ask.length for ask in asks))
-        return self._speculator.draft(asks, load, plan.node_budget, plan.min_acceptance)
+        return self._speculator.draft(asks, load, plan.node_budget, plan.min_acceptance, plan.seconds)
 
     def _verify(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> tuple[set[int], Reader | None]:
         rows, parts = Rows(), []

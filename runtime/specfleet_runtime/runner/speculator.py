@@ -1,5 +1,6 @@
 """Asks the drafters for guesses, has the planner choose among them, and learns from how they turn out."""
 
+import math
 import random
 import time
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from specfleet_api.settings import MAX_K
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import SPAN
 from specfleet_runtime.drafters.interface import Ask, Drafter, Prices, Read
+from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.runner.planner import Load, Planner
 from specfleet_runtime.runner.signal import Draft, Probe
 from specfleet_runtime.runner.tree import Tree
@@ -29,12 +31,17 @@ class _Track:
 class Speculator:
     def __init__(self, drafters: list[Drafter], planner: Planner, stats: EngineStats) -> None:
         self._drafters, self._planner, self._stats = drafters, planner, stats
+        self._spare = math.inf  # seconds left in this step
         self._tracks: dict[Sequence, _Track] = {}
         self._fresh: list[Draft] = []  # made in this step
         self._random = random.Random(0)
         self._until_probe = 1  # committed tokens, over all sequences
         self._probe_seconds = self._level_seconds = self.drafting_seconds = 0.0
         self._load, self._nodes = Load(1, 1, 0), 0
+
+    @property
+    def costs(self) -> Costs:
+        return self._planner.costs
 
     def admit(self, sequence: Sequence) -> None:
         self._tracks[sequence] = _Track()
@@ -53,7 +60,8 @@ class Speculator:
 
     def catch_up(self, drafting: bool) -> None:
         for drafter in self._drafters:
-            drafter.catch_up(drafting)
+            drafter.catch_up(drafting, self._spare)
+        self._spare = math.inf
 
     def observe(self, reads: list[Read]) -> None:
         for drafter in self._drafters:
@@ -62,8 +70,17 @@ class Speculator:
     def settled(self, sequence: Sequence, target: int) -> int:
         return min([target, *(drafter.settled(sequence) for drafter in self._drafters)])
 
-    def draft(self, asks: list[Ask], load: Load, budget: int, min_acceptance: float) -> list[Tree]:
-        """A tree to verify for each sequence, with `budget` nodes at most among them beside their roots."""
+    def draft(
+        self, asks: list[Ask], load: Load, budget: int, min_acceptance: float, seconds: float = math.inf
+    ) -> list[Tree]:
+        """A tree to verify for each sequence, with `budget` nodes at most among them beside their roots.
+
+        The step is kept within `seconds`, unless even a plain one would be longer: then accepted drafts are the only hope.
+        """
+        plain = self._planner.seconds(load)
+        self._spare = (
+            seconds - plain if self._planner.seconds(replace(load, rows=load.decoding)) <= seconds else math.inf
+        )
         for ask in asks:
             while due := self._tracks[ask.sequence].due:
                 self._probe(Ask(ask.sequence, due.pop(0), MAX_K), replace(load, rows=load.decoding))
@@ -72,10 +89,13 @@ class Speculator:
         if not (wanted := [ask for ask in asks if ask.depth and budget]):
             return list(trees.values())
         cautious = {ask.sequence for ask in wanted if self._tracks[ask.sequence].acceptance < min_acceptance}
-        drafts, self.drafting_seconds = self._propose(wanted, self._planner.prices(load), cautious)
+        drafts, self.drafting_seconds = self._propose(
+            wanted, replace(self._planner.prices(load), spare=self._spare), cautious
+        )
         trees |= {ask.sequence: draft.tree for ask, draft in zip(wanted, drafts, strict=True)}
-        chosen = self._planner.select(list(trees.values()), load, budget)
+        chosen = self._planner.select(list(trees.values()), load, budget, self._spare - self.drafting_seconds)
         self._nodes = sum(len(tree.tokens) - 1 for tree in chosen)
+        self._spare -= self.drafting_seconds + self._planner.seconds(load, self._nodes) - plain
         return chosen
 
     def committed(self, gains: list[tuple[Sequence, int]], entries: list[int]) -> None:
@@ -126,7 +146,10 @@ class Speculator:
     def _propose(self, asks: list[Ask], prices: Prices, cautious: set[Sequence]) -> tuple[list[Draft], float]:
         """Also returns the seconds that the drafters took."""
         shallow = [replace(ask, depth=1) if ask.sequence in cautious else ask for ask in asks]
-        offers = [drafter.propose(shallow if drafter.learned else asks, prices) for drafter in self._drafters]
+        offers = []
+        for drafter in self._drafters:
+            offers.append(drafter.propose(shallow if drafter.learned else asks, prices))
+            prices = replace(prices, spare=prices.spare - offers[-1].seconds)
         drafts = []
         for index, ask in enumerate(asks):
             proposals = [
