@@ -7,10 +7,10 @@ from specfleet_checks.workload import Prompt
 
 SHORT = 250  # characters; with many streams, longer prompts would time prefill instead of decoding
 
-LETTER = """Dear Ms Okafor, thank you for your letter of the ninth. We have looked into the leak above your kitchen, and \
+LETTER = """Dear tenant, thank you for your letter of the ninth. We have looked into the leak above your kitchen, and \
 our surveyor beleives that it comes from a cracked tile beside the chimney. A roofer will call on Thursday morning, \
-between eight and ten. He will need to get into the loft, so please move anything that is stored under the hatch. There \
-will be no charge for the work, and we will repaint the cieling once the plaster has dried."""
+between eight and ten. He will need to get into the loft, so please move anything that is stored under the hatch. \
+There will be no charge for the work, and we will repaint the cieling once the plaster has dried."""
 MINUTES = """The committee met on 4 March. The treasurer said that the summer fair had raised 2,140 pounds, which was \
 less than last year because of the rain. It was agreed to spend half of the money on new books for the library and to \
 keep the rest for the playground. The secretary will write to the council about the broken gate. The committee will \

@@ -75,7 +75,7 @@ class Speculator:
     ) -> list[Tree]:
         """A tree to verify for each sequence, with `budget` nodes at most among them beside their roots.
 
-        The step is kept within `seconds`, unless even a plain one would be longer: then accepted drafts are the only hope.
+        The step is kept within `seconds`, unless even a plain one would be longer: then only drafts can help.
         """
         plain = self._planner.seconds(load)
         self._spare = (
