@@ -22,7 +22,7 @@ class Responses:
         self._chat = isinstance(request, ChatRequest)
         self._options = request.stream_options
         self._spell = spell
-        self._opened: set[int] = set()
+        self._opened = 0  # how many of a chat's answers have had their first chunk
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion.chunk" if self._chat else "text_completion",
@@ -37,7 +37,12 @@ class Responses:
 
     def chunks(self, deltas: Sequence[Delta], usage: Usage | None) -> list[Json]:
         """`usage` comes with a request's last deltas."""
-        chunks = [self._chunk(delta) for delta in deltas]
+        chunks = []
+        for delta in deltas:
+            while self._chat and self._opened < delta.choice:  # the official client needs them to begin in order
+                nothing = delta.usage._replace(completion_tokens=0)
+                chunks.append(self._chunk(Delta(self._opened, "", (), None, None, None, nothing)))
+            chunks.append(self._chunk(delta))
         if usage and self._options.include_usage:
             chunks.append({**self._head, "choices": [], "usage": _usage(usage)})
         return chunks
@@ -46,8 +51,8 @@ class Responses:
         more: Json = {"content": delta.text} if delta.text else {}
         if delta.calls:
             more["tool_calls"] = [{"index": call.index, **_call(call)} for call in delta.calls]
-        if delta.choice not in self._opened:
-            self._opened.add(delta.choice)
+        if delta.choice == self._opened:
+            self._opened += 1
             more = {"role": "assistant", "content": None if delta.calls else ""} | more
         chunk: Json = {**self._head, "choices": [self._choice(delta, "delta", more)]}
         if self._options.include_usage:

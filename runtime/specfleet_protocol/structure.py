@@ -11,7 +11,7 @@ from specfleet_protocol.body import BadField, Body, json_object
 MAX_SCHEMA_BYTES = 2**17
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_KEYS = 4096
-MAX_SCHEMA_REFERENCES = 200
+MAX_SCHEMA_REACH = 2048  # the depths of its distinct references, added up
 MAX_REGEX_LENGTH = 4096
 MAX_TOOLS = 128
 
@@ -26,26 +26,36 @@ def _short(value: Any) -> Any:
     return value
 
 
-def objects_in(value: Any, depth: int = 1) -> Iterator[dict[str, Any]]:
+def objects_in(value: Any, depth: int = 1) -> Iterator[tuple[dict[str, Any], int]]:
     if isinstance(value, dict | list):
         if depth > MAX_SCHEMA_DEPTH:
             raise ValueError(f"nests objects and arrays more than {MAX_SCHEMA_DEPTH} deep")
         if isinstance(value, dict):
-            yield value
+            yield value, depth
         for member in value.values() if isinstance(value, dict) else value:
             yield from objects_in(member, depth + 1)
 
 
 def _simple(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance follows references by recursion, so a long chain of them would overflow its stack."""
     objects = list(objects_in(schema))
-    if sum(map(len, objects)) > MAX_SCHEMA_KEYS:
+    if sum(len(part) for part, _ in objects) > MAX_SCHEMA_KEYS:
         raise ValueError(f"has more than {MAX_SCHEMA_KEYS} keys")
-    if len({str(part["$ref"]) for part in objects if "$ref" in part}) > MAX_SCHEMA_REFERENCES:
-        raise ValueError(f"refers to more than {MAX_SCHEMA_REFERENCES} definitions")
-    if any(isinstance(regex := part.get("pattern"), str) and len(regex) > MAX_REGEX_LENGTH for part in objects):
+    if any(isinstance(regex := part.get("pattern"), str) and len(regex) > MAX_REGEX_LENGTH for part, _ in objects):
         raise ValueError(f"has a pattern of more than {MAX_REGEX_LENGTH} characters")
+    if _reach(objects) > MAX_SCHEMA_REACH:
+        raise ValueError(f"has references that could lead more than {MAX_SCHEMA_REACH} deep")
     return schema
+
+
+def _reach(objects: list[tuple[dict[str, Any], int]]) -> int:
+    """llguidance recurses into each reference once, and a long chain of them would overflow the process's stack."""
+    rebased = any(isinstance(part.get("$id", part.get("id")), str) for part, _ in objects[1:])
+    deepest: dict[object, int] = {}
+    for part, depth in objects:
+        if "$ref" in part:
+            target = id(part) if rebased else str(part["$ref"])  # under another base, one name is another target
+            deepest[target] = max(deepest.get(target, 0), depth)
+    return sum(deepest.values())
 
 
 # It may come as JSON text, as it always does over gRPC, whose own Struct would lose the order of properties.

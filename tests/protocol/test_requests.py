@@ -60,7 +60,7 @@ def completion(**fields):
         (chat, schema(**nested(65)), SCHEMA, "64 deep"),
         (chat, schema(const="a" * 2**17), SCHEMA, "limit is 131072"),
         (chat, schema(properties=dict.fromkeys(range(4096), True)), SCHEMA, "4096 keys"),
-        (chat, schema(anyOf=[{"$ref": f"#/{i}"} for i in range(201)]), SCHEMA, "200 definitions"),
+        (chat, schema(anyOf=[{"$ref": f"#/{i}"} for i in range(700)]), SCHEMA, "2048 deep"),
         (chat, schema(pattern="a" * 4097), SCHEMA, "4096 characters"),
         (chat, {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
         (chat, {"temperature": -0.1}, "temperature", "greater than or equal to 0"),

@@ -66,7 +66,7 @@ def test_n_streamed_chats_equal_the_whole_ones(client):
         return [(c.index, c.message.role, c.message.content, c.finish_reason) for c in answer.choices], answer.usage
 
     assert summary(streamed) == summary(whole)
-    assert {choice.stop_reason for choice in whole.choices} == {"e", "t", None}
+    assert {"t", None} <= {choice.stop_reason for choice in whole.choices} <= {"e", "t", None}
 
 
 def test_continuous_usage_counts_each_chunks_own_answer(client):

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:deprecated")]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIST = "apple banana cherry 🍒 日本 " * 8 + "apple"
-WORDS = " red green blue yellow purple orange"
+WORDS = " one two three four five six"
 CONTEXT = 512
 
 
@@ -24,7 +24,7 @@ def shared_server(tmp_path_factory):
 
 @pytest.fixture
 def stream(client):
-    def stream(prompt=WORDS * 6, **options):
+    def stream(prompt=WORDS * 8, **options):
         """The text, the finish reason, the count, and each token with its log-probability and alternatives."""
         request = {"model": MODEL, "prompt": prompt, "temperature": 0, "max_tokens": 24, **options}
         *chunks, last = client.completions.create(**request, stream=True, stream_options={"include_usage": True})
@@ -70,16 +70,16 @@ def test_accepted_runs_change_neither_characters_nor_stop_strings_nor_usage(stre
 
 
 def test_an_end_token_inside_an_accepted_run_ends_the_answer_there(stream, at_every_k):
-    prompt = " red green blue<|im_end|> yellow purple orange" * 6
+    prompt = " one two three<|im_end|> four five six" * 8
     onward = stream(prompt, max_tokens=7, extra_body={"ignore_eos": True})
-    assert onward[0] == " red green blue yellow purple orange", "the drafts should be right beyond the end token"
-    assert at_every_k(lambda: stream(prompt), accepted=2)[:3] == (" red green blue", "stop", 4)
+    assert onward[0] == " one two three four five six", "the drafts should be right beyond the end token"
+    assert at_every_k(lambda: stream(prompt), accepted=2)[:3] == (" one two three", "stop", 4)
 
 
 def test_a_stop_string_that_starts_and_ends_mid_token_inside_a_run_is_never_shown(stream, at_every_k):
-    text, finish, count, rows = at_every_k(lambda: stream(stop="een blue yel", logprobs=0), accepted=2)
-    assert (text, finish, count) == (" red gr", "stop", 4)
-    assert [token for token, *_ in rows] == [" red", " green"]
+    text, finish, count, rows = at_every_k(lambda: stream(stop="wo three fo", logprobs=0), accepted=2)
+    assert (text, finish, count) == (" one t", "stop", 4)
+    assert [token for token, *_ in rows] == [" one", " two"]
 
 
 def test_max_tokens_from_one_to_twelve_is_met_exactly(stream, server):
@@ -96,7 +96,7 @@ def test_prompts_within_k_of_the_context_limit_never_pass_it(stream, server):
             assert stream(ids[: CONTEXT - room], max_tokens=None)[1:3] == ("length", room)
     with pytest.raises(openai.BadRequestError, match=f"maximum context length is {CONTEXT} tokens"):
         stream(ids[:CONTEXT], max_tokens=None)
-    assert stream(max_tokens=2)[0] == " red green"
+    assert stream(max_tokens=2)[0] == " one two"
 
 
 def test_a_seed_at_a_high_temperature_gives_the_same_text_while_k_moves(stream, client, server, at_every_k):
@@ -106,7 +106,7 @@ def test_a_seed_at_a_high_temperature_gives_the_same_text_while_k_moves(stream, 
     assert text != stream(**options | {"temperature": 0})[0]
     moving = ""
     with server.accepting_drafts():
-        for index, chunk in enumerate(client.completions.create(model=MODEL, prompt=WORDS * 6, stream=True, **options)):
+        for index, chunk in enumerate(client.completions.create(model=MODEL, prompt=WORDS * 8, stream=True, **options)):
             moving += chunk.choices[0].text
             server.annotate(k=(0, 0, 5, 1)[index % 4])
     assert moving == text

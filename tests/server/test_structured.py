@@ -105,7 +105,7 @@ def test_the_longest_chain_of_references_within_the_limits_crashes_neither_proce
             schema = {"items": schema}
         return schema
 
-    schema = {"$ref": "#/d/0", "type": "array", "d": {str(index): link(index) for index in range(199)} | {"199": {}}}
+    schema = {"$ref": "#/d/0", "type": "array", "d": {str(index): link(index) for index in range(97)} | {"97": {}}}
     assert ask(client, response_format=of_schema(schema), max_tokens=1).message.content == "["
 
 

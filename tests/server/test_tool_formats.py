@@ -40,7 +40,7 @@ HERMES_CALLS = (
 LISTED = f'[{{"name": "weather", "arguments": {CITY}}}, {{"name": "now", "arguments": {{}}}}]'
 # A template, special tokens, other added tokens, and what the model might write.
 FAMILIES = {
-    "none": (None, [], [], HERMES_CALLS),
+    "none": (None, [], [], f"<tool_call>{LISTED}</tool_call>"),
     "qwen": (
         template('<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'),
         [],

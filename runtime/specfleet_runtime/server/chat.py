@@ -11,18 +11,16 @@ import jinja2
 
 from specfleet_protocol.conversation import Conversation, Message, ToolCall
 from specfleet_protocol.errors import RequestError, quoted
-from specfleet_runtime.server.tool_formats import HERMES, format_of
+from specfleet_runtime.server.tool_formats import EXPLAINED, format_of
 
 Turn = dict[str, Any]
 
 INSTRUCTIONS = """You can call these functions:
 {functions}
 
-To call one, write this, once for each call:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Each result comes back inside <tool_response> tags. If no function is needed, just answer."""
+To call one or more, answer only with a list in this form:
+<tool_call>[{{"name": "function_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
+If no function is needed, or you have its result, just answer."""
 
 
 class ChatTemplate:
@@ -33,7 +31,7 @@ class ChatTemplate:
         if isinstance(source, dict):
             source = source.get("tool_use") or source.get("default", "")
         known = format_of(source)
-        self.tool_format = known or HERMES
+        self.tool_format = known or EXPLAINED
         self._knows_tools = known is not None
         self._writes_calls = self._knows_tools and "tool_calls" in source
         self._reserved = {"messages", "conversations", *inspect.signature(templates.apply_chat_template).parameters}

@@ -20,13 +20,16 @@ from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine.messages import Command, Ready, Report
 
+EngineMain = Callable[[EngineSettings, Connection], None]  # what the engine's process runs
+
 EXIT_SECONDS = 5
+STACK_BYTES = 2**25  # threads of both processes compile schemas, by a recursion that takes about 4 KiB a level
 
 log = logging.getLogger(__name__)
 
 
 class EngineProcess:
-    def __init__(self, settings: EngineSettings, on_report: Callable[[Report], None]) -> None:
+    def __init__(self, engine: EngineMain, settings: EngineSettings, on_report: Callable[[Report], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_report = on_report
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
@@ -35,7 +38,7 @@ class EngineProcess:
         self._ended = asyncio.Event()
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_run, args=(settings, theirs), name="engine")
+        self._process = context.Process(target=_run, args=(engine, settings, theirs), name="engine")
         self._process.start()
         theirs.close()
         log.info("Started the engine as process %s", self._process.pid)
@@ -97,9 +100,8 @@ class EngineProcess:
         self._ended.set()
 
 
-def _run(settings: EngineSettings, connection: Connection) -> None:
+def _run(engine: EngineMain, settings: EngineSettings, connection: Connection) -> None:
     """Runs in the child, the only process that imports torch."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches both processes, perhaps mid-import
-    from specfleet_runtime.engine.process import run
-
-    run(settings, connection)
+    threading.stack_size(STACK_BYTES)
+    engine(settings, connection)

@@ -24,7 +24,7 @@ LAST_WRITE_SECONDS = 1
 class HttpListener:
     def __init__(self, state: State, routes: Iterable[web.RouteDef], *middlewares: Middleware) -> None:
         self._state = state
-        self._first_used: WeakKeyDictionary[asyncio.Transport, float] = WeakKeyDictionary()
+        self._first_used: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
         self._active = 0
         self._last_active = 0.0
         app = web.Application(middlewares=[self._track, *middlewares], client_max_size=MAX_BODY_BYTES)
@@ -65,10 +65,8 @@ class HttpListener:
             self._last_active = time.monotonic()
 
     async def _limit_connection(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.transport is None:
-            return
         now = time.monotonic()
-        age = now - self._first_used.setdefault(request.transport, now)
+        age = now - self._first_used.setdefault(request.task, now)  # a connection has one task
         if self._state.draining or self._state.stopping or age > MAX_CONNECTION_AGE:
             response.force_close()
             response.headers["Connection"] = "close"  # aiohttp has already chosen its headers

@@ -20,13 +20,14 @@ from prometheus_client import disable_created_metrics
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
+from specfleet_runtime.engine import process
 from specfleet_runtime.engine.messages import Report, Speculate
 from specfleet_runtime.models.hub import fetch
 from specfleet_runtime.server import api_key
 from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
 from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.engine_process import EngineProcess
+from specfleet_runtime.server.engine_process import STACK_BYTES, EngineMain, EngineProcess
 from specfleet_runtime.server.grpc_listener import GrpcListener
 from specfleet_runtime.server.http_listener import HttpListener
 from specfleet_runtime.server.openai_api import OpenAIApi
@@ -43,12 +44,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def serve(settings: EngineSettings, options: ServerOptions) -> int:
+def serve(settings: EngineSettings, options: ServerOptions, engine: EngineMain = process.run) -> int:
     """Returns the exit code."""
     disable_created_metrics()
+    threading.stack_size(STACK_BYTES)
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        uvloop.run(_run(settings, options))
+        uvloop.run(_run(settings, options, engine))
         return 0
     except StartError as error:
         failure = error
@@ -63,9 +65,9 @@ def serve(settings: EngineSettings, options: ServerOptions) -> int:
     return failure.code
 
 
-async def _run(settings: EngineSettings, options: ServerOptions) -> None:
+async def _run(settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
     async with AsyncExitStack() as cleanup:
-        await _Runtime(settings, options, cleanup).run()
+        await _Runtime(settings, options, cleanup).run(engine)
 
 
 class _Runtime:
@@ -83,13 +85,13 @@ class _Runtime:
         self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors, *guards)
         self._grpc = GrpcListener(state)
 
-    async def run(self) -> None:
+    async def run(self, main: EngineMain) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         await self._listen()
         if self._certificate:
             self._cleanup.callback(asyncio.create_task(self._certificate.follow()).cancel)
-        if isinstance(engine := await _first(self._load(), self._signals.get()), EngineProcess):
+        if isinstance(engine := await _first(self._load(main), self._signals.get()), EngineProcess):
             await _first(self._watch(engine), self._obey(engine), self._serve_and_drain())
 
     async def _listen(self) -> None:
@@ -113,13 +115,13 @@ class _Runtime:
                     f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host."
                 ) from None
 
-    async def _load(self) -> EngineProcess:
+    async def _load(self, main: EngineMain) -> EngineProcess:
         started, settings, orders = time.monotonic(), self._settings, self._annotations.orders
         log.info("Loading %s", settings.model)
         snapshot = await _in_background(lambda: fetch(settings.model, settings.revision, weights=False))
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
         settings = replace(settings, revision=snapshot.commit, k=orders.k, min_acceptance=orders.min_acceptance)
-        engine = EngineProcess(settings, self._deliver)
+        engine = EngineProcess(main, settings, self._deliver)
         self._cleanup.push_async_callback(engine.close)
         vocabulary = await _in_background(lambda: Vocabulary(settings.model, snapshot.folder))
         template = await _in_background(lambda: ChatTemplate(vocabulary.templates))

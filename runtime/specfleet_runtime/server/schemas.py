@@ -12,7 +12,7 @@ WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
 
 def prepared(schema: Schema, lenient: bool = False) -> Schema:
     """`lenient` passes over the keywords that llguidance cannot enforce."""
-    closed = schema if any(map(_merges, objects_in(schema))) else _closed(schema)
+    closed = schema if any(_merges(part) for part, _ in objects_in(schema)) else _closed(schema)
     return closed | {"x-guidance": {"whitespace_pattern": WHITESPACE, "lenient": lenient}}
 
 

@@ -13,7 +13,7 @@ class ToolGrammar:
         """llguidance lets a marker through only where a grammar names its id, even a `visible` one such as <think>."""
         self._format = format
         self._markers = markers
-        written = "".join([*format.openings, *format.heads, format.tail])
+        written = "".join([*format.openings, *format.heads, format.tail, format.after])
         self._pattern = "|".join(re.escape(marker) for marker in markers if marker in written) or "(?!)"
         free = set(visible) - {id for marker, id in markers.items() if marker in format.openings}
         self._prose = f"(TEXT? <[{','.join(map(str, sorted(free)))}]>)*" if free else ""
@@ -23,7 +23,7 @@ class ToolGrammar:
         format = self._format
         between = self._spelt(format.between) if parallel and format.between else ""
         own_id = "ID?" if format.short_ids and format.tail else ""
-        gap = '" "?' if format.before == "[" else ""
+        gap = r"/[ \n]/?" if format.before == "[" else ""
         calls = (
             f"({' | '.join(map(self._spelt, format.heads_of(name)))}) %json {json.dumps(schema)}"
             for name, schema in functions.items()
