@@ -1,40 +1,86 @@
-"""Writes files so that a kill at any moment leaves each of them whole or absent."""
+"""Folders that belong to one run, and files that a kill at any moment leaves whole or absent."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import safetensors.torch
 import torch
-from safetensors.torch import save_file
+
+from specfleet_runtime.training.settings import TrainingError
 
 FORMAT = {"specfleet_format": 1}  # raised when a stored field or tensor changes its meaning
 PARTIAL = ".partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def claim(manifest: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """Locks the manifest's folder, which must be empty or hold work that was done under these settings."""
+    folder = manifest.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TrainingError(f"Another run is writing to {folder}.") from None
+        if any(path != manifest and path.suffix != PARTIAL for path in folder.iterdir()):
+            _compare(manifest, settings)
+        else:
+            write_json(manifest, settings)
+        yield
+    finally:
+        os.close(lock)
+
+
+def _compare(manifest: Path, settings: dict[str, Any]) -> None:
+    try:
+        stored = {**json.loads(manifest.read_bytes())}
+    except (FileNotFoundError, ValueError, TypeError):
+        raise TrainingError(f"{manifest.parent} holds other files than this command's: name a new folder.") from None
+    if changes := [
+        f"{name.replace('_', '-')} was {stored.get(name)}, and is now {value}"
+        for name, value in (FORMAT | settings).items()
+        if stored.get(name) != value
+    ]:
+        raise TrainingError(
+            f"{manifest.parent} was begun with other settings: {'; '.join(changes)}. "
+            "Restore them, or name a new folder."
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(path.name + PARTIAL)
-    yield partial
-    with partial.open("rb") as file:
+    with partial.open("wb") as file:
+        yield file
+        file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(FORMAT | value, indent=2) + "\n")
+    with replacing(path) as file:
+        file.write(json.dumps(FORMAT | value, indent=2).encode() + b"\n")
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    with replacing(path) as file:
+        file.write(
+            safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()}, {"format": "pt"})
+        )
 
 
 def write_heads(weights: Path, heads: torch.nn.Module, config: dict[str, Any]) -> None:
     """The config comes last, since it is what makes a folder look like a checkpoint."""
     weights.parent.mkdir(parents=True, exist_ok=True)
-    tensors = {name: x.bfloat16() if x.is_floating_point() else x for name, x in heads.state_dict().items()}
-    with replacing(weights) as partial:
-        save_file({name: x.cpu().contiguous() for name, x in tensors.items()}, partial, {"format": "pt"})
-        partial.chmod(weights.parent.stat().st_mode & 0o666)  # safetensors would hide it from a pod's user
+    write_tensors(
+        weights, {name: x.bfloat16() if x.is_floating_point() else x for name, x in heads.state_dict().items()}
+    )
     write_json(weights.with_name("config.json"), config | {"torch_dtype": "bfloat16"})
 
 
@@ -42,5 +88,5 @@ def randomise(heads: torch.nn.Module, seed: int) -> None:
     """Leaves no weight at 0 or 1, where leaving it out of the arithmetic would not show."""
     generator = torch.Generator().manual_seed(seed)
     for name, weight in heads.named_parameters():
-        mean, deviation = (0, weight.shape[1] ** -0.5) if weight.ndim == 2 else (name.endswith("weight"), 0.2)
+        mean, deviation = (0, weight.shape[1] ** -0.5) if weight.ndim == 2 else (int(name.endswith("weight")), 0.2)
         weight.data.normal_(mean, deviation, generator=generator)

@@ -1,0 +1,127 @@
+"""The command that trains draft heads."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from specfleet_api.pod import StartError
+from specfleet_api.settings import MAX_K, Device, Weights
+from specfleet_cli import extras
+
+if TYPE_CHECKING:
+    from specfleet_runtime.models.checkpoint import Checkpoint
+    from specfleet_runtime.training.acceptance import Acceptance
+    from specfleet_runtime.training.distil import Source
+
+app = typer.Typer()
+
+Option = typer.Option
+Data = partial(Option, rich_help_panel="The model's answers")
+Fit = partial(Option, rich_help_panel="Training")
+
+
+def _positive(value: float) -> float:
+    if not 0 < value < float("inf"):
+        raise typer.BadParameter(f"{value} is not a number above 0.")
+    return value
+
+
+@app.command()
+def train(
+    kind: Annotated[Literal["medusa", "eagle3"], typer.Argument(help="The kind of heads.")],
+    model: Annotated[str, typer.Argument(help="The model to draft for: a name on the Hugging Face hub, or a folder.")],
+    prompts: Annotated[Path, Option(exists=True, dir_okay=False, help="JSON Lines with turns, prompt or messages.")],
+    output: Annotated[Path, Option(file_okay=False, help="For the heads. The same command resumes an unfinished run.")],
+    data: Annotated[
+        Path | None, Option(file_okay=False, help="For the answers, which runs can share. Default: OUTPUT-data.")
+    ] = None,
+    revision: Annotated[str | None, Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
+    device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    weights: Annotated[Weights, Data(help="As stored, or quantised while loading.")] = "checkpoint",
+    answers: Annotated[int, Data(min=1, max=1024, help="To each prompt: the greedy one, then sampled ones.")] = 4,
+    temperature: Annotated[float, Data(callback=_positive, help="Of the sampled answers.")] = 0.9,
+    max_prompt_tokens: Annotated[int, Data(min=1, help="Longer prompts are left out.")] = 1024,
+    max_tokens: Annotated[int, Data(min=2, help="For each answer.")] = 256,
+    held_out: Annotated[float, Data(max=0.5, callback=_positive, help="The share of prompts for the report.")] = 0.1,
+    seed: Annotated[int, Data(min=0, max=2**31 - 1, help="Also chooses the split and the first weights.")] = 0,
+    depth: Annotated[int, Fit(min=1, max=MAX_K, help="Medusa's heads, or the steps that EAGLE-3 practises.")] = 3,
+    draft_vocabulary: Annotated[int, Fit(min=2, help="The most tokens that the heads can propose.")] = 16384,
+    epochs: Annotated[int, Fit(min=1, help="Passes over the answers.")] = 2,
+    batch: Annotated[int, Fit(min=1, help="Answers in a step.")] = 8,
+    learning_rate: Annotated[float, Fit(max=1, callback=_positive, help="Muon's, at its peak.")] = 0.02,
+) -> None:
+    """Distil Medusa or EAGLE-3 draft heads from a model's own answers to a file of prompts."""
+    extras.require("runtime", "torch", "transformers", "numba", "jinja2")
+    from specfleet_checks import workload
+    from specfleet_runtime.training.settings import DataSettings, FitSettings, TrainingError
+
+    data_settings = DataSettings(weights, answers, temperature, max_prompt_tokens, max_tokens, held_out, seed)
+    settings = FitSettings(kind, depth, draft_vocabulary, epochs, batch, learning_rate)
+    say = partial(typer.echo, err=True)
+    try:
+        contents = [prompt.content for prompt in workload.read(prompts)]  # before torch's slow import
+        from specfleet_runtime.models.checkpoint import Checkpoint
+        from specfleet_runtime.runner.machine import choose_kernels
+        from specfleet_runtime.training.corpus import Corpus
+        from specfleet_runtime.training.distil import distil
+        from specfleet_runtime.training.target import Target
+
+        checkpoint, corpus = (
+            Checkpoint(model, revision),
+            Corpus(data or Path(f"{output.resolve()}-data"), data_settings),
+        )
+        source = _source(contents, checkpoint)
+        result = distil(Target(checkpoint), source, corpus, settings, output, choose_kernels(device), say)
+    except (workload.BadPrompts, StartError, TrainingError, OSError) as error:
+        say(error)
+        raise typer.Exit(2) from None
+    say(f"The heads are in {output}. Serve them with --drafter {kind}:{output}")
+    typer.echo(json.dumps(asdict(result), indent=2) if as_json else _table(result))
+
+
+def _source(contents: list[Any], checkpoint: "Checkpoint") -> "Source":
+    """A repeated prompt counts once, or it might be both learnt and held out."""
+    from transformers import PreTrainedTokenizerFast
+
+    from specfleet_runtime.server.prompts import Prompts
+    from specfleet_runtime.training.distil import Source
+
+    end_tokens = Prompts(checkpoint.name, checkpoint.folder).end_tokens
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+    if tokenizer.chat_template:
+        contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
+    places = {hashlib.sha256(json.dumps(each, sort_keys=True).encode()).digest(): i for i, each in enumerate(contents)}
+    tokens = (_tokenise(contents[index], index + 1, tokenizer) for index in places.values())
+    return Source(hashlib.sha256(b"".join(places)).hexdigest()[:16], tokens, end_tokens)
+
+
+def _tokenise(content: Any, number: int, tokenizer: Any) -> list[int]:
+    """A model without a chat template continues plain text."""
+    from specfleet_runtime.training.settings import TrainingError
+
+    plain = isinstance(content, str)
+    if not plain and not tokenizer.chat_template:
+        raise TrainingError(f'Prompt {number} has "messages", and the model has no chat template.')
+    try:
+        text = content if plain else tokenizer.apply_chat_template(content, tokenize=False, add_generation_prompt=True)
+        return tokenizer.encode(text, add_special_tokens=plain, verbose=False)
+    except Exception as error:  # a template can raise anything
+        raise TrainingError(f"The model's chat template or tokenizer refused prompt {number}: {error}") from None
+
+
+def _table(result: "Acceptance") -> str:
+    return "\n".join(
+        [
+            f"Held-out prompts: {result.prompts:,}, with {result.positions:,} tokens to draft",
+            f"In the draft vocabulary: {result.in_vocabulary:.1%}",
+            "Depth  Accepted",
+            *(f"{depth:>5}  {share:>8.1%}" for depth, share in enumerate(result.by_depth, 1)),
+            f"Tokens a step: {result.tokens_per_step:.2f}",
+        ]
+    )
