@@ -18,6 +18,7 @@ RUNS = 10
 TARGET = 5  # seconds
 OVER = 3  # times the limit
 CALIBRATION = 30  # answers from the canary
+PROTOCOLS = {"HTTP": over_http, "gRPC": over_grpc}
 SETTLED = 5  # answers from stable, each on a new connection, that end a run
 
 
@@ -49,7 +50,8 @@ async def _calibrate(deployment: Deployment, seekers: list[Seeker]) -> None:
     await _rolled_back(deployment, seekers)
 
 
-async def _time(deployment: Deployment, seekers: list[Seeker], run: int) -> float:
+async def _time(deployment: Deployment, seekers: list[Seeker], run: int) -> list[float]:
+    """For each client, the seconds until the last request that it sent to the canary."""
     for seeker in seekers:
         seeker.from_canary.clear()
     await deployment.patch({"metadata": {"annotations": {RETRY_ANNOTATION: str(run)}}})
@@ -58,10 +60,10 @@ async def _time(deployment: Deployment, seekers: list[Seeker], run: int) -> floa
     if run == RUNS:  # nothing may reach the pod, or fail, for as long as it exists
         while len(await deployment.pods()) > 1:  # noqa: ASYNC110
             await asyncio.sleep(1)
-    replies = _from_canary(seekers)
-    first = min(reply.arrivals[0] for reply in replies)
-    seconds, ended = max(reply.sent for reply in replies) - first, max(reply.arrivals[-1] for reply in replies) - first
-    print(f"Run {run}: last request after {seconds:.2f} s, last token after {ended:.2f} s; {status.history[0].message}")
+    first = min(reply.arrivals[0] for reply in _from_canary(seekers))
+    seconds = [max((reply.sent - first for reply in seeker.from_canary), default=0) for seeker in seekers]
+    each = ", ".join(f"{name} {last:.2f} s" for name, last in zip(PROTOCOLS, seconds, strict=True))
+    print(f"Run {run}: {each}; {status.history[0].message}")
     return seconds
 
 
@@ -70,15 +72,16 @@ async def measure() -> tuple[bool, str]:
     async with real_pods.deployed(slo=_slo("1m"), rollout=rollout, speculation={"allowedK": [0]}) as deployment:
         async with over_http(deployment.name) as ask:
             await ask(stable := Reply())
-        seekers = [Seeker(partial(over, deployment.name), stable.text) for over in (over_http, over_grpc)]
+        seekers = [Seeker(partial(over, deployment.name), stable.text) for over in PROTOCOLS.values()]
         async with asyncio.TaskGroup() as group:
             traffic = [group.create_task(seeker.run()) for seeker in seekers]
             await _calibrate(deployment, seekers)
-            times = [await _time(deployment, seekers, run) for run in range(1, RUNS + 1)]
+            runs = [await _time(deployment, seekers, run) for run in range(1, RUNS + 1)]
             for task in traffic:
                 task.cancel()
-    for name, seeker in zip(("HTTP", "gRPC"), seekers, strict=True):
-        print(f"{name}: {seeker.answered} answers, moved off the canary {seeker.moves} times", *seeker.failures[:3])
+    for name, seeker, own in zip(PROTOCOLS, seekers, np.median(runs, axis=0), strict=True):
+        print(f"{name}: median {own:.1f} s, {seeker.answered} answers, {seeker.moves} moves", *seeker.failures[:3])
+    times = [max(run) for run in runs]
     median, failed = statistics.median(times), sum(len(seeker.failures) for seeker in seekers)
     return median <= TARGET and not failed and all(seeker.moves for seeker in seekers), (
         f"first slow token to no new traffic in {median:.1f} s, the median of {RUNS} "

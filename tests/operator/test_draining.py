@@ -1,4 +1,4 @@
-"""How a pod leaves: out of the Service, then told to shed its clients, then deleted once its requests are done."""
+"""How a pod leaves: out of the Service and told to shed its clients, then deleted once its requests are done."""
 
 import pytest
 
@@ -22,15 +22,14 @@ def reading(running, waited=0):
 @pytest.mark.parametrize(
     ("state", "draining", "deleted"),
     [
-        pytest.param({"serving": True}, False, False, id="in the Service"),
-        pytest.param({"left": NOW - 0.2}, False, False, id="kube-proxy may not know yet"),
+        pytest.param({"serving": True}, True, False, id="in the Service"),
         pytest.param({"left": NOW - 2}, True, False, id="kept-alive clients are being told"),
         pytest.param({"left": NOW - 6, "series": reading(0)}, True, True, id="idle"),
         pytest.param({"left": NOW - 40, "series": reading(1)}, True, False, id="in a 40 s stream"),
         pytest.param({"left": NOW - 301, "series": reading(1)}, True, True, id="past drainTimeout"),
         pytest.param({"left": NOW - 2, "series": reading(1, waited=61)}, True, True, id="hung"),
         pytest.param({}, False, True, id="never served"),
-        pytest.param({"ready": False, "finished": True, "serving": True}, False, True, id="evicted"),
+        pytest.param({"ready": False, "finished": True, "serving": True}, True, True, id="evicted"),
     ],
 )
 def test_a_surplus_pod_goes_only_when_no_request_needs_it(state, draining, deleted):

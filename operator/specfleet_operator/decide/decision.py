@@ -135,9 +135,8 @@ def _probed(ledger: Ledger, placement: Placement) -> tuple[str, ...]:
 def _pause(ledger: Ledger, placement: Placement) -> float:
     """Readings are frequent only where a decision may be near."""
     replicas, progress, now = ledger.snapshot.replicas, ledger.status.rollout, ledger.now
-    leaving = any(r.name not in placement.draining and r.left is not None for r in replicas) or placement.retiring
     on_trial = progress and progress.phase != "Paused" and any(r.ready for r in ledger.snapshot.of(progress.revision))
-    if leaving or (progress and on_trial and (progress.phase != "Watching" or ledger.suspect)):
+    if placement.retiring or (progress and on_trial and (progress.phase != "Watching" or ledger.suspect)):
         return FAST
     return BUSY if any(replica.series.since(now - 30) for replica in replicas) else IDLE
 

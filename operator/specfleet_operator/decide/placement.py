@@ -8,7 +8,6 @@ from specfleet_operator.decide.faults import HUNG, hung_for
 from specfleet_operator.decide.intent import Intent
 from specfleet_operator.snapshot import Replica, Snapshot
 
-PROPAGATION = 1.0  # seconds for a pod's leaving to reach kube-proxy; a client told to reconnect sooner may come back
 LINGER = 5.0  # seconds that a pod stays after leaving, so that kept-alive clients are told to move first
 REPLACE_AFTER = 10.0  # seconds, so that pods which a node turns away are not made again in a tight loop
 GIVE_UP = 2 * HUNG  # seconds until a hung pod is replaced; by then its revision has been judged on it
@@ -111,11 +110,8 @@ def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
     running = sum(r in replicas or not r.finished for r in snapshot.replicas)
     return Placement(
         serving=serving,
-        draining=frozenset(
-            r.name
-            for r in snapshot.replicas
-            if r.name not in serving and r.left is not None and now - r.left >= PROPAGATION
-        ),
+        # At once: a client that reconnects before kube-proxy knows, and so comes back, is simply told again.
+        draining=frozenset(r.name for r in snapshot.replicas if r.serving or r.left is not None) - serving,
         create=tuple(missing.elements())[: max(intent.max_pods - running, 0)],
         delete=_deletions(snapshot, retiring, now),
         retiring=frozenset(replica.name for replica in retiring),
