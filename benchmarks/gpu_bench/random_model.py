@@ -9,10 +9,9 @@ from tokenizers import Tokenizer, models
 from torch import Tensor
 
 from gpu_bench.sizes import Shape
-from specfleet_runtime.models.checkpoint import EVERYTHING, Checkpoint
+from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.families import FAMILIES
-from specfleet_runtime.models.interface import Build
-from specfleet_runtime.models.llama import Llama
+from specfleet_runtime.models.interface import Build, Model
 
 FAMILY = "random-llama"
 
@@ -42,16 +41,17 @@ class RandomCheckpoint(Checkpoint):
         super().__init__(name)
         self.config["model_type"], self._device = "llama", device
 
-    def read(self, name: str, shape: tuple[int, ...], rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        assert shape
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         if len(shape) == 1:
-            return tensor.fill_(1)[rows]
+            return tensor.fill_(1)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.normal_(std=shape[1] ** -0.5, generator=generator)[rows, columns]
+        return tensor.normal_(std=shape[1] ** -0.5, generator=generator)
 
 
 def register() -> None:
-    def load(checkpoint: Checkpoint, build: Build) -> Llama:
-        return Llama(RandomCheckpoint(checkpoint.name, build.kernels.device), build)
+    def load(checkpoint: Checkpoint, build: Build) -> Model:
+        return FAMILIES["llama"](RandomCheckpoint(checkpoint.name, build.kernels.device), build)
 
     FAMILIES[FAMILY] = load

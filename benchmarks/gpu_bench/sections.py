@@ -26,6 +26,7 @@ SECTIONS = {
     "speculation": "gpu_bench.decode:speculative",
     "linear": "gpu_bench.linear:speed",
     "invariance": "gpu_bench.linear:invariance_cost",
+    "experts": "gpu_bench.experts:speed",
     "attention": "gpu_bench.attention:speed",
 }
 LIMIT_SECONDS = 240  # for a section, so that one that hangs leaves time for the rest

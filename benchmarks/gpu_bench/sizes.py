@@ -28,11 +28,24 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    name: str
+    width: int
+    inner: int
+    experts: int
+    chosen: int
+
+
+@dataclass(frozen=True)
 class Sizes:
     device: Literal["cpu", "cuda"] = "cuda"
     small: Shape = Shape("Llama-3.2-1B", layers=16, width=2048, inner=8192, heads=32, head_dim=64)
     medium: Shape = Shape("Llama-3.1-8B", layers=32, width=4096, inner=14336, heads=32, head_dim=128)
     large: Shape = Shape("Llama-70B", layers=80, width=8192, inner=28672, heads=64, head_dim=128)
+    mixtures: tuple[Mixture, ...] = (
+        Mixture("Mixtral-8x7B", width=4096, inner=14336, experts=8, chosen=2),
+        Mixture("Qwen3-30B-A3B", width=2048, inner=768, experts=128, chosen=8),
+    )
     rotation: int = 1 << 30  # the fewest bytes that are read before any is read again
     timing_seconds: float = 0.02  # of one sample
     batches: tuple[tuple[int, int], ...] = ((1, 32_768), (32, 2048))  # sequences, and tokens in each
@@ -53,6 +66,7 @@ TOY = Sizes(
     small=_TOY,
     medium=replace(_TOY, name="toy medium", layers=2),
     large=replace(_TOY, name="toy large", layers=3),
+    mixtures=(Mixture("toy mixture", width=128, inner=128, experts=4, chosen=2),),
     rotation=1 << 18,
     timing_seconds=0.0,
     batches=((3, 256),),

@@ -16,9 +16,13 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rounds each vector along the last axis to nearest even. Returns its bytes, and the scale to multiply them by."""
     x = x.float()
     scales = (x.abs().amax(-1) * (1 / LARGEST)).clamp_min(MIN_SCALE)
+    return encode(x, scales), scales
+
+
+def encode(x: Tensor, scales: Tensor) -> Tensor:
     scaled = x / scales[..., None]
     scaled.mul_(scaled.abs().ge_(SMALLEST)).add_(0.0)  # quicker than a mask; the addition turns -0 into 0
-    return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales
+    return scaled.to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def dequantise(data: Tensor, scales: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ and ancestors in a tree. Operations write into buffers that the caller owns, and
 Tensors are contiguous. Every width is a multiple of `ALIGN` and a head's is 64, 128 or 256; the loader pads with zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,16 +17,25 @@ from torch import Tensor
 ALIGN = 64
 PAGE = 64  # tokens in a page of the KV cache
 TILE = 64  # elements of a key or value that share an FP8 scale
+RUN = 128  # inputs that share a scale, in a weight that has several for each output
+MOST_EXPERTS = 512
 SPAN = 16  # the most rows in a span, and so the most nodes in a tree
 LIKELIEST = 20  # the most tokens of a row that `score` reports
 
 
+class Matrix(NamedTuple):
+    """A weight before it is packed."""
+
+    data: Tensor  # [outputs, inputs], bfloat16, or uint8 holding FP8
+    scales: Tensor | None  # for FP8: float32 [outputs], or [runs, outputs] with a row for each `RUN` inputs
+
+
 @dataclass(frozen=True)
 class Weight:
-    """A matrix [outputs, inputs], in the layout of the back end that packed it."""
+    """A `Matrix`, or one for each expert, in the layout of the back end that packed it."""
 
-    data: Tensor  # bfloat16, or uint8 holding FP8
-    scales: Tensor | None  # float32 [outputs], for FP8
+    data: Tensor
+    scales: Tensor | None
     gated: bool  # the gate's rows, then as many of the up projection's
 
 
@@ -45,12 +54,52 @@ class Normed:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Which experts take which rows. Pair `row * chosen + j` stands for a row with the j-th of its experts."""
+
+    normalised: bool  # shares are a softmax over the chosen experts, or else over all
+    gain: float  # multiplies every share
+    ids: Tensor  # int32 [rows, chosen], rising along a row; -1 for padding
+    shares: Tensor  # float32 [rows, chosen]
+    counts: Tensor  # int32 [experts]
+    members: Tensor  # int32 [experts, rows], each expert's `counts` pairs
+
+
+@dataclass(frozen=True)
 class Cache:
     """Keys and values of all layers. Slot s is token `s % PAGE` of page `s // PAGE`. Unwritten slots hold anything."""
 
     keys: Tensor  # [layers, pages, heads, PAGE, dim], bfloat16 or uint8; a back end may transpose the last two strides
     values: Tensor  # [layers, pages, heads, PAGE, dim]
     scales: Tensor | None  # float32 [layers, pages, heads, 2 (keys, values), dim // TILE, PAGE], for FP8
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A part that all of a head's keys share before rotation, such as a large bias, which stays out of an FP8 cache.
+
+    A query's product with it is a sum over the cosines and sines of the key's position, which attention adds back.
+    """
+
+    means: Tensor  # float32 [KV heads, dim]
+    angles: Tensor  # `Heads.angles` as a bfloat16 cache holds one head's keys, [pages, PAGE, dim]
+    factors: Tensor  # float32 [rows, heads, dim]: `rotary_write` leaves each query's factor for each cosine and sine
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What happens to a layer's queries, keys and values on their way to attention, in this order.
+
+    For an FP8 cache, queries and keys are also `mix`ed after their rotation. That keeps their products, and shares the
+    rounding error of a large element among its whole tile.
+    """
+
+    biases: Tensor  # float32 [heads + 2 * KV heads, dim], added
+    eps: float | None  # if given, each query and key is divided by its root mean square
+    gains: Tensor  # like `biases`, multiplied
+    angles: Tensor  # float32 [positions, dim]: the cosines, then the sines
+    offsets: Tensor  # float32 [KV heads, dim], taken from every key just before it is stored; a softmax cannot tell
+    drift: Drift | None = None
 
 
 @dataclass(frozen=True)
@@ -111,8 +160,14 @@ class Scores:
 class Kernels(Protocol):
     device: torch.device
 
+    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
+        """Fills `data` and `scales` as `fp8.quantise` would, from a bfloat16 matrix on the host or the device."""
+
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-        """Copies a matrix [outputs, inputs], from the host or the device, into the layout that `linear` reads."""
+        """Copies a `Matrix`, from the host or the device, into the layout that `linear` reads."""
+
+    def pack_experts(self, matrices: Iterable[Matrix], count: int, gated: bool) -> Weight:
+        """Likewise for `experts`, from matrices of one shape and precision, holding only one of them at a time."""
 
     def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache: ...
 
@@ -130,14 +185,30 @@ class Kernels(Protocol):
         A `norm` is filled from the float32 `out`, with the bits that `norm()` gives. It must not share memory with `x`.
         """
 
-    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
-        """Rotates the queries of float32 [rows, heads + 2 * KV heads, dim] in place, and caches keys and values.
+    def route(self, logits: Tensor, masks: Tensor, routing: Routing) -> None:
+        """Gives each row the experts with the highest float32 logits, then the lowest ids. `masks` are a `Batch`'s."""
 
-        `angles` is float32 [positions, dim]: the cosines, then the sines.
-        """
+    def experts(self, x: Tensor | Normed, weight: Weight, routing: Routing, out: Tensor) -> None:
+        """`linear` into a row for each pair, by its expert's matrix. A `Normed` holds rows; a tensor, pairs."""
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
-        """Attends from the rotated queries to the cache, into bfloat16 [rows, heads * dim]."""
+    def combine(self, parts: Tensor, routing: Routing, out: Tensor, norm: Normed | None = None) -> None:
+        """Adds to each float32 row its pairs' float32 `parts` times their shares, in order, and fills `norm`."""
+
+    def rotary_write(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Cache, layer: int) -> None:
+        """Prepares the queries of float32 [rows, heads + 2 * KV heads, dim] in place, and caches keys and values."""
+
+    def attention(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        drift: Drift | None = None,
+    ) -> None:
+        """Attends from the prepared queries to the cache, or its last `window` tokens, into bfloat16 [rows, any]."""
 
     def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
         """Copies int32 slots in every layer, one after the other: a target may be an earlier source."""

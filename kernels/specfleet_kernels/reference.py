@@ -1,12 +1,28 @@
 """The operations in plain torch, a row at a time: the definition that the other back ends are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from specfleet_kernels import fp8, noise
-from specfleet_kernels.interface import ALIGN, PAGE, TILE, Batch, Cache, Draws, Normed, Rules, Scores, Weight
+from specfleet_kernels.interface import (
+    ALIGN,
+    PAGE,
+    RUN,
+    TILE,
+    Batch,
+    Cache,
+    Draws,
+    Drift,
+    Heads,
+    Matrix,
+    Normed,
+    Routing,
+    Rules,
+    Scores,
+    Weight,
+)
 
 
 def allocate_cache(device: torch.device, layers: int, pages: int, heads: int, dim: int, quantised: bool) -> Cache:
@@ -30,11 +46,56 @@ def read_cache(cache: Cache, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]
     return read(0, cache.keys), read(1, cache.values)
 
 
+def widen(data: Tensor, scales: Tensor | None) -> Tensor:
+    """A `Matrix` in float32."""
+    if scales is None:
+        return data.float()
+    if scales.dim() == 1:
+        return fp8.dequantise(data, scales)
+    return torch.cat([fp8.dequantise(*run) for run in zip(data.split(RUN, 1), scales, strict=True)], 1)
+
+
+def adjust(qkv: Tensor, heads: Heads) -> Tensor:
+    """The steps of `Heads` before the rotation."""
+    x = qkv + heads.biases
+    if heads.eps is not None:
+        normed = x[..., : -len(heads.offsets), :]
+        normed *= torch.rsqrt(normed.square().mean(-1, keepdim=True) + heads.eps)
+    return x * heads.gains
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (low, high), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def mix(x: Tensor) -> Tensor:
+    """The orthonormal Hadamard transform of each `TILE` elements."""
+    for level in range(TILE.bit_length() - 1):
+        first, second = x.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+        x = torch.cat([first + second, first - second], -1).flatten(-2)
+    return x * TILE**-0.5
+
+
+def _product(x: Tensor | Normed, row: int, matrix: Tensor, gated: bool) -> Tensor:
+    if isinstance(x, Normed):
+        y = matrix @ x.weighted[row].float() * torch.rsqrt(x.squares[row].sum() / len(x.weight) + x.eps)
+    else:
+        y = matrix @ x[row].float()
+    return torch.nn.functional.silu(y[: len(y) // 2]) * y[len(y) // 2 :] if gated else y
+
+
 class ReferenceKernels:
     device = torch.device("cpu")
 
+    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
+        data[:], scales[:] = fp8.quantise(matrix)
+
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-        return Weight(data, scales, gated)
+        return Weight(widen(data, scales), None, gated)
+
+    def pack_experts(self, matrices: Iterable[Matrix], count: int, gated: bool) -> Weight:
+        return Weight(torch.stack([widen(*matrix) for matrix in matrices]), None, gated)
 
     def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
         return allocate_cache(self.device, layers, pages, heads, dim, fp8)
@@ -50,47 +111,81 @@ class ReferenceKernels:
     def linear(
         self, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool = False, norm: Normed | None = None
     ) -> None:
-        matrix = weight.data.float() if weight.scales is None else fp8.dequantise(weight.data, weight.scales)
         for row, result in enumerate(out):
-            if isinstance(x, Normed):
-                y = matrix @ x.weighted[row].float() * torch.rsqrt(x.squares[row].sum() / len(x.weight) + x.eps)
-            else:
-                y = matrix @ x[row].float()
-            if weight.gated:
-                gate, up = y.chunk(2)
-                y = torch.nn.functional.silu(gate) * up
+            y = _product(x, row, weight.data, weight.gated)
             result.copy_(result + y if add else y)
         if norm is not None:
             self.norm(out, norm)
 
-    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
-        kv_heads = cache.keys.shape[2]
-        for row, base, mask, slot in zip(
-            qkv, *(t.tolist() for t in (batch.bases, batch.masks, batch.slots)), strict=True
-        ):
+    def route(self, logits: Tensor, masks: Tensor, routing: Routing) -> None:
+        for row, mask, ids, shares in zip(logits, masks, routing.ids, routing.shares, strict=True):
+            row = row[: len(routing.counts)]
+            best = row.argsort(descending=True, stable=True)[: len(ids)].sort().values
+            ids[:] = best if mask else -1
+            shares[:] = (row[best].softmax(0) if routing.normalised else row.softmax(0)[best]) * routing.gain
+        for expert, members in enumerate(routing.members):
+            pairs = (routing.ids.flatten() == expert).nonzero()[:, 0]
+            routing.counts[expert], members[: len(pairs)] = len(pairs), pairs
+
+    def experts(self, x: Tensor | Normed, weight: Weight, routing: Routing, out: Tensor) -> None:
+        share = routing.ids.shape[1] if isinstance(x, Normed) else 1
+        for pair, expert in enumerate(routing.ids.flatten().tolist()):
+            if expert >= 0:
+                out[pair] = _product(x, pair // share, weight.data[expert], weight.gated)
+
+    def combine(self, parts: Tensor, routing: Routing, out: Tensor, norm: Normed | None = None) -> None:
+        for pair, share in enumerate(routing.shares.flatten()):
+            out[pair // routing.ids.shape[1]] += parts[pair] * share
+        if norm is not None:
+            self.norm(out, norm)
+
+    def rotary_write(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Cache, layer: int) -> None:
+        kv_heads, drift = cache.keys.shape[2], heads.drift
+        places = zip(batch.bases.tolist(), batch.masks.tolist(), batch.slots.tolist(), strict=True)
+        for row, (base, mask, slot) in enumerate(places):
             if not mask:
                 continue
-            cos, sin = angles[base + mask.bit_count() - 1].chunk(2)
-            low, high = row[:-kv_heads].chunk(2, -1)
-            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
-            row[: -2 * kv_heads] = rotated[:-kv_heads]
+            angles = heads.angles[base + mask.bit_count() - 1]
+            queries, keys, values = adjust(qkv[row], heads).tensor_split([-2 * kv_heads, -kv_heads])
+            queries, keys = rotate(queries, angles), rotate(keys, angles)
+            if drift is not None:
+                keys = keys - rotate(drift.means, angles.bfloat16().float())
+                low, high = drift.means.repeat_interleave(len(queries) // kv_heads, 0).chunk(2, -1)
+                drift.factors[row] = rotate(queries, torch.cat([low, -high], -1))
+            if cache.scales is not None:
+                queries, keys = mix(queries), mix(keys)
+            qkv[row, : len(queries)] = queries
             page, offset = divmod(slot, PAGE)
-            for which, (store, x) in enumerate([(cache.keys, rotated[-kv_heads:]), (cache.values, row[-kv_heads:])]):
+            for which, (store, x) in enumerate([(cache.keys, keys - heads.offsets), (cache.values, values)]):
                 if cache.scales is not None:
                     data, cache.scales[layer, page, :, which, :, offset] = fp8.quantise(x.unflatten(-1, (-1, TILE)))
                     x = data.flatten(-2)
                 store[layer, page, :, offset] = x
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
+    def attention(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        drift: Drift | None = None,
+    ) -> None:
         kv_heads, starts = cache.keys.shape[2], batch.starts.tolist()
         for table, first, last in zip(batch.tables, starts, starts[1:], strict=False):
             for row in range(first, last):
                 base, mask = int(batch.bases[row]), int(batch.masks[row])
                 seen = torch.tensor([*range(base), *(base + j for j in range(31) if mask >> j & 1)])
-                keys, values = read_cache(cache, layer, table[seen // PAGE] * PAGE + seen % PAGE)
+                positions = torch.arange(len(seen))[-(window or 0) :]
+                keys, values = read_cache(cache, layer, (table[seen // PAGE] * PAGE + seen % PAGE)[positions])
                 queries = qkv[row, : -2 * kv_heads].unflatten(0, (kv_heads, -1))  # [KV heads, group, dim]
-                shares = (torch.einsum("hgd,thd->hgt", queries, keys) * scale).softmax(-1)
-                out[row] = torch.einsum("hgt,thd->hgd", shares, values).flatten()
+                scores = torch.einsum("hgd,thd->hgt", queries, keys)
+                if drift is not None:
+                    angles = drift.angles[positions // PAGE, positions % PAGE].float()
+                    scores += drift.factors[row].view(queries.shape) @ angles.T
+                out[row] = torch.einsum("hgt,thd->hgd", (scores * scale).softmax(-1), values).flatten()
 
     def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):

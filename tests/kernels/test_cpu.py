@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from expert_checks import ExpertChecks
 from kernel_checks import KernelChecks, run_sample
 from specfleet_kernels.cpu.backend import CpuKernels
 
@@ -17,7 +18,7 @@ def kernels():
     return CpuKernels(threads=2)
 
 
-class TestCpu(KernelChecks):
+class TestCpu(KernelChecks, ExpertChecks):
     pass
 
 

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny_model
 from engine_harness import Harness
+from oracle import divergence, log_probabilities
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import Batch
@@ -23,19 +24,6 @@ SHAPES = {
     "wide-heads-tied": {"head_dim": 96, "num_key_value_heads": 2, "tie_word_embeddings": True},
     "llama3-rotary": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
 }
-
-
-def log_probabilities(model, prompt, count, **settings):
-    """Ours, and those of transformers in FP32 for the same tokens."""
-    (answer,) = Harness(CpuKernels(2), model, **settings).generate([prompt], count, k=3)
-    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    with torch.no_grad():
-        expected = oracle(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
-    return torch.stack(answer.logits).log_softmax(-1), expected.log_softmax(-1)
-
-
-def divergence(ours, expected):
-    return (expected.exp() * (expected - ours)).sum(-1).mean()
 
 
 @pytest.mark.parametrize("config", SHAPES.values(), ids=SHAPES)
@@ -98,7 +86,7 @@ def test_shards_by_layer_compose_and_shards_by_rank_add_up(tmp_path):
         cache = kernels.allocate(len(model.layers), 1, model.kv_heads, model.head_dim, False)
         for index in model.layers:
             if silence_mlp:
-                model._layers[index].down.data.zero_()
+                model._layers[index].mlp._down.data.zero_()
             model.layer(index, residual, batch, cache)
         return residual
 

@@ -17,9 +17,37 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample, score, shape
+from specfleet_kernels.gpu import (
+    attention,
+    embed,
+    experts,
+    linear,
+    move,
+    norm,
+    panels,
+    rotary,
+    routes,
+    sample,
+    score,
+    shape,
+)
 from specfleet_kernels.gpu.launcher import Launcher
-from specfleet_kernels.interface import ALIGN, LIKELIEST, SPAN, Batch, Draws, Normed, Rules, Scores, Weight
+from specfleet_kernels.interface import (
+    ALIGN,
+    LIKELIEST,
+    PAGE,
+    RUN,
+    SPAN,
+    Batch,
+    Draws,
+    Drift,
+    Heads,
+    Matrix,
+    Normed,
+    Routing,
+    Rules,
+    Scores,
+)
 from specfleet_kernels.reference import allocate_cache
 
 ROWS = (1, 2, 7, 16, 32, 64, 256, 384, 2048)
@@ -29,7 +57,7 @@ CACHES = list(itertools.product((64, 128, 256), (True, False)))
 class Compiler(Launcher):
     def __init__(self, arch):
         super().__init__(torch.device("cpu"), arch)
-        self.found = {}
+        self.found, self.variant = {}, None
         target = GPUTarget("cuda", arch, 32)
         driver = SimpleNamespace(
             get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -43,7 +71,7 @@ class Compiler(Launcher):
         compiled = kernel.warmup(*args, grid=(1,), **options)
         if compiled.hash not in self.found:
             fp8 = any(getattr(arg, "dtype", None) == torch.uint8 for arg in args)
-            self.found[compiled.hash] = {"options": options, "fp8": fp8, **describe(compiled)}
+            self.found[compiled.hash] = {"options": options, "fp8": fp8, "variant": self.variant, **describe(compiled)}
 
 
 def describe(compiled):
@@ -78,10 +106,29 @@ def batch(rows, spans, pages):
     return Batch(small(rows), small(rows), small(rows), small(spans + 1), small(spans, pages))
 
 
+def weights(launch):
+    """In BF16, and in FP8 with a scale for each output and for each run."""
+    for gated, (outputs, inputs) in itertools.product((True, False), [(128, 192), (2048, 2048)]):
+        for scales in (None, torch.empty(outputs), torch.empty(triton.cdiv(inputs, RUN), outputs)):
+            data = torch.empty(outputs, inputs, dtype=torch.bfloat16 if scales is None else torch.uint8)
+            yield panels.pack(Matrix(data, scales), gated, data.device, launch.arch), gated, outputs, inputs
+
+
+def launch_experts(launch):
+    for (weight, gated, outputs, inputs), (count, chosen) in itertools.product(weights(launch), [(2, 1), (16, 3)]):
+        stack = panels.stack([weight] * count, count)
+        for rows in ROWS[:-1]:
+            pairs, floats = rows * chosen, small(rows, chosen, dtype=torch.float32)
+            routing = Routing(gated, 1, small(rows, chosen), floats, small(count), small(count, rows))
+            x, out = (normed(rows, inputs), bf16(pairs, outputs // 2)) if gated else (bf16(pairs, inputs), None)
+            parts, filled = torch.empty(pairs, outputs), normed(rows, outputs) if gated else None
+            routes.route(launch, torch.empty(rows, ALIGN), small(rows), routing)
+            experts.experts(launch, x, stack, routing, out if gated else parts)
+            routes.combine(launch, parts, routing, torch.empty(rows, outputs), filled)
+
+
 def launch_linear(launch):
-    for fp8, gated, (outputs, inputs) in itertools.product((True, False), (True, False), [(128, 64), (2048, 2048)]):
-        data = torch.empty(outputs, inputs, dtype=torch.uint8 if fp8 else torch.bfloat16)
-        weight = Weight(panels.pack(data, gated, launch.arch), torch.empty(outputs) if fp8 else None, gated)
+    for weight, gated, outputs, inputs in weights(launch):
         for rows, add in itertools.product(ROWS, (True, False)):
             out = bf16(rows, outputs // 2) if gated else torch.empty(rows, outputs)
             x, norm = (bf16(rows, inputs), normed(rows, outputs)) if add else (normed(rows, inputs), None)
@@ -97,10 +144,18 @@ def launch_attention(launch):
             )
 
 
+def launch_attention_variants(launch):
+    """A window or a drift, at the head width of the families that have them."""
+    cache, drift = allocate_cache("cpu", 1, 1, 1, 128, True), Drift(None, bf16(1, PAGE, 128), torch.empty(2, 4, 128))
+    for launch.variant, *extras in [("window", 1, None), ("window", 4096, None), ("drift", None, drift)]:
+        attention.attention(launch, torch.empty(2, 6, 128), batch(2, 2, 8), cache, 0, 1, bf16(2, 512), *extras)
+
+
 def launch_others(launch):
     for (dim, fp8), rows, (heads, group) in itertools.product(CACHES, ROWS[:4], [(1, 1), (2, 16)]):
         cache, qkv = allocate_cache("cpu", 2, rows, heads, dim, fp8), torch.empty(rows, heads * (group + 2), dim)
-        rotary.rotary_write(launch, qkv, torch.empty(8, dim), batch(rows, 1, 1), cache, 1)
+        for eps, drift in ((None, None), (1e-6, Drift(qkv, None, qkv))):
+            rotary.rotary_write(launch, qkv, Heads(qkv, eps, qkv, qkv, qkv, drift), batch(rows, 1, 1), cache, 1)
         move.move(launch, cache, small(rows), small(rows))
     for rows, width in itertools.product(ROWS[:4], (64, 576, 4096, 8192, 16384)):
         embed.embed(launch, bf16(2, width), small(rows), torch.empty(rows, width))
@@ -120,6 +175,7 @@ def launch_others(launch):
 
 if __name__ == "__main__":
     compiler = Compiler(int(sys.argv[1]))
-    for launch_all in {"attention": [launch_attention], "others": [launch_linear, launch_others]}[sys.argv[2]]:
+    others = [launch_linear, launch_experts, launch_others]
+    for launch_all in {"attention": [launch_attention, launch_attention_variants], "others": others}[sys.argv[2]]:
         launch_all(compiler)
     json.dump(list(compiler.found.values()), sys.stdout)

@@ -4,18 +4,20 @@ Subclass `KernelChecks` in a module that has a `kernels` fixture.
 """
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 
 from specfleet_kernels import fp8, noise
-from specfleet_kernels.interface import ALIGN, PAGE, SPAN, Batch, Draws, Normed
-from specfleet_kernels.reference import ReferenceKernels, read_cache
+from specfleet_kernels.interface import ALIGN, PAGE, RUN, SPAN, Batch, Draws, Drift, Heads, Matrix, Normed
+from specfleet_kernels.reference import ReferenceKernels, read_cache, widen
 
 REFERENCE = ReferenceKernels()
 BF16 = {"rtol": 2**-6, "atol": 2e-3}
 PAGES = [5, 2, 7, 0, 3]
 both_precisions = pytest.mark.parametrize("quantised", [True, False], ids=["fp8", "bf16"])
+all_scalings = pytest.mark.parametrize("quantised", [True, False, "runs"], ids=["fp8", "bf16", "fp8-by-run"])
 
 
 def normal(*shape, seed=0):
@@ -42,9 +44,16 @@ def same_norm(left, right):
     return torch.equal(left.weighted, right.weighted) and torch.equal(left.squares, right.squares)
 
 
+def stored(matrix, quantised):
+    if quantised != "runs":
+        return Matrix(*fp8.quantise(matrix)) if quantised else Matrix(matrix.bfloat16(), None)
+    data, scales = zip(*(fp8.quantise(run) for run in matrix.split(RUN, 1)), strict=True)
+    return Matrix(torch.cat(data, 1), torch.stack(scales))
+
+
 def run_linear(kernels, x, matrix, quantised, mode, norm=None):
     x, rows = (x, len(x.weighted)) if isinstance(x, Normed) else (x.to(kernels.device), len(x))
-    weight = kernels.pack(*(fp8.quantise(matrix) if quantised else (matrix.bfloat16(), None)), mode == "gated")
+    weight = kernels.pack(*stored(matrix, quantised), mode == "gated")
     shape, dtype = ((rows, len(matrix) // 2), torch.bfloat16) if mode == "gated" else ((rows, len(matrix)), None)
     out = torch.ones(shape, dtype=dtype, device=kernels.device)
     kernels.linear(x, weight, out, add=mode == "add", norm=norm)
@@ -64,8 +73,8 @@ def run_sample(kernels, logits, temperature, top_p, vocab, choices=1, positions=
 class Layer:
     """Layer 1 of a cache that starts full of NaN, holding one sequence in scattered pages."""
 
-    def __init__(self, kernels, quantised, heads=2, group=3, dim=64):
-        self.kernels, self.shape = kernels, (heads * (group + 2), dim)
+    def __init__(self, kernels, quantised, heads=2, group=3, dim=64, window=None):
+        self.kernels, self.shape, self.window = kernels, (heads * (group + 2), dim), window
         self.width = heads * group * dim
         self.cache = kernels.allocate(2, 8, heads, dim, quantised)
         for store in (self.cache.keys, self.cache.values):
@@ -73,7 +82,23 @@ class Layer:
         if quantised:
             self.cache.scales.fill_(torch.nan)
         turns = torch.arange(len(PAGES) * PAGE)[:, None] * 1e4 ** -(torch.arange(0, dim, 2) / dim)
-        self.angles = torch.cat([turns.cos(), turns.sin()], 1).to(kernels.device)
+        angles, zeros = torch.cat([turns.cos(), turns.sin()], 1).to(kernels.device), torch.zeros(self.shape)
+        zeros = zeros.to(kernels.device)
+        self.heads = Heads(zeros, None, zeros + 1, angles, zeros[:heads])
+
+    def with_every_step(self, eps=0.1, key_bias=0.0):
+        """If the cache is FP8, the keys' bias is also their drift."""
+        device, (kv_heads, dim) = self.kernels.device, self.heads.offsets.shape
+        biases, gains, offsets = (normal(*self.shape, seed=seed).to(device) / 4 for seed in (4, 5, 6))
+        biases[-2 * kv_heads : -kv_heads, ::8] += key_bias
+        self.heads = Heads(biases, eps, gains + 1, self.heads.angles, offsets[:kv_heads])
+        if self.cache.scales is not None:
+            pages = self.kernels.allocate(1, len(PAGES), 1, dim, False).keys[0, :, 0]
+            means = (biases * (gains + 1))[-2 * kv_heads : -kv_heads].clone()
+            factors = torch.full((4 * PAGE, self.width // dim, dim), torch.nan, device=device)
+            drift = Drift(means, pages.copy_(self.heads.angles.view(pages.shape)), factors)
+            self.heads = replace(self.heads, drift=drift)
+        return self
 
     def rows(self, count, seed=0):
         return normal(count, *self.shape, seed=seed)
@@ -89,8 +114,8 @@ class Layer:
         batch = Batch(*(ints(self.kernels, x) for x in (*columns, starts, [PAGES] * (len(starts) - 1))))
         qkv = torch.cat([qkv, self.rows(padding)]).to(self.kernels.device)
         out = torch.zeros(len(qkv), self.width, dtype=torch.bfloat16, device=self.kernels.device)
-        self.kernels.rotary_write(qkv, self.angles, batch, self.cache, 1)
-        self.kernels.attention(qkv, batch, self.cache, 1, self.shape[1] ** -0.5, out)
+        self.kernels.rotary_write(qkv, self.heads, batch, self.cache, 1)
+        self.kernels.attention(qkv, batch, self.cache, 1, self.shape[1] ** -0.5, out, self.window, self.heads.drift)
         return out[:count].cpu()
 
     def extend(self, qkv, start=0):
@@ -134,7 +159,21 @@ class KernelChecks:
         x, matrix, norm = normal(14, 320).bfloat16(), normal(192, 320, seed=1), empty_norm(kernels, 14, 192)
         assert same_norm(run_norm(kernels, run_linear(kernels, x, matrix, quantised, "add", norm)), norm)
 
-    @both_precisions
+    def test_a_matrix_is_rounded_to_the_bytes_and_scales_of_torch(self, kernels):
+        matrix = (normal(128, 192) * torch.logspace(-6, 0, 192) * torch.logspace(-9, 9, 128)[:, None]).bfloat16()
+        matrix[5] = 0
+        out = torch.zeros(128, 192, dtype=torch.uint8, device=kernels.device), torch.zeros(128, device=kernels.device)
+        kernels.quantise(matrix, *out)
+        torch.testing.assert_close([x.cpu() for x in out], fp8.quantise(matrix), rtol=0, atol=0)
+
+    def test_a_checkpoints_subnormals_count_as_themselves_or_as_zero(self, kernels):
+        data = torch.arange(256, dtype=torch.uint8).view(64, 4).repeat(1, 16)
+        data[data & 0x7F == 0x7F] = 0  # NaN
+        out, exact = torch.zeros(64, 64, device=kernels.device), widen(data, torch.ones(64))
+        kernels.linear(torch.eye(64).bfloat16().to(out.device), kernels.pack(data, torch.ones(64), False), out)
+        assert any(torch.equal(out.cpu().T, x) for x in (exact, exact * (exact.abs() >= fp8.SMALLEST)))
+
+    @all_scalings
     @pytest.mark.parametrize("mode", ["store", "add", "gated"])
     def test_linear_matches_the_reference(self, kernels, quantised, mode):
         x, matrix = normal(7, 320).bfloat16(), normal(384, 320, seed=1) * torch.logspace(-3, -1, 384)[:, None]
@@ -142,7 +181,7 @@ class KernelChecks:
         tolerance = BF16 if mode == "gated" else {"rtol": 1e-4, "atol": 1e-4}
         torch.testing.assert_close(run_linear(kernels, x, matrix, quantised, mode), expected, **tolerance)
 
-    @both_precisions
+    @all_scalings
     def test_linear_gives_a_row_the_same_bits_among_any_others(self, kernels, quantised):
         x, matrix = normal(70, 576).bfloat16(), normal(128, 576, seed=1)
         whole = run_linear(kernels, x, matrix, quantised, "store")
@@ -185,6 +224,31 @@ class KernelChecks:
         sources, targets = (tree.slots(length + n for n in path) for path in (PATH[1:], [1, 2, 3]))
         kernels.move(tree.cache, ints(kernels, sources), ints(kernels, targets))
         assert torch.equal(tree.read(range(length + 4)), prefill.read(range(length + 4)))
+
+    @pytest.mark.parametrize(("quantised", "dim", "window"), [(True, 128, None), (True, 64, 3), (False, 64, 40)])
+    def test_every_step_of_the_heads_and_a_window_match_the_reference_and_keep_a_trees_bits(
+        self, kernels, quantised, dim, window
+    ):
+        ours, theirs = (Layer(k, quantised, 2, 2, dim, window).with_every_step() for k in (kernels, REFERENCE))
+        length = PAGE + 3 if window == 3 else PAGE - 3  # past a whole page, or across its edge
+        prompt, nodes = ours.rows(length), ours.rows(len(TREE), seed=1)
+        theirs.extend(prompt)
+        for store, written in zip(vars(ours.cache).values(), vars(theirs.cache).values(), strict=True):
+            if store is not None:
+                store.copy_(written)
+        tree, expected = (layer.attend(nodes, [length] * len(TREE), TREE) for layer in (ours, theirs))
+        torch.testing.assert_close(tree, expected, rtol=2e-2, atol=2e-2)
+        assert torch.equal(ours.extend(nodes[PATH], length), tree[PATH])
+
+    def test_a_drift_keeps_a_large_bias_out_of_the_fp8_cache(self, kernels):
+        exact, ours, plain = (
+            Layer(k, quantised, 1, 2).with_every_step(eps=None, key_bias=20)
+            for k, quantised in ((REFERENCE, False), (kernels, True), (REFERENCE, True))
+        )
+        plain.heads = replace(plain.heads, drift=None)
+        expected, *results = (layer.extend(layer.rows(20)).float() for layer in (exact, ours, plain))
+        with_drift, without = ((result - expected).norm() / expected.norm() for result in results)
+        assert with_drift < 0.6 * without, (with_drift, without)
 
     @pytest.mark.parametrize(("temperature", "top_p"), [(0.0, 1.0), (0.7, 1.0), (1.0, 0.6), (1.5, 1e-6)])
     def test_sampling_matches_the_reference_and_never_picks_padding(self, kernels, temperature, top_p):

@@ -1,8 +1,8 @@
-"""A tiny random Llama in a folder, with a byte-level tokenizer and a chat template."""
+"""A tiny random model in a folder, with a byte-level tokenizer and a chat template."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 END = "<|end|>"
 END_ID = 256
@@ -25,15 +25,18 @@ CONFIG = {
 }
 
 
-def write(folder, seed=0, reverse_vocabulary=False, **config):
-    """Its greedy answers soon fall into loops, where the suffix drafter's guesses land."""
+def write(folder, seed=0, reverse_vocabulary=False, family="llama", edit=None, shard_size="1GB", **config):
+    """Its greedy answers soon fall into loops, where the suffix drafter's guesses land. `edit` changes its weights."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse_vocabulary)
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([END, "<|start|>"])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, chat_template=TEMPLATE).save_pretrained(folder)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        LlamaForCausalLM(LlamaConfig(**CONFIG | config)).bfloat16().save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **CONFIG | config))
+        if edit:
+            edit(model)
+        model.bfloat16().save_pretrained(folder, max_shard_size=shard_size)
     return folder

@@ -68,6 +68,10 @@ def attention(
     scales: Floats,
     scale: Floats,
     out: Halves,
+    window: int,
+    angles: Halves,
+    factors: Floats,
+    drifts: int,
     spans: int,
     most_pages: int,
     group: int,
@@ -94,15 +98,21 @@ def attention(
                 store(vectors, q * dim + i, load(qkv, (row * heads * (group + 2) + member) * dim + i) * lift)
             while masks[row] >> max(end - bases[row], 0):
                 end = max(end, bases[row]) + 1
-        _score(head, vectors, count, end, sums, scores, stride)
-        for q in range(count):
-            row = (first + q) // group
-            totals[q] = _exponentiate(at(scores, q * stride), bases[row], masks[row])
         shared = bases[first // group]
+        passed = max(shared + 1 - window, 0) // PAGE  # pages that every query's window has left behind
+        _score(head, vectors, count, passed, end, sums, scores, stride)
+        for q in range(count):
+            row, member, own = (first + q) // group, kv_head * group + (first + q) % group, at(scores, q * stride)
+            length = _close_gaps(own, bases[row], masks[row])
+            if drifts:
+                _add_drift(
+                    own, passed, length, angles, at(factors, (row * heads * group + member) * dim), dim, scale[0]
+                )
+            totals[q] = _exponentiate(own, passed * PAGE, length, window)
         for column in range(0, dim, TILE):
             for i in range(0, count * TILE, LANES):
                 store(sums, i, splat(0.0))
-            _sum_shared(head, column, scores, stride, count, shared, vectors, sums)
+            _sum_shared(head, column, scores, stride, count, passed, shared, vectors, sums)
             for q in range(count):
                 row, member = (first + q) // group, kv_head * group + (first + q) % group
                 own = at(sums, q * TILE)
@@ -133,10 +143,12 @@ def _scales(head: Head, page: int, which: int, column: int) -> Floats:
 
 
 @routine
-def _score(head: Head, queries: Floats, count: int, end: int, sums: Floats, scores: Floats, stride: int) -> None:
+def _score(
+    head: Head, queries: Floats, count: int, first: int, end: int, sums: Floats, scores: Floats, stride: int
+) -> None:
     """Scores whole pages. What lies past `end`, or off a query's path, is garbage that nothing reads."""
     pages = -(-end // PAGE)
-    for page in range(pages):
+    for page in range(first, pages):
         for column in range(0, head.dim, TILE):
             for i in range(0, count * PAGE, LANES):
                 store(sums, i, splat(0.0))
@@ -144,7 +156,7 @@ def _score(head: Head, queries: Floats, count: int, end: int, sums: Floats, scor
             if page + 1 < pages:
                 ahead = _element(head, head.keys, page + 1, column * PAGE)
             else:
-                ahead = _element(head, head.values, 0, column * PAGE)
+                ahead = _element(head, head.values, first, column * PAGE)
             for i in range(0, 2 * PAGE if head.fp8 else 0, LANES):
                 prefetch(at(_scales(head, min(page + 1, pages - 1), i // PAGE, column), i % PAGE))
             _multiply(head.fp8, count, TILE, keys, PAGE, at(queries, column), head.dim, sums, ahead)
@@ -157,20 +169,42 @@ def _score(head: Head, queries: Floats, count: int, end: int, sums: Floats, scor
 
 
 @routine
-def _exponentiate(scores: Floats, base: int, mask: int) -> float:
-    """Closes the gaps between a query's ancestors, and replaces scores by their exponentials. Returns the sum."""
+def _close_gaps(scores: Floats, base: int, mask: int) -> int:
+    """Puts the scores of a query's ancestors in logical order. Returns its context's length."""
     length, index = base, base
     while mask:
         if mask & 1:
             scores[length] = scores[index]
             length += 1
         mask, index = mask >> 1, index + 1
+    return length
+
+
+@routine
+def _add_drift(scores: Floats, first: int, end: int, angles: Halves, factors: Floats, dim: int, scale: float) -> None:
+    """Adds a query's product with the part of each key that the cache leaves out, from page `first` to token `end`."""
+    for page in range(first, -(-end // PAGE)):
+        table, place = at(angles, page * dim * PAGE), at(scores, page * PAGE)
+        a = b = c = d = splat(0.0)
+        for i in range(dim):
+            line, factor = at(table, i * PAGE), factors[i]
+            a, b = fma(load(line, 0), factor, a), fma(load(line, LANES), factor, b)
+            c, d = fma(load(line, 2 * LANES), factor, c), fma(load(line, 3 * LANES), factor, d)
+        for i, part in enumerate((a, b, c, d)):
+            store(place, i * LANES, fma(part, scale, load(place, i * LANES)))
+
+
+@routine
+def _exponentiate(scores: Floats, start: int, length: int, window: int) -> float:
+    """Replaces the scores from `start` on by their exponentials, or by zero before the window. Returns the sum."""
+    for i in range(start, length - window):
+        scores[i] = -np.inf
     store(scores, length, splat(-np.inf))
     peaks, sums = splat(-np.inf), splat(0.0)
-    for i in range(0, length, LANES):
+    for i in range(start, length, LANES):
         peaks = maximum(load(scores, i), peaks)
     peak = largest(peaks)
-    for i in range(0, length, LANES):
+    for i in range(start, length, LANES):
         share = exp(load(scores, i) - peak)
         store(scores, i, share)
         sums = sums + share
@@ -179,11 +213,19 @@ def _exponentiate(scores: Floats, base: int, mask: int) -> float:
 
 @routine
 def _sum_shared(
-    head: Head, column: int, shares: Floats, stride: int, count: int, end: int, weights: Floats, sums: Floats
+    head: Head,
+    column: int,
+    shares: Floats,
+    stride: int,
+    count: int,
+    first: int,
+    end: int,
+    weights: Floats,
+    sums: Floats,
 ) -> None:
-    """Adds the values of the first `end` tokens, which all of the queries see."""
+    """Adds the values from page `first` up to token `end`, which lie in logical order for all of the queries."""
     pages = -(-end // PAGE)
-    for page in range(pages):
+    for page in range(first, pages):
         for i in range(0, PAGE, LANES):
             scale = load(_scales(head, page, 1, column), i) * LIFT if head.fp8 else splat(1.0)
             for q in range(count):

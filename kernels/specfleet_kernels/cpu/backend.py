@@ -1,15 +1,29 @@
 """Turns each operation into launches of the CPU kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from specfleet_kernels.cpu import attention, linear, memory, rows, sample, score, shape
+from specfleet_kernels.cpu import attention, experts, linear, memory, rotary, rows, sample, score, shape
 from specfleet_kernels.cpu import cache as kv
 from specfleet_kernels.cpu.simd import LANES
 from specfleet_kernels.cpu.team import Launch, Team
-from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Rules, Scores, Weight
+from specfleet_kernels.interface import (
+    ALIGN,
+    PAGE,
+    Batch,
+    Cache,
+    Draws,
+    Drift,
+    Heads,
+    Matrix,
+    Normed,
+    Routing,
+    Rules,
+    Scores,
+    Weight,
+)
 
 
 class CpuKernels:
@@ -21,10 +35,14 @@ class CpuKernels:
         self._staging = torch.empty(0)
         self._recording: list[Launch] | None = None
 
+    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
+        self._launch(Launch(rows.quantise, len(matrix) // ALIGN, (matrix.contiguous(), data, scales, matrix.shape[1])))
+
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-        weight, fill = linear.pack(self._weights, data, scales, gated)
-        self._launch(fill)
-        return weight
+        return self.pack_experts([Matrix(data, scales)], 1, gated)
+
+    def pack_experts(self, matrices: Iterable[Matrix], count: int, gated: bool) -> Weight:
+        return linear.pack(self._weights, self._launch, matrices, count, gated)
 
     def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
         return kv.allocate(layers, pages, heads, dim, fp8)
@@ -39,20 +57,40 @@ class CpuKernels:
     def linear(
         self, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool = False, norm: Normed | None = None
     ) -> None:
-        if (floats := linear.staging_floats(x)) > len(self._staging):
-            self._staging = memory.allocate((2 * floats,), torch.float32)
-        self._launch(*linear.launches(x, weight, out, add, norm, self._staging, self._team.threads))
+        self._launch(*linear.launches(x, weight, out, add, norm, self._stage(x, out), self._team.threads))
 
-    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
-        _, heads, dim, _ = shape = _shape(qkv, cache)
-        arguments = (qkv, angles, batch.bases, batch.masks, batch.slots, *_layer(cache, layer), len(qkv), *shape)
-        self._launch(Launch(kv.rotary_write, heads, arguments, 2 * dim))
+    def route(self, logits: Tensor, masks: Tensor, routing: Routing) -> None:
+        self._launch(*experts.route(logits, masks, routing))
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
+    def experts(self, x: Tensor | Normed, weight: Weight, routing: Routing, out: Tensor) -> None:
+        self._launch(*experts.multiply(x, weight, routing, out, self._stage(x, out), self._team.threads))
+
+    def combine(self, parts: Tensor, routing: Routing, out: Tensor, norm: Normed | None = None) -> None:
+        self._launch(experts.combine(parts, routing, out, norm))
+
+    def rotary_write(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Cache, layer: int) -> None:
+        _, kv_heads, dim, _ = shape = _shape(qkv, cache)
+        drift = (None, None, False) if heads.drift is None else (heads.drift.means, heads.drift.factors, True)
+        steps = (heads.biases, heads.eps, heads.eps is not None, heads.gains, heads.angles, heads.offsets, *drift)
+        arguments = (qkv, *steps, batch.bases, batch.masks, batch.slots, *_layer(cache, layer), len(qkv), *shape)
+        self._launch(Launch(rotary.rotary_write, kv_heads, arguments, 3 * dim))
+
+    def attention(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        drift: Drift | None = None,
+    ) -> None:
         _, heads, dim, _ = shape = _shape(qkv, cache)
         spans, most_pages = batch.tables.shape
         inputs = (qkv, batch.bases, batch.masks, batch.starts, batch.tables, *_layer(cache, layer))
-        arguments = (*inputs, scale, out, spans, most_pages, *shape)
+        added = (None, None, False) if drift is None else (drift.angles, drift.factors, True)
+        arguments = (*inputs, float(scale), out, window or most_pages * PAGE, *added, spans, most_pages, *shape)
         self._launch(Launch(attention.attention, spans * heads, arguments, attention.scratch_floats(most_pages, dim)))
 
     def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
@@ -84,6 +122,11 @@ class CpuKernels:
 
     def bucket(self, count: int) -> int:
         return count  # a padding row would cost as much as a real one
+
+    def _stage(self, x: Tensor | Normed, out: Tensor) -> Tensor:
+        if (floats := linear.staging_floats(x, len(out))) > len(self._staging):
+            self._staging = memory.allocate((2 * floats,), torch.float32)
+        return self._staging
 
     def _launch(self, *launches: Launch) -> None:
         if self._recording is None:

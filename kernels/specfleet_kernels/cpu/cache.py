@@ -9,24 +9,11 @@ import torch
 
 from specfleet_kernels.cpu import memory
 from specfleet_kernels.cpu.compiler import kernel, routine
-from specfleet_kernels.cpu.simd import (
-    LANES,
-    Bytes,
-    Floats,
-    Ints,
-    at,
-    bits_of,
-    largest,
-    load,
-    magnitude,
-    maximum,
-    retype,
-    splat,
-    store,
-    where,
-)
-from specfleet_kernels.fp8 import LARGEST, MIN_SCALE, SMALLEST
+from specfleet_kernels.cpu.rows import to_fp8
+from specfleet_kernels.cpu.simd import LANES, Bytes, Floats, Ints, at, load, retype, store
 from specfleet_kernels.interface import PAGE, TILE, Cache
+
+Place = tuple[int, int, int, int]  # a head's share of a page, the token within it, dim, and whether in FP8
 
 
 def allocate(layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
@@ -38,70 +25,24 @@ def allocate(layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
     )
 
 
-@kernel
-def rotary_write(
-    task: int,
-    scratch: Floats,
-    qkv: Floats,
-    angles: Floats,
-    bases: Ints,
-    masks: Ints,
-    slots: Ints,
-    keys: Bytes,
-    values: Bytes,
-    scales: Floats,
-    rows: int,
-    group: int,
-    heads: int,
-    dim: int,
-    fp8: int,
-) -> None:
-    """A task is one KV head, with its group of query heads."""
-    size = 1 if fp8 else 2
-    for row in range(rows):
-        mask, position = masks[row], bases[row] - 1
-        if mask == 0:
-            continue
-        while mask:
-            mask, position = mask & (mask - 1), position + 1
-        x, turn = at(qkv, row * heads * (group + 2) * dim), at(angles, position * dim)
-        for query in range(task * group, (task + 1) * group):
-            _rotate(at(x, query * dim), turn, dim, at(x, query * dim))
-        _rotate(at(x, (heads * group + task) * dim), turn, dim, scratch)
-        block, offset = slots[row] // PAGE * heads + task, slots[row] % PAGE
-        key, key_scales = retype(at(scratch, dim), np.uint8), at(scales, block * 2 * dim + offset)
-        _encode(scratch, dim, fp8, key, key_scales)
-        _copy(key, 1, at(keys, (block * dim * PAGE + offset) * size), PAGE, dim, fp8)
-        value = at(values, (block * PAGE + offset) * dim * size)
-        _encode(at(x, (heads * (group + 1) + task) * dim), dim, fp8, value, at(key_scales, dim))
-
-
 @routine
-def _rotate(x: Floats, angles: Floats, dim: int, out: Floats) -> None:
-    half = dim // 2
-    for i in range(0, half, LANES):
-        low, high, cos, sin = load(x, i), load(x, half + i), load(angles, i), load(angles, half + i)
-        store(out, i, low * cos - high * sin)
-        store(out, half + i, high * cos + low * sin)
+def write(key: Floats, value: Floats, room: Bytes, keys: Bytes, values: Bytes, scales: Floats, place: Place) -> None:
+    """Stores one head of one token. `room` holds a key on its way."""
+    block, offset, dim, fp8 = place
+    size, key_scales = 1 if fp8 else 2, at(scales, block * 2 * dim + offset)
+    _encode(key, dim, fp8, room, key_scales)
+    _copy(room, 1, at(keys, (block * dim * PAGE + offset) * size), PAGE, dim, fp8)
+    _encode(value, dim, fp8, at(values, (block * PAGE + offset) * dim * size), at(key_scales, dim))
 
 
 @routine
 def _encode(x: Floats, dim: int, fp8: int, out: Bytes, scales: Floats) -> None:
-    if not fp8:
+    if fp8:
+        for first in range(0, dim, TILE):
+            scales[first // TILE * PAGE] = to_fp8(at(x, first), TILE, at(out, first))
+    else:
         for i in range(0, dim, LANES):
             store(retype(out, np.uint16), i, load(x, i))
-        return
-    for first in range(0, dim, TILE):
-        peak = splat(0.0)
-        for i in range(first, first + TILE, LANES):
-            peak = maximum(magnitude(load(x, i)), peak)
-        scale = max(largest(peak) * np.float32(1 / LARGEST), np.float32(MIN_SCALE))
-        scales[first // TILE * PAGE] = scale
-        for i in range(first, first + TILE, LANES):
-            scaled = load(x, i) / scale
-            bits = bits_of(where(magnitude(scaled) < SMALLEST, 0.0, scaled * 2.0**-120))
-            rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20  # to nearest even, with the sign at bit 11
-            store(out, i, (rounded & 0x7F) | ((rounded >> 4) & 0x80))
 
 
 @routine

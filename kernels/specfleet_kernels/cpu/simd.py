@@ -108,6 +108,17 @@ _EVEN_FIRST = WORDS.llvm([lane & ~3 | (0, 2, 1, 3)[lane & 3] for lane in range(L
 even_first = _lanewise((FLOATS,), FLOATS, lambda b, x: b.shuffle_vector(x, x, _EVEN_FIRST))  # in each four lanes
 
 
+def _butterflies(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    for step in (1, 2, 4, 8):
+        partner = b.shuffle_vector(x, x, WORDS.llvm([lane ^ step for lane in range(LANES)]))
+        signs = FLOATS.llvm([-1.0 if lane & step else 1.0 for lane in range(LANES)])
+        x = call(b, "llvm.fma.v16f32", FLOATS.llvm, x, signs, partner)
+    return x
+
+
+hadamard = _lanewise((FLOATS,), FLOATS, _butterflies)  # not normalised
+
+
 def prefetch_line(b: ir.IRBuilder, address: ir.Value) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(address, I8.as_pointer()), I32(0), I32(3), I32(1))
 

@@ -149,11 +149,13 @@ def _each_count(b: ir.IRBuilder, rows: ir.Value, most: int) -> Iterator[int]:
 
 
 def _linear(form: Format) -> Any:
-    """Adds x [lines][rows][LINE] times strips of [steps][STRIP columns] to out [rows][64]."""
+    """Adds x [lines][rows][LINE] times `steps` of strips [length][STRIP columns] to out [rows][64]."""
 
-    def emit(b: ir.IRBuilder, rows: int, steps: ir.Value, strips: ir.Value, x: ir.Value, out: ir.Value) -> None:
+    def emit(b: ir.IRBuilder, rows: int, *arguments: ir.Value) -> None:
+        steps, strips, length, x, out = arguments
+
         def matrix(step: ir.Value, first: ir.Value, v: int) -> ir.Value:
-            pair = b.mul(b.add(first, I64(v - v % 2)), steps)
+            pair = b.mul(b.add(first, I64(v - v % 2)), length)
             return _offset(b, strips, I8, (pair, form.size), (step, 2 * form.size), (v % 2, form.size))
 
         def element(step: ir.Value, operand: int, row: int) -> ir.Value:
@@ -169,8 +171,8 @@ def _linear(form: Format) -> Any:
         for rows in _each_count(b, args[0], LINEAR_ROWS):
             emit(b, rows, *args[1:])
 
-    signature = types.void(_SIZE, _SIZE, _RAW, _ROWS, _ROWS)
-    return intrinsic(lambda _, rows, steps, strips, x, out: (signature, codegen))
+    signature = types.void(_SIZE, _SIZE, _RAW, _SIZE, _ROWS, _ROWS)
+    return intrinsic(lambda _, rows, steps, strips, length, x, out: (signature, codegen))
 
 
 def _cache(form: Format) -> Any:

@@ -22,7 +22,7 @@ from specfleet_kernels.gpu.numbers import popcount, to_bfloat16
 from specfleet_kernels.gpu.pages import PAGE, TILE, key_order
 from specfleet_kernels.gpu.rotary import layer_of
 from specfleet_kernels.gpu.softmax import LOWEST
-from specfleet_kernels.interface import SPAN, Batch, Cache
+from specfleet_kernels.interface import SPAN, Batch, Cache, Drift
 
 RUN = tl.constexpr(4)
 LANES = tl.constexpr(32)
@@ -40,7 +40,17 @@ def tilings(arch: int, dim: int) -> dict[int, int]:
     return (HOPPER_TILINGS if arch == 90 else TILINGS)[dim]
 
 
-def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
+def attention(
+    launch: Launcher,
+    qkv: Tensor,
+    batch: Batch,
+    cache: Cache,
+    layer: int,
+    scale: float,
+    out: Tensor,
+    window: int | None = None,
+    drift: Drift | None = None,
+) -> None:
     rows, all_heads, dim = qkv.shape
     spans, most_pages = batch.tables.shape
     kv_heads = cache.keys.shape[2]
@@ -55,15 +65,19 @@ def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: 
     peaks = launch.scratch[rows * slots * heads * dim :]  # [rows, slots, heads, 2], with the total shares
     warps = tilings(launch.arch, dim)
     queries = next((count for count in warps if rows * group <= count * spans), max(warps))
+    key_bytes = dim * cache.keys.element_size()
+    if drift is not None:  # its factors take the registers of as many queries, and its angles a BF16 page's room
+        queries, key_bytes = min(warps), 2 * dim
     blocks = triton.cdiv(min(rows, SPAN) * group, queries)
     launch(
         _attention,
         (spans * blocks, kv_heads, slots),
         *(qkv, batch.bases, batch.masks, batch.starts, batch.tables, *layer_of(cache, layer), sums, peaks),
-        *(scale * math.log2(math.e), group, blocks, most_pages),
+        *((None, None) if drift is None else (drift.angles, drift.factors)),
+        *(window, scale * math.log2(math.e), group, blocks, most_pages),
         DIM=dim,
         QUERIES=queries,
-        STAGES=STAGES[dim * cache.keys.element_size()],
+        STAGES=STAGES[key_bytes],
         num_warps=warps[queries],
         num_stages=1,
         maxnreg=None if launch.arch == 90 else 255,  # or the assembler spills a little to fit another program in
@@ -72,7 +86,7 @@ def attention(launch: Launcher, qkv: Tensor, batch: Batch, cache: Cache, layer: 
     launch(_merge, grid, sums, peaks, batch.bases, batch.masks, out, slots, heads, DIM=dim, BLOCK=MERGE_BLOCK)
 
 
-@triton.jit(do_not_specialize=["bases", "masks", "starts", "tables", "group", "blocks", "most_pages"])
+@triton.jit(do_not_specialize=["bases", "masks", "starts", "tables", "window", "group", "blocks", "most_pages"])
 def _attention(
     qkv: tl.tensor,
     bases: tl.tensor,
@@ -84,6 +98,9 @@ def _attention(
     scales: tl.tensor,
     sums: tl.tensor,
     peaks: tl.tensor,
+    angles: tl.tensor,
+    factors: tl.tensor,
+    window: tl.tensor,
     scale: tl.tensor,
     group: tl.tensor,
     blocks: tl.tensor,
@@ -104,17 +121,26 @@ def _attention(
     if slot >= lanes:
         return
 
-    element = key_order(keys, ARCH)[:, None]
-    qkv += (row.to(tl.int64) * (group + 2) * kv_heads + head)[None, :] * DIM + element
-    queries: tl.tuple = ()
-    for tile in tl.static_range(DIM // TILE):
-        queries += (to_bfloat16(tl.load(qkv + tile * TILE, real[None, :], 0.0)),)
-    cache, table = (keys, values, scales), tables + span.to(tl.int64) * most_pages
+    qkv += (row.to(tl.int64) * (group + 2) * kv_heads + head) * DIM
+    queries = _load_queries(qkv, key_order(keys, ARCH), real, DIM)
+    if angles is not None:
+        factors += (row.to(tl.int64) * group * kv_heads + head) * DIM
+        queries += _load_queries(factors, tl.arange(0, TILE), real, DIM)
+    cache, table = (keys, values, scales, angles), tables + span.to(tl.int64) * most_pages
 
     index = tl.where(real, (row * slots + slot) * group * kv_heads + head, -1)
     for lane in tl.range(slot, lanes, slots, disable_licm=True):  # what is hoisted out would hold registers
-        partial = _lane(tl.cast(lane, tl.int32), queries, base, mask, cache, table, scale, STAGES, ARCH)
+        partial = _lane(tl.cast(lane, tl.int32), queries, base, mask, cache, table, window, scale, DIM, STAGES, ARCH)
         _hand_in(partial, sums, peaks, index, slot != lane)
+
+
+@triton.jit
+def _load_queries(starts: tl.tensor, order: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """bfloat16 [TILE, queries] for each tile of a head."""
+    tiles: tl.tuple = ()
+    for tile in tl.static_range(DIM // TILE):
+        tiles += (to_bfloat16(tl.load(starts[None, :] + order[:, None] + tile * TILE, real[None, :], 0.0)),)
+    return tiles
 
 
 @triton.jit
@@ -150,25 +176,28 @@ def _lane(
     mask: tl.tensor,
     cache: tl.tuple,
     table: tl.tensor,
+    window: tl.tensor,
     scale: tl.tensor,
+    DIM: tl.constexpr,
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
     """One lane's peak, total share and sums for each query."""
     head, kv_heads, place = tl.program_id(1), tl.num_programs(1), tl.arange(0, PAGE)
-    state = softmax.empty(len(queries), base.shape[0])
+    state = softmax.empty(DIM // TILE, base.shape[0])
     length = base + popcount(mask)
     unbroken = mask & (mask + 1) == 0
     shared = tl.where(unbroken, length, base // PAGE * PAGE)  # how far each query reads the cache as it lies
     end = tl.max(shared)
-    pages = (end + PAGE - 1) // PAGE
-    turns = pages // (RUN * LANES) * RUN + tl.minimum(tl.maximum(pages % (RUN * LANES) - lane * RUN, 0), RUN)
-    for turn in tl.range(turns, num_stages=STAGES):
+    passed = 0
+    if window is not None:
+        passed = _turns(lane, tl.min(tl.where(mask == 0, end, tl.maximum(length - window, 0))) // PAGE)
+    for turn in tl.range(passed, _turns(lane, (end + PAGE - 1) // PAGE), num_stages=STAGES):
         page = _page_of(lane, tl.cast(turn, tl.int32))
         position = page * PAGE + place
         block = tl.load(table + page).to(tl.int64) * kv_heads + head
-        seen = position[:, None] < shared[None, :]
-        state = softmax.absorb(state, queries, cache, block, place, position < end, seen, scale, ARCH)
+        seen = _seen(position, shared, length, window)
+        state = softmax.absorb(state, queries, cache, block, place, position, position < end, seen, scale, ARCH)
 
     # Each round gathers the lowest page still due, along one branch, for all the queries on that branch.
     due = _next_page(shared // PAGE, lane, tl.where(unbroken, 0, length))
@@ -182,11 +211,26 @@ def _lane(
         written = position < start + popcount(branch)
         slot = _stored_at(position, start, branch)
         block = tl.load(table + slot // PAGE, written, 0).to(tl.int64) * kv_heads + head
-        seen = position[:, None] < tl.where(follows, length, 0)[None, :]
-        state = softmax.absorb(state, queries, cache, block, slot % PAGE, written, seen, scale, ARCH)
+        seen = _seen(position, tl.where(follows, length, 0), length, window)
+        state = softmax.absorb(state, queries, cache, block, slot % PAGE, position, written, seen, scale, ARCH)
         due = tl.where(follows, _next_page(page + 1, lane, length), due)
         page = tl.min(due)
     return state[0], softmax.total_share(state[1]), state[2]
+
+
+@triton.jit
+def _seen(position: tl.tensor, end: tl.tensor, length: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """[PAGE, queries]: which positions lie before each query's `end`, and in its window."""
+    seen = position[:, None] < end[None, :]
+    if window is not None:
+        seen &= position[:, None] >= (length - window)[None, :]
+    return seen
+
+
+@triton.jit
+def _turns(lane: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """How many of the first `pages` are the lane's."""
+    return pages // (RUN * LANES) * RUN + tl.minimum(tl.maximum(pages % (RUN * LANES) - lane * RUN, 0), RUN)
 
 
 @triton.jit

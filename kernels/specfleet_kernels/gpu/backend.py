@@ -1,20 +1,47 @@
 """The Triton back end: on the current CUDA device, or on the CPU under `TRITON_INTERPRET=1`."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 import triton
 from torch import Tensor
 
-from specfleet_kernels.gpu import attention, embed, linear, move, norm, panels, rotary, sample, score, shape
+from specfleet_kernels import fp8
+from specfleet_kernels.gpu import (
+    attention,
+    embed,
+    experts,
+    linear,
+    move,
+    norm,
+    panels,
+    rotary,
+    routes,
+    sample,
+    score,
+    shape,
+)
 from specfleet_kernels.gpu.launcher import Launcher
 from specfleet_kernels.gpu.numbers import INTERPRETED
-from specfleet_kernels.interface import Batch, Cache, Draws, Normed, Rules, Scores, Weight
+from specfleet_kernels.interface import (
+    Batch,
+    Cache,
+    Draws,
+    Drift,
+    Heads,
+    Matrix,
+    Normed,
+    Routing,
+    Rules,
+    Scores,
+    Weight,
+)
 from specfleet_kernels.reference import allocate_cache
 
 OLDEST_ARCH = 80
+QUANTISED_ROWS = 4096  # at a time, to keep the float32 copies small
 
 
 class TritonKernels:
@@ -27,10 +54,16 @@ class TritonKernels:
             self.device, arch = _find_gpu()
         self.launch = Launcher(self.device, arch)
 
+    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
+        for first in range(0, len(matrix), QUANTISED_ROWS):
+            rows = slice(first, first + QUANTISED_ROWS)
+            data[rows], scales[rows] = fp8.quantise(matrix[rows].to(self.device))
+
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
-        if scales is not None:
-            scales = (panels.alternate(scales) if gated else scales).to(self.device, copy=True).contiguous()
-        return Weight(panels.pack(data.to(self.device), gated, self.launch.arch), scales, gated)
+        return panels.pack(Matrix(data, scales), gated, self.device, self.launch.arch)
+
+    def pack_experts(self, matrices: Iterable[Matrix], count: int, gated: bool) -> Weight:
+        return panels.stack((self.pack(*matrix, gated) for matrix in matrices), count)
 
     def allocate(self, layers: int, pages: int, heads: int, dim: int, fp8: bool) -> Cache:
         return allocate_cache(self.device, layers, pages, heads, dim, fp8)
@@ -46,11 +79,30 @@ class TritonKernels:
     ) -> None:
         linear.linear(self.launch, x, weight, out, add, norm)
 
-    def rotary_write(self, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
-        rotary.rotary_write(self.launch, qkv, angles, batch, cache, layer)
+    def route(self, logits: Tensor, masks: Tensor, routing: Routing) -> None:
+        routes.route(self.launch, logits, masks, routing)
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: Cache, layer: int, scale: float, out: Tensor) -> None:
-        attention.attention(self.launch, qkv, batch, cache, layer, scale, out)
+    def experts(self, x: Tensor | Normed, weight: Weight, routing: Routing, out: Tensor) -> None:
+        experts.experts(self.launch, x, weight, routing, out)
+
+    def combine(self, parts: Tensor, routing: Routing, out: Tensor, norm: Normed | None = None) -> None:
+        routes.combine(self.launch, parts, routing, out, norm)
+
+    def rotary_write(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Cache, layer: int) -> None:
+        rotary.rotary_write(self.launch, qkv, heads, batch, cache, layer)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+        window: int | None = None,
+        drift: Drift | None = None,
+    ) -> None:
+        attention.attention(self.launch, qkv, batch, cache, layer, scale, out, window, drift)
 
     def move(self, cache: Cache, sources: Tensor, targets: Tensor) -> None:
         move.move(self.launch, cache, sources, targets)

@@ -43,6 +43,12 @@ def part_steps(panels: int, steps: int) -> int:
     return max(triton.cdiv(steps, min(triton.cdiv(PROGRAMS, panels), MOST_PARTS.value)), 2)
 
 
+def scales_of(weight: Weight) -> tuple[Tensor | None, Tensor | None]:
+    """The scales to apply to whole sums, or those to apply to each step's: an FP8 step is one `RUN` deep."""
+    by_run = weight.scales is not None and weight.scales.shape[-2] > 1
+    return (None, weight.scales) if by_run else (weight.scales, None)
+
+
 def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool, norm: Normed | None) -> None:
     # What follows the product is chosen at run time, to keep the kernels few. A tensor that is not used has a stand-in.
     floats = launch.scratch
@@ -60,8 +66,8 @@ def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, ad
     launch(
         _linear,
         grid,
-        *(data, squares, float(eps), weight.data, weight.scales, *outs, filled, launch.scratch, launch.counters),
-        *(rows, inputs, outputs, part, *switches),
+        *(data, squares, float(eps), weight.data, *scales_of(weight), *outs, filled),
+        *(launch.scratch, launch.counters, rows, inputs, outputs, part, *switches),
         ROWS=tiling.rows,
         OUTPUTS=tiling.outputs,
         STEP=step,
@@ -78,6 +84,7 @@ def _linear(
     eps: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
+    run_scales: tl.tensor,
     out: tl.tensor,
     gated_out: tl.tensor,
     norm: tl.tuple,
@@ -100,18 +107,16 @@ def _linear(
 ) -> None:
     take_turn(ARCH)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    depth = tl.arange(0, STEP)
     steps = (inputs + STEP - 1) // STEP
     weights = first_tile(weights, outputs // PANEL, steps, OUTPUTS, STEP, ARCH)
-    x += row.to(tl.int64)[None, :] * inputs + depth[:, None]
+    x += row.to(tl.int64)[None, :] * inputs + tl.arange(0, STEP)[:, None]
 
     first = tl.program_id(2) * part
     last = tl.minimum(first + part, steps) if SPREAD else steps
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     sums = total
     for step in tl.range(first, last, num_stages=STAGES):
-        activations = tl.load(x + step * STEP, (row < rows)[None, :] & (step * STEP + depth < inputs)[:, None], 0.0)
-        sums = dot(decode(load_tile(weights, step, OUTPUTS, STEP), ARCH), activations, sums)
+        sums = advance(sums, step, x, row < rows, inputs, weights, run_scales, outputs, STEP, ARCH)
         if not SPREAD:  # noqa: SIM102 (decided when compiling)
             if (step + 1) % part == 0:
                 total += sums
@@ -124,19 +129,48 @@ def _linear(
             if not finished:
                 return
     if scales is not None:
-        output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-        total *= tl.load(scales + output, output < outputs)[None, :]
+        total *= load_scales(scales, outputs, OUTPUTS)[None, :]
     if normed != 0:
         total *= inverse_root(squares, row, rows, inputs, eps)
     if gated != 0:
-        _store_gated(total, gated_out, row, rows, outputs)
+        store_gated(total, gated_out, row, rows, outputs)
     else:
-        place, real = _place(total, row, rows, outputs)
+        place, real = place_of(total, row, rows, outputs)
         if add != 0:
             total += tl.load(out + place, real)
         tl.store(out + place, total, real)
         if fills_norm != 0:
             weigh(total, norm, row, rows, outputs)
+
+
+@triton.jit
+def advance(
+    sums: tl.tensor,
+    step: tl.tensor,
+    x: tl.tensor,
+    real: tl.tensor,
+    inputs: tl.tensor,
+    weights: tl.tensor,
+    run_scales: tl.tensor,
+    outputs: tl.tensor,
+    STEP: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """Adds one step of the depth to sums [outputs, rows]. `x` and `weights` point to the tiles of step 0."""
+    activations = tl.load(x + step * STEP, real[None, :] & (step * STEP + tl.arange(0, STEP) < inputs)[:, None], 0.0)
+    tile = decode(load_tile(weights, step, sums.shape[0], STEP), ARCH)
+    if run_scales is None:
+        sums = dot(tile, activations, sums)
+    else:
+        factors = load_scales(run_scales + step * outputs, outputs, sums.shape[0])
+        sums = tl.fma(dot(tile, activations, tl.full(sums.shape, 0, tl.float32)), factors[:, None], sums)
+    return sums
+
+
+@triton.jit
+def load_scales(scales: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr) -> tl.tensor:
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    return tl.load(scales + output, output < outputs, 0.0)
 
 
 @triton.jit
@@ -160,14 +194,14 @@ def _add_parts(
 
 
 @triton.jit
-def _place(tile: tl.tensor, row: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def place_of(tile: tl.tensor, row: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of this program's tile in a matrix [rows, width], and which of them lie inside it."""
     column = tl.program_id(1) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
     return row.to(tl.int64)[:, None] * width + column, (row < rows)[:, None] & (column < width)
 
 
 @triton.jit
-def _store_gated(total: tl.tensor, out: tl.tensor, row: tl.tensor, rows: tl.tensor, outputs: tl.tensor) -> None:
+def store_gated(total: tl.tensor, out: tl.tensor, row: tl.tensor, rows: tl.tensor, outputs: tl.tensor) -> None:
     gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
-    place, real = _place(gate, row, rows, tl.multiple_of(outputs // 2, PANEL // 2))
+    place, real = place_of(gate, row, rows, tl.multiple_of(outputs // 2, PANEL // 2))
     tl.store(out + place, to_bfloat16(gate / (1 + tl.exp(-gate)) * up), real)

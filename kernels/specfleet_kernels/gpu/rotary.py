@@ -1,4 +1,4 @@
-"""Rotates queries and keys, and writes keys and values to the cache. A program takes one KV head of one row."""
+"""Prepares queries and keys, and writes keys and values to the cache. A program takes one KV head of one row."""
 
 import triton
 import triton.language as tl
@@ -7,29 +7,40 @@ from torch import Tensor
 from specfleet_kernels import interface
 from specfleet_kernels.gpu.launcher import Launcher, take_turn
 from specfleet_kernels.gpu.numbers import popcount, quantise, to_bfloat16
-from specfleet_kernels.interface import Batch, Cache
+from specfleet_kernels.interface import Batch, Cache, Heads
 
 PAGE = tl.constexpr(interface.PAGE)
 TILE = tl.constexpr(interface.TILE)
-HEADS = tl.constexpr(8)  # query heads rotated at a time
+HEADS = tl.constexpr(8)  # query heads prepared at a time
+_LEVELS = tl.constexpr(interface.TILE.bit_length() - 1)
+_MIXED = tl.constexpr(interface.TILE**-0.5)
 
 
 def layer_of(cache: Cache, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
     return cache.keys[layer], cache.values[layer], None if cache.scales is None else cache.scales[layer]
 
 
-def rotary_write(launch: Launcher, qkv: Tensor, angles: Tensor, batch: Batch, cache: Cache, layer: int) -> None:
+def rotary_write(launch: Launcher, qkv: Tensor, heads: Heads, batch: Batch, cache: Cache, layer: int) -> None:
     rows, all_heads, dim = qkv.shape
-    kv_heads = cache.keys.shape[2]
-    places = batch.bases, batch.masks, batch.slots
-    group = all_heads // kv_heads - 2
-    launch(_rotary_write, (rows, kv_heads), qkv, angles, *places, *layer_of(cache, layer), group, DIM=dim)
+    kv_heads, drift = cache.keys.shape[2], heads.drift
+    # Steps are chosen at run time, to keep the kernels few. A tensor that is not used has a stand-in.
+    added = (launch.scratch, launch.scratch, 0) if drift is None else (drift.means, drift.factors, 1)
+    steps = heads.biases, -1.0 if heads.eps is None else float(heads.eps), heads.gains, heads.angles, heads.offsets
+    places = batch.bases, batch.masks, batch.slots, *layer_of(cache, layer)
+    launch(_rotary_write, (rows, kv_heads), qkv, *steps, *added, *places, all_heads // kv_heads - 2, DIM=dim)
 
 
-@triton.jit(do_not_specialize=["bases", "masks", "slots", "group"])
+@triton.jit(do_not_specialize=["drifts", "bases", "masks", "slots", "group"])
 def _rotary_write(
     qkv: tl.tensor,
+    biases: tl.tensor,
+    eps: tl.tensor,
+    gains: tl.tensor,
     angles: tl.tensor,
+    offsets: tl.tensor,
+    means: tl.tensor,
+    factors: tl.tensor,
+    drifts: tl.tensor,
     bases: tl.tensor,
     masks: tl.tensor,
     slots: tl.tensor,
@@ -41,40 +52,83 @@ def _rotary_write(
     ARCH: tl.constexpr,
 ) -> None:
     take_turn(ARCH)
-    row, head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row, head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     base, mask, slot = tl.load(bases + row), tl.load(masks + row), tl.load(slots + row)
     if mask == 0:
         return
-    angles += (base + popcount(mask) - 1).to(tl.int64) * DIM
-    qkv += row.to(tl.int64) * (group + 2) * kv_heads * DIM
+    qkv += row * (group + 2) * kv_heads * DIM
+    element, steps = tl.arange(0, DIM)[None, :], (qkv, biases, gains)
+    cos, sin = _halves(angles + (base + popcount(mask) - 1).to(tl.int64) * DIM, True, DIM)
+    low, high = _halves(means + head * DIM, drifts != 0, DIM)
 
-    tile = tl.arange(0, DIM // TILE)
-    element = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    key = _rotated(qkv + (group * kv_heads + head) * DIM, element, True, angles, DIM)
-    value = tl.load(qkv + ((group + 1) * kv_heads + head) * DIM + element)
+    key = _rotated(_adjusted(steps, (group * kv_heads + head) * DIM + element, True, eps), cos, sin)
+    if drifts != 0:
+        mean = tl.where(element < DIM // 2, low, high)
+        key -= _rotated(mean, to_bfloat16(cos).to(tl.float32), to_bfloat16(sin).to(tl.float32))
+    key = (key if scales is None else _mixed(key)) - tl.load(offsets + head * DIM + element)
+    value = _adjusted(steps, ((group + 1) * kv_heads + head) * DIM + element, True, -1.0)
     block = (slot // PAGE).to(tl.int64) * kv_heads + head
-    if scales is None:
-        key, value = to_bfloat16(key), to_bfloat16(value)
-    else:
-        key, key_scales = quantise(key)
-        value, value_scales = quantise(value)
-        scales += (block * 2 * (DIM // TILE) + tile) * PAGE + slot % PAGE
-        tl.store(scales, key_scales)
-        tl.store(scales + DIM // TILE * PAGE, value_scales)
-    tl.store(keys + (block * PAGE + slot % PAGE) * DIM + element, key)
-    tl.store(values + (block * PAGE + slot % PAGE) * DIM + element, value)
+    _store(key, keys, scales, block, slot % PAGE, 0)
+    _store(value, values, scales, block, slot % PAGE, 1)
 
     for first in range(0, group, HEADS):
         member = first + tl.arange(0, HEADS)[:, None]
-        queries = qkv + (head * group + member) * DIM
-        rotated = _rotated(queries, tl.arange(0, DIM)[None, :], member < group, angles, DIM)
-        tl.debug_barrier()  # another thread reads each element as its partner
-        tl.store(queries + tl.arange(0, DIM)[None, :], rotated, member < group)
+        place, real = (head * group + member) * DIM + element, member < group
+        queries = _rotated(_adjusted(steps, place, real, eps), cos, sin)
+        if drifts != 0:
+            tl.store(factors + row * group * kv_heads * DIM + place, _rotated(queries, low, -high), real)
+        tl.debug_barrier()  # threads may hold copies of an element, and all must have read it
+        tl.store(qkv + place, queries if scales is None else _mixed(queries), real)
 
 
 @triton.jit
-def _rotated(heads: tl.tensor, element: tl.tensor, real: tl.tensor, angles: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    half: tl.constexpr = DIM // 2
-    cos, sin = tl.load(angles + element % half), tl.load(angles + half + element % half)
-    partner = tl.load(heads + (element + half) % DIM, real)
-    return tl.load(heads + element, real) * cos + partner * tl.where(element < half, -sin, sin)
+def _halves(vector: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each half of a vector, twice over: [1, DIM]."""
+    vector += tl.arange(0, DIM)[None, :] % (DIM // 2)
+    return tl.load(vector, real, 0.0), tl.load(vector + DIM // 2, real, 0.0)
+
+
+@triton.jit
+def _adjusted(steps: tl.tuple, place: tl.tensor, real: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """Heads with their biases, their norm unless `eps` is negative, and their gains."""
+    qkv, biases, gains = steps
+    x, gain = tl.load(qkv + place, real, 0.0) + tl.load(biases + place, real, 0.0), tl.load(gains + place, real, 0.0)
+    if eps >= 0:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / x.shape[1] + eps)[:, None]
+    return x * gain
+
+
+@triton.jit
+def _rotated(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    half: tl.constexpr = x.shape[1] // 2
+    return x * cos + _partner(x, half) * tl.where(tl.arange(0, 2 * half)[None, :] < half, -sin, sin)
+
+
+@triton.jit
+def _mixed(x: tl.tensor) -> tl.tensor:
+    """`reference.mix`."""
+    element = tl.arange(0, x.shape[1])[None, :]
+    for level in tl.static_range(_LEVELS):
+        x = _partner(x, 1 << level) + tl.where(element & (1 << level) == 0, x, -x)
+    return x * _MIXED
+
+
+@triton.jit
+def _partner(x: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    """Swaps the elements whose places differ in one bit."""
+    return tl.gather(x, tl.broadcast_to(tl.arange(0, x.shape[1])[None, :] ^ BIT, x.shape), 1)
+
+
+@triton.jit
+def _store(
+    x: tl.tensor, data: tl.tensor, scales: tl.tensor, block: tl.tensor, token: tl.tensor, WHICH: tl.constexpr
+) -> None:
+    """Writes a key (0) or a value (1), [1, dim], as a `token` of one head's share of a page."""
+    tiles: tl.constexpr = x.shape[1] // TILE
+    x, tile = tl.reshape(x, (tiles, TILE)), tl.arange(0, tiles)
+    if scales is None:
+        stored = to_bfloat16(x)
+    else:
+        stored, factors = quantise(x)
+        tl.store(scales + ((block * 2 + WHICH) * tiles + tile) * PAGE + token, factors)
+    tl.store(data + ((block * PAGE + token) * tiles + tile[:, None]) * TILE + tl.arange(0, TILE)[None, :], stored)

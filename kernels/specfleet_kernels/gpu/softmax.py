@@ -34,6 +34,7 @@ def absorb(
     cache: tl.tuple,
     block: tl.tensor,
     place: tl.tensor,
+    position: tl.tensor,
     written: tl.tensor,
     seen: tl.tensor,
     scale: tl.tensor,
@@ -41,11 +42,12 @@ def absorb(
 ) -> tl.tuple:
     """Takes in PAGE tokens, each at a `place` of a `block` (one head's share of a page) of the cache.
 
-    Only tokens that are `written` are read, and each query takes those that `seen` [PAGE, queries] gives it.
+    Only tokens that are `written` are read, and each query takes those that `seen` [PAGE, queries] gives it. With a
+    `Drift`, its factors follow the tiles of `queries`, and its angles are read at the tokens' logical `position`.
     """
     peak, shares, sums = state
-    keys, values, scales = cache
-    tiles: tl.constexpr = len(queries)
+    keys, values, scales, angles = cache
+    tiles: tl.constexpr = len(sums)
     dim: tl.constexpr = tiles * TILE
     keys += block * (PAGE * dim) + place * dim
     values += block * (PAGE * dim) + place * dim
@@ -58,6 +60,8 @@ def absorb(
         key = load_keys(keys + tile * TILE, written, ARCH)
         key_scale = 1.0 if scales is None else tl.load(scales + tile * PAGE, written, 0.0)[:, None]
         scores = tl.fma(dot(key, queries[tile], zeros), key_scale, scores)
+        if angles is not None:
+            scores = dot(load_keys(angles + position * dim + tile * TILE, written, ARCH), queries[tiles + tile], scores)
     # The branch hides from Triton that these products feed the next. If it saw that, it would deal all the warps to
     # the tokens, and a second group of four would repeat the first's work where it should take half of the queries.
     if ARCH != 90 or scale != 1:

@@ -21,13 +21,14 @@ class Snapshot:
     commit: str | None  # a folder has none
 
 
-def fetch(name: str, revision: str | None, weights: bool) -> Snapshot:
+def fetch(name: str, revision: str | None, weights: bool, patterns: list[str] = WEIGHTS) -> Snapshot:
+    """`patterns` name the files that hold the weights."""
     if Path(name).expanduser().is_dir():
         return Snapshot(Path(name).expanduser(), None)
-    patterns = DESCRIPTION + WEIGHTS if weights else DESCRIPTION
+    wanted = DESCRIPTION + patterns if weights else DESCRIPTION
     try:
         with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
     except HFValidationError:
         raise StartError(f"Model {name!r} is neither a folder nor a hub name of the form owner/model.") from None
     except Exception as error:  # the hub's HTTP client and its Xet client share no base class

@@ -1,5 +1,6 @@
 """What the runner needs of a model family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,10 +24,11 @@ class Shard:
 @dataclass(frozen=True)
 class Build:
     kernels: Kernels
-    fp8: bool
+    fp8: bool  # rounds 16-bit weights to FP8; in a model's own `build`, also true if they were stored so
     rows: int  # the most in one pass
     context: int | None = None  # cut to the model's own
     shard: Shard = Shard()
+    room: Callable[[], int] | None = None  # the bytes that weights may still take on the device
 
 
 class Model(Protocol):

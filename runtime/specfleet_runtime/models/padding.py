@@ -14,8 +14,9 @@ def aligned_head(dim: int) -> int:
     return max(ALIGN, 1 << (dim - 1).bit_length())
 
 
-def pad(x: Tensor) -> Tensor:
-    extra = [amount for size in reversed(x.shape) for amount in (0, aligned(size) - size)]
+def pad(x: Tensor, axis: int | None = None) -> Tensor:
+    """Along one axis, or all."""
+    extra = [n for i in reversed(range(x.dim())) for n in (0, -x.shape[i] % ALIGN if axis in (None, i) else 0)]
     return torch.nn.functional.pad(x, extra) if any(extra) else x
 
 

@@ -31,7 +31,8 @@ GPU_SWAP = 4 << 30  # the most that is pinned unasked
 def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> tuple[Runner, EngineInfo]:
     limits, fp8_cache = LIMITS[kernels.device.type], settings.kv_cache == "fp8"
     checkpoint = Checkpoint(settings.model, settings.revision)
-    build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context)
+    room = machine.spare_memory if kernels.device.type == "cpu" else lambda: torch.cuda.mem_get_info()[0]
+    build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context, room=room)
     model = families.load(checkpoint, build)
     if (settings.max_context or 0) > model.context:
         raise StartError(
@@ -53,7 +54,7 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
     commits = {name: commit for drafter in drafters for name, commit in drafter.commits.items()}
     info = EngineInfo(
         device=torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
-        weights="fp8" if build.fp8 else "bf16",
+        weights="fp8" if model.build.fp8 else "bf16",
         kv_cache=settings.kv_cache,
         kv_tokens=pages * PAGE,
         max_context=min(model.context, pages * PAGE - SPAN),

@@ -33,13 +33,13 @@ class Context:
     def slots(self, indices):
         return ints(REFERENCE, [self.table[index // PAGE] * PAGE + index % PAGE for index in indices])
 
-    def attend(self, kernels, qkv, bases, masks, starts=None):
+    def attend(self, kernels, qkv, bases, masks, starts=None, window=None):
         starts = starts or [0, len(qkv)]
         tables = [[*self.table, 2**30]] * (len(starts) - 1)  # an entry past the end must never be followed
         batch = Batch(*(ints(kernels, column) for column in (bases, masks, [0] * len(qkv), starts, tables)))
         cache = Cache(*(x if x is None else x.to(kernels.device) for x in vars(self.cache).values()))
         out = torch.full((len(qkv), self.width), torch.nan, dtype=torch.bfloat16, device=kernels.device)
-        kernels.attention(qkv.to(kernels.device), batch, cache, 0, 2 * self.shape[1] ** -0.5, out)
+        kernels.attention(qkv.to(kernels.device), batch, cache, 0, 2 * self.shape[1] ** -0.5, out, window)
         return out.cpu()
 
     def attend_as_committed(self, kernels, query, base, mask):
@@ -100,6 +100,16 @@ def test_each_block_of_queries_in_the_table_gives_the_same_bits(kernels, monkeyp
         monkeypatch.setattr(attention, "tilings", mock.Mock(return_value={queries: warps}))
         results.append(context.attend(kernels, *tree))
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("window", [2, PAGE + 5])
+def test_a_window_skips_the_pages_and_lanes_behind_it(kernels, window):
+    base, masks = 2 * LANE - 2, random_tree(6, seed=6)
+    context = Context(base + 6, True, 1, 2, 64)
+    tree = normal(6, *context.shape, seed=2).bfloat16().float(), [base] * 6, masks
+    expected = context.attend(REFERENCE, *tree, window=window)
+    context.cache.scales[:, context.table[: (base - window) // PAGE]] = torch.nan
+    torch.testing.assert_close(context.attend(kernels, *tree, window=window), expected, rtol=2**-6, atol=2**-7)
 
 
 def test_more_rows_than_scratch_memory_holds_are_refused(kernels, monkeypatch):

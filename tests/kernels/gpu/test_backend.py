@@ -1,13 +1,14 @@
 import torch
 
 import kernel_checks
+from expert_checks import ExpertChecks
 from kernel_checks import TREE, KernelChecks, Layer, empty_norm, ints, normal
 from specfleet_kernels import fp8
 from specfleet_kernels.gpu.numbers import INTERPRETED
 from specfleet_kernels.interface import PAGE, Cache
 
 
-class TestTritonKernels(KernelChecks):
+class TestTritonKernels(KernelChecks, ExpertChecks):
     if INTERPRETED:  # each row is slow there, and test_attention.py has long contexts
         prompt_rows = PAGE - 3
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpu_compiler
-from specfleet_kernels.gpu import attention, linear
+from specfleet_kernels.gpu import attention, experts, linear
 from specfleet_kernels.interface import TILE
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that a block may ask for
@@ -45,23 +45,26 @@ def compiled():
 
 
 def products(kernels):
-    return [kernel for kernel in kernels if kernel["name"] in ("_linear", "_attention")]
+    return [kernel for kernel in kernels if kernel["name"] in ("_linear", "_experts", "_attention")]
 
 
 def failing(kernels, holds):
     assert kernels
-    return [(kernel["name"], kernel["fp8"], kernel["options"]) for kernel in kernels if not holds(kernel)]
+    return [
+        (kernel["name"], kernel["fp8"], kernel["variant"], kernel["options"]) for kernel in kernels if not holds(kernel)
+    ]
 
 
 def test_sizes_and_alignment_cause_no_compilation_beyond_the_tables(compiled, arch):
     assert collections.Counter(kernel["name"] for kernel in compiled[arch]) == {
-        "_linear": 2 * len(linear.TILINGS),  # in both precisions
-        "_attention": 2 * sum(len(attention.tilings(arch, dim)) for dim in (64, 128, 256)),
+        "_linear": 3 * len(linear.TILINGS),  # in BF16, and in FP8 with each kind of scales
+        "_experts": 3 * len(experts.STAGES),
+        "_attention": 2 * sum(len(attention.tilings(arch, dim)) for dim in (64, 128, 256)) + 2,  # and variants
         "_merge": 3,
         "_rotary_write": 2 * 3,
         "_move": 2 * 3,
         **dict.fromkeys(["_embed", "_norm", "_find_peaks", "_scan", "_choose"], 1),
-        **dict.fromkeys(["_adjust", "_truncate", "_score"], 1),
+        **dict.fromkeys(["_adjust", "_truncate", "_score", "_route", "_group", "_combine"], 1),
     }
 
 
@@ -94,6 +97,8 @@ def test_tilings_feed_the_depth_to_tensor_cores_in_the_same_order(compiled, arch
     """Before Hopper, Triton permutes the depth of each product by a `kWidth` of its own choosing."""
     orders = collections.defaultdict(set)
     for kernel in products(compiled[arch]):
+        if kernel["variant"] == "drift":  # which has one tiling
+            continue
         widths = re.findall(r"= (?:tt\.dot|ttng\.warp_group_dot) .*?(?:kWidth = (\d+).*)?$", kernel["ttgir"], re.M)
         assert widths
         orders[kernel["name"], kernel["fp8"]].update(widths)

@@ -34,6 +34,17 @@ def test_logit_bits_are_the_same_at_every_k_when_second_children_are_accepted_ac
         assert harness.engine.stats().accepted_by_depth[k - 1] > 0
 
 
+def test_a_mixture_of_experts_has_the_same_bits_with_drafts_and_follows_the_reference(kernels, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    model, prompt, oracle = tiny_model.write(tmp_path, family="qwen3_moe", **sizes), [7, 8, 9], Oracle()
+    harness = start(kernels, model, [oracle], weights="fp8")
+    [plain] = harness.generate([prompt], 4, 0, GREEDY)
+    oracle.texts = [prompt + plain.tokens]
+    assert harness.generate([prompt], 4, 3, GREEDY)[0].same_bits(plain) and harness.accepted > 0
+    [expected] = start(ReferenceKernels(), model, [], weights="fp8").generate([prompt], 1, 0, GREEDY)
+    torch.testing.assert_close(plain.logits[0], expected.logits[0], rtol=0, atol=0.06)
+
+
 def test_a_batch_with_a_draft_model_has_the_bits_of_plain_decoding_and_follows_the_reference(kernels, tiny):
     prompts = [[7, 8, 9], [200]]
     harness = start(kernels, tiny, [DrafterSettings("model", str(tiny))], kv_cache="bf16", blind=True)

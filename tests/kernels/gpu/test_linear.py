@@ -8,7 +8,13 @@ from specfleet_kernels.interface import Normed
 
 @pytest.mark.parametrize(
     ("quantised", "mode", "outputs", "inputs"),
-    [(True, "add", 192, 832), (True, "gated", 128, 192), (False, "store", 64, 448), (False, "gated", 128, 1088)],
+    [
+        (True, "add", 192, 832),
+        (True, "gated", 128, 192),
+        (False, "store", 64, 448),
+        (False, "gated", 128, 1088),
+        ("runs", "gated", 128, 448),
+    ],
 )
 def test_every_tiling_gives_the_same_bits(each_arch, quantised, mode, outputs, inputs):
     counts = [1, *(int(tiling.most_rows) + 1 for tiling in linear.TILINGS[:-1])]

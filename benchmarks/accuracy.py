@@ -1,0 +1,124 @@
+"""How far FP8 moves a model's predictions from those of transformers in FP32, over one long text."""
+
+import argparse
+import hashlib
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from specfleet_kernels.interface import PAGE, Kernels
+from specfleet_runtime.models import families
+from specfleet_runtime.models.board import Board
+from specfleet_runtime.models.checkpoint import Checkpoint
+from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
+from specfleet_runtime.models.interface import Build, Model
+from specfleet_runtime.models.rows import Rows
+from specfleet_runtime.runner.machine import choose_kernels
+from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sequence import Sequence
+
+MOST_KL, MOST_PERPLEXITY, LEAST_CAPACITY, LEAST_TOKENS = 0.0025, 0.8, 1.85, 5000
+CHUNK, PART = 96, 2000  # tokens in a pass, and in each part of the text that is reported apart
+CASES = {"16-bit": (False, False), "FP8 cache": (False, True), "FP8 weights and cache": (True, True)}
+
+
+@dataclass(frozen=True)
+class Distance:
+    """One entry for each position."""
+
+    kl: Tensor
+    loss: Tensor  # the true next token's, in nats, less the reference's
+    agrees: Tensor  # on the likeliest token
+
+    @property
+    def perplexity(self) -> float:
+        """The change, in percent."""
+        return 100 * math.expm1(self.loss.mean())
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{part.mean():.5f}" for part in self.kl.split(PART))
+        return (
+            f"KL {self.kl.mean():.5f} (each {PART} positions: {parts}); same top token {self.agrees.mean():.3f}; "
+            f"perplexity {self.perplexity:+.2f}% ± {100 * self.loss.std() / len(self.loss) ** 0.5:.2f}"
+        )
+
+
+def reference(checkpoint: Checkpoint, tokens: list[int], kept: Path | None) -> Tensor:
+    """Log-probabilities, [tokens, vocabulary]."""
+    digest = hashlib.sha256(repr((checkpoint.name, checkpoint.commit, tokens)).encode()).hexdigest()[:16]
+    if kept and (kept / f"{digest}.pt").exists():
+        return torch.load(kept / f"{digest}.pt", mmap=True)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.name, revision=checkpoint.commit, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+    if kept:
+        kept.mkdir(parents=True, exist_ok=True)
+        torch.save(expected, kept / f"{digest}.pt")
+    return expected
+
+
+def predict(model: Model, tokens: list[int], fp8_cache: bool) -> Iterator[Tensor]:
+    """Logits, a chunk at a time. They have the bits that decoding would give."""
+    sequence = Sequence(tokens, Sampling(), pages=tuple(range(len(tokens) // PAGE + 1)))
+    board, limits = Board(model.build.kernels.device), Limits(CHUNK, 1, CHUNK, CHUNK)
+    decoder = Decoder(model, board, limits, len(sequence.pages), fp8_cache, model.vocab)
+    for start in range(0, len(tokens), CHUNK):
+        rows, count = Rows(), min(CHUNK, len(tokens) - start)
+        rows.add_run(sequence, start, start + count, count)
+        decoder.launch(rows)
+        yield decoder.logits[:count].cpu()
+
+
+def compare(model: Model, tokens: list[int], fp8_cache: bool, expected: Tensor) -> Distance:
+    """`expected` has a row for each token but the last."""
+    chunks, following = [], torch.tensor(tokens[1:])[:, None].split(CHUNK)
+    for logits, theirs, true in zip(
+        predict(model, tokens[:-1], fp8_cache), expected.split(CHUNK), following, strict=True
+    ):
+        ours = logits[:, : theirs.shape[1]].log_softmax(-1)
+        gap = theirs - ours
+        chunks.append(((theirs.exp() * gap).sum(1), gap.gather(1, true)[:, 0], ours.argmax(1) == theirs.argmax(1)))
+    return Distance(*(torch.cat(column).double() for column in zip(*chunks, strict=True)))
+
+
+def load(checkpoint: Checkpoint, kernels: Kernels, fp8: bool, context: int) -> Model:
+    return families.load(checkpoint, Build(kernels, fp8, kernels.bucket(CHUNK), context))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_suffix(".txt"))
+    parser.add_argument("--tokens", type=int, default=8192, help="the most to read")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="ours; the reference runs on the CPU")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the reference, for the next run")
+    args = parser.parse_args()
+    checkpoint, kernels = Checkpoint(args.model), choose_kernels(args.device)
+    most = min(args.tokens, checkpoint.config["max_position_embeddings"])
+    tokens = checkpoint.tokenizer.encode(args.text.read_text()).ids[:most]
+    expected, found = reference(checkpoint, tokens[:-1], args.keep), {}
+    for case, (fp8_weights, fp8_cache) in CASES.items():
+        model = load(checkpoint, kernels, fp8_weights, len(tokens))
+        found[case] = compare(model, tokens, fp8_cache, expected)
+        print(f"{case}: {found[case]}", flush=True)
+
+    kl, perplexity = float(found["FP8 cache"].kl.mean()), found["FP8 weights and cache"].perplexity
+    capacity = page_bytes(model, False) / page_bytes(model, True)
+    met = kl <= MOST_KL and abs(perplexity) <= MOST_PERPLEXITY and capacity >= LEAST_CAPACITY
+    verdict = "missed" if not met else "met" if len(expected) >= LEAST_TOKENS else f"not judged under {LEAST_TOKENS}"
+    print(
+        f"{len(expected)} tokens, {verdict}: the FP8 cache has KL {kl:.5f} (at most {MOST_KL}) and {capacity:.2f} "
+        f"times the tokens (at least {LEAST_CAPACITY}); with FP8 weights, perplexity is {perplexity:+.2f}% "
+        f"(within {MOST_PERPLEXITY})."
+    )
+    return int(verdict != "met")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

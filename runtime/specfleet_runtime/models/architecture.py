@@ -1,0 +1,116 @@
+"""What a family's description and a checkpoint's config.json say about a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from specfleet_kernels.interface import MOST_EXPERTS
+from specfleet_runtime.models.checkpoint import Checkpoint
+from specfleet_runtime.models.interface import Shard
+from specfleet_runtime.models.padding import aligned, aligned_head
+
+ROTARY_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The names of a mixture's tensors. `{}` is an expert's id; a name without it stacks all the experts."""
+
+    block: str
+    router: str
+    gate_up: tuple[str, ...]  # two tensors, or one that holds both
+    down: str
+
+
+@dataclass(frozen=True)
+class Family:
+    """What sets a family apart from Llama and is not in config.json."""
+
+    config: str  # the class of transformers that reads config.json
+    biases: bool = False  # on queries, keys and values
+    head_norms: bool = False  # an RMS norm on each query and key
+    experts: Layout | None = None
+
+
+class Architecture:
+    """Refuses what it cannot honour. Sizes are the checkpoint's, before any padding or sharding."""
+
+    def __init__(self, family: Family, checkpoint: Checkpoint) -> None:
+        try:
+            self._config = config = getattr(transformers, family.config).from_dict(checkpoint.config)
+            self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        except Exception as error:  # transformers' validators share no base class
+            raise checkpoint.fault(f"config.json is invalid ({' '.join(str(error).split())})") from error
+        self.family = family
+        self.layers: int = config.num_hidden_layers
+        self.hidden: int = config.hidden_size
+        self.inner: int = config.intermediate_size
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.vocab: int = config.vocab_size
+        self.context: int = config.max_position_embeddings
+        self.eps: float = config.rms_norm_eps
+        self.tied: bool = config.tie_word_embeddings
+
+        self.experts: int = config.num_local_experts if family.experts else 0
+        self.chosen: int = self._option("num_experts_per_tok", 0)
+        self.expert_inner: int = self._option("moe_intermediate_size", self.inner)
+        self.normalised_shares: bool = self._option("norm_topk_prob", True)
+
+        self.embedding_gain: float = self._option("embedding_multiplier", 1.0)
+        self.residual_gain: float = self._option("residual_multiplier", 1.0)
+        self.logit_gain: float = 1 / self._option("logits_scaling", 1.0)
+        self.score_gain: float = self._option("attention_multiplier", self.head_dim**-0.5)
+        if found := self._unsupported():
+            raise checkpoint.fault(f"it uses {' and '.join(found)}, for which there is no support")
+
+    def window(self, layer: int) -> int | None:
+        kinds = getattr(self._config, "layer_types", None)
+        return self._option("sliding_window", None) if not kinds or kinds[layer] == "sliding_attention" else None
+
+    def has_experts(self, layer: int) -> bool:
+        dense = layer in self._option("mlp_only_layers", ()) or (layer + 1) % self._option("decoder_sparse_step", 1)
+        return self.experts > 0 and not dense
+
+    def rotary(self) -> tuple[Tensor, float]:
+        """The radians that each pair of elements turns from one position to the next, and a factor for both."""
+        dim, rotary = self.head_dim, self._config.rope_parameters
+        if rotary["rope_type"] == "default":
+            return 1.0 / rotary["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
+        return ROPE_INIT_FUNCTIONS[rotary["rope_type"]](self._config)
+
+    def weight_bytes(self, shard: Shard, fp8_layers: bool, fp8_head: bool) -> int:
+        """What a shard's matrices take once loaded. Scales and norms would add under 1%."""
+        layers, width = shard.layers or range(self.layers), aligned(self.hidden)
+        attention = 2 * (self.heads + self.kv_heads) * aligned_head(self.head_dim)
+        mlps = (
+            self.experts * aligned(self.expert_inner) if self.has_experts(i) else aligned(self.inner) for i in layers
+        )
+        rows = sum(attention + 3 * inner for inner in mlps) // shard.ranks * (1 if fp8_layers else 2)
+        tables = 2 * (0 in layers) + (1 if fp8_head else 2) * (self.layers - 1 in layers)
+        return (rows + tables * aligned(self.vocab)) * width
+
+    def _option(self, name: str, default: Any) -> Any:
+        """A stray key of another family's means nothing to transformers, and so nothing to us."""
+        value = getattr(self._config, name) if hasattr(type(self._config), name) else None
+        return default if value is None else value
+
+    def _unsupported(self) -> list[str]:
+        config, rotary = self._config, self._config.rope_parameters
+        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        features = {
+            "biases on its outputs": self._option("attention_bias", False) or self._option("mlp_bias", False),
+            f"the activation {config.hidden_act!r}": config.hidden_act != "silu",
+            f"the rotary scaling {rotary['rope_type']!r}": rotary["rope_type"] not in ROTARY_TYPES,
+            "a partial rotation": rotary.get("partial_rotary_factor", 1) != 1,
+            f"layers of the kinds {sorted(kinds)}": kinds,
+            f"heads of {self.head_dim} elements": self.head_dim > 256 or self.head_dim % 2,
+            f"{self.heads} heads with {self.kv_heads} for keys": self.kv_heads < 1 or self.heads % self.kv_heads,
+            f"{self.chosen} of {self.experts} experts": self.experts
+            and not 0 < self.chosen <= self.experts <= MOST_EXPERTS,
+        }
+        return [feature for feature, present in features.items() if present]

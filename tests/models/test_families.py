@@ -1,0 +1,102 @@
+import os
+import random
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import tiny_model
+from engine_harness import Harness, assert_same_bits, oracle_for
+from oracle import divergence, expected_for, load, log_probabilities, read_with
+from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_kernels.interface import Batch
+from specfleet_runtime.models.interface import Shard
+from specfleet_runtime.sampling import Sampling
+
+TOKENS = random.Random(0).choices(range(256), k=200)
+ODD = {"hidden_size": 48, "intermediate_size": 100, "head_dim": 12, "num_attention_heads": 4, "num_key_value_heads": 2}
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.6, "logits_scaling": 0.5, "attention_multiplier": 0.2}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+CASES = {
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-window": ("mistral", {"sliding_window": 70}),
+    "qwen2": ("qwen2", {}),
+    "qwen2-odd-window": ("qwen2", ODD | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3-odd-yarn": ("qwen3", ODD | {"rope_parameters": YARN}),
+    "llama-stray-keys": ("llama", {"residual_multiplier": 3.0, "norm_topk_prob": False}),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-one-dense-layer": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+    "granite-moe": ("granitemoe", EXPERTS | GRANITE | {"head_dim": 32}),
+    "granite-moe-odd": ("granitemoe", EXPERTS | GRANITE | ODD),
+}
+
+
+def stir(model):
+    """transformers starts biases at zero and norms at one, which would hide a mistake in either."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(torch.randn_like(parameter) * 0.3)
+
+
+def write(folder, case):
+    family, config = CASES[case]
+    return tiny_model.write(folder, family=family, edit=stir, **config)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_family_matches_transformers(tmp_path, case):
+    expected, model = expected_for(write(tmp_path, case), TOKENS), load(tmp_path)
+    errors = (read_with(model, TOKENS) - expected).abs().amax(1)
+    # Where two experts all but tie, rounding may choose the other, and that token's logits move.
+    assert errors.quantile(0.95 if "moe" in case or "mixtral" in case else 1.0) < 0.05
+    assert divergence(read_with(load(tmp_path, fp8=True), TOKENS, fp8_cache=True), expected) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("case", "weights"), [("mixtral", "fp8"), ("granite-moe", "checkpoint"), ("qwen2-odd-window", "fp8")]
+)
+def test_logit_bits_do_not_depend_on_k_or_on_the_batch(tmp_path, case, weights):
+    prompts, sampling = [TOKENS[:59], TOKENS[60:180], TOKENS[:3]], Sampling(0.8, seed=5)
+    alone = Harness(CpuKernels(1), write(tmp_path, case), [], weights=weights)
+    plain = [alone.generate([prompt], 14, 0, sampling)[0] for prompt in prompts]
+    harness = Harness(CpuKernels(2), tmp_path, [oracle_for(prompts, plain)], weights=weights)
+    for k in (1, 3, 5):
+        assert_same_bits(harness.generate(prompts, 14, k, sampling), plain)
+        assert harness.engine.stats().accepted_by_depth[k - 1] > 0
+
+
+@pytest.mark.parametrize("case", ["granite-moe-odd", "qwen2-odd-window", "qwen3-moe"])
+def test_the_ranks_shares_of_each_block_add_up(tmp_path, case):
+    tiny_model.write(tmp_path, family=CASES[case][0], edit=stir, **CASES[case][1] | {"num_key_value_heads": 2})
+    rows, x = torch.arange(3, dtype=torch.int32), torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
+    batch = Batch(rows, torch.ones_like(rows), rows, rows.new_tensor([0, 3]), rows.new_tensor([[0]]))
+
+    def blocks(shard):
+        model, added = load(tmp_path, shard=shard), torch.zeros(2, 3, 64)
+        kernels, layer = model.build.kernels, model._layers[0]
+        cache = kernels.allocate(1, 1, model.kv_heads, model.head_dim, False)
+        kernels.norm(x, layer.mlp_norm(3))
+        layer.mlp(layer.mlp_norm(3), added[0], None, batch)
+        layer.attention(layer.mlp_norm(3), added[1], layer.mlp_norm(3), batch, cache, 0)
+        return added
+
+    torch.testing.assert_close(blocks(Shard(0, 2)) + blocks(Shard(1, 2)), blocks(Shard()))
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="downloads 2.7 GB; run by `make test-slow`")
+@pytest.mark.parametrize(("weights", "kv_cache", "most"), [("checkpoint", "bf16", 1e-3), ("fp8", "fp8", 0.02)])
+def test_granite_matches_transformers(weights, kv_cache, most):
+    name, chat = (
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        [{"role": "user", "content": "How does a lighthouse work?"}],
+    )
+    template = AutoTokenizer.from_pretrained(name).apply_chat_template
+    prompt = template(chat, add_generation_prompt=True)["input_ids"]
+    settings = {"weights": weights, "kv_cache": kv_cache, "kv_cache_size": 32 << 20}
+    print(distance := divergence(*log_probabilities(name, prompt, 100, **settings)))
+    assert distance < most
