@@ -58,7 +58,7 @@ def measure() -> servers.Result:
     with (
         servers.scripted(0) as server,
         closing(HTTPConnection(server.http)) as connection,
-        grpc.insecure_channel(server.grpc) as channel,
+        grpc.insecure_channel(server.grpc, [("SingleThreadedUnaryStream", 1)]) as channel,
     ):
         ids = server.tokens(1000)
         text = server.ask("/detokenize", {"tokens": ids})["prompt"]

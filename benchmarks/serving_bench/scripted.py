@@ -1,4 +1,4 @@
-"""The product's server before an engine that computes nothing: `python -m serving_bench.scripted MODEL STEP_SECONDS`."""
+"""The real server, with an engine that computes nothing: `python -m serving_bench.scripted MODEL STEP_SECONDS`."""
 
 import logging
 import sys

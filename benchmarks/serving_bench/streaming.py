@@ -76,8 +76,8 @@ def _stream(name: str, read: Callable[[servers.Server, Received], Awaitable[None
         steps = server.ask("/stats")["engine"]["step_times"][scripted.STEPS]
     rate, slowdown = received.tokens / seconds, steps["seconds"] / steps["count"] / alone - 1
     print(
-        f"  {name}: {rate:,.0f} tokens/s in {received.chunks / seconds:,.0f} chunks/s; the engine's step {slowdown:+.1%}; "
-        f"the server used {cpu / seconds:.0%} of a core"
+        f"  {name}: {rate:,.0f} tokens/s in {received.chunks / seconds:,.0f} chunks/s; "
+        f"the engine's step {slowdown:+.1%}; the server used {cpu / seconds:.0%} of a core"
     )
     met = received.tokens == STREAMS * TOKENS and rate >= TARGET_RATE and slowdown <= TARGET_SLOWDOWN
     return met, f"{name} streams {rate:,.0f} tokens/s with the engine's step {slowdown:+.1%}"

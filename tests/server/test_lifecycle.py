@@ -82,6 +82,29 @@ async def test_a_slow_reader_stalls_nobody_and_the_drain_timeout_ends_what_is_le
         assert "Traceback" not in server.log
 
 
+async def test_a_client_that_never_reads_is_cut_off_and_its_request_is_cancelled(tmp_path, model):
+    long = SHORT | {"max_tokens": 8000, "n": 16, "logprobs": 20}
+    echo = {"prompt": [[70] * 4000] * 4, "echo": True, "max_tokens": 0, "logprobs": 20}
+    with Server(tmp_path, model, *SMALL, "--send-timeout", 0.5) as server:
+        options = [("grpc.http2.bdp_probe", 0)]  # or the client's library would read megabytes on its behalf
+        async with (
+            aiohttp.ClientSession(server.ready().url) as session,
+            grpc.aio.insecure_channel(server.grpc, options) as channel,
+        ):
+            call = InferenceStub(channel).Generate(GenerateRequest(**long))
+            stream = await session.post("/v1/completions", json=long | {"stream": True})
+            await asyncio.to_thread(until, lambda: server.metric("specfleet_requests_cancelled_total") == 2)
+            whole = await session.post("/v1/completions", json=echo)
+            await asyncio.sleep(1.5)
+            for response in (stream, whole):
+                with pytest.raises((aiohttp.ClientError, ConnectionError)):
+                    await response.read()
+            with pytest.raises(grpc.RpcError, match="read nothing"):
+                [reply async for reply in call]
+        until(server.idle)
+        assert (server.stats().failed, "Traceback" in server.log) == (0, False)
+
+
 async def test_a_dead_engine_fails_its_requests_and_ends_the_process(tmp_path, model):
     with Server(tmp_path, model, *SMALL) as server:
         async with (

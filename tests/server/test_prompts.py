@@ -95,7 +95,7 @@ async def test_the_loop_runs_on_and_a_short_prompt_passes_while_a_long_one_and_a
     ]
     tasks = [asyncio.create_task(gate.admit(request, b"", 0.0)) for request in slow]
     await asyncio.sleep(0)
-    assert await gate.admit(CompletionRequest(prompt="a" * 2000), b"", 0.0)
+    assert await gate.admit(CompletionRequest(prompt="a" * 5000), b"", 0.0)
     while not any(task.done() for task in tasks):
         turns += 1
         await asyncio.sleep(0.001)

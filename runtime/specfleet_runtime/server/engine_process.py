@@ -1,20 +1,21 @@
 """The engine as the event loop sees it.
 
-A thread for each direction does the blocking on the pipe. The reader never waits for the loop or for the writer, so
-the engine can always finish a send, and a full pipe in the other direction cannot deadlock the two processes.
+The loop reads and writes its end of the pipe itself and never blocks on it, so a full pipe cannot deadlock the two
+processes. Threads would do too, but waking them would delay every first token.
 """
 
 import asyncio
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
+import struct
 import threading
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
@@ -24,26 +25,28 @@ EngineMain = Callable[[EngineSettings, Connection], None]  # what the engine's p
 
 EXIT_SECONDS = 5
 STACK_BYTES = 2**25  # threads of both processes compile schemas, by a recursion that takes about 4 KiB a level
+LENGTH = struct.Struct("!i")  # a `Connection` writes this before each pickle
 
 log = logging.getLogger(__name__)
 
 
-class EngineProcess:
+class EngineProcess(asyncio.Protocol):
     def __init__(self, engine: EngineMain, settings: EngineSettings, on_report: Callable[[Report], None]) -> None:
-        self._loop = asyncio.get_running_loop()
         self._on_report = on_report
-        self._commands: SimpleQueue[Command | None] = SimpleQueue()
+        self._commands: deque[Command] = deque()  # pickled only as the pipe takes them, since many may share a prompt
+        self._writable = False
+        self._received = bytearray()
         self._first: Ready | StartError | None = None
         self._spoke = asyncio.Event()
         self._ended = asyncio.Event()
         context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_run, args=(engine, settings, theirs), name="engine")
-        self._process.start()
-        theirs.close()
+        ours, theirs = context.Pipe()
+        with ours, theirs:
+            self._socket = socket.socket(fileno=os.dup(ours.fileno()))
+            self._process = context.Process(target=_run, args=(engine, settings, theirs), name="engine")
+            self._process.start()
+        self._connecting = asyncio.create_task(self._connect())
         log.info("Started the engine as process %s", self._process.pid)
-        for pump in (self._read, self._write):
-            threading.Thread(target=pump, daemon=True).start()
 
     async def ready(self) -> Ready:
         await self._spoke.wait()
@@ -52,7 +55,8 @@ class EngineProcess:
         raise self._first or StartError(f"{await self.death()} while it was starting.", Exit.CRASHED)
 
     def send(self, command: Command) -> None:
-        self._commands.put(command)
+        self._commands.append(command)
+        self._write()
 
     async def death(self) -> str:
         """Waits for the engine to end, and says how it did."""
@@ -65,37 +69,49 @@ class EngineProcess:
         return f"The engine stopped (exit code {code})"
 
     async def close(self) -> None:
-        self._commands.put(None)
-        if isinstance(self._first, Ready):
-            # Closing the descriptor would tell the engine nothing while the reader is blocked on it.
-            with suppress(OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as pipe:
-                pipe.shutdown(socket.SHUT_RDWR)
-        else:
+        if not isinstance(self._first, Ready):
             self._process.kill()  # it would not look at the pipe until it had loaded
+        await self._connecting
+        self._pipe.abort()
         await self._ended.wait()
 
-    def _read(self) -> None:
-        try:
-            with suppress(EOFError, OSError):
-                self._loop.call_soon_threadsafe(self._greet, self._connection.recv())
-                while True:
-                    self._loop.call_soon_threadsafe(self._on_report, self._connection.recv())
-        finally:
-            self._process.join(EXIT_SECONDS)
-            self._process.kill()
-            self._process.join()
-            self._loop.call_soon_threadsafe(self._end)
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        while len(self._received) >= LENGTH.size:
+            if len(self._received) < (end := LENGTH.size + LENGTH.unpack_from(self._received)[0]):
+                return
+            message = pickle.loads(self._received[LENGTH.size : end])
+            del self._received[:end]
+            if self._first:
+                self._on_report(message)
+            else:
+                self._first = message
+                self._spoke.set()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._write()
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._writable = False
+        self._reaping = asyncio.create_task(self._reap())
+
+    async def _connect(self) -> None:
+        self._pipe, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
+        self._writable = True
 
     def _write(self) -> None:
-        with suppress(OSError):  # the reader reports the death
-            for command in iter(self._commands.get, None):
-                self._connection.send(command)
+        while self._commands and self._writable and not self._pipe.is_closing():
+            pickled = pickle.dumps(self._commands.popleft())
+            self._pipe.write(LENGTH.pack(len(pickled)) + pickled)
 
-    def _greet(self, first: Ready | StartError) -> None:
-        self._first = first
-        self._spoke.set()
-
-    def _end(self) -> None:
+    async def _reap(self) -> None:
+        await asyncio.to_thread(self._process.join, EXIT_SECONDS)
+        self._process.kill()
+        await asyncio.to_thread(self._process.join)
         self._spoke.set()
         self._ended.set()
 

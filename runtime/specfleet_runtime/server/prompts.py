@@ -17,7 +17,7 @@ from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.text import Detokenizer
 from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
 
-INLINE_CHARACTERS = 1000  # tokenised in well under a millisecond, which a trip to a thread would only add to
+INLINE_CHARACTERS = 4096  # tokenised in about a millisecond, which a trip to a thread would only add to
 MESSAGE_OVERHEAD = 50  # characters that a template adds to a message, roughly
 THREADS = 4  # so that one long prompt does not keep the next waiting
 
