@@ -51,12 +51,12 @@ class Body(BaseModel):
             raise ValueError("must be an object")
         known = _names(cls)
         for name, value in fields.items():
-            if name in known:
+            if name in known or value is None:
                 continue
             if name not in cls.unsupported:
                 guesses = difflib.get_close_matches(name[:100], [*known, *cls.unsupported], n=1)
                 raise BadField(name, "is not a known field" + "".join(f"; did you mean {g!r}?" for g in guesses))
-            if value is not None and value not in (neutral := cls.unsupported[name]):
+            if value not in (neutral := cls.unsupported[name]):
                 hint = f"; leave it out or send {pydantic_core.to_json(neutral[0]).decode()}" if neutral else ""
                 raise BadField(name, "is not supported" + hint)
         return {name: value for name, value in fields.items() if value is not None and name in known}

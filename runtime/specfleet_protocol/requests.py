@@ -159,7 +159,7 @@ class ChatRequest(Conversation, Request):
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
+        "reasoning_effort": (),
         "include_reasoning": (True,),
         "store": (False,),
         "service_tier": ("auto", "default"),

@@ -103,7 +103,7 @@ def test_a_body_that_is_no_json_object_is_refused(body):
 
 def test_neutral_values_and_nulls_ask_for_nothing():
     neutral = {"best_of": 1, "length_penalty": 1.0, "bad_words": [], "store": False, "functions": []}
-    nulls = dict.fromkeys(["stop", "seed", "temperature", "stream_options", "response_format", "model"])
+    nulls = dict.fromkeys(["stop", "seed", "temperature", "stream_options", "response_format", "model", "unheard_of"])
     assert chat(**neutral, **nulls) == chat()
 
 

@@ -85,6 +85,7 @@ def test_a_regex_and_a_choice_are_met(client):
     [
         ({"response_format": of_schema({"type": "array", "uniqueItems": True})}, "response_format", "uniqueItems"),
         ({"response_format": of_schema({"type": "text"})}, "response_format", "text"),
+        ({"response_format": of_schema({"const": 10**400})}, "response_format", "out of range"),
         ({"response_format": of_schema({"$ref": "#"})}, "response_format", "nothing matches"),
         ({"response_format": of_schema({"properties": 3, "required": 4})}, "response_format", "cannot be enforced"),
         ({"extra_body": {"structured_outputs": {"regex": "(?=a)"}}}, "structured_outputs", "look-around"),

@@ -64,7 +64,7 @@ class Grammars:
         if parameters.get("properties") == {} and parameters.keys() <= {"type", "properties"}:
             parameters["additionalProperties"] = False
         schema = prepared(parameters, lenient=not function.strict)
-        grammar = LLMatcher.grammar_from_json_schema(schema)
+        grammar = _of_schema(schema)
         if function.strict:
             self._require(grammar, "tools", tenant, f"The parameters of {quoted(function.name)}")
         return prepared(ANY_OBJECT) if self._fault(grammar, tenant) else schema
@@ -110,4 +110,9 @@ def _formed(request: Request) -> str:
     if outputs and outputs.choice:
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in outputs.choice)
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {choices}")
-    return LLMatcher.grammar_from_json_schema(prepared(_schema(request) or {}))
+    return _of_schema(prepared(_schema(request) or {}))
+
+
+def _of_schema(schema: Schema) -> str:
+    """Unlike `grammar_from_json_schema`, this leaves every fault to be found by compiling."""
+    return LLMatcher.grammar_from_lark(f"start: %json {json.dumps(schema)}")

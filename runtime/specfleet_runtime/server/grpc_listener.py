@@ -84,7 +84,10 @@ class GrpcListener(inference_pb2_grpc.InferenceServicer):
         except Exception as fault:
             error = self._state.explain(fault)
             busy = error.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-            await context.abort(to_status_code(error), error.message, RETRY_AFTER if busy else ())
+            # `abort` would wait, and hold on to the answer, for a client that has stopped reading.
+            context.set_code(to_status_code(error))
+            context.set_details(error.message)
+            context.set_trailing_metadata(RETRY_AFTER if busy else ())
         finally:
             self._active -= 1
 

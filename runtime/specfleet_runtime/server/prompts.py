@@ -20,6 +20,7 @@ from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
 INLINE_CHARACTERS = 4096  # tokenised in about a millisecond, which a trip to a thread would only add to
 MESSAGE_OVERHEAD = 50  # characters that a template adds to a message, roughly
 THREADS = 4  # so that one long prompt does not keep the next waiting
+HUGE_CHARACTERS = 2**18  # these take turns in a thread of their own, since each may need hundreds of megabytes
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class Prompts:
         self._vocabulary, self._template, self._info = vocabulary, template, info
         self._tokenizer = vocabulary.tokenizer
         self._workers = ThreadPoolExecutor(THREADS, "tokenizer")
+        self._for_huge = ThreadPoolExecutor(1, "tokenizer")
 
     async def encode(self, request: CompletionRequest | ChatRequest) -> list[Prompt]:
         if isinstance(request, ChatRequest):
@@ -67,7 +69,8 @@ class Prompts:
     async def _run(self, size: int, work: Callable[[], T]) -> T:
         if size <= INLINE_CHARACTERS:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        workers = self._workers if size <= HUGE_CHARACTERS else self._for_huge
+        return await asyncio.get_running_loop().run_in_executor(workers, work)
 
     def _prompt(self, request: CompletionRequest | ChatRequest, prompt: str | list[int]) -> Prompt:
         param = "messages" if isinstance(request, ChatRequest) else "prompt"
@@ -111,11 +114,15 @@ class Prompts:
 
 
 def _size(chat: Conversation) -> int:
-    """In characters, roughly. Whatever is not quickly measured counts as long."""
-    if chat.tools or chat.documents or not all(isinstance(value, int) for value in chat.chat_template_kwargs.values()):
-        return INLINE_CHARACTERS + 1
-    extras = any(m.tool_calls or m.reasoning or m.reasoning_content or m.name or m.tool_call_id for m in chat.messages)
-    return sum(len(message.content) + MESSAGE_OVERHEAD for message in chat.messages) + extras * INLINE_CHARACTERS
+    """In characters, roughly. Whatever is not quickly measured counts as too long for the loop."""
+    unmeasured = any(
+        [
+            chat.tools or chat.documents,
+            any(not isinstance(value, int) for value in chat.chat_template_kwargs.values()),
+            any(message.model_fields_set - {"role", "content"} for message in chat.messages),
+        ]
+    )
+    return sum(len(message.content) + MESSAGE_OVERHEAD for message in chat.messages) + unmeasured * INLINE_CHARACTERS
 
 
 def _starts(encoding: Encoding) -> list[int]:
