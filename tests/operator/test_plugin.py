@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import subprocess
 import sys
 
@@ -84,6 +85,15 @@ async def run(*arguments):
 async def test_status_sets_each_revisions_figures_against_the_slo(cluster):
     rows = {" ".join(line.split()) for line in (await run("status", "chat")).output.splitlines()}
     assert {"stable canary", "K in force 3 3", "timePerToken P99 20.5ms of 50ms 150ms OVER 50ms"} <= rows
+
+
+async def test_status_says_what_happens_next(cluster):
+    cluster.fleet.order("pause")
+    assert re.search(r"Next +the step to 50% in \d+s; the clock is stopped", (await run("status", "chat")).output)
+    cluster.fleet.order("promote")
+    said, previous = (await run("why", "chat")).output, cluster.fleet.status.previous_revision
+    assert f"for 60m more of traffic, in which a breach goes back to {previous}" in said
+    assert f"the pods of {previous} stay" in said
 
 
 async def test_a_watch_in_json_gives_a_line_for_each_reading_and_follows_a_rollback(cluster):

@@ -55,6 +55,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
@@ -81,7 +82,7 @@ def status(
         bool, typer.Option("--watch", "-w", help="Keep it up to date. JSON is one line a second.")
     ] = False,
 ) -> None:
-    """Show a deployment's state, with K, acceptance and latency against the SLO."""
+    """Show the state, K, acceptance and latency against the SLO."""
     from specfleet_cli.plugin import reports, session
 
     session.run(_target(name, namespace, context, kubeconfig), lambda opened: reports.status(opened, output, watch))
@@ -154,7 +155,7 @@ def rollback(
     revision: Revision = None,
     timeout: Timeout = "30s",
 ) -> None:
-    """Reject the newest revision that runs, and go back to an earlier one."""
+    """Reject the newest revision, and go back to an earlier one."""
     _order(_target(name, namespace, context, kubeconfig), output, timeout, "rollback", revision, to=to)
 
 

@@ -16,6 +16,7 @@ from specfleet_operator.kube import ApiError, Body, Kube
 
 NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
 KINDS = ("specdep", KIND.lower(), PLURAL)  # kubectl's KIND/NAME
+LISTING = "`kubectl get specdep -A` lists them all."
 
 
 class Failure(Exception):
@@ -55,7 +56,7 @@ class Session:
     async def read(self) -> Deployment:
         body = await self.kube.get(self.path)
         if body is None:
-            raise Failure(f"There is no {KIND} named {self.name} in the namespace {self.namespace}.")
+            raise Failure(f"There is no {KIND} named {self.name} in the namespace {self.namespace}. {LISTING}")
         spec, status = Spec.model_validate(body["spec"]), Status.model_validate(body.get("status", {}))
         return Deployment(body["metadata"], body["spec"], spec, status)
 
@@ -73,7 +74,7 @@ async def _name(kube: Kube, namespace: str, given: str | None) -> str:
         return _checked(rest if rest and kind.partition(".")[0].lower() in KINDS else given)
     names = [metadata["name"] for metadata in await kube.metadata(PLURAL)]
     if not names:
-        raise Failure(f"There is no {KIND} in the namespace {namespace}.")
+        raise Failure(f"There is no {KIND} in the namespace {namespace}. {LISTING}")
     if len(names) > 1:
         raise Failure(
             f"Name one of the {len(names)} deployments in the namespace {namespace}: {', '.join(names[:20])}."

@@ -18,6 +18,7 @@ from specfleet_cli.plugin.live import Figures, Measure
 from specfleet_cli.plugin.session import Deployment
 
 COLOURS = {"Healthy": "green", "Progressing": "cyan", "Suspended": "yellow", "Degraded": "red"}
+RECENT_ORDER = 3600  # seconds for which an order is worth a line
 UNWRAPPED = 10_000  # columns, for a pipe
 
 
@@ -81,15 +82,34 @@ def _headline(deployment: Deployment) -> Text:
     return Text.assemble(name, " is ", (word, COLOURS[word]), " ", plain(said))
 
 
-def _notes(known: Status) -> Iterator[tuple[str, str]]:
+def _notes(known: Status, said: str = "") -> Iterator[tuple[str, str]]:
     if (slo := known.condition("SLOMet")) and slo.status == "False":
         yield "Breach", slo.message
     if known.pin:
         yield "Pinned", f"K is {known.pin.k} until {format_time(known.pin.until)[:19]}Z"
     if outdated := known.condition("Outdated"):
         yield "Outdated", outdated.message
-    if known.orders:
+    if known.orders and time.time() - known.orders[0].time < RECENT_ORDER and known.orders[0].message not in said:
         yield "Last order", f"{receipt(known.orders[0])} ({_ago(known.orders[0].time)})"
+
+
+def _clocks(deployment: Deployment) -> Iterator[tuple[str, str]]:
+    """What happens next if nobody does anything, and when."""
+    known, progress, plan = deployment.status, deployment.status.rollout, deployment.spec.rollout
+
+    def left(seconds: float) -> str:
+        return format_duration(max(round(seconds), 1)) if seconds < 120 else f"{seconds / 60:.0f}m"
+
+    if progress and progress.phase == "Analysing":
+        seconds = plan.step_duration - ((progress.stopped_at or time.time()) - progress.since)
+        then = "promotion" if progress.step + 1 >= len(plan.steps) else f"the step to {plan.steps[progress.step + 1]}%"
+        stopped = "; the clock is stopped" if progress.stopped_at else ""
+        yield "Next", f"{then} {f'in {left(seconds)}' if seconds > 0 else 'is due'}{stopped}"
+    elif progress and progress.phase == "Watching":
+        more = left(plan.watch_window - progress.watched_seconds)
+        yield "Watched", f"for {more} more of traffic, in which a breach goes back to {known.previous_revision}"
+    if known.warm_until:
+        yield "Warm", f"the pods of {known.previous_revision} stay for {left(known.warm_until - time.time())} more"
 
 
 def _measure(measure: Measure) -> Text:
@@ -99,9 +119,11 @@ def _measure(measure: Measure) -> Text:
     seen = "-" if measure.value is None else written(measure.value)
     if measure.limit is None:
         return Text(seen)
-    if measure.value is not None and measure.value > measure.limit:
+    if measure.value is None:
+        return Text(f"- (limit {written(measure.limit)})")
+    if measure.value > measure.limit:
         return Text(f"{seen} OVER {written(measure.limit)}", "red")
-    return Text(f"{seen} of {written(measure.limit)}", "" if measure.value is None else "green")
+    return Text(f"{seen} of {written(measure.limit)}", "green")
 
 
 def _revisions(known: Status, figures: list[Figures]) -> Table:
@@ -128,9 +150,10 @@ def status(deployment: Deployment, figures: list[Figures], trouble: str | None) 
         "Stable": known.stable_revision,
         "Canary": known.canary_revision,
         "K": known.k,
-        "Acceptance": known.acceptance_rate,
+        "Acceptance": known.acceptance_probes and f"{known.acceptance_rate:.2f}, from {known.acceptance_probes} drafts",
     }
-    rows = [*((name, str(value)) for name, value in facts.items() if value is not None), *_notes(known)]
+    rows = [*((name, str(value)) for name, value in facts.items() if value is not None)]
+    rows += [*_clocks(deployment), *_notes(known)]
     parts: list[RenderableType] = [_headline(deployment), "", _table(rows)]
     if figures:
         parts += ["", _revisions(known, figures)]
@@ -153,12 +176,15 @@ def _ending(last: Ending, said: str) -> Iterator[tuple[str, str]]:
 
 
 def why(deployment: Deployment) -> RenderableType:
-    known, rows = deployment.status, []
+    known, headline, rows = deployment.status, _headline(deployment), []
+    said = headline.plain
     if last := known.last_decision:
-        rows.append(("Last decision", f"{last.reason}, {_ago(last.time)}: {last.message}"))
+        evidence = "" if last.message in said else f": {last.message}"
+        said += evidence
+        rows.append(("Last decision", f"{last.reason}, {_ago(last.time)}{evidence}"))
     if known.history:
-        rows += _ending(known.history[0], last.message if last else "")
-    return Group(_headline(deployment), "", _table([*rows, *_notes(known)]))
+        rows += _ending(known.history[0], said)
+    return Group(headline, "", _table([*rows, *_clocks(deployment), *_notes(known, said)]))
 
 
 def history(known: Status) -> RenderableType:

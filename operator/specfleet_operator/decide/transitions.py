@@ -29,7 +29,8 @@ def promote(ledger: Ledger, progress: Progress, cause: Cause) -> None:
 def return_to(ledger: Ledger, revision: str | None) -> None:
     status = ledger.status
     status.stable_revision, status.previous_revision, status.warm_until = revision, None, None
-    status.k, status.k_changed_at = ceiling.highest(ledger.snapshot.spec.speculation), ledger.now
+    status.k = status.pin.k if status.pin else ceiling.highest(ledger.snapshot.spec.speculation)
+    status.k_changed_at = ledger.now
 
 
 def pause_on_breach(ledger: Ledger, progress: Progress, cause: Cause) -> None:

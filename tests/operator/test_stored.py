@@ -1,0 +1,110 @@
+"""What earlier releases stored must open in this one.
+
+Each file in `stored/` is a deployment as a real cluster held it, with a paused canary, a rejected revision and a pinned
+K, and one pod's `/stats`. Never edit one: a new format adds another.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from specfleet_api.resource import PLURAL
+from specfleet_api.status import FORMAT, NewerFormat
+from specfleet_api.units import parse_time
+from specfleet_operator.act import children
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.decide.decision import decide
+from specfleet_operator.kube import Kube
+from specfleet_operator.observe.observer import Observer, fetch
+from specfleet_operator.observe.scraper import STATS, Scraper
+from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION
+
+FOLDER = Path(__file__).with_name("stored")
+every_format = pytest.mark.parametrize("number", range(1, FORMAT + 1))
+
+
+def stored(number=FORMAT):
+    return json.loads((FOLDER / f"format-{number}.json").read_text())
+
+
+async def load(kube, dump):
+    """Puts it into an API server that has this release's CRD, and reads it as the operator does."""
+
+    async def create(plural, body):
+        made = await kube.create(plural, {key: value for key, value in body.items() if key != "status"})
+        if "status" in body:
+            await kube.patch(f"{plural}/{made['metadata']['name']}/status", {"status": body["status"]})
+        return made
+
+    old = dump["resource"]["metadata"].pop("uid")
+    new = (await create(PLURAL, dump["resource"]))["metadata"]["uid"]
+    for plural in ("controllerrevisions", "pods"):
+        for child in json.loads(json.dumps(dump[plural]).replace(old, new)):
+            await create(plural, child)
+    return await fetch(kube, "chat")
+
+
+def decided(objects, dump):
+    observer = Observer(Scraper(None), RuntimeConfig(image="later", cpu_image="later-cpu"))
+    now = parse_time(dump["time"])
+    return decide(observer.snapshot(objects, {}, now), now)
+
+
+@pytest.fixture
+async def kube(api, namespace):
+    yield (kube := Kube(api, namespace))
+    await kube.delete(PLURAL)
+
+
+@every_format
+async def test_a_rollout_goes_on_where_it_was_and_no_pod_is_touched(kube, number):
+    objects = await load(kube, dump := stored(number))
+    decision, written = decided(objects, dump), dump["resource"]["status"]
+    status = decision.status.model_dump(mode="json", by_alias=True, exclude_none=True)
+    for key in ("stableRevision", "canaryRevision", "latestRevision", "rollout", "history", "orders", "pin", "k"):
+        assert status[key] == written[key], key
+    assert (decision.placement.create, decision.placement.delete, decision.events) == ((), {}, [])
+    assert decision.placement.serving == {pod["metadata"]["name"] for pod in dump["pods"]}
+
+
+@every_format
+async def test_the_records_alone_bring_back_what_ran_and_what_was_rejected(kube, number):
+    dump = stored(number)
+    written, ran = dump["resource"].pop("status"), dump["pods"][0]
+    objects = await load(kube, dump | {"pods": []})
+    status = decided(objects, dump).status
+    assert (status.stable_revision, status.rollout.paused) == (written["stableRevision"], True)
+    assert status.rejection(written["history"][0]["revision"])
+    record = objects.records[revision := ran["metadata"]["labels"]["specfleet.dev/revision"]]
+    (container,) = children.pod(objects.resource, revision, record, {}, 300)["spec"]["containers"]
+    (before,), (commit,) = ran["spec"]["containers"], dump["stats"]["info"]["commits"].values()
+    assert container["image"] == before["image"]
+    assert set(container["args"]) == {*before["args"], f"--revision={commit}"}
+
+
+@every_format
+def test_an_earlier_runtimes_statistics_are_read(number):
+    stats = STATS.validate_json(json.dumps(stored(number)["stats"]))
+    assert stats.succeeded and stats.time_per_token.counts and stats.engine.step_times and stats.engine.probes.count
+
+
+def holder(dump):
+    return next(r for r in dump["controllerrevisions"] if MEMORY_ANNOTATION in r["metadata"]["annotations"])
+
+
+@pytest.mark.parametrize("part", ["status", "data", FINDINGS_ANNOTATION, MEMORY_ANNOTATION])
+async def test_a_later_releases_format_is_refused_by_name(kube, part):
+    dump, later = stored(), {"format": FORMAT + 1}
+    if part in ("status", "data"):
+        (dump["resource"] if part == "status" else holder(dump))[part] |= later
+    else:
+        holder(dump)["metadata"]["annotations"][part] = json.dumps(later)
+    with pytest.raises(NewerFormat, match=f"in format {FORMAT + 1}"):
+        await load(kube, dump)
+
+
+async def test_a_damaged_annotation_stops_nothing_and_is_written_afresh(kube):
+    holder(dump := stored())["metadata"]["annotations"] |= {MEMORY_ANNOTATION: "{", FINDINGS_ANNOTATION: "[]"}
+    decision = decided(await load(kube, dump), dump)
+    assert decision.memories[dump["resource"]["status"]["stableRevision"]].history == decision.status.history
