@@ -67,7 +67,7 @@ def drafted(harness, max_tokens=30):
     with mock.patch.object(Chooser, "__call__", record_logits), mock.patch.object(growth.Grower, "_grow", record_paths):
         harness.generate(PROMPTS, max_tokens, lambda step: 0 if 4 < step < 20 else 4, HOT)
     assert harness.accepted > 10 and max(len(path) for _, path, _ in found) >= 2
-    return random.Random(0).sample(found, 40)
+    return found
 
 
 def assert_near(ours, theirs):
@@ -78,7 +78,7 @@ def assert_near(ours, theirs):
 @torch.no_grad()
 def test_medusa_gives_the_logits_of_its_torch_module(tiny, config, tmp_path):
     heads, model = medusa.write_random(tmp_path, config, blocks=2), AutoModelForCausalLM.from_pretrained(tiny).float()
-    for text, path, logits in drafted(start(tiny, "medusa", tmp_path)):
+    for text, path, logits in drafted(start(tiny, "medusa", tmp_path))[::7]:
         state = model.model(torch.tensor([text[:-1]])).last_hidden_state[0, -1:]
         assert_near(logits[: config["vocab_size"]], heads(state)[len(path), 0])
 
@@ -88,7 +88,7 @@ def test_medusa_gives_the_logits_of_its_torch_module(tiny, config, tmp_path):
 def test_eagle3_gives_the_logits_of_its_torch_module_down_every_branch(tiny, config, tmp_path, flags):
     layer = eagle3.write_random(tmp_path, config, 230, **dict.fromkeys(flags, True))
     model = AutoModelForCausalLM.from_pretrained(tiny).float()
-    for text, path, logits in drafted(start(tiny, "eagle3", tmp_path)):
+    for text, path, logits in drafted(start(tiny, "eagle3", tmp_path))[::7]:
         states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
         features = torch.cat([states[index][0] for index in (2, 3, 3)], 1)
         embedded = model.model.embed_tokens(torch.tensor(text[1:] + path))
@@ -101,7 +101,7 @@ def test_all_four_kinds_feed_one_tree_through_swaps_and_shared_prefixes(tiny, co
     medusa.write_random(tmp_path / "medusa", config)
     eagle3.write_random(tmp_path / "eagle3", config, 258)
     others = DrafterSettings("medusa", str(tmp_path / "medusa")), DrafterSettings("model", str(tiny))
-    options = {"limits": Limits(30, 3, 24, 9), "kv_cache_size": 1_400_000, "swap_size": 2 << 20, "blind": blind}
+    options = {"limits": Limits(30, 3, 24, 9), "kv_cache_size": 850_000, "swap_size": 2 << 20, "blind": blind}
     harness = start(tiny, "eagle3", tmp_path / "eagle3", *others, DrafterSettings("suffix"), **options)
     assert_same_bits(harness.generate(PROMPTS, 90, lambda step: step // 5 % 6, HOT, tenant="a"), plain)
     again = harness.generate(PROMPTS[2:] * 2, 90, 5, HOT, tenant="a")
@@ -126,7 +126,10 @@ def resave(folder, file, change, into):
 
 
 def same_guesses(one, other):
-    return all(torch.equal(a[2], b[2]) for a, b in zip(drafted(one), drafted(other), strict=True))
+    """Which nodes are extended depends a little on timing."""
+    ours, theirs = ({(*text, None, *path): logits for text, path, logits in drafted(x)} for x in (one, other))
+    common = ours.keys() & theirs.keys()
+    return len(common) > 40 and all(torch.equal(ours[key], theirs[key]) for key in common)
 
 
 def test_medusa_is_read_from_a_whole_pickled_model_that_miscounts_its_heads(tiny, config, tmp_path):

@@ -1,5 +1,6 @@
 """Reusing a prefix changes no bit, and decoding allocates nothing."""
 
+import json
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import PAGE
 from specfleet_runtime.engine.messages import Submit
 from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.training import eagle3, medusa
 
 SEEDED = Sampling(temperature=0.8, seed=3)
 PROMPT = random.Random(0).choices(range(256), k=3 * PAGE)
@@ -75,13 +77,18 @@ def test_the_answers_to_one_prompt_share_it_and_differ(tiny):
 
 
 @pytest.mark.parametrize("blind", [False, True], ids=["looking", "blind"])
-def test_the_steady_decode_loop_allocates_no_tensor_memory(tiny, blind):
-    harness = self_drafting(tiny, blind=blind)
-    rules = Sampling(0.8, 0.9, top_k=20, repetition_penalty=1.1, logprobs=3, grammar="start: /[a-z ]+/")
-    for id, sampling in enumerate([Sampling(), SEEDED, rules]):
-        harness.engine.obey(Submit(id, tuple(PROMPT[:50]), 400, sampling, frozenset([257])))
-    while harness.engine.stats().running < 3 or not harness.accepted:
-        harness.engine.step()
+def test_the_steady_decode_loop_allocates_no_tensor_memory(tiny, tmp_path, blind):
+    config = json.loads((tiny / "config.json").read_text())
+    medusa.write_random(tmp_path / "medusa", config)
+    eagle3.write_random(tmp_path / "eagle3", config, 200, norm_before_residual=True, fc_norm=True, norm_output=True)
+    names = {"model": tiny, "medusa": tmp_path / "medusa", "eagle3": tmp_path / "eagle3"}
+    drafters = [DrafterSettings("suffix"), *(DrafterSettings(kind, str(name)) for kind, name in names.items())]
+    harness = Harness(CpuKernels(1), tiny, drafters, blind=blind)
+    rules = Sampling(0.8, 0.9, top_k=20, repetition_penalty=1.1, logprobs=3, min_tokens=400, grammar="start: /[a-z ]+/")
+    for id, sampling in enumerate([rules, Sampling(), SEEDED]):
+        harness.engine.obey(Submit(id, tuple(PROMPT[:50]), 400, sampling, frozenset(() if id else [257])))
+        while id not in [output.id for output in harness.engine.step()]:
+            assert not harness.engine.idle
     accepted = harness.accepted
     with Allocations() as allocations:
         served = {output.id for _ in range(30) for output in harness.engine.step()}

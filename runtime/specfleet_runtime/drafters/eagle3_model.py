@@ -15,7 +15,7 @@ from specfleet_runtime.models.architecture import Architecture, Family
 from specfleet_runtime.models.attention import load_heads
 from specfleet_runtime.models.buffers import Buffers, Norm
 from specfleet_runtime.models.head import EMBEDDINGS
-from specfleet_runtime.models.loader import INPUTS, Loader
+from specfleet_runtime.models.loader import INPUTS, Loader, Part
 from specfleet_runtime.models.mlp import Dense
 from specfleet_runtime.models.padding import aligned, aligned_head, pad, pad_heads
 from specfleet_runtime.models.rotary import Rotary
@@ -48,6 +48,7 @@ class Eagle3Model:
         self._load_input(files, options, target)
         self._load_layer(files)
         self._load_output(files, target)
+        del self._loader  # and with it the files' tensors
 
         def optional(flag: str, name: str) -> Normaliser | None:
             return Normaliser(files.read(f"{name}.weight"), shape.eps, target) if options.get(flag) else None
@@ -130,4 +131,4 @@ class Eagle3Model:
         return Norm(self._loader.vector(f"{name}.weight", self._shape.hidden), self._shape.eps, self._buffers)
 
     def _pack(self, matrix: Tensor) -> Weight:
-        return self._loader.pack(self._kernels.quantise(pad(matrix).bfloat16().contiguous()))
+        return self._loader.pack(Part(pad(matrix).contiguous(), rounds=True))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from specfleet_runtime.drafters.growth import Grower, Growth, Guesses
 from specfleet_runtime.drafters.head_files import HeadFiles
 from specfleet_runtime.drafters.heads import Chooser, Gatherer, Normaliser, measure
 from specfleet_runtime.drafters.interface import Ask, Read, Target
+from specfleet_runtime.models.loader import Loader, Part
 from specfleet_runtime.models.padding import aligned, pad
 from specfleet_runtime.sampling import Sampling
 from specfleet_runtime.sequence import Sequence
@@ -30,18 +32,21 @@ class MedusaDrafter(Grower):
     def __init__(self, settings: DrafterSettings, target: Target) -> None:
         super().__init__(target)
         files, config = HeadFiles(settings, FILES, {"medusa_head.": ""}), target.checkpoint.config
-        self._kernels, self._hidden, self.commits = target.model.build.kernels, config["hidden_size"], files.commits
+        loader, hidden = Loader(files, replace(target.model.build, fp8=True)), config["hidden_size"]
+        self._kernels, self.commits = target.model.build.kernels, files.commits
         # Published configs misstate the number of heads.
         count = next(head for head in itertools.count(1) if f"{head}.0.linear.weight" not in files or head == MAX_K)
         blocks = next(block for block in itertools.count(1) if f"0.{block}.linear.weight" not in files)
-        layers = [[self._block(files, f"{head}.{block}.linear") for block in range(blocks)] for head in range(count)]
+        layers = [
+            [_block(loader, f"{head}.{block}.linear", hidden) for block in range(blocks)] for head in range(count)
+        ]
         outputs = [_output(files, f"{head}.{blocks}.weight", target) for head in range(count)]
         # Tokens for which every head has only zeros were left out of training. Most are, so reading them would be dear.
         ids = torch.stack([output.ne(0).any(1) for output in outputs]).any(0).nonzero()[:, 0]
-        self._heads = [Head(own, self._pack(output[ids])) for own, output in zip(layers, outputs, strict=True)]
+        self._heads = list(map(Head, layers, (loader.pack(Part(pad(output[ids]), rounds=True)) for output in outputs)))
         self.distinct_levels, self.reads_layers = count, (target.model.layers.stop,)
 
-        weight = target.checkpoint.read("model.norm.weight", (self._hidden,))
+        weight = target.checkpoint.read("model.norm.weight", (hidden,))
         self._normalise = Normaliser(weight, config.get("rms_norm_eps", 1e-6), target)
         self._choose, self._gather = Chooser(ids, target), Gatherer(target)
         rows, device = self._kernels.bucket(target.limits.sequences), self._kernels.device
@@ -95,12 +100,10 @@ class MedusaDrafter(Grower):
         weight, out = (output, self._logits) if block is None else (blocks[block][0], self._products)
         return self._kernels.capture(lambda: self._kernels.linear(self._inputs[:rows], weight, out[:rows]))
 
-    def _block(self, files: HeadFiles, name: str) -> tuple[Weight, Tensor]:
-        weight, bias = files.read(f"{name}.weight", (self._hidden,) * 2), files.read(f"{name}.bias", (self._hidden,))
-        return self._pack(weight), pad(bias.float()).to(self._kernels.device, copy=True)
 
-    def _pack(self, matrix: Tensor) -> Weight:
-        return self._kernels.pack(*self._kernels.quantise(pad(matrix).bfloat16()), False)
+def _block(loader: Loader, name: str, hidden: int) -> tuple[Weight, Tensor]:
+    weight = loader.pack(loader.matrix(name, (hidden, hidden)))
+    return weight, pad(loader.vector(f"{name}.bias", hidden)).to(loader.build.kernels.device)
 
 
 def _output(files: HeadFiles, name: str, target: Target) -> Tensor:
