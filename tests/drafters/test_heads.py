@@ -101,7 +101,7 @@ def test_all_four_kinds_feed_one_tree_through_swaps_and_shared_prefixes(tiny, co
     medusa.write_random(tmp_path / "medusa", config)
     eagle3.write_random(tmp_path / "eagle3", config, 258)
     others = DrafterSettings("medusa", str(tmp_path / "medusa")), DrafterSettings("model", str(tiny))
-    options = {"limits": Limits(30, 3, 24, 9), "kv_cache_size": 850_000, "swap_size": 2 << 20, "blind": blind}
+    options = {"limits": Limits(30, 3, 24, 9), "kv_cache_size": 1_750_000, "swap_size": 2 << 20, "blind": blind}
     harness = start(tiny, "eagle3", tmp_path / "eagle3", *others, DrafterSettings("suffix"), **options)
     assert_same_bits(harness.generate(PROMPTS, 90, lambda step: step // 5 % 6, HOT, tenant="a"), plain)
     again = harness.generate(PROMPTS[2:] * 2, 90, 5, HOT, tenant="a")

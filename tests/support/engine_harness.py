@@ -95,6 +95,7 @@ class Harness:
         """
         answers = {}
         for index, prompt in enumerate(prompts):
+            assert len(prompt) + max_tokens <= self.engine.info.max_context  # as the server checks
             self._ids += 1
             answers[self._ids] = Answer()
             own = sampling[index] if isinstance(sampling, list) else sampling
