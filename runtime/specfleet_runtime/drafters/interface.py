@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -68,7 +68,7 @@ class Read(NamedTuple):
     prefill: bool
 
 
-class Drafter(Protocol):
+class Drafter:
     """A step calls `recycle`, `release`, `admit`, `propose` and `catch_up`, runs the target, and calls `observe`.
 
     A drafter subclasses this, and overrides what it has a use for.

@@ -44,7 +44,7 @@ class Grammars:
 class Guide:
     def __init__(self, start: "LLMatcher", sequence: Sequence) -> None:
         self._start, self._sequence = start, sequence
-        self._restart()
+        self._matcher, self._followed = start.deep_copy(), sequence.prompt_length
 
     def sieves(self, tree: Tree) -> Sieves:
         """For each node that the grammar can reach, the bits of the tokens that may follow, and whether it may end.
@@ -58,7 +58,7 @@ class Guide:
         if self._matcher.is_error():
             if found[0] is None:
                 self._sequence.error = f"The grammar cannot go on: {self._matcher.get_error().splitlines()[0]}"
-            self._restart()
+            self._matcher, self._followed = self._start.deep_copy(), self._sequence.prompt_length
         return found
 
     def _descend(self, tree: Tree, node: int, found: Sieves) -> None:
@@ -73,7 +73,3 @@ class Guide:
                 matcher.consume_token(token)
                 self._descend(tree, child, found)
                 matcher.rollback(1)
-
-    def _restart(self) -> None:
-        self._matcher = self._start.deep_copy()
-        self._followed: int = self._sequence.prompt_length
