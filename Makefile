@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-accuracy bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -60,7 +60,14 @@ test-gpu:
 	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu
 
 bench: install
-	$(BIN)/python benchmarks/cpu_decode.py $(call option,peer,$(PEER)) $(call option,prompts,$(PROMPTS))
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm cpu_bench $(SECTIONS) $(call option,prompts,$(PROMPTS)) \
+		$(addprefix --peer=,$(PEER)) $(addprefix --f16-peer=,$(F16_PEER)) $(OPTIONS)
+
+bench-serving: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm serving_bench $(SECTIONS)
+
+bench-accuracy: install
+	@$(BIN)/python -uP benchmarks/accuracy.py $(OPTIONS)
 
 bench-gpu:
 	TRITON_INTERPRET=0 PYTHONPATH=crds:kernels:operator:runtime:benchmarks $(PYTHON) -P -m gpu_bench
