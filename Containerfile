@@ -63,6 +63,9 @@ COPY --from=lists /runtime.txt /opt/specfleet/
 # === refuses a build with a suffix, such as +cpu, which pip would otherwise prefer wherever it saw one.
 RUN cd /opt/specfleet \
     && pip install --constraint constraints.txt --requirement runtime.txt "$(sed -n 's/^torch==/torch===/p' constraints.txt)"
+# Newer than the one that torch asks for, which is unsafe with the fastest tilings on Hopper. The tests use this one.
+ARG TRITON=3.9.0
+RUN pip install --no-deps "triton==$TRITON"
 # Where container runtimes put the host's driver.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=wheel /wheel /opt/specfleet/wheel

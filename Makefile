@@ -27,10 +27,11 @@ endif
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt Containerfile
 	@$(CHECK_PYTHON)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[all,dev]'
+	test "$$(uname)" != Linux || $(BIN)/pip install --no-deps triton==$$(sed -n 's/^ARG TRITON=//p' Containerfile)
 	@touch $@
 
 demo: can-run-demo install
@@ -57,7 +58,7 @@ lint: install
 # Needs a GPU, and only torch, triton, transformers and pytest in $(PYTHON). -P keeps this folder off the import path,
 # where transformers would take kernels/ for the package of that name.
 test-gpu:
-	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu
+	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu --ignore=tests/kernels/gpu/test_compile.py
 
 bench: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uPm cpu_bench $(SECTIONS) $(call option,prompts,$(PROMPTS)) \

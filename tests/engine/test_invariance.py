@@ -75,7 +75,7 @@ def test_second_children_across_page_edges_give_the_plain_bits_from_a_cache_full
 @pytest.mark.parametrize("swap", [0, 1 << 20], ids=["recomputed", "swapped"])
 def test_moving_k_small_prefill_chunks_and_preemption_change_nothing(tiny, plain, blind, swap):
     drafters = [DrafterSettings("model", str(tiny)), DrafterSettings("suffix")]
-    limits = Limits(rows=23, sequences=4, picks=20, shared_prefill=7)
+    limits = Limits(rows=23, sequences=4, picks=20, shared_prefill=7, reaches=(1, 2))
     harness = Harness(CpuKernels(3), tiny, drafters, limits, blind=blind, kv_cache_size=160_000, swap_size=swap)
     assert_same_bits(harness.generate(PROMPTS, 100, lambda step: step // 3 % 7, SEEDED), plain)
     stats = harness.engine.stats()

@@ -49,6 +49,12 @@ def test_when_k_rises_it_catches_up_a_pass_at_a_time_and_drafts_for_all(harness)
     assert harness.accepted > 4 * 80
 
 
+def test_it_reads_nothing_before_the_first_token(harness):
+    read = serve(harness.engine, [(7,) * 400], 50, lambda step: 5)
+    prefills = -(-400 // LIMITS["cpu"].rows)
+    assert not any(read[:prefills]) and sum(read) > 300 and harness.accepted > 20
+
+
 def test_a_prompt_is_not_read_for_an_answer_too_short_to_gain_from_it(harness):
     assert not any(serve(harness.engine, [(7,) * 400], 1, lambda step: 5))
 

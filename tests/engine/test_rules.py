@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -108,15 +109,27 @@ def test_mixed_rules_survive_blind_drafts_a_moving_k_and_preemption(plain, tiny,
     assert harness.engine.stats().preemptions and harness.accepted > 100
 
 
+def limited(**limits):
+    return mock.patch("llguidance.LLMatcher", partial(LLMatcher, limits=LLParserLimits(**limits)))
+
+
+def test_guesses_and_earlier_requests_do_not_use_up_a_grammars_allowance(plain, tiny):
+    hungry = Sampling(1.0, grammar="start: /[a-z]*[a-m][a-z]{20}!/", min_tokens=60, bias=((0, -100.0),))
+    expected = alone(plain, hungry, 60)
+    harness = Harness(CpuKernels(1), tiny, [oracle_for(PROMPTS, expected)])
+    grammars = harness.engine.runner.grammars
+    with limited(max_lexer_states=120), mock.patch.object(grammars, "_compile", wraps=grammars._compile) as compile:
+        assert_same_bits(harness.generate(PROMPTS, 60, 3, hungry, [END_ID]), expected)
+    assert compile.call_count > len(PROMPTS) and harness.accepted > 30 and not grammars.guides
+
+
 def test_a_grammar_that_gives_up_ends_its_request_at_the_same_token_at_any_k(plain, tiny):
     explosive = Sampling(
         1.0, grammar='start: /[a-z]{12}/ "0" /[a-z]{3}/ s\ns: ' + " | ".join(f'"x" "{n}" s?' for n in range(60))
     )
 
     def run(harness, k):
-        grammars, limits = harness.engine.runner.grammars, LLParserLimits(max_items_in_row=40)
-        strict = LLMatcher(grammars.tokenizer, explosive.grammar, log_level=0, limits=limits)
-        with mock.patch.object(grammars, "compile", lambda *_: strict):
+        with limited(max_items_in_row=40):
             return harness.generate(PROMPTS[:2], 30, k, [explosive, Sampling()], [257])
 
     failed, bystander = expected = run(plain, 0)

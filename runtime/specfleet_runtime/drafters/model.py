@@ -104,6 +104,8 @@ class ModelDrafter(Grower):
 
     def _wanted(self, sequence: Sequence) -> bool:
         length = len(sequence.tokens)
+        if self._known[sequence] < length - 1:  # the target is still reading it
+            return False
         return length - self._read[sequence] < WORTH * (min(sequence.limit, self._model.context) - length - 1)
 
     def _add_unread(self, rows: Rows, asks: list[Ask]) -> None:

@@ -1,8 +1,7 @@
 """The engine's step: schedule, submit, collect, apply."""
 
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineStats
@@ -11,6 +10,7 @@ from specfleet_runtime.engine.messages import Cancel, Command, Output, Speculate
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.scheduler import Scheduler
 from specfleet_runtime.runner.assemble import assemble
+from specfleet_runtime.runner.grammar import Guide
 from specfleet_runtime.runner.plan import Plan
 
 COMPILE_WAIT = 0.005  # seconds for which an engine with nothing else to do waits for a grammar
@@ -33,11 +33,7 @@ class Engine:
             self._stats,
         )
         self._next: Plan | None = None
-        # A large grammar takes up to a second to compile, which no other request should wait for.
-        self._compiler = ThreadPoolExecutor(1, "grammars")
-        self._compiling: dict[int, tuple[Future[Any], Submit]] = {}
-        # This part holds the interpreter's lock, so it is done now. Should it fail, only grammars are refused.
-        wait([self._compiler.submit(lambda: self.runner.grammars.tokenizer)])
+        self._compiling: dict[int, tuple[Future[Guide], Submit]] = {}
 
     @property
     def idle(self) -> bool:
@@ -46,14 +42,14 @@ class Engine:
     def obey(self, command: Command) -> None:
         match command:
             case Submit() if grammar := command.sampling.grammar:
-                compiled = self._compiler.submit(self.runner.grammars.compile, grammar, command.tenant)
-                self._compiling[command.id] = compiled, command
+                self._compiling[command.id] = self.runner.grammars.prepare(grammar), command
             case Submit():
                 self.scheduler.add(command)
             case Cancel() if command.id in self._compiling:
                 self._compiling.pop(command.id)[0].cancel()
             case Cancel():
                 self.scheduler.cancel(command.id)
+                self.runner.grammars.guides.pop(command.id, None)
             case Speculate():
                 self.scheduler.speculation = command
 
@@ -67,7 +63,11 @@ class Engine:
         collect = self.runner.submit(plan)
         meanwhile()
         self._next = self.scheduler.schedule()
-        return self.scheduler.apply(collect())
+        outputs = self.scheduler.apply(collect())
+        for output in outputs:
+            if output.finish or output.error:
+                self.runner.grammars.guides.pop(output.id, None)
+        return outputs
 
     def stats(self) -> EngineStats:
         self.scheduler.publish()
@@ -85,5 +85,6 @@ class Engine:
             if error := future.exception():
                 refused.append(Output(id, (), None, error=f"Grammars cannot be used with this model: {error}"))
             else:
+                self.runner.grammars.guides[id] = future.result()
                 self.scheduler.add(order)
         return tuple(refused)

@@ -26,6 +26,7 @@ class Limits:
     sequences: int
     picks: int  # rows that are sampled
     shared_prefill: int  # prompt rows beside sequences that are decoding, whose next token waits for them
+    reaches: tuple[int, ...] = ()  # in pages; passes whose contexts are this short have captures of their own
 
 
 def page_bytes(model: Model, fp8: bool) -> int:
@@ -54,6 +55,7 @@ class Decoder:
         rows, picks, device = kernels.bucket(limits.rows), kernels.bucket(limits.picks), kernels.device
         self._most_spans = kernels.bucket(limits.sequences + limits.rows // SPAN)
         self._most_pages = -(-(model.context + SPAN) // PAGE)
+        self._reaches = [*(pages for pages in limits.reaches if pages < self._most_pages), self._most_pages]
         sizes = dict.fromkeys(("tokens", "bases", "masks", "slots"), rows) | draws.sizes(picks)
         tables = self._most_spans * self._most_pages
         self._inputs = Staged(device, **sizes, picks=picks, starts=self._most_spans + 1, tables=tables)
@@ -73,8 +75,9 @@ class Decoder:
         """Compiles the kernels, and captures every bucket unless the back end has too many to keep."""
         rows, spans = self.buckets(self.limits.rows), self.buckets(self._most_spans)
         shapes = [(r, s) for r in rows for s in spans if s <= r <= self._kernels.bucket(s * SPAN)]
-        for shape in shapes if len(shapes) <= CAPTURES else [(1, 1)]:
-            self._body(*shape)
+        for shape in shapes if len(shapes) * len(self._reaches) <= CAPTURES else [(1, 1)]:
+            for reach in self._reaches:
+                self._body(*shape, reach)
         for count in self.buckets(self.limits.picks):
             self._head(count)
 
@@ -84,10 +87,12 @@ class Decoder:
     def launch(self, rows: Rows) -> None:
         bucket, self.chosen = self._kernels.bucket, self.choices[: len(rows.picks)]
         count, spans = bucket(len(rows.tokens)), bucket(len(rows.starts))
-        self._fill(rows, count, spans)
+        longest = min(max(map(len, rows.tables)), self._most_pages)
+        reach = next(pages for pages in self._reaches if pages >= longest)
+        self._fill(rows, count, spans, reach)
         if min(rows.tokens) < 0:
             self.board.resolve(self.tokens[:count])
-        self._body(count, spans)()
+        self._body(count, spans, reach)()
         if rows.picks:
             self._head(bucket(len(rows.picks)))()
 
@@ -106,7 +111,7 @@ class Decoder:
     def move(self, sources: Tensor, targets: Tensor) -> None:
         self._kernels.move(self.cache, sources, targets)
 
-    def _fill(self, rows: Rows, count: int, spans: int) -> None:
+    def _fill(self, rows: Rows, count: int, spans: int, reach: int) -> None:
         host, used, picks = self._inputs.host, len(rows.tokens), len(rows.picks)
         for name in ("bases", "masks", "slots", "picks"):
             values = getattr(rows, name)
@@ -115,15 +120,15 @@ class Decoder:
         host["tokens"][used:count] = host["masks"][used:count] = 0
         host["starts"][: spans + 1] = rows.starts + [used] * (spans + 1 - len(rows.starts))
         for span, pages in enumerate(rows.tables):
-            table = pages[: self._most_pages]
-            host["tables"][span * self._most_pages :][: len(table)] = table
+            table = pages[:reach]
+            host["tables"][span * reach :][: len(table)] = table
         host["picks"][picks:] = 0
         draws.fill(self._inputs, rows.picked)
-        self._inputs.send(unused=(self._most_spans - spans) * self._most_pages)
+        self._inputs.send(unused=self._most_spans * self._most_pages - spans * reach)
 
-    def _capture_body(self, rows: int, spans: int) -> Callable[[], None]:
+    def _capture_body(self, rows: int, spans: int, reach: int) -> Callable[[], None]:
         inputs, residual = self._inputs.device, self.residual[:rows]
-        tables = inputs["tables"][: spans * self._most_pages].view(spans, -1)
+        tables = inputs["tables"][: spans * reach].view(spans, -1)
         bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
         batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables)
 

@@ -1,6 +1,10 @@
 """Small inputs on their way from the host to the device."""
 
+from functools import partial
+
 import torch
+
+IN_FLIGHT = 8  # copies of one size that may be queued at once
 
 
 class Staged:
@@ -12,6 +16,12 @@ class Staged:
         self._device = self._host.to(device)  # on a CPU, the same memory
         self.host = {name: part.numpy() for name, part in zip(sizes, self._host.split(padded), strict=True)}
         self.device = dict(zip(sizes, self._device.split(padded), strict=True))
+
+    def warm(self) -> None:
+        """Leaves pinned blocks of every size in torch's cache, which each capture empties. Pinning more can stall."""
+        if self._device is not self._host:
+            sizes = [1 << power for power in range(len(self._host).bit_length() + 1) for _ in range(IN_FLIGHT)]
+            list(map(partial(torch.empty, dtype=torch.int32, pin_memory=True), sizes))
 
     def send(self, unused: int = 0) -> None:
         """Copies all but the last `unused` words. The host's arrays may be written again at once."""

@@ -23,7 +23,7 @@ from specfleet_runtime.runner.swap import Swap
 
 LIMITS = {
     "cpu": Limits(rows=96, sequences=32, picks=64, shared_prefill=24),
-    "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512),
+    "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512, reaches=(16, 64)),
 }
 GPU_SWAP = 4 << 30  # the most that is pinned unasked
 

@@ -1,6 +1,8 @@
 """Follows a request's grammar through its committed tokens, and down each branch of a tree of guesses."""
 
-from functools import cached_property, lru_cache
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,61 +17,71 @@ if TYPE_CHECKING:
 
 Sieves = dict[int, tuple[np.ndarray, bool] | None]
 
-KEPT = 64  # compiled grammars
 END = "<|end of grammar|>"  # for the library, which wants one end token; each request has its own
 
 
-class Grammars:
-    """Imports llguidance on first use, so that a host without it can run everything else."""
-
-    def __init__(self, tokenizer: Path) -> None:
-        self._file = tokenizer
-        self.compile = lru_cache(KEPT)(self._compile)
-
-    @cached_property
-    def tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        tokenizer = Tokenizer.from_file(str(self._file))
-        tokenizer.add_special_tokens([END])
-        return LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id(END))
-
-    def _compile(self, grammar: str, tenant: str) -> "LLMatcher":
-        """Lets other threads run. `tenant` keeps one from telling, by the delay, which grammars another uses."""
-        from llguidance import LLMatcher
-
-        return LLMatcher(self.tokenizer, grammar, log_level=0)
-
-
 class Guide:
-    def __init__(self, start: "LLMatcher", sequence: Sequence) -> None:
-        self._start, self._sequence = start, sequence
-        self._matcher, self._followed = start.deep_copy(), sequence.prompt_length
+    """Has a matcher to itself: copies would share a lexer, and so its limit on the states visited."""
 
-    def sieves(self, tree: Tree) -> Sieves:
+    def __init__(self, compile: Callable[[], "LLMatcher"], matcher: "LLMatcher") -> None:
+        self._compile, self._matcher = compile, matcher
+        self._followed = 0  # tokens of the answer
+
+    def sieves(self, sequence: Sequence, tree: Tree) -> Sieves:
         """For each node that the grammar can reach, the bits of the tokens that may follow, and whether it may end.
 
-        None marks a node after which the library gave up. At the root that ends the sequence; at a guess it must not,
-        or the outcome would depend on K.
+        None marks a node after which the library gave up. Guesses use up its allowance, and the outcome must not depend
+        on K, so the sequence ends only if a new matcher gives up at the root too.
         """
-        self._matcher.consume_tokens(self._sequence.tokens[self._followed :])
-        self._followed, found = len(self._sequence.tokens), Sieves()
-        self._descend(tree, 0, found)
+        found = self._explore(sequence, tree)
         if self._matcher.is_error():
-            if found[0] is None:
-                self._sequence.error = f"The grammar cannot go on: {self._matcher.get_error().splitlines()[0]}"
-            self._matcher, self._followed = self._start.deep_copy(), self._sequence.prompt_length
+            self._matcher, self._followed = self._compile(), 0
+            found = dict.fromkeys(range(len(tree.tokens))) | self._explore(sequence, tree.first(1))
+        if self._matcher.is_error():
+            sequence.error = f"The grammar cannot go on: {self._matcher.get_error().splitlines()[0]}"
+        return found
+
+    def _explore(self, sequence: Sequence, tree: Tree) -> Sieves:
+        self._matcher.consume_tokens(sequence.tokens[sequence.prompt_length + self._followed :])
+        self._followed, found = len(sequence.tokens) - sequence.prompt_length, Sieves()
+        self._descend(tree, 0, found)
         return found
 
     def _descend(self, tree: Tree, node: int, found: Sieves) -> None:
         matcher = self._matcher
         bits = np.frombuffer(matcher.compute_bitmask(), np.int32)
         found[node] = None if matcher.is_error() else (bits, matcher.is_accepting())
-        for child in (child for child, parent in enumerate(tree.parents) if parent == node):
-            token = tree.tokens[child]
-            if matcher.is_error():
-                found[child] = None
-            elif bits[token // 32] >> token % 32 & 1:
+        for child, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True)):
+            if parent == node and not matcher.is_error() and bits[token // 32] >> token % 32 & 1:
                 matcher.consume_token(token)
                 self._descend(tree, child, found)
                 matcher.rollback(1)
+
+
+class Grammars:
+    """Compiles on a thread of its own, since a large grammar takes up to a second, and a deep one a large stack."""
+
+    def __init__(self, tokenizer: Path) -> None:
+        self._file, self._compiler = tokenizer, ThreadPoolExecutor(1, "grammars")
+        self.guides: dict[int, Guide] = {}  # by request, through its preemptions
+        # This part holds the interpreter's lock, so it is done now. Should it fail, only grammars are refused.
+        wait([self._compiler.submit(lambda: self._tokenizer)])
+
+    def prepare(self, grammar: str) -> Future[Guide]:
+        def again() -> "LLMatcher":
+            return self._compiler.submit(self._compile, grammar).result()
+
+        return self._compiler.submit(lambda: Guide(again, self._compile(grammar)))
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer  # here, so that a host without it can run everything else
+
+        tokenizer = Tokenizer.from_file(str(self._file))
+        tokenizer.add_special_tokens([END])
+        return LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id(END))
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        return LLMatcher(self._tokenizer, grammar, log_level=0)

@@ -39,13 +39,13 @@ class Runner:
         self, decoder: Decoder, speculator: Speculator, swap: Swap, grammars: Grammars, stats: EngineStats
     ) -> None:
         self.decoder, self.board, self.swap, self.grammars = decoder, decoder.board, swap, grammars
-        self.committer, self._shaper, self._scorer = Committer(decoder), Shaper(decoder, grammars), Scorer(decoder)
+        self.committer, self._shaper, self._scorer = Committer(decoder), Shaper(decoder), Scorer(decoder)
         self._speculator, self.costs, self._stats = speculator, speculator.costs, stats
         self._sequences: dict[int, Sequence] = {}
         self._prompt_logprobs: dict[int, list[Logprob]] = {}
 
     def warm(self) -> None:
-        for part in (self.committer, self._shaper, self._scorer):
+        for part in (self.committer, self._scorer, self._shaper):  # no capture may follow the last
             part.warm()
 
     def submit(self, plan: Plan) -> Callable[[], Result]:
@@ -76,7 +76,7 @@ class Runner:
         for new in plan.admitted:
             terms = new.sampling, new.limit, new.stop_tokens, new.tenant, len(new.prompt)
             sequence = self._sequences[new.id] = Sequence([*new.prompt, *new.answer], *terms)
-            self._shaper.admit(sequence)
+            self._shaper.admit(sequence, self.grammars.guides.get(new.id))  # it may have been cancelled since
             self._speculator.admit(sequence)
         for work in plan.works:
             self._sequences[work.id].pages = work.pages

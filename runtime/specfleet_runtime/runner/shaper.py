@@ -16,7 +16,7 @@ from specfleet_kernels.interface import SPAN, Rules
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.models.draws import GREEDY_BELOW
 from specfleet_runtime.models.staged import Staged
-from specfleet_runtime.runner.grammar import Grammars, Guide
+from specfleet_runtime.runner.grammar import Guide
 from specfleet_runtime.runner.ledger import Ledger
 from specfleet_runtime.runner.tree import Tree
 from specfleet_runtime.sequence import Sequence
@@ -31,8 +31,8 @@ class Picks(NamedTuple):
 
 
 class Shaper:
-    def __init__(self, decoder: Decoder, grammars: Grammars) -> None:
-        self._decoder, self._grammars, self._kernels = decoder, grammars, decoder.model.build.kernels
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._kernels = decoder, decoder.model.build.kernels
         (picks, self._width), device = decoder.logits.shape, decoder.logits.device
         self._ledger = Ledger(device, decoder.limits, self._width)
         self._guides: dict[Sequence, Guide] = {}
@@ -52,12 +52,13 @@ class Shaper:
         self._ledger.warm()
         for count in self._decoder.buckets(self._decoder.limits.picks):
             self._replay(count)
+        self._inputs.warm()  # the largest inputs of all
 
-    def admit(self, sequence: Sequence) -> None:
+    def admit(self, sequence: Sequence, guide: Guide | None) -> None:
         if sequence.sampling.penalised:
             self._ledger.admit(sequence)
-        if grammar := sequence.sampling.grammar:
-            self._guides[sequence] = Guide(self._grammars.compile(grammar, sequence.tenant), sequence)
+        if guide:
+            self._guides[sequence] = guide
 
     def release(self, sequence: Sequence) -> None:
         self._ledger.release(sequence)
@@ -124,7 +125,7 @@ class Shaper:
                     False,
                 )
             return set()
-        sieves = guide.sieves(part.tree)
+        sieves = guide.sieves(sequence, part.tree)
         for node, sieve in sieves.items():
             if sieve is not None:
                 bits, may_end = sieve
