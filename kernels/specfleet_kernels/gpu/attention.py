@@ -29,7 +29,7 @@ LANES = tl.constexpr(32)
 # By a head's width: the queries that a program may hold without spilling registers, and its warps. Hopper's tensor
 # cores read the queries from shared memory, and two groups of four warps can each take half of them.
 TILINGS = {64: {16: 4, 32: 4}, 128: {16: 4}, 256: {16: 4}}
-HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8, 128: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
+HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
 # By the bytes in a key. A page's id is read before the page, so 2n + 1 stages keep n pages in flight.
 STAGES = {64: 7, 128: 5, 256: 5, 512: 3}
 MERGE_BLOCK = 512

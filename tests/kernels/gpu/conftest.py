@@ -11,6 +11,7 @@ import numpy as np
 from triton.runtime import interpreter
 
 from specfleet_kernels.gpu.backend import TritonKernels
+from specfleet_runtime.models import transformer
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +26,12 @@ def each_arch(request, kernels, monkeypatch):
         pytest.skip("needs a newer GPU")
     monkeypatch.setattr(kernels.launch, "arch", request.param)
     return kernels
+
+
+@pytest.fixture(autouse=True)
+def short_calibration(kernels, monkeypatch):
+    if kernels.device.type == "cpu":  # each row is slow in the interpreter
+        monkeypatch.setattr(transformer, "SAMPLE_TOKENS", 5)
 
 
 @pytest.fixture(autouse=True)
