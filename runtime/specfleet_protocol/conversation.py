@@ -13,7 +13,7 @@ MAX_MESSAGES = 2048
 
 class CalledFunction(Body):
     name: str
-    arguments: Annotated[JsonObject, BeforeValidator(lambda arguments: arguments or {})] = Field({})
+    arguments: Annotated[JsonObject, BeforeValidator(lambda arguments: arguments or {})] = Field(default_factory=dict)
     parsed_arguments: Any = None  # the official client adds its own reading of `arguments`
 
 
@@ -28,7 +28,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # the same, under the name that templates know
@@ -62,9 +62,9 @@ def _text_of(part: Any) -> str:
 
 class Conversation(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    documents: list[dict[str, str]] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    chat_template_kwargs: JsonObject = Field({})
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    documents: list[dict[str, str]] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # leaves the last message open, instead of starting the assistant's
     add_special_tokens: bool = False  # a template writes its own

@@ -45,10 +45,10 @@ class Request(Body):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[int, Bias] = Field({})
+    logit_bias: dict[int, Bias] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: list[Stop] = Field([], max_length=MAX_STOPS)
-    stop_token_ids: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
+    stop: list[Stop] = Field(default_factory=list, max_length=MAX_STOPS)
+    stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -149,7 +149,7 @@ class ChatRequest(Conversation, Request):
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     # Like `user`, these label a request and have no bearing on the answer.
-    metadata: dict[str, Any] = Field({})
+    metadata: dict[str, Any] = Field(default_factory=dict)
     safety_identifier: str = ""
     prompt_cache_key: str = ""
 

@@ -125,6 +125,8 @@ def family(request, tmp_path_factory, model):
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 async def test_calls_in_the_familys_own_form_are_allowed_and_read(family, tool_choice):
     assert await family.reads(family.written, tool_choice=tool_choice) == ("", family.calls)
+    if family.name == "granite":
+        assert await family.reads(f"<tool_call>{LISTED}", tool_choice=tool_choice) == ("", CALLS)
     for wrong in (family.written.replace("city", "town"), family.written[:-1]):
         assert await family.reads(wrong, tool_choice=tool_choice) is None
 

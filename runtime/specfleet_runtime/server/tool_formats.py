@@ -30,7 +30,7 @@ class ToolFormat:
 HERMES = ToolFormat(("<tool_call>",), before="\n", tail="}\n</tool_call>", between="\n<tool_call>\n")
 # For a model that has no way of its own. A small one knows when to close a list, but would repeat a tag for ever.
 EXPLAINED = ToolFormat(("<tool_call>",), before="[", after="]</tool_call>")
-GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), before="[", after="]")
+GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), before="[", after="]")  # 3.1 writes the second
 MISTRAL = ToolFormat(("[TOOL_CALLS]",), before="[", after="]", short_ids=True)
 MISTRAL_ARGS = ToolFormat(("[TOOL_CALLS]",), heads=("NAME[ARGS]",), tail="", between="[TOOL_CALLS]", short_ids=True)
 LLAMA = ToolFormat(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from specfleet_runtime.server.schemas import Schema
 from specfleet_runtime.server.tool_formats import ToolFormat
@@ -59,11 +59,8 @@ class ToolGrammar:
             f"marked: {' | '.join(f'<[{self._markers[o]}]>' for o in openings if o in self._markers) or 'spelt_out'}",
         ]
 
-    def _any(self, texts: Iterable[str]) -> str:
-        """An opening that this tokenizer lacks is left out, unless it is the usual one."""
-        usual, *others = texts
-        choices = " | ".join(self._spelt(text) for text in (usual, *filter(self._markers.get, others)) if text)
-        return choices if usual else choices and f"({choices})?"
+    def _any(self, texts: Sequence[str]) -> str:
+        return f"({' | '.join(self._spelt(text) for text in texts if text)})" + ("" if texts[0] else "?")
 
     def _spelt(self, text: str) -> str:
         parts = filter(None, re.split(f"({self._pattern})", text))
