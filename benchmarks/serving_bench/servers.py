@@ -29,7 +29,7 @@ class Server:
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         with closing(HTTPConnection(self.http if body else self.admin)) as connection:
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             return json.load(connection.getresponse())
 
     def tokens(self, count: int) -> list[int]:
