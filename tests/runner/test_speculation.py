@@ -22,7 +22,7 @@ def costs(per_row):
 
 
 def chain(tokens, chance):
-    return [Node(token, index - 1, chance, None) for index, token in enumerate(tokens)]
+    return [Node(token, index - 1, chance, ()) for index, token in enumerate(tokens)]
 
 
 class Scripted(SuffixDrafter):
@@ -55,7 +55,7 @@ def decode(drafter, k, length, min_acceptance=0.0):
 
 
 def test_proposals_merge_into_one_tree_whose_prefixes_are_trees():
-    tree = Tree.merge(7, [chain([1, 2, 3], 0.5), [*chain([1, 4], 0.4), Node(9, ROOT, 0.1, None)]])
+    tree = Tree.merge(7, [chain([1, 2, 3], 0.5), [*chain([1, 4], 0.4), Node(9, ROOT, 0.1, ())]])
     assert tree.tokens == [7, 1, 2, 4, 3, 9] and tree.parents == [ROOT, 0, 1, 1, 2, 0]
     assert tree.survivals[1] > 0.5 and tree.survivals == sorted(tree.survivals, reverse=True)
     assert tree.masks() == [0b1, 0b11, 0b111, 0b1011, 0b10111, 0b100001]
@@ -89,6 +89,17 @@ def test_the_planner_spends_its_budget_on_the_likeliest_nodes_of_the_batch():
 def test_the_planner_keeps_only_what_pays(per_row, kept):
     (tree,) = Planner(costs(per_row)).select([Tree.merge(0, [chain(range(5), 0.5)])], ALONE, 15)
     assert len(tree.tokens) - 1 == kept
+
+
+@pytest.mark.parametrize(("seconds", "nodes"), [(2.0, 5), (1.25, 2), (1.05, 0), (0.9, 5)])
+def test_drafts_keep_a_step_within_the_slo_unless_a_plain_step_breaks_it(seconds, nodes):
+    speculator, sequence = (
+        Speculator([Scripted([True] * 9)], Planner(costs(0.1)), EngineStats()),
+        Sequence([1], Sampling()),
+    )
+    speculator.admit(sequence)
+    (tree,) = speculator.draft([Ask(sequence, 1, 5)], ALONE, 15, 0.0, seconds)
+    assert len(tree.tokens) - 1 == nodes
 
 
 def test_low_acceptance_holds_a_learned_drafter_to_one_token_until_it_recovers():

@@ -23,7 +23,7 @@ from specfleet_runtime.runner.swap import Swap
 
 LIMITS = {
     "cpu": Limits(rows=96, sequences=32, picks=64, shared_prefill=24),
-    "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512),
+    "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512, reaches=(16, 64)),
 }
 GPU_SWAP = 4 << 30  # the most that is pinned unasked
 
@@ -31,7 +31,8 @@ GPU_SWAP = 4 << 30  # the most that is pinned unasked
 def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> tuple[Runner, EngineInfo]:
     limits, fp8_cache = LIMITS[kernels.device.type], settings.kv_cache == "fp8"
     checkpoint = Checkpoint(settings.model, settings.revision)
-    build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context)
+    room = machine.spare_memory if kernels.device.type == "cpu" else lambda: torch.cuda.mem_get_info()[0]
+    build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context, room=room)
     model = families.load(checkpoint, build)
     if (settings.max_context or 0) > model.context:
         raise StartError(
@@ -42,9 +43,10 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
 
     page_size = page_bytes(model, fp8_cache) + sum(drafter.page_bytes for drafter in drafters)
     pages = _count_pages(settings, kernels.device, page_size, limits.sequences * -(-(model.context + SPAN) // PAGE))
-    decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab)
+    taps = {layer for drafter in drafters for layer in drafter.reads_layers}
+    decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab, taps=taps)
     decoder.warm()
-    caches = [decoder.cache, *filter(None, (drafter.allocate(pages) for drafter in drafters))]
+    caches = [decoder.cache, *filter(None, (drafter.allocate(pages, decoder.features) for drafter in drafters))]
     speculator = Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats)
     swap = Swap(caches, _swap_size(settings, kernels.device, pages * page_size))
     runner = Runner(decoder, speculator, swap, Grammars(checkpoint.folder / "tokenizer.json"), stats)
@@ -53,7 +55,7 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
     commits = {name: commit for drafter in drafters for name, commit in drafter.commits.items()}
     info = EngineInfo(
         device=torch.cuda.get_device_name() if kernels.device.type == "cuda" else "cpu",
-        weights="fp8" if build.fp8 else "bf16",
+        weights="fp8" if model.build.fp8 else "bf16",
         kv_cache=settings.kv_cache,
         kv_tokens=pages * PAGE,
         max_context=min(model.context, pages * PAGE - SPAN),
