@@ -57,7 +57,7 @@ def train(
     learning_rate: Annotated[float, Fit(max=1, callback=_positive, help="Muon's, at its peak.")] = 0.02,
 ) -> None:
     """Distil Medusa or EAGLE-3 draft heads from a model's own answers to a file of prompts."""
-    extras.require("runtime", "torch", "transformers", "numba", "jinja2")
+    extras.require("runtime", "torch", "transformers", "numba", "jinja2", "llguidance")
     from specfleet_checks import workload
     from specfleet_runtime.training.settings import DataSettings, FitSettings, TrainingError
 
@@ -87,18 +87,16 @@ def train(
 
 def _source(contents: list[Any], checkpoint: "Checkpoint") -> "Source":
     """A repeated prompt counts once, or it might be both learnt and held out."""
-    from transformers import PreTrainedTokenizerFast
-
-    from specfleet_runtime.server.prompts import Prompts
+    from specfleet_runtime.server.vocabulary import Vocabulary
     from specfleet_runtime.training.distil import Source
 
-    end_tokens = Prompts(checkpoint.name, checkpoint.folder).end_tokens
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+    vocabulary = Vocabulary(checkpoint.name, checkpoint.folder)
+    tokenizer = vocabulary.templates
     if tokenizer.chat_template:
         contents = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in contents]
     places = {hashlib.sha256(json.dumps(each, sort_keys=True).encode()).digest(): i for i, each in enumerate(contents)}
     tokens = (_tokenise(contents[index], index + 1, tokenizer) for index in places.values())
-    return Source(hashlib.sha256(b"".join(places)).hexdigest()[:16], tokens, end_tokens)
+    return Source(hashlib.sha256(b"".join(places)).hexdigest()[:16], tokens, vocabulary.end_tokens)
 
 
 def _tokenise(content: Any, number: int, tokenizer: Any) -> list[int]:

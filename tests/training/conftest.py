@@ -3,7 +3,6 @@ import random
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import tiny_model
@@ -15,12 +14,11 @@ SMALL = {"answers": 2, "max-tokens": 24, "held-out": 0.25, "epochs": 1, "depth":
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Its width needs padding, it is deep enough for three different features, and it has opinions to learn."""
+    sizes = {"hidden_size": 48, "head_dim": 24, "num_hidden_layers": 8, "initializer_range": 0.04}
     folder = tmp_path_factory.mktemp("model")
-    tiny_model.write(folder, hidden_size=48, head_dim=24, num_hidden_layers=8, initializer_range=0.04)
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.norm.weight"] = torch.linspace(4, 20, 48).bfloat16()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return tiny_model.write(
+        folder, edit=lambda model: model.model.norm.weight.copy_(torch.linspace(4, 20, 48)), **sizes
+    )
 
 
 @pytest.fixture(scope="session")

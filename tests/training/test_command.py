@@ -9,6 +9,9 @@ from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
 
 import tiny_model
+from engine_harness import Harness
+from specfleet_api.settings import DrafterSettings
+from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.training import fit, storage
 from specfleet_runtime.training.eagle3 import Config, Eagle3
 from specfleet_runtime.training.medusa import Medusa
@@ -79,7 +82,7 @@ def first_guesses(kind, folder, features, states, embedded):
 
 
 @pytest.mark.parametrize("kind", ["medusa", "eagle3"])
-def test_stored_heads_draft_held_out_answers_as_well_as_reported(kind, train, data, oracle, tmp_path):
+def test_stored_heads_draft_held_out_answers_as_well_as_reported(kind, train, model, data, oracle, tmp_path):
     result = train(kind, tmp_path, data=data, epochs=8, draft_vocabulary=200, json=True)
     assert "Prompts answered" not in result.stderr
     report, hits = json.loads(result.stdout), []
@@ -89,8 +92,15 @@ def test_stored_heads_draft_held_out_answers_as_well_as_reported(kind, train, da
         hits += (first_guesses(kind, tmp_path, features, states, embedded)[-len(answer) : -1] == answer[1:]).tolist()
     assert (report["prompts"], report["positions"]) == (HELD_OUT, len(hits))
     assert report["by_depth"][0] == pytest.approx(sum(hits) / len(hits), abs=0.05)
-    print(report)
-    assert report["by_depth"][0] > 0.3 and report["by_depth"][1] > 0.1  # chance is 1 in 200
+    assert report["by_depth"][0] > 0.5 and report["by_depth"][1] > 0.3  # chance is 1 in 200
+
+    lessons = stored(data)[:HELD_OUT]
+    harness = Harness(CpuKernels(1), model, [DrafterSettings(kind, str(tmp_path))], warm=False)
+    served = harness.generate(
+        [lesson["prompt.tokens"].tolist() for lesson in lessons], 24, 2, stop_tokens=[tiny_model.END_ID]
+    )
+    assert [answer.tokens for answer in served] == [lesson["0.tokens"].tolist() for lesson in lessons]
+    assert harness.accepted > len(hits) / 4
 
 
 @pytest.mark.parametrize("kind", ["medusa", "eagle3"])
@@ -117,6 +127,14 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(kind, tra
     assert "3 of 3, resumed" in train(kind, tmp_path / "heads").stderr
     assert files(tmp_path / "heads-data") == files(data)
     assert files(tmp_path / "heads") == files(tmp_path / "whole")
+
+
+def test_a_mixture_of_experts_with_tied_embeddings_is_a_teacher_too(train, tmp_path):
+    config = {"num_local_experts": 4, "tie_word_embeddings": True, "logits_scaling": 4.0, "head_dim": 32}
+    model = tiny_model.write(tmp_path / "model", family="granitemoe", **config)
+    assert train("eagle3", tmp_path / "heads", model=model, answers=1, max_tokens=4).exit_code == 0
+    heads, table = load_file(tmp_path / "heads/model.safetensors"), load_file(model / "model.safetensors")
+    assert torch.equal(heads["lm_head.weight"], table["model.embed_tokens.weight"][heads["t2d"]] / 4)
 
 
 def test_a_finished_run_only_repeats_its_report(train, first_run):

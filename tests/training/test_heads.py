@@ -2,12 +2,14 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import DynamicCache, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 import tiny_model
+from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.training import acceptance, eagle3, medusa
+from specfleet_runtime.training.target import Target
 
 TARGET = LlamaConfig(**tiny_model.CONFIG | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16})
 
@@ -59,6 +61,18 @@ def test_unrolling_equals_drafting_each_chain_with_a_cache(tmp_path):
             states = (states + attention(x, rotary(x, positions[None]), None, cache)[0][0])[-1:]
             states, positions = states + layer.mlp(layer.post_attention_layernorm(states)), positions[-1:] + 1
             torch.testing.assert_close(logits[start - 3], eagle.lm_head(eagle.norm(states[0])))
+
+
+def test_an_fp8_output_matrix_is_read_with_its_scales(tmp_path):
+    path = tiny_model.write(tmp_path) / "model.safetensors"
+    tensors, tokens = load_file(path), torch.tensor([3, 200])
+    exact = tensors["lm_head.weight"].float()
+    scales = exact.abs().amax(1, keepdim=True) / 448
+    stored = {"lm_head.weight": (exact / scales).to(torch.float8_e4m3fn), "lm_head.weight_scale": scales}
+    save_file(tensors | stored, path)
+    checkpoint = Checkpoint(str(tmp_path))
+    checkpoint.config["quantization_config"] = {"quant_method": "fp8"}
+    torch.testing.assert_close(Target(checkpoint).head(tokens), exact[tokens], rtol=0.07, atol=1e-4)
 
 
 def test_a_guess_counts_only_after_right_ones_and_a_step_skips_what_it_accepted():

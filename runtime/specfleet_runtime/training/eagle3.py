@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from specfleet_runtime.drafters.eagle3_model import feature_layers
 from specfleet_runtime.training import storage
 
 LLAMA = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "hidden_act": "silu"}
@@ -54,11 +55,6 @@ class Config:
             "eagle_aux_hidden_state_layer_ids": feature_layers(target["num_hidden_layers"]),
         }
         return cls(**fields | changes)
-
-
-def feature_layers(count: int) -> tuple[int, ...]:
-    """The target's layers whose inputs are read: the authors' choice, kept within a very shallow model."""
-    return tuple(min(max(layer, 0), count - 1) for layer in (2, count // 2, count - 3))
 
 
 class Norm(nn.RMSNorm):

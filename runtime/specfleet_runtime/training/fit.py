@@ -27,6 +27,9 @@ class Trainer:
         self._student, self._settings, self._data, self._checkpoint = student, settings, data, checkpoint
         weights = [weight for weight in student.parameters() if weight.requires_grad]
         self._device = weights[0].device
+        for frozen in student.parameters():
+            if not frozen.requires_grad and _has_bf16(self._device):  # or each product would convert it again
+                frozen.data = frozen.data.bfloat16()
         # Three rounds of orthogonalisation, not five: at these batch sizes they cost as much as the gradient.
         matrices = torch.optim.Muon([w for w in weights if w.ndim == 2], weight_decay=0.1, momentum=0.9, ns_steps=3)
         vectors = torch.optim.AdamW([w for w in weights if w.ndim == 1], weight_decay=0, betas=(0.9, 0.99))
@@ -81,6 +84,9 @@ class Trainer:
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """A processor without BF16 instructions is many times faster in FP32."""
-    native = device.type == "cuda" or any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
-    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+    return torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device))
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """A processor without the instructions is many times faster in FP32."""
+    return device.type == "cuda" or any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 import safetensors.torch
 import torch
 
+from specfleet_runtime.drafters.head_files import FORMAT
 from specfleet_runtime.training.settings import TrainingError
 
-FORMAT = {"specfleet_format": 1}  # raised when a stored field or tensor changes its meaning
+VERSION = {"specfleet_format": FORMAT}
 PARTIAL = ".partial"
 
 
@@ -44,7 +45,7 @@ def _compare(manifest: Path, settings: dict[str, Any]) -> None:
         raise TrainingError(f"{manifest.parent} holds other files than this command's: name a new folder.") from None
     if changes := [
         f"{name.replace('_', '-')} was {stored.get(name)}, and is now {value}"
-        for name, value in (FORMAT | settings).items()
+        for name, value in (VERSION | settings).items()
         if stored.get(name) != value
     ]:
         raise TrainingError(
@@ -65,7 +66,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
     with replacing(path) as file:
-        file.write(json.dumps(FORMAT | value, indent=2).encode() + b"\n")
+        file.write(json.dumps(VERSION | value, indent=2).encode() + b"\n")
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:

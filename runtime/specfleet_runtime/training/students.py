@@ -71,14 +71,13 @@ class MedusaStudent(Student):
     """The format has a row for every token. Those outside the draft vocabulary are zero, as the loss knows."""
 
     sizes: Tensor
-    head: Tensor
 
     def __init__(self, target: Target, vocabulary: Tensor, depth: int, answers: list[Answer]) -> None:
         super().__init__(target, vocabulary, depth, answers)
         hidden, others = target.config["hidden_size"], len(self.classes) - len(vocabulary)
         self._others = math.log(others) if others else -1e4
         self.register_buffer("sizes", _sizes(map(self._states, self._sample)), False)
-        self.register_buffer("head", target.head(vocabulary), False)
+        self.head = nn.Parameter(target.head(vocabulary), requires_grad=False)
         self.blocks = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(depth))
         self.mixes = nn.ParameterList(torch.zeros(hidden, hidden) for _ in range(depth))
 
@@ -96,7 +95,9 @@ class MedusaStudent(Student):
         for index, (block, mix) in enumerate(zip(self.blocks, self.mixes, strict=True)):
             tensors[f"{index}.0.linear.weight"] = sizes[:, None] * block.get_parameter("weight") / sizes
             tensors[f"{index}.0.linear.bias"] = sizes * block.get_parameter("bias")
-            tensors[f"{index}.1.weight"] = nn.functional.pad(self.head @ mix / sizes, (0, 0, 0, 1))[self.classes]
+            tensors[f"{index}.1.weight"] = nn.functional.pad(self.head.float() @ mix / sizes, (0, 0, 0, 1))[
+                self.classes
+            ]
         with torch.device("meta"):
             medusa = Medusa(len(sizes), len(self.classes), self._depth)
         medusa.load_state_dict(tensors, assign=True)

@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from specfleet_runtime.models.checkpoint import Checkpoint
+from specfleet_runtime.models.formats import Format
+from specfleet_runtime.models.head import EMBEDDINGS
 
 
 class Target:
@@ -24,22 +26,27 @@ class Target:
 
     @cached_property
     def embeddings(self) -> Tensor:
-        return self._table("model.embed_tokens")
+        return self.checkpoint.read(f"{EMBEDDINGS}.weight", self._shape)
 
     def fingerprint(self) -> str:
         """Tells one model from another, wherever it lies."""
         if self.checkpoint.commit:
             return self.checkpoint.commit
         folder, digest = self.checkpoint.folder, hashlib.sha256()
-        for path in [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]:
+        for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:16]
 
     def head(self, tokens: Tensor) -> Tensor:
         """The rows of the output matrix for these tokens."""
-        table = self.embeddings if self.config["tie_word_embeddings"] else self._table("lm_head")
-        return table[tokens].float() / self.config.get("logits_scaling", 1)
+        name = EMBEDDINGS if self.config["tie_word_embeddings"] else "lm_head"
+        table = self.checkpoint.read(f"{name}.weight", self._shape)
+        rows = table[tokens].float()
+        if table.dtype == torch.float8_e4m3fn:
+            scales, height, width = Format(self.checkpoint).scales(name, self._shape, None)
+            rows *= scales[tokens // height][:, torch.arange(rows.shape[1]) // width]
+        return rows / self.config.get("logits_scaling", 1)
 
     def final_norm(self, states: Tensor) -> Tensor:
         return torch.nn.functional.rms_norm(states.float(), states.shape[1:], self._norm, self.config["rms_norm_eps"])
@@ -48,5 +55,6 @@ class Target:
     def _norm(self) -> Tensor:
         return self.checkpoint.read("model.norm.weight", (self.config["hidden_size"],)).float()
 
-    def _table(self, name: str) -> Tensor:
-        return self.checkpoint.read(f"{name}.weight", (self.config["vocab_size"], self.config["hidden_size"]))
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.config["vocab_size"], self.config["hidden_size"]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels.interface import PAGE, SPAN, Kernels
+from specfleet_runtime.drafters.eagle3_model import feature_layers
 from specfleet_runtime.models import families
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
@@ -21,7 +22,6 @@ from specfleet_runtime.runner.assemble import LIMITS
 from specfleet_runtime.sampling import Sampling
 from specfleet_runtime.sequence import Sequence
 from specfleet_runtime.training.corpus import Question, Trace
-from specfleet_runtime.training.eagle3 import feature_layers
 from specfleet_runtime.training.settings import DataSettings, TrainingError
 from specfleet_runtime.training.target import Target
 
@@ -51,9 +51,9 @@ class Teacher:
         self._settings, self._end_tokens, self._device = settings, end_tokens, kernels.device
         most = LIMITS[kernels.device.type]
         context = settings.max_prompt_tokens + settings.max_tokens
-        model = families.load(
-            target.checkpoint, Build(kernels, settings.weights == "fp8", kernels.bucket(most.rows), context)
-        )
+        room = machine.spare_memory if kernels.device.type == "cpu" else lambda: torch.cuda.mem_get_info()[0]
+        build = Build(kernels, settings.weights == "fp8", kernels.bucket(most.rows), context, room=room)
+        model = families.load(target.checkpoint, build)
         self.context, self._hidden = model.context, target.config["hidden_size"]
         self._layers, self._last = feature_layers(len(model.layers)), len(model.layers)
 
