@@ -22,9 +22,8 @@ def test_a_stream_outlasts_the_scale_down_of_its_pod(cluster):
     def ask(pod, tokens):
         request = json.dumps({"prompt": "Once", "max_tokens": tokens, "ignore_eos": True})
         url = f"http://{pod['status']['podIP']}:{HTTP_PORT}"
-        return Answer(
-            **json.loads(cluster.run(sys.executable, "-m", client_pod.__name__, url, stdin=request))["answer"]
-        )
+        outcome = cluster.run(sys.executable, "-m", client_pod.__name__, url, stdin=request)
+        return Answer(**json.loads(outcome)["answer"])
 
     def is_busy(pod):
         path = f"/api/v1/namespaces/{cluster.namespace}/pods/{pod['metadata']['name']}:{ADMIN_PORT}/proxy/stats"
@@ -32,6 +31,7 @@ def test_a_stream_outlasts_the_scale_down_of_its_pod(cluster):
 
     manifest, watch = workload.deployment(NAME, replicas=2, speculation={"allowedK": [0]}), Watch(cluster, NAME)
     manifest["spec"]["model"]["maxContext"] = CONTEXT
+    manifest["spec"]["resources"]["requests"]["cpu"] = "100m"  # an earlier test's pods may still be leaving
     with cluster.applied(manifest), ThreadPoolExecutor() as pool:
         watch.until("both pods served", lambda status: status.ready_replicas == 2)
         pods = watch.pods()
