@@ -107,18 +107,19 @@ spec:
                     items:
                       properties:
                         type:
-                          description: '`model` is a small model with the target''s tokenizer; `suffix` looks up repeats in
-                            the text so far.'
-                          enum: [model, suffix]
+                          description: '`suffix` looks up repeats; `model` is a small model with the same tokenizer; `medusa`
+                            and `eagle3` are heads.'
+                          enum: [model, suffix, medusa, eagle3]
                           type: string
                         name: {maxLength: 512, pattern: '^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$', type: string, description: 'The
-                            draft model: a hub name, or a path in a mounted volume.'}
-                        revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: The
-                            draft model's hub commit.}
+                            draft model or heads: a hub name, or a path in a mounted volume.'}
+                        revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: Their
+                            commit on the hub.}
                       required: [type]
                       type: object
                       x-kubernetes-validations:
-                      - {message: a drafter of type model needs a name, rule: self.type != 'model' || has(self.name)}
+                      - {message: 'a drafter of type model, medusa or eagle3 needs a name', rule: self.type == 'suffix' ||
+                          has(self.name)}
                       - {message: a drafter of type suffix takes no name or revision, rule: self.type != 'suffix' || !(has(self.name)
                           || has(self.revision))}
                     maxItems: 4
@@ -157,7 +158,8 @@ spec:
                         - {message: must be longer than zero, rule: duration(self) > duration('0s')}
                     required: [limit]
                     type: object
-                    description: The gap between deliveries to a client, shared among the tokens in each.
+                    description: The gap between deliveries to a client, shared among the tokens in each. Pods plan their
+                      steps within it.
                   timeToFirstToken:
                     properties:
                       percentile: {default: 99, description: The percentage of samples that must be within the limit., exclusiveMaximum: true,

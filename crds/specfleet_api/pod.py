@@ -12,6 +12,7 @@ REVISION_LABEL = "specfleet.dev/revision"
 # Annotations that a running pod obeys. It reads them from one downward-API file that holds all of its annotations.
 K_ANNOTATION = "specfleet.dev/k"
 MIN_ACCEPTANCE_ANNOTATION = "specfleet.dev/min-acceptance"
+TIME_PER_TOKEN_ANNOTATION = "specfleet.dev/time-per-token"  # the SLO's limit, in seconds
 DRAIN_ANNOTATION = "specfleet.dev/drain"  # "true": serve on, but ask clients to reconnect
 
 

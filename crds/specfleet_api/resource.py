@@ -95,7 +95,7 @@ class Model(Part):
 class Drafter(Part):
     model_config = ConfigDict(
         json_schema_extra=rules(
-            ("self.type != 'model' || has(self.name)", "a drafter of type model needs a name"),
+            ("self.type == 'suffix' || has(self.name)", "a drafter of type model, medusa or eagle3 needs a name"),
             (
                 "self.type != 'suffix' || !(has(self.name) || has(self.revision))",
                 "a drafter of type suffix takes no name or revision",
@@ -104,11 +104,11 @@ class Drafter(Part):
     )
 
     type: DrafterType
-    """`model` is a small model with the target's tokenizer; `suffix` looks up repeats in the text so far."""
+    """`suffix` looks up repeats; `model` is a small model with the same tokenizer; `medusa` and `eagle3` are heads."""
     name: Checkpoint | None = None
-    """The draft model: a hub name, or a path in a mounted volume."""
+    """The draft model or heads: a hub name, or a path in a mounted volume."""
     revision: Commit | None = None
-    """The draft model's hub commit."""
+    """Their commit on the hub."""
 
 
 class Speculation(Part):
@@ -137,7 +137,7 @@ class LatencyObjective(Part):
 
 class Slo(Part):
     time_per_token: LatencyObjective | None = None
-    """The gap between deliveries to a client, shared among the tokens in each."""
+    """The gap between deliveries to a client, shared among the tokens in each. Pods plan their steps within it."""
     time_to_first_token: LatencyObjective | None = None
     """From a request's arrival to its first token."""
     request_latency: LatencyObjective | None = None

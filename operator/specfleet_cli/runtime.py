@@ -45,8 +45,17 @@ def _drafter(text: str) -> DrafterSettings:
     if kind == "suffix" and source:
         raise typer.BadParameter("the suffix drafter takes no name.")
     if kind != "suffix" and not name:
-        raise typer.BadParameter(f"a {kind} drafter needs a name, as in {kind}:HuggingFaceTB/SmolLM2-135M-Instruct.")
+        raise typer.BadParameter(f"the drafter needs a name, as in {kind}:OWNER/REPOSITORY or {kind}:FOLDER.")
     return DrafterSettings(cast(DrafterType, kind), name or None, revision or None)
+
+
+def _duration(text: str) -> float:
+    from specfleet_api.units import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}.") from None
 
 
 def _url(text: str) -> str:
@@ -87,11 +96,19 @@ def serve(
     ] = None,
     k: Annotated[int, typer.Option(min=0, max=MAX_K, help="The ceiling on draft depth; 0 is none.")] = DEFAULT_K,
     min_acceptance: Annotated[
-        float, typer.Option(min=0, max=1, help="Under this, a request's draft model goes one token deep at most.")
+        float, typer.Option(min=0, max=1, help="Under this, a request's learned drafters go one token deep.")
     ] = DEFAULT_MIN_ACCEPTANCE,
+    time_per_token: Annotated[
+        float | None,
+        typer.Option(parser=_duration, metavar="TIME", help="A limit, such as 120ms, to plan steps within."),
+    ] = None,
     drafter: Annotated[
         list[DrafterSettings] | None,
-        typer.Option(parser=_drafter, metavar="TYPE[:NAME]", help="suffix (default) or model:NAME[@COMMIT]; repeats."),
+        typer.Option(
+            parser=_drafter,
+            metavar="TYPE[:NAME]",
+            help="suffix (default), or model, medusa or eagle3 with :NAME[@COMMIT]; repeats.",
+        ),
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Answers that may wait for a first token; then 429.")] = 256,
     send_timeout: Annotated[
@@ -131,6 +148,7 @@ def serve(
         drafters=tuple(drafter or EngineSettings.drafters),
         k=k,
         min_acceptance=min_acceptance,
+        time_per_token=time_per_token or EngineSettings.time_per_token,
     )
     names = tuple(dict.fromkeys(served_model_name or [model]))
     options = ServerOptions(

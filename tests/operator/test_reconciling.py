@@ -11,7 +11,13 @@ from typer.testing import CliRunner
 
 from control_plane import NAMESPACE, ControlPlane, StandIns, is_serving, manifest, process
 from pod_model import Behaviour
-from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANNOTATION, REVISION_LABEL
+from specfleet_api.pod import (
+    DRAIN_ANNOTATION,
+    K_ANNOTATION,
+    MIN_ACCEPTANCE_ANNOTATION,
+    REVISION_LABEL,
+    TIME_PER_TOKEN_ANNOTATION,
+)
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Status
 from specfleet_cli.plugin.commands import app as plugin
@@ -137,6 +143,16 @@ async def test_k_follows_acceptance_onto_the_running_pod(tenant):
     await tenant.apply(speculation={"allowedK": [3], "minAcceptance": 0.4})
     (pod,) = await tenant.listed("pods", lambda pods: annotation(pods[0], K_ANNOTATION) == "3")
     assert annotation(pod, MIN_ACCEPTANCE_ANNOTATION) == "0.4"
+    assert pod["metadata"]["uid"] == first["metadata"]["uid"]
+
+
+async def test_the_time_per_token_limit_reaches_the_running_pod_and_goes_with_the_slo(tenant):
+    await tenant.apply()
+    (first,) = await tenant.listed("pods", bool)
+    await tenant.apply(slo={"timePerToken": {"limit": "2500ms"}})
+    await tenant.listed("pods", lambda pods: annotation(pods[0], TIME_PER_TOKEN_ANNOTATION) == "2.5")
+    await tenant.apply()
+    (pod,) = await tenant.listed("pods", lambda pods: annotation(pods[0], TIME_PER_TOKEN_ANNOTATION) is None)
     assert pod["metadata"]["uid"] == first["metadata"]["uid"]
 
 

@@ -10,14 +10,15 @@ def path(tmp_path):
     path = tmp_path / "annotations"
     path.write_text(
         'note="a=b\\nspecfleet.dev/k=\\"9\\""\n'
-        'specfleet.dev/drain="true"\nspecfleet.dev/k="1"\nspecfleet.dev/min-acceptance="0.5"'
+        'specfleet.dev/drain="true"\nspecfleet.dev/k="1"\nspecfleet.dev/min-acceptance="0.5"\n'
+        'specfleet.dev/time-per-token="0.12"'
     )
     return path
 
 
 def test_annotations_override_the_flags_until_they_are_removed(path):
     annotations = Annotations(path, FLAGS)
-    assert annotations.orders == Orders(1, 0.5, drain=True)
+    assert annotations.orders == Orders(1, 0.5, 0.12, drain=True)
     path.write_text("")
     annotations.refresh()
     assert annotations.orders == FLAGS

@@ -4,7 +4,13 @@ import logging
 from dataclasses import dataclass, field
 from time import time_ns
 
-from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANNOTATION, REVISION_LABEL
+from specfleet_api.pod import (
+    DRAIN_ANNOTATION,
+    K_ANNOTATION,
+    MIN_ACCEPTANCE_ANNOTATION,
+    REVISION_LABEL,
+    TIME_PER_TOKEN_ANNOTATION,
+)
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Cause, Status
 from specfleet_api.units import format_time
@@ -104,6 +110,8 @@ class Actor:
 
     def _annotations(self, revision: str) -> dict[str, str]:
         annotations = {MIN_ACCEPTANCE_ANNOTATION: f"{self.objects.spec.speculation.min_acceptance:g}"}
+        if (slo := self.objects.spec.slo) and slo.time_per_token:
+            annotations[TIME_PER_TOKEN_ANNOTATION] = f"{slo.time_per_token.limit:g}"
         k = self.decision.ceilings.get(revision)
         return annotations if k is None else annotations | {K_ANNOTATION: str(k)}
 
@@ -115,7 +123,8 @@ class Actor:
             label = metadata["labels"].get(SERVING_LABEL)
             serving = "true" if name in placement.serving else label and "false"
             drain = {DRAIN_ANNOTATION: "true" if name in placement.draining else None}
-            annotations = self._annotations(metadata["labels"].get(REVISION_LABEL, "")) | drain
+            wanted = self._annotations(metadata["labels"].get(REVISION_LABEL, ""))
+            annotations = {TIME_PER_TOKEN_ANNOTATION: None, **wanted, **drain}
             if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
                 patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
                 await self._writing().patch(f"pods/{name}", {"metadata": patch})

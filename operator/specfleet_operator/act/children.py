@@ -1,9 +1,11 @@
 """The objects that a deployment owns."""
 
 import math
+from typing import get_args
 
 from specfleet_api.pod import GRPC_PORT, HTTP_PORT, REVISION_LABEL
 from specfleet_api.resource import CONTAINER, DisruptionBudget
+from specfleet_api.settings import DrafterType
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import PRE_STOP
 from specfleet_operator.kube import Body
@@ -20,7 +22,11 @@ def grace_period(drain_timeout: float) -> int:
 def _pinned(arguments: list[str], record: Record) -> list[str]:
     """Pins each checkpoint to the commit that the revision's first pod loaded."""
     commits = record.findings.commits if record.findings else {}
-    drafters = {f"--drafter=model:{name}": f"--drafter=model:{name}@{commit}" for name, commit in commits.items()}
+    drafters = {
+        f"--drafter={kind}:{name}": f"--drafter={kind}:{name}@{commit}"
+        for name, commit in commits.items()
+        for kind in get_args(DrafterType)
+    }
     pinned = [drafters.get(argument.partition("@")[0], argument) for argument in arguments]
     if commit := commits.get(record.blueprint.model):
         return [*(argument for argument in pinned if not argument.startswith("--revision=")), f"--revision={commit}"]

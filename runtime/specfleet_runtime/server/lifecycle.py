@@ -77,7 +77,9 @@ class _Runtime:
         self._cleanup = cleanup
         self._state = state = State(api_key.from_environment(), options.send_timeout)
         self._certificate = Certificate(*options.tls) if options.tls else None
-        self._annotations = Annotations(options.annotations, Orders(settings.k, settings.min_acceptance))
+        self._annotations = Annotations(
+            options.annotations, Orders(settings.k, settings.min_acceptance, settings.time_per_token)
+        )
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         api, admin = OpenAIApi(state), Admin(state)
         self._admin = HttpListener(state, admin.routes())
@@ -148,7 +150,7 @@ class _Runtime:
                 "Annotations: K=%d, minimum acceptance %g, drain %s", orders.k, orders.min_acceptance, orders.drain
             )
             self._state.draining = orders.drain
-            engine.send(Speculate(orders.k, orders.min_acceptance))
+            engine.send(Speculate(orders.k, orders.min_acceptance, orders.time_per_token))
         await asyncio.Future()  # there is no file to watch
 
     async def _watch(self, engine: EngineProcess) -> None:
