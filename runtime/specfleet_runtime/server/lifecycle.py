@@ -122,7 +122,13 @@ class _Runtime:
         log.info("Loading %s", settings.model)
         snapshot = await _in_background(lambda: fetch(settings.model, settings.revision, weights=False))
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
-        settings = replace(settings, revision=snapshot.commit, k=orders.k, min_acceptance=orders.min_acceptance)
+        settings = replace(
+            settings,
+            revision=snapshot.commit,
+            k=orders.k,
+            min_acceptance=orders.min_acceptance,
+            time_per_token=orders.time_per_token,
+        )
         engine = EngineProcess(main, settings, self._deliver)
         self._cleanup.push_async_callback(engine.close)
         vocabulary = await _in_background(lambda: Vocabulary(settings.model, snapshot.folder))
