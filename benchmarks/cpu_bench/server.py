@@ -45,9 +45,10 @@ class Burst:
 
 async def burst(url: str, prompts: Sequence[Prompt], **options: Any) -> Burst:
     chats = [[{"role": "user", "content": p.content}] if isinstance(p.content, str) else p.content for p in prompts]
+    options.setdefault("temperature", 0)
     async with Client(url) as client:
         start = time.perf_counter()
-        answers = await asyncio.gather(*(client.generate(chat, **{"temperature": 0} | options) for chat in chats))
+        answers = await asyncio.gather(*(client.generate(chat, **options) for chat in chats))
         return Burst(answers, time.perf_counter() - start)
 
 
