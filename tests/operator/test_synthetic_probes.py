@@ -1,7 +1,8 @@
-"""The probe Job and the plugin's live view, with real pods that need a key."""
+"""The probe Job and the plugin's live view, with real pods that need a key and speak TLS."""
 
 import json
 import os
+import subprocess
 
 import pytest
 
@@ -21,12 +22,14 @@ def deployment(folder, edition):
     manifest = workload.deployment(
         NAME,
         apiKeySecretRef={"name": "keys", "key": "api"},
+        tlsSecretRef={"name": "certificate"},
+        maxQueue=8,
         podTemplate={"metadata": {"labels": {"edition": edition}}, "spec": pod},
         resources={"limits": {"cpu": 1}, "requests": {"cpu": "100m"}},
         slo={"timePerToken": {"limit": "10s"}},
         rollout={"steps": [50], "stepDuration": "1h", "probes": {"after": "1s", "maxTokens": 16}},
     )
-    manifest["spec"]["model"] = {"name": "/model", "kvCache": {"size": "16Mi"}}
+    manifest["spec"]["model"] = {"name": "/model", "kvCache": {"size": "16Mi", "swapSize": "8Mi"}}
     return manifest
 
 
@@ -35,6 +38,9 @@ def test_probes_reach_a_canary_that_needs_a_key_and_the_plugin_shows_them(cluste
     for path in (folder, *folder.iterdir()):
         path.chmod(0o755)
     cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=api=sesame")
+    issue = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=chat.example -out tls.crt -keyout tls.key"
+    subprocess.run(issue.split(), cwd=tmp_path, check=True, capture_output=True)
+    cluster.kubectl("create", "secret", "tls", "certificate", f"--cert={tmp_path}/tls.crt", f"--key={tmp_path}/tls.key")
     cluster.apply(deployment(folder, "one"))
     watch.until("it was Ready", lambda status: holds(status, "Ready"), timeout=600)
     cluster.apply(deployment(folder, "two"))

@@ -23,17 +23,18 @@ from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
 from specfleet_runtime.server.offload import parsed, shaped
-from specfleet_runtime.server.state import MAX_CONNECTION_AGE, QUIET_SECONDS, State
+from specfleet_runtime.server.state import QUIET_SECONDS, State
 from specfleet_runtime.server.tls import Certificate
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-OLDEST_CONNECTION = MAX_CONNECTION_AGE * 1.1  # gRPC adds up to a tenth
+CONNECTION_AGE = 2  # seconds: a rollback takes this long to move a client, so it is shorter than HTTP's
+OLDEST_CONNECTION = CONNECTION_AGE * 1.1  # gRPC adds up to a tenth
 LAST_WRITE_SECONDS = 1
 RETRY_AFTER = (("grpc-retry-pushback-ms", "1000"),)
 OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server on the port would silently take half of the calls
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
-    ("grpc.max_connection_age_ms", MAX_CONNECTION_AGE * 1000),  # streams that have begun may take any time
+    ("grpc.max_connection_age_ms", CONNECTION_AGE * 1000),  # streams that have begun may take any time
 ]
 
 
