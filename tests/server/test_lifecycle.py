@@ -82,20 +82,28 @@ async def test_a_slow_reader_stalls_nobody_and_the_drain_timeout_ends_what_is_le
         assert "Traceback" not in server.log
 
 
+def narrow_socket(address):
+    """The system would otherwise take megabytes on behalf of a client that reads nothing."""
+    narrow = socket.socket(*address[:3])
+    narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+    return narrow
+
+
 async def test_a_client_that_never_reads_is_cut_off_and_its_request_is_cancelled(tmp_path, model):
     long = SHORT | {"max_tokens": 8000, "n": 16, "logprobs": 20}
-    echo = {"prompt": [[70] * 4000] * 4, "echo": True, "max_tokens": 0, "logprobs": 20}
+    echo = {"prompt": [[70] * 1000] * 32, "echo": True, "max_tokens": 0, "logprobs": 20}
     with Server(tmp_path, model, *SMALL, "--send-timeout", 0.5) as server:
+        connector = aiohttp.TCPConnector(socket_factory=narrow_socket)
         options = [("grpc.http2.bdp_probe", 0)]  # or the client's library would read megabytes on its behalf
         async with (
-            aiohttp.ClientSession(server.ready().url) as session,
+            aiohttp.ClientSession(server.ready().url, connector=connector) as session,
             grpc.aio.insecure_channel(server.grpc, options) as channel,
         ):
             call = InferenceStub(channel).Generate(GenerateRequest(**long))
             stream = await session.post("/v1/completions", json=long | {"stream": True})
             await asyncio.to_thread(until, lambda: server.metric("specfleet_requests_cancelled_total") == 2)
             whole = await session.post("/v1/completions", json=echo)
-            await asyncio.sleep(1.5)
+            await asyncio.sleep(2)
             for response in (stream, whole):
                 with pytest.raises((aiohttp.ClientError, ConnectionError)):
                     await response.read()
