@@ -160,8 +160,8 @@ class Scores:
 class Kernels(Protocol):
     device: torch.device
 
-    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
-        """Fills `data` and `scales` as `fp8.quantise` would, from a bfloat16 matrix on the host or the device."""
+    def quantise(self, matrix: Tensor, importance: Tensor, data: Tensor, scales: Tensor) -> None:
+        """Fills `data` and `scales` as `fp8.fit` would, from a bfloat16 matrix on the host or the device."""
 
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
         """Copies a `Matrix`, from the host or the device, into the layout that `linear` reads."""

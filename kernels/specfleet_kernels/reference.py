@@ -88,8 +88,8 @@ def _product(x: Tensor | Normed, row: int, matrix: Tensor, gated: bool) -> Tenso
 class ReferenceKernels:
     device = torch.device("cpu")
 
-    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
-        data[:], scales[:] = fp8.quantise(matrix)
+    def quantise(self, matrix: Tensor, importance: Tensor, data: Tensor, scales: Tensor) -> None:
+        data[:], scales[:] = fp8.fit(matrix, importance)
 
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
         return Weight(widen(data, scales), None, gated)

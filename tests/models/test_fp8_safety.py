@@ -11,7 +11,7 @@ import tiny_model
 from engine_harness import Harness, assert_same_bits, oracle_for
 from oracle import divergence, expected_for, load, read_with
 from specfleet_kernels.cpu.backend import CpuKernels
-from specfleet_runtime.models import keys
+from specfleet_runtime.models import keys, loader
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.decoder import page_bytes
 from specfleet_runtime.models.head import Head
@@ -104,5 +104,6 @@ def test_calibration_pays_on_real_weights_and_leaves_attention_as_it_is(monkeypa
     cache, weights = distances()
     monkeypatch.setattr(keys, "fit", lambda heads, *_: heads)
     monkeypatch.setattr(Head, "calibrate", lambda *_: None)
+    monkeypatch.setattr(loader, "_importance", lambda x, real=loader._importance: torch.ones_like(real(x)))
     plain_cache, plain_weights = distances()
     assert cache < 0.7 * plain_cache and weights < 0.7 * plain_weights

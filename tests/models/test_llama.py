@@ -86,7 +86,7 @@ def test_shards_by_layer_compose_and_shards_by_rank_add_up(tmp_path):
         cache = kernels.allocate(len(model.layers), 1, model.kv_heads, model.head_dim, False)
         for index in model.layers:
             if silence_mlp:
-                model._layers[index].mlp._down.data.zero_()
+                model._layers[index].mlp._down.weight.data.zero_()
             model.layer(index, residual, batch, cache)
         return residual
 

@@ -25,6 +25,7 @@ from specfleet_kernels.gpu import (
     move,
     norm,
     panels,
+    quantise,
     rotary,
     routes,
     sample,
@@ -158,6 +159,7 @@ def launch_others(launch):
             rotary.rotary_write(launch, qkv, Heads(qkv, eps, qkv, qkv, qkv, drift), batch(rows, 1, 1), cache, 1)
         move.move(launch, cache, small(rows), small(rows))
     for rows, width in itertools.product(ROWS[:4], (64, 576, 4096, 8192, 16384)):
+        quantise.quantise(launch, bf16(64, width), torch.empty(width), torch.empty(64, width).byte(), torch.empty(64))
         embed.embed(launch, bf16(2, width), small(rows), torch.empty(rows, width))
         for picks in (None, small(rows)):
             norm.norm(launch, torch.empty(rows, width), normed(rows, width), picks)

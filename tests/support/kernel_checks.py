@@ -159,12 +159,19 @@ class KernelChecks:
         x, matrix, norm = normal(14, 320).bfloat16(), normal(192, 320, seed=1), empty_norm(kernels, 14, 192)
         assert same_norm(run_norm(kernels, run_linear(kernels, x, matrix, quantised, "add", norm)), norm)
 
-    def test_a_matrix_is_rounded_to_the_bytes_and_scales_of_torch(self, kernels):
-        matrix = (normal(128, 192) * torch.logspace(-6, 0, 192) * torch.logspace(-9, 9, 128)[:, None]).bfloat16()
-        matrix[5] = 0
-        out = torch.zeros(128, 192, dtype=torch.uint8, device=kernels.device), torch.zeros(128, device=kernels.device)
-        kernels.quantise(matrix, *out)
-        torch.testing.assert_close([x.cpu() for x in out], fp8.quantise(matrix), rtol=0, atol=0)
+    def test_a_matrix_is_rounded_with_the_scales_that_spare_its_important_inputs(self, kernels):
+        matrix, importance = (normal(64, 128) * torch.logspace(-9, 9, 64)[:, None]).bfloat16(), torch.ones(128)
+        matrix[5], importance[[3, 77]] = 0, 300
+        out = torch.zeros(64, 128, dtype=torch.uint8, device=kernels.device), torch.zeros(64, device=kernels.device)
+        kernels.quantise(matrix, importance.to(kernels.device), *out)
+        data, scales = (x.cpu() for x in out)
+        assert torch.equal(data, fp8.encode(matrix.float(), scales))
+        ours, best, plain = (
+            ((fp8.dequantise(*x) - matrix).square() * importance).sum(1)
+            for x in ((data, scales), fp8.fit(matrix, importance), fp8.quantise(matrix))
+        )
+        torch.testing.assert_close(ours, best, rtol=1e-3, atol=0)
+        assert (ours / plain).nanmean() < 0.6
 
     def test_a_checkpoints_subnormals_count_as_themselves_or_as_zero(self, kernels):
         data = torch.arange(256, dtype=torch.uint8).view(64, 4).repeat(1, 16)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from specfleet_kernels.cpu import attention, experts, linear, memory, rotary, rows, sample, score, shape
+from specfleet_kernels.cpu import attention, experts, linear, memory, quantise, rotary, rows, sample, score, shape
 from specfleet_kernels.cpu import cache as kv
 from specfleet_kernels.cpu.simd import LANES
 from specfleet_kernels.cpu.team import Launch, Team
@@ -35,8 +35,9 @@ class CpuKernels:
         self._staging = torch.empty(0)
         self._recording: list[Launch] | None = None
 
-    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
-        self._launch(Launch(rows.quantise, len(matrix) // ALIGN, (matrix.contiguous(), data, scales, matrix.shape[1])))
+    def quantise(self, matrix: Tensor, importance: Tensor, data: Tensor, scales: Tensor) -> None:
+        arguments = (matrix.contiguous(), importance, data, scales, matrix.shape[1])
+        self._launch(Launch(quantise.quantise, len(matrix) // ALIGN, arguments))
 
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
         return self.pack_experts([Matrix(data, scales)], 1, gated)

@@ -9,7 +9,7 @@ import torch
 
 from specfleet_kernels.cpu import memory
 from specfleet_kernels.cpu.compiler import kernel, routine
-from specfleet_kernels.cpu.rows import to_fp8
+from specfleet_kernels.cpu.quantise import least_scale, to_fp8
 from specfleet_kernels.cpu.simd import LANES, Bytes, Floats, Ints, at, load, retype, store
 from specfleet_kernels.interface import PAGE, TILE, Cache
 
@@ -39,7 +39,8 @@ def write(key: Floats, value: Floats, room: Bytes, keys: Bytes, values: Bytes, s
 def _encode(x: Floats, dim: int, fp8: int, out: Bytes, scales: Floats) -> None:
     if fp8:
         for first in range(0, dim, TILE):
-            scales[first // TILE * PAGE] = to_fp8(at(x, first), TILE, at(out, first))
+            scales[first // TILE * PAGE] = scale = least_scale(at(x, first), TILE)
+            to_fp8(at(x, first), TILE, scale, at(out, first))
     else:
         for i in range(0, dim, LANES):
             store(retype(out, np.uint16), i, load(x, i))

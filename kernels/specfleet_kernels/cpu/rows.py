@@ -1,27 +1,20 @@
-"""The operations that work on each row alone: embedding, RMS norm and rounding to FP8."""
+"""The operations that work on each row alone: embedding and RMS norm."""
 
 import numpy as np
 
 from specfleet_kernels.cpu.compiler import kernel, routine
 from specfleet_kernels.cpu.simd import (
     LANES,
-    Bytes,
     Floats,
     Halves,
     Ints,
     at,
-    bits_of,
     fma,
-    largest,
     load,
-    magnitude,
-    maximum,
     splat,
     store,
     total,
-    where,
 )
-from specfleet_kernels.fp8 import LARGEST, MIN_SCALE, SMALLEST
 from specfleet_kernels.interface import ALIGN
 
 
@@ -66,24 +59,3 @@ def inverse_root(squares: Floats, row: int, width: int, eps: float) -> float:
     for run in range(width // ALIGN):
         whole += squares[row * (width // ALIGN) + run]
     return 1 / np.sqrt(whole / width + eps)
-
-
-@kernel
-def quantise(panel: int, scratch: Floats, matrix: Halves, out: Bytes, scales: Floats, width: int) -> None:
-    for row in range(panel * ALIGN, (panel + 1) * ALIGN):
-        scales[row] = to_fp8(at(matrix, row * width), width, at(out, row * width))
-
-
-@routine
-def to_fp8(x: Floats | Halves, count: int, out: Bytes) -> float:
-    """`fp8.quantise` for one vector. Returns its scale."""
-    peak = splat(0.0)
-    for i in range(0, count, LANES):
-        peak = maximum(magnitude(load(x, i)), peak)
-    scale = max(largest(peak) * np.float32(1 / LARGEST), np.float32(MIN_SCALE))
-    for i in range(0, count, LANES):
-        scaled = load(x, i) / scale
-        bits = bits_of(where(magnitude(scaled) < SMALLEST, 0.0, scaled) * 2.0**-120)
-        rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20  # to nearest even, with the sign at bit 11
-        store(out, i, (rounded & 0x7F) | ((rounded >> 4) & 0x80))
-    return scale

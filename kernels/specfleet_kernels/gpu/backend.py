@@ -8,7 +8,6 @@ import torch
 import triton
 from torch import Tensor
 
-from specfleet_kernels import fp8
 from specfleet_kernels.gpu import (
     attention,
     embed,
@@ -17,6 +16,7 @@ from specfleet_kernels.gpu import (
     move,
     norm,
     panels,
+    quantise,
     rotary,
     routes,
     sample,
@@ -41,7 +41,6 @@ from specfleet_kernels.interface import (
 from specfleet_kernels.reference import allocate_cache
 
 OLDEST_ARCH = 80
-QUANTISED_ROWS = 4096  # at a time, to keep the float32 copies small
 
 
 class TritonKernels:
@@ -54,10 +53,8 @@ class TritonKernels:
             self.device, arch = _find_gpu()
         self.launch = Launcher(self.device, arch)
 
-    def quantise(self, matrix: Tensor, data: Tensor, scales: Tensor) -> None:
-        for first in range(0, len(matrix), QUANTISED_ROWS):
-            rows = slice(first, first + QUANTISED_ROWS)
-            data[rows], scales[rows] = fp8.quantise(matrix[rows].to(self.device))
+    def quantise(self, matrix: Tensor, importance: Tensor, data: Tensor, scales: Tensor) -> None:
+        quantise.quantise(self.launch, matrix.to(self.device).contiguous(), importance, data, scales)
 
     def pack(self, data: Tensor, scales: Tensor | None, gated: bool) -> Weight:
         return panels.pack(Matrix(data, scales), gated, self.device, self.launch.arch)

@@ -58,12 +58,22 @@ def decode(data: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def quantise(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`fp8.quantise` for the rows of a matrix. Integer rounding gives the same bytes on every processor."""
-    scales = tl.maximum(tl.max(tl.abs(x), 1) * _INVERSE_LARGEST, _MIN_SCALE)
-    scaled = tl.div_rn(x, scales[:, None])
+    scales = least_scale(tl.max(tl.abs(x), 1))
+    return encode(x, scales[:, None]), scales
+
+
+@triton.jit
+def least_scale(peak: tl.tensor) -> tl.tensor:
+    return tl.maximum(peak * _INVERSE_LARGEST, _MIN_SCALE)
+
+
+@triton.jit
+def encode(x: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    scaled = tl.div_rn(x, scales)
     bits = scaled.to(tl.uint32, bitcast=True)
     size = bits & 0x7FFFFFFF
     code = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3)  # 3 bits of mantissa; the bias falls from 127 to 7
-    return tl.where(tl.abs(scaled) < _SMALLEST, 0, code | bits >> 24 & 0x80).to(tl.uint8), scales
+    return tl.where(tl.abs(scaled) < _SMALLEST, 0, code | bits >> 24 & 0x80).to(tl.uint8)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from specfleet_kernels.reference import adjust
 from specfleet_runtime.models import keys
 from specfleet_runtime.models.architecture import Architecture
 from specfleet_runtime.models.buffers import Buffers
-from specfleet_runtime.models.loader import INPUTS, OUTPUTS, Loader
+from specfleet_runtime.models.loader import INPUTS, OUTPUTS, Linear, Loader
 from specfleet_runtime.models.padding import aligned_head, pad_heads
 from specfleet_runtime.models.rotary import Rotary
 
@@ -21,8 +21,8 @@ class Attention:
         dim, hidden, padded = shape.head_dim, shape.hidden, aligned_head(shape.head_dim)
         sizes = {"q": shape.heads * dim, "k": shape.kv_heads * dim, "v": shape.kv_heads * dim}
         qkv = (loader.matrix(f"{prefix}.{x}_proj", (size, hidden), OUTPUTS, dim) for x, size in sizes.items())
-        self._qkv_weight = loader.pack(*qkv)
-        self._output_weight = loader.pack(loader.matrix(f"{prefix}.o_proj", (hidden, sizes["q"]), INPUTS, dim))
+        self._project = Linear(loader, *qkv)
+        self._output = Linear(loader, loader.matrix(f"{prefix}.o_proj", (hidden, sizes["q"]), INPUTS, dim))
         self._heads = self._fp8_heads = load_heads(loader, prefix, shape, sizes, rotary)
 
         heads = shape.heads // loader.build.shard.ranks
@@ -38,28 +38,23 @@ class Attention:
         """Adds to `residual` and fills `norm`. `layer` is an index into the cache."""
         kernels, heads = self._kernels, self._heads if cache.scales is None else self._fp8_heads
         qkv, attended = self._qkv[: len(residual)], self._attended[: len(residual)]
-        kernels.linear(x, self._qkv_weight, qkv.flatten(1))
+        self._project(x, qkv.flatten(1))
         kernels.rotary_write(qkv, heads, batch, cache, layer)
         kernels.attention(qkv, batch, cache, layer, self._scale, attended, self._window, heads.drift)
-        kernels.linear(attended, self._output_weight, residual, add=True, norm=norm)
+        self._output(attended, residual, add=True, norm=norm)
 
-    def observe(self, rows: int) -> Tensor:
-        """A sample for `calibrate`, from this block's last pass, which had a 16-bit cache.
-
-        Its queries have been rotated in place, which leaves the energy of each pair, and no more is asked of them.
-        """
-        qkv = self._qkv[:rows].cpu()
-        heads = self._heads
+    def calibrate(self, rows: int) -> None:
+        """From the pass just made, over the start of a sequence and with a 16-bit cache."""
+        qkv, heads = self._qkv[:rows].cpu(), self._heads
         sample = adjust(qkv, Heads(heads.biases.cpu(), heads.eps, heads.gains.cpu(), heads.angles, heads.offsets))
+        # Queries have been rotated in place. That leaves the energy of each pair, and no more is asked of them.
         queries = slice(-2 * len(heads.offsets))
         sample[:, queries] = qkv[:, queries] / self._rotary.gain
-        return sample
 
-    def calibrate(self, sample: Tensor) -> None:
         def drift(means: Tensor) -> Drift:
             return Drift(means, self._rotary.paged, self._factors())
 
-        self._fp8_heads = keys.fit(self._heads, sample, self._rotary, self._scale, drift)
+        self._fp8_heads = keys.fit(heads, sample, self._rotary, self._scale, drift)
 
 
 def load_heads(loader: Loader, prefix: str, shape: Architecture, sizes: dict[str, int], rotary: Rotary) -> Heads:

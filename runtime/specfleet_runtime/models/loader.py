@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import RUN, Matrix, Weight
+from specfleet_kernels.interface import RUN, Matrix, Normed, Weight
 from specfleet_kernels.reference import widen
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.formats import Format
@@ -14,6 +15,7 @@ from specfleet_runtime.models.interface import Build
 from specfleet_runtime.models.padding import pad, pad_heads
 
 OUTPUTS, INPUTS = 0, 1  # a matrix's axes
+FIRST_TOKEN = 0.3  # its errors count this much beside all the others', since every later token attends to it
 
 
 class Part(NamedTuple):
@@ -30,6 +32,7 @@ class Loader:
     def __init__(self, checkpoint: Checkpoint, build: Build) -> None:
         self.checkpoint, self.build, self.format = checkpoint, build, Format(checkpoint)
         self._staging = torch.empty(0, dtype=torch.uint8, device=build.kernels.device)
+        self.sampling = False  # whether each `Linear` will first be called on a sample, before the next layer loads
 
     def vector(self, name: str, size: int) -> Tensor:
         """float32, on the host. A copy, since a mapped tensor holds its file open."""
@@ -81,8 +84,8 @@ class Loader:
 
         return self.build.kernels.pack_experts(matrices(), count, gated)
 
-    def join(self, parts: tuple[Part, ...]) -> Matrix:
-        """The result lasts until the next call.
+    def join(self, parts: tuple[Part, ...], sample: Tensor | Normed | None = None) -> Matrix:
+        """The result lasts until the next call. A `sample` of the inputs makes the rounding better.
 
         Each part keeps its own scales. Beside one that stays in 16 bits, an FP8 part is widened.
         """
@@ -90,13 +93,14 @@ class Loader:
         if len(parts) == 1 and not parts[0].rounds and parts[0].data.dtype in (torch.bfloat16, torch.uint8):
             return Matrix(parts[0].data, parts[0].scales)
         data = self._stage(sum(sizes), parts[0].data.shape[1], torch.uint8 if fp8 else torch.bfloat16)
+        importance = torch.ones(data.shape[1]) if sample is None else _importance(sample)
         scales = []
         for part, place in zip(parts, data.split(sizes), strict=True):
             if not fp8:
                 place.copy_(part.data if part.scales is None else widen(part.data, part.scales))
             elif part.scales is None:
                 scales.append(torch.empty(len(place), device=place.device))
-                self.build.kernels.quantise(part.data.bfloat16(), place, scales[-1])
+                self.build.kernels.quantise(part.data.bfloat16(), importance.to(place.device), place, scales[-1])
             else:
                 scales.append(part.scales.to(place.device))
                 place.copy_(part.data)
@@ -112,6 +116,32 @@ class Loader:
             self.release()
             self._staging = self._staging.new_empty(size)
         return self._staging[:size].view(dtype).view(outputs, inputs)
+
+
+class Linear:
+    """A weight and its product. One that is to be rounded waits for the sample, if the loader expects one."""
+
+    def __init__(self, loader: Loader, *parts: Part, gated: bool = False) -> None:
+        self._loader, self._parts, self._gated = loader, parts, gated
+        if not (loader.sampling and any(part.rounds for part in parts)):
+            self._pack(None)
+
+    def __call__(self, x: Tensor | Normed, out: Tensor, add: bool = False, norm: Normed | None = None) -> None:
+        if self._parts:
+            self._pack(x)
+        self._loader.build.kernels.linear(x, self.weight, out, add, norm)
+
+    def _pack(self, sample: Tensor | Normed | None) -> None:
+        self.weight = self._loader.build.kernels.pack(*self._loader.join(self._parts, sample), self._gated)
+        self._parts = ()
+
+
+def _importance(sample: Tensor | Normed) -> Tensor:
+    """The typical square of each input, from the start of a sequence. numpy's sums do not depend on threads."""
+    energy = np.square((sample.weighted if isinstance(sample, Normed) else sample).cpu().double().numpy())
+    energy /= energy.mean(1, keepdims=True) + 1e-30
+    typical = energy[1:].mean(0)  # to which the median is added: an input that is quiet here may not always be
+    return torch.from_numpy(typical + np.median(typical) + FIRST_TOKEN * energy[0]).float()
 
 
 def _with_scales(data: Tensor, scales: Tensor, tiles: Tensor) -> Part:

@@ -6,22 +6,22 @@ from torch import Tensor
 from specfleet_kernels.interface import Batch, Normed, Routing
 from specfleet_runtime.models.architecture import Architecture, Layout
 from specfleet_runtime.models.buffers import Buffers
-from specfleet_runtime.models.loader import INPUTS, OUTPUTS, Loader, Part
+from specfleet_runtime.models.loader import INPUTS, OUTPUTS, Linear, Loader, Part
 from specfleet_runtime.models.padding import aligned
 
 
 class Dense:
     def __init__(self, loader: Loader, prefix: str, shape: Architecture, buffers: Buffers) -> None:
-        self._kernels, hidden, inner = loader.build.kernels, shape.hidden, shape.inner
+        hidden, inner = shape.hidden, shape.inner
         gate_up = (loader.matrix(f"{prefix}.{x}_proj", (inner, hidden), OUTPUTS) for x in ("gate", "up"))
-        self._gate_up = loader.pack(*gate_up, gated=True)
-        self._down = loader.pack(loader.matrix(f"{prefix}.down_proj", (hidden, inner), INPUTS))
+        self._gate_up = Linear(loader, *gate_up, gated=True)
+        self._down = Linear(loader, loader.matrix(f"{prefix}.down_proj", (hidden, inner), INPUTS))
         self._inner = buffers.get("inner", _own_width(loader, inner), dtype=torch.bfloat16)
 
     def __call__(self, x: Normed, residual: Tensor, norm: Normed | None, batch: Batch) -> None:
         inner = self._inner[: len(residual)]
-        self._kernels.linear(x, self._gate_up, inner)
-        self._kernels.linear(inner, self._down, residual, add=True, norm=norm)
+        self._gate_up(x, inner)
+        self._down(inner, residual, add=True, norm=norm)
 
 
 class Mixture:

@@ -1,6 +1,6 @@
 """The decoder that every family is a case of."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,7 +38,8 @@ class Layer:
 
 class Transformer:
     def __init__(self, family: Family, checkpoint: Checkpoint, build: Build) -> None:
-        shape, loader, buffers = Architecture(family, checkpoint), Loader(checkpoint, build), Buffers(build)
+        shape, loader = Architecture(family, checkpoint), Loader(checkpoint, build)
+        buffers = Buffers(replace(build, rows=max(build.rows, SAMPLE_TOKENS)))
         _check_room(loader, shape)
         self.build, self._kernels = replace(build, fp8=build.fp8 or loader.format.fp8), build.kernels
         self.context = min(build.context or shape.context, shape.context)
@@ -54,9 +55,11 @@ class Transformer:
         if 0 in self.layers:
             self._table = _load_table(loader, shape)
         rotary = Rotary(shape, self.context, build.kernels)
-        self._layers = {index: _load_layer(loader, shape, index, rotary, buffers) for index in self.layers}
-        if build.shard.ranks == 1 and len(self.layers) == shape.layers:  # a part cannot run by itself
-            self._calibrate([*checkpoint.tokenizer.encode(SAMPLE).ids, *range(SAMPLE_TOKENS)][:SAMPLE_TOKENS])
+        layers = (_load_layer(loader, shape, index, rotary, buffers) for index in self.layers)
+        loader.sampling = build.shard.ranks == 1 and len(self.layers) == shape.layers  # a part cannot run by itself
+        if loader.sampling:
+            layers = self._calibrated(layers, [*checkpoint.tokenizer.encode(SAMPLE).ids, *range(SAMPLE_TOKENS)])
+        self._layers = dict(enumerate(layers, self.layers.start))
         loader.release()
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None:
@@ -74,23 +77,22 @@ class Transformer:
     def head(self, residual: Tensor, picks: Tensor, logits: Tensor) -> None:
         self._head(residual, picks, logits)
 
-    def _calibrate(self, tokens: list[int]) -> None:
-        """The kernels are row-invariant, so what this finds depends on the weights alone."""
-        device, samples = self._kernels.device, defaultdict(list)
-        cache = self._kernels.allocate(len(self.layers), 1, self.kv_heads, self.head_dim, False)
-        residuals = torch.zeros(len(tokens), self.width, device=device)
-        ids = torch.tensor(tokens, dtype=torch.int32, device=device) % self.vocab
-        for places in torch.arange(len(tokens), dtype=torch.int32, device=device).split(self.build.rows):
-            rows, residual = len(places), residuals[int(places[0]) :][: len(places)]
-            starts = places.new_tensor([*range(0, rows, SPAN), rows])
-            batch = Batch(places, torch.ones_like(places), places, starts, places.new_zeros(len(starts) - 1, 1))
-            self.embed(ids[places], residual)
-            for index, layer in self._layers.items():
-                self.layer(index, residual, batch, cache)
-                samples[index].append(layer.attention.observe(rows))
-        for index, layer in self._layers.items():
-            layer.attention.calibrate(torch.cat(samples[index]))
-        self._head.calibrate(residuals[1:].cpu())
+    def _calibrated(self, layers: Iterator[Layer], tokens: list[int]) -> Iterator[Layer]:
+        """Takes the sample through each layer as it is loaded. What this finds depends on the weights alone."""
+        kernels, rows = self._kernels, SAMPLE_TOKENS
+        cache = kernels.allocate(1, 1, self.kv_heads, self.head_dim, False)
+        places = torch.arange(rows, dtype=torch.int32, device=kernels.device)
+        starts = places.new_tensor([*range(0, rows, SPAN), rows])
+        batch = Batch(places, torch.ones_like(places), places, starts, places.new_zeros(len(starts) - 1, 1))
+        residual = torch.zeros(rows, self.width, device=kernels.device)
+        self.embed(places.new_tensor(tokens[:rows]) % self.vocab, residual)
+        for layer in layers:
+            kernels.norm(residual, layer.attention_norm(rows))
+            layer.attention(layer.attention_norm(rows), residual, layer.mlp_norm(rows), batch, cache, 0)
+            layer.attention.calibrate(rows)
+            layer.mlp(layer.mlp_norm(rows), residual, None, batch)
+            yield layer
+        self._head.calibrate(residual[1:].cpu())
 
 
 def _check_room(loader: Loader, shape: Architecture) -> None:

@@ -64,7 +64,7 @@ def test_sizes_and_alignment_cause_no_compilation_beyond_the_tables(compiled, ar
         "_rotary_write": 2 * 3,
         "_move": 2 * 3,
         **dict.fromkeys(["_embed", "_norm", "_find_peaks", "_scan", "_choose"], 1),
-        **dict.fromkeys(["_adjust", "_truncate", "_score", "_route", "_group", "_combine"], 1),
+        **dict.fromkeys(["_adjust", "_truncate", "_score", "_route", "_group", "_combine", "_quantise"], 1),
     }
 
 
