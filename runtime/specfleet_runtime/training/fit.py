@@ -34,6 +34,7 @@ class Trainer:
         matrices = torch.optim.Muon([w for w in weights if w.ndim == 2], weight_decay=0.1, momentum=0.9, ns_steps=3)
         vectors = torch.optim.AdamW([w for w in weights if w.ndim == 1], weight_decay=0, betas=(0.9, 0.99))
         self._rates = {matrices: settings.learning_rate, vectors: settings.learning_rate * VECTOR_RATE}
+        self._stateful: list[Student | torch.optim.Optimizer] = [student, matrices, vectors]
 
     def fit(self, answers: list[Answer], say: Say) -> None:
         first, total = self._restore(), self._settings.epochs * math.ceil(len(answers) / self._settings.batch)
@@ -69,7 +70,7 @@ class Trainer:
 
     def _save(self, steps: int) -> None:
         with storage.replacing(self._checkpoint) as file:
-            torch.save((steps, [part.state_dict() for part in (self._student, *self._rates)]), file)
+            torch.save((steps, [part.state_dict() for part in self._stateful]), file)
 
     def _restore(self) -> int:
         if not self._checkpoint.exists():
@@ -78,7 +79,7 @@ class Trainer:
             steps, states = torch.load(self._checkpoint, "cpu", weights_only=True)
         except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
             raise TrainingError(f"{self._checkpoint} is damaged. Delete it, and training starts over.") from None
-        for part, state in zip((self._student, *self._rates), states, strict=True):
+        for part, state in zip(self._stateful, states, strict=True):
             part.load_state_dict(state)
         return steps
 
