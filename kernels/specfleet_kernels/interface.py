@@ -104,7 +104,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class Batch:
-    """Where each row of a pass sits in its sequence. All fields are int32.
+    """Where each row of a pass sits in its sequence. Its tensors are int32.
 
     A row attends to the first `base` tokens of its sequence, then to token `base + j` for each bit j of its `mask`.
     The highest bit is the row itself, and says where its key and value are stored; its rotary position is
@@ -121,6 +121,7 @@ class Batch:
     slots: Tensor  # [rows], the slot of the row's own key and value
     starts: Tensor  # [spans + 1], each span's first row; spans that pad the batch are empty
     tables: Tensor  # [spans, most pages], the pages of each span's sequence; entries past its end are undefined
+    tallest: int = SPAN  # no span has more rows
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ distinct kernel. Each operation is launched with many sizes and with misaligned 
 import functools
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -52,6 +53,7 @@ from specfleet_kernels.interface import (
 from specfleet_kernels.reference import allocate_cache
 
 ROWS = (1, 2, 7, 16, 32, 64, 256, 384, 2048)
+SLOW = bool(os.environ.get("SPECFLEET_SLOW_TESTS"))
 CACHES = list(itertools.product((64, 128, 256), (True, False)))
 
 
@@ -146,10 +148,13 @@ def launch_attention(launch):
 
 
 def launch_attention_variants(launch):
-    """A window or a drift, at the head width of the families that have them."""
-    cache, drift = allocate_cache("cpu", 1, 1, 1, 128, True), Drift(None, bf16(1, PAGE, 128), torch.empty(2, 4, 128))
-    for launch.variant, *extras in [("window", 1, None), ("window", 4096, None), ("drift", None, drift)]:
-        attention.attention(launch, torch.empty(2, 6, 128), batch(2, 2, 8), cache, 0, 1, bf16(2, 512), *extras)
+    """A window, a drift or both: all of their tilings in a slow run, and otherwise one at the usual head width."""
+    for (dim, fp8), rows in itertools.product(CACHES, (2, 4, 8, 16)) if SLOW else [((128, True), 2)]:
+        cache, qkv = allocate_cache("cpu", 1, 1, 1, dim, fp8), torch.empty(rows, 10, dim)
+        drift = Drift(None, bf16(1, PAGE, dim), torch.empty(rows, 8, dim))
+        variants = [("window", 1, None), ("window", 4096, None), ("drift", None, drift), ("drift", 4096, drift)]
+        for launch.variant, *extras in variants[: 2 + fp8 * (1 + SLOW)]:
+            attention.attention(launch, qkv, batch(rows, 1, 8), cache, 0, 1, bf16(rows, 8 * dim), *extras)
 
 
 def launch_others(launch):

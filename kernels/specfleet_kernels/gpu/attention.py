@@ -17,19 +17,19 @@ import triton.language as tl
 from torch import Tensor
 
 from specfleet_kernels.gpu import softmax
-from specfleet_kernels.gpu.launcher import Launcher, take_turn
+from specfleet_kernels.gpu.launcher import Launcher, most_warps, take_turn
 from specfleet_kernels.gpu.numbers import popcount, to_bfloat16
 from specfleet_kernels.gpu.pages import PAGE, TILE, key_order
 from specfleet_kernels.gpu.rotary import layer_of
 from specfleet_kernels.gpu.softmax import LOWEST
-from specfleet_kernels.interface import SPAN, Batch, Cache, Drift
+from specfleet_kernels.interface import Batch, Cache, Drift
 
 RUN = tl.constexpr(4)
 LANES = tl.constexpr(32)
 # By a head's width: the queries that a program may hold without spilling registers, and its warps. Hopper's tensor
 # cores read the queries from shared memory, and two groups of four warps can each take half of them.
 TILINGS = {64: {16: 4, 32: 4}, 128: {16: 4}, 256: {16: 4}}
-HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
+HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8, 128: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
 # By the bytes in a key. A page's id is read before the page, so 2n + 1 stages keep n pages in flight.
 STAGES = {64: 7, 128: 5, 256: 5, 512: 3}
 MERGE_BLOCK = 512
@@ -37,7 +37,8 @@ _NONE = tl.constexpr(2**30)  # no page
 
 
 def tilings(arch: int, dim: int) -> dict[int, int]:
-    return (HOPPER_TILINGS if arch == 90 else TILINGS)[dim]
+    table = (HOPPER_TILINGS if arch == 90 else TILINGS)[dim]
+    return {queries: warps for queries, warps in table.items() if warps <= most_warps(arch)}
 
 
 def attention(
@@ -68,7 +69,7 @@ def attention(
     key_bytes = dim * cache.keys.element_size()
     if drift is not None:  # its factors take the registers of as many queries, and its angles a BF16 page's room
         queries, key_bytes = min(warps), 2 * dim
-    blocks = triton.cdiv(min(rows, SPAN) * group, queries)
+    blocks = triton.cdiv(min(rows, batch.tallest) * group, queries)
     launch(
         _attention,
         (spans * blocks, kv_heads, slots),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfleet_kernels.gpu.launcher import Launcher, take_turn
+from specfleet_kernels.gpu.launcher import Launcher, most_warps, take_turn
 from specfleet_kernels.gpu.norm import inverse_root, weigh
 from specfleet_kernels.gpu.numbers import decode, dot, to_bfloat16
 from specfleet_kernels.gpu.panels import PANEL, first_tile, load_tile
@@ -60,6 +60,8 @@ def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, ad
     panels, steps, _, step = weight.data.shape
     outputs, part = panels * PANEL.value, part_steps(panels, steps)
     tiling = next(tiling for tiling in TILINGS if rows <= tiling.most_rows)
+    if tiling.warps > most_warps(launch.arch):
+        tiling = tiling._replace(outputs=tiling.outputs // 2, warps=tiling.warps // 2)
     parts = triton.cdiv(steps, part) if tiling.spread else 1
     # Programs that read the same weights start together, and meet them in the L2 cache.
     grid = (triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), parts)

@@ -58,15 +58,16 @@ def _rotary_write(
         return
     qkv += row * (group + 2) * kv_heads * DIM
     element, steps = tl.arange(0, DIM)[None, :], (qkv, biases, gains)
-    cos, sin = _halves(angles + (base + popcount(mask) - 1).to(tl.int64) * DIM, True, DIM)
-    low, high = _halves(means + head * DIM, drifts != 0, DIM)
+    whole = element < DIM
+    cos, sin = _halves(angles + (base + popcount(mask) - 1).to(tl.int64) * DIM, whole, DIM)
+    low, high = _halves(means + head * DIM, element < drifts * DIM, DIM)
 
-    key = _rotated(_adjusted(steps, (group * kv_heads + head) * DIM + element, True, eps), cos, sin)
+    key = _rotated(_adjusted(steps, (group * kv_heads + head) * DIM + element, whole, eps), cos, sin)
     if drifts != 0:
         mean = tl.where(element < DIM // 2, low, high)
         key -= _rotated(mean, to_bfloat16(cos).to(tl.float32), to_bfloat16(sin).to(tl.float32))
     key = (key if scales is None else _mixed(key)) - tl.load(offsets + head * DIM + element)
-    value = _adjusted(steps, ((group + 1) * kv_heads + head) * DIM + element, True, -1.0)
+    value = _adjusted(steps, ((group + 1) * kv_heads + head) * DIM + element, whole, -1.0)
     block = (slot // PAGE).to(tl.int64) * kv_heads + head
     _store(key, keys, scales, block, slot % PAGE, 0)
     _store(value, values, scales, block, slot % PAGE, 1)

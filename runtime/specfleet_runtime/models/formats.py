@@ -53,5 +53,5 @@ def _tiles(config: dict[str, Any]) -> list[tuple[int, int]]:
         tiles = [x.get("block_structure") or (x.get("group_size") and (1, x["group_size"])) for x in schemes]
     else:
         raise ValueError(repr(config.get("fmt", method) if method == "fp8" else method))
-    tiles = [tile.split("x") if isinstance(tile, str) else tile for tile in tiles if tile]
-    return [(int(height), int(width)) for height, width in tiles if int(height) > 0 and int(width) > 0]
+    pairs: list[Any] = [tile.split("x") if isinstance(tile, str) else tile for tile in tiles if tile]
+    return [(int(height), int(width)) for height, width in pairs if int(height) > 0 and int(width) > 0]
