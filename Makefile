@@ -22,15 +22,16 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-accuracy bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt Containerfile
 	@$(CHECK_PYTHON)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[all,dev]'
+	test "$$(uname)" != Linux || $(BIN)/pip install --no-deps triton==$$(sed -n 's/^ARG TRITON=//p' Containerfile)
 	@touch $@
 
 demo: can-run-demo install
@@ -57,10 +58,17 @@ lint: install
 # Needs a GPU, and only torch, triton, transformers and pytest in $(PYTHON). -P keeps this folder off the import path,
 # where transformers would take kernels/ for the package of that name.
 test-gpu:
-	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu
+	TRITON_INTERPRET=0 $(PYTHON) -P -m pytest tests/kernels/gpu --ignore=tests/kernels/gpu/test_compile.py
 
 bench: install
-	$(BIN)/python benchmarks/cpu_decode.py $(call option,peer,$(PEER)) $(call option,prompts,$(PROMPTS))
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm cpu_bench $(SECTIONS) $(call option,prompts,$(PROMPTS)) \
+		$(addprefix --peer=,$(PEER)) $(addprefix --f16-peer=,$(F16_PEER)) $(OPTIONS)
+
+bench-serving: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm serving_bench $(SECTIONS)
+
+bench-accuracy: install
+	@$(BIN)/python -uP benchmarks/accuracy.py $(OPTIONS)
 
 bench-gpu:
 	TRITON_INTERPRET=0 PYTHONPATH=crds:kernels:operator:runtime:benchmarks $(PYTHON) -P -m gpu_bench

@@ -1,11 +1,14 @@
 """What shapes one runtime. Each field has a flag of `specfleet serve`, which the operator sets from the resource."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+from specfleet_api.pod import StartError
+
 Weights = Literal["checkpoint", "fp8"]
 CacheType = Literal["fp8", "bf16"]
-DrafterType = Literal["model", "suffix"]
+DrafterType = Literal["model", "suffix", "medusa", "eagle3"]
 Device = Literal["auto", "cpu", "cuda"]
 
 MAX_K = 15
@@ -18,6 +21,12 @@ class DrafterSettings:
     type: DrafterType
     name: str | None = None  # a hub name or a folder
     revision: str | None = None  # a hub commit
+
+    @property
+    def source(self) -> str:
+        if not self.name:
+            raise StartError(f"A drafter of type {self.type!r} needs a name: a model on the hub, or a folder.")
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -33,3 +42,4 @@ class EngineSettings:
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
     k: int = DEFAULT_K
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE
+    time_per_token: float = math.inf  # seconds; steps are kept shorter where they can be

@@ -1,6 +1,6 @@
 """Runs a model over ragged rows, on static buffers, replaying one capture for each size bucket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfleet_kernels import noise
-from specfleet_kernels.interface import PAGE, SPAN, TILE, Batch, Draws
+from specfleet_kernels.interface import ALIGN, PAGE, SPAN, TILE, Batch, Normed
+from specfleet_runtime.models import draws
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.models.staged import Staged
 
 CAPTURES = 512  # kept, of each kind
-GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Limits:
     sequences: int
     picks: int  # rows that are sampled
     shared_prefill: int  # prompt rows beside sequences that are decoding, whose next token waits for them
+    reaches: tuple[int, ...] = ()  # in pages; passes whose contexts are this short have captures of their own
 
 
 def page_bytes(model: Model, fp8: bool) -> int:
@@ -38,19 +38,33 @@ class Decoder:
     """Launching waits for nothing: `tokens`, `logits` and `chosen` are the last pass's once the device gets there."""
 
     def __init__(
-        self, model: Model, board: Board, limits: Limits, pages: int, fp8_cache: bool, vocab: int, choices: int = 1
+        self,
+        model: Model,
+        board: Board,
+        limits: Limits,
+        pages: int,
+        fp8_cache: bool,
+        vocab: int,
+        choices: int = 1,
+        taps: Iterable[int] = (),
     ) -> None:
+        """`features` keeps, for each row, the input of each layer in `taps`; one past the last names its output."""
         self.model, self.board, self.limits, self.vocab = model, board, limits, vocab
         self._kernels = kernels = model.build.kernels
         self.cache = kernels.allocate(len(model.layers), pages, model.kv_heads, model.head_dim, fp8_cache)
         rows, picks, device = kernels.bucket(limits.rows), kernels.bucket(limits.picks), kernels.device
         self._most_spans = kernels.bucket(limits.sequences + limits.rows // SPAN)
         self._most_pages = -(-(model.context + SPAN) // PAGE)
-        per_row, per_pick = ("tokens", "bases", "masks", "slots"), ("picks", "temperatures", "top_ps")
-        sizes = dict.fromkeys(per_row, rows) | dict.fromkeys(per_pick, picks)
+        self._reaches = [*(pages for pages in limits.reaches if pages < self._most_pages), self._most_pages]
+        sizes = dict.fromkeys(("tokens", "bases", "masks", "slots"), rows) | draws.sizes(picks)
         tables = self._most_spans * self._most_pages
-        self._inputs = Staged(device, **sizes, keys=2 * picks, starts=self._most_spans + 1, tables=tables)
-        self._residual = torch.zeros(rows, model.width, device=device)
+        self._inputs = Staged(device, **sizes, picks=picks, starts=self._most_spans + 1, tables=tables)
+        self.residual = torch.zeros(rows, model.width, device=device)
+        self.features = {layer: torch.zeros_like(self.residual, dtype=torch.bfloat16) for layer in taps}
+        self._ones, self._squares = (
+            self.residual.new_ones(model.width),
+            torch.zeros(rows, model.width // ALIGN, device=device),
+        )
         self.logits = torch.zeros(picks, model.logit_width, device=device)
         self.choices = torch.zeros(picks, choices, dtype=torch.int32, device=device)
         self._chances = torch.zeros(picks, choices, device=device) if choices > 1 else None
@@ -61,8 +75,9 @@ class Decoder:
         """Compiles the kernels, and captures every bucket unless the back end has too many to keep."""
         rows, spans = self.buckets(self.limits.rows), self.buckets(self._most_spans)
         shapes = [(r, s) for r in rows for s in spans if s <= r <= self._kernels.bucket(s * SPAN)]
-        for shape in shapes if len(shapes) <= CAPTURES else [(1, 1)]:
-            self._body(*shape)
+        for shape in shapes if len(shapes) * len(self._reaches) <= CAPTURES else [(1, 1)]:
+            for reach in self._reaches:
+                self._body(*shape, reach)
         for count in self.buckets(self.limits.picks):
             self._head(count)
 
@@ -72,30 +87,31 @@ class Decoder:
     def launch(self, rows: Rows) -> None:
         bucket, self.chosen = self._kernels.bucket, self.choices[: len(rows.picks)]
         count, spans = bucket(len(rows.tokens)), bucket(len(rows.starts))
-        self._fill(rows, count, spans)
+        longest = min(max(map(len, rows.tables)), self._most_pages)
+        reach = next(pages for pages in self._reaches if pages >= longest)
+        self._fill(rows, count, spans, reach)
         if min(rows.tokens) < 0:
             self.board.resolve(self.tokens[:count])
-        self._body(count, spans)()
+        self._body(count, spans, reach)()
         if rows.picks:
             self._head(bucket(len(rows.picks)))()
 
-    def look(self) -> tuple[list[list[int]], list[list[float]]]:
-        """Waits for the device. For each pick of the last launch, its choices of token and their chances."""
+    @property
+    def chances(self) -> Tensor:
+        """Of each token in `chosen`, for a decoder that makes several choices."""
         assert self._chances is not None
-        return self.chosen.tolist(), self._chances[: len(self.chosen)].tolist()
+        return self._chances[: len(self.chosen)]
 
-    def sample(self, logits: Tensor) -> None:
+    def sample(self, logits: Tensor, vocab: int) -> None:
         """Chooses from these logits for the picks of the last pass. It can be captured."""
-        inputs, picks = self._inputs.device, len(logits)
-        temperatures, top_ps = (inputs[name][:picks].view(torch.float32) for name in ("temperatures", "top_ps"))
-        draws = Draws(temperatures, top_ps, inputs["keys"][: 2 * picks].view(picks, 2))
+        picks = len(logits)
         chances = None if self._chances is None else self._chances[:picks]
-        self._kernels.sample(logits, self.vocab, draws, self.choices[:picks], chances)
+        self._kernels.sample(logits, vocab, draws.view(self._inputs, picks), self.choices[:picks], chances)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         self._kernels.move(self.cache, sources, targets)
 
-    def _fill(self, rows: Rows, count: int, spans: int) -> None:
+    def _fill(self, rows: Rows, count: int, spans: int, reach: int) -> None:
         host, used, picks = self._inputs.host, len(rows.tokens), len(rows.picks)
         for name in ("bases", "masks", "slots", "picks"):
             values = getattr(rows, name)
@@ -104,33 +120,34 @@ class Decoder:
         host["tokens"][used:count] = host["masks"][used:count] = 0
         host["starts"][: spans + 1] = rows.starts + [used] * (spans + 1 - len(rows.starts))
         for span, pages in enumerate(rows.tables):
-            table = pages[: self._most_pages]
-            host["tables"][span * self._most_pages :][: len(table)] = table
-        temperatures, top_ps = host["temperatures"].view(np.float32), host["top_ps"].view(np.float32)
-        host["picks"][picks:], temperatures[:] = 0, 0
-        for pick, (sequence, position) in enumerate(rows.picked):
-            sampling = sequence.sampling
-            if sampling.temperature > GREEDY_BELOW:
-                temperatures[pick], top_ps[pick] = sampling.temperature, sampling.top_p
-                host["keys"][2 * pick : 2 * pick + 2] = noise.key(sampling.seed, position, sampling.choice)
-        self._inputs.send(unused=(self._most_spans - spans) * self._most_pages)
+            table = pages[:reach]
+            host["tables"][span * reach :][: len(table)] = table
+        host["picks"][picks:] = 0
+        draws.fill(self._inputs, rows.picked)
+        self._inputs.send(unused=self._most_spans * self._most_pages - spans * reach)
 
-    def _capture_body(self, rows: int, spans: int) -> Callable[[], None]:
-        inputs, residual = self._inputs.device, self._residual[:rows]
-        tables = inputs["tables"][: spans * self._most_pages].view(spans, -1)
+    def _capture_body(self, rows: int, spans: int, reach: int) -> Callable[[], None]:
+        inputs, residual = self._inputs.device, self.residual[:rows]
+        tables = inputs["tables"][: spans * reach].view(spans, -1)
         bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
         batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables)
+
+        def tap(layer: int) -> None:
+            if layer in self.features:  # a norm that is never completed is a copy
+                self._kernels.norm(residual, Normed(self._ones, 0.0, self.features[layer][:rows], self._squares[:rows]))
 
         def launch() -> None:
             self.model.embed(inputs["tokens"][:rows], residual)
             for index in self.model.layers:
+                tap(index)
                 self.model.layer(index, residual, batch, self.cache)
+            tap(self.model.layers.stop)
 
         return self._kernels.capture(launch)
 
     def _capture_head(self, picks: int) -> Callable[[], None]:
         def launch() -> None:
-            self.model.head(self._residual, self._inputs.device["picks"][:picks], self.logits[:picks])
-            self.sample(self.logits[:picks])
+            self.model.head(self.residual, self._inputs.device["picks"][:picks], self.logits[:picks])
+            self.sample(self.logits[:picks], self.vocab)
 
         return self._kernels.capture(launch)

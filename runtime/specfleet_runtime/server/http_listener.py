@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler, Middleware
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_runtime.server import faults
 from specfleet_runtime.server.state import MAX_CONNECTION_AGE, QUIET_SECONDS, State
+from specfleet_runtime.server.tls import Certificate
 
 BACKLOG = 2048
 LAST_WRITE_SECONDS = 1
@@ -23,7 +24,7 @@ LAST_WRITE_SECONDS = 1
 class HttpListener:
     def __init__(self, state: State, routes: Iterable[web.RouteDef], *middlewares: Middleware) -> None:
         self._state = state
-        self._first_used: WeakKeyDictionary[asyncio.Transport, float] = WeakKeyDictionary()
+        self._first_used: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
         self._active = 0
         self._last_active = 0.0
         app = web.Application(middlewares=[self._track, *middlewares], client_max_size=MAX_BODY_BYTES)
@@ -33,9 +34,10 @@ class HttpListener:
             app, handler_cancellation=True, access_log=None, logger=faults.log, shutdown_timeout=LAST_WRITE_SECONDS
         )
 
-    async def open(self, host: str, port: int) -> int:
+    async def open(self, host: str, port: int, certificate: Certificate | None) -> int:
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, backlog=BACKLOG).start()
+        context = certificate.context if certificate else None
+        await web.TCPSite(self._runner, host, port, backlog=BACKLOG, ssl_context=context).start()
         return self._runner.addresses[0][1]
 
     async def drain(self) -> None:
@@ -63,10 +65,8 @@ class HttpListener:
             self._last_active = time.monotonic()
 
     async def _limit_connection(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.transport is None:
-            return
         now = time.monotonic()
-        age = now - self._first_used.setdefault(request.transport, now)
+        age = now - self._first_used.setdefault(request.task, now)  # a connection has one task
         if self._state.draining or self._state.stopping or age > MAX_CONNECTION_AGE:
             response.force_close()
             response.headers["Connection"] = "close"  # aiohttp has already chosen its headers

@@ -1,9 +1,11 @@
 """A runtime from start to exit: listen, load, serve, drain."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -18,31 +20,37 @@ from prometheus_client import disable_created_metrics
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
+from specfleet_runtime.engine import process
 from specfleet_runtime.engine.messages import Report, Speculate
 from specfleet_runtime.models.hub import fetch
 from specfleet_runtime.server import api_key
 from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
-from specfleet_runtime.server.engine_process import EngineProcess
+from specfleet_runtime.server.chat import ChatTemplate
+from specfleet_runtime.server.engine_process import STACK_BYTES, EngineMain, EngineProcess
 from specfleet_runtime.server.grpc_listener import GrpcListener
 from specfleet_runtime.server.http_listener import HttpListener
 from specfleet_runtime.server.openai_api import OpenAIApi
 from specfleet_runtime.server.options import ServerOptions
-from specfleet_runtime.server.prompts import Prompts
 from specfleet_runtime.server.service import Service
 from specfleet_runtime.server.state import State
+from specfleet_runtime.server.tls import Certificate
+from specfleet_runtime.server.vocabulary import Vocabulary
 
 LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
+SWITCH_SECONDS = 0.0002  # the loop waits this long for the GIL after each system call while a thread is templating
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def serve(settings: EngineSettings, options: ServerOptions) -> int:
+def serve(settings: EngineSettings, options: ServerOptions, engine: EngineMain = process.run) -> int:
     """Returns the exit code."""
     disable_created_metrics()
+    threading.stack_size(STACK_BYTES)
+    sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        uvloop.run(_run(settings, options))
+        uvloop.run(_run(settings, options, engine))
         return 0
     except StartError as error:
         failure = error
@@ -57,9 +65,9 @@ def serve(settings: EngineSettings, options: ServerOptions) -> int:
     return failure.code
 
 
-async def _run(settings: EngineSettings, options: ServerOptions) -> None:
+async def _run(settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
     async with AsyncExitStack() as cleanup:
-        await _Runtime(settings, options, cleanup).run()
+        await _Runtime(settings, options, cleanup).run(engine)
 
 
 class _Runtime:
@@ -67,20 +75,25 @@ class _Runtime:
         self._settings = settings
         self._options = options
         self._cleanup = cleanup
-        self._state = state = State()
-        self._annotations = Annotations(options.annotations, Orders(settings.k, settings.min_acceptance))
+        self._state = state = State(api_key.from_environment(), options.send_timeout)
+        self._certificate = Certificate(*options.tls) if options.tls else None
+        self._annotations = Annotations(
+            options.annotations, Orders(settings.k, settings.min_acceptance, settings.time_per_token)
+        )
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-        api, admin, key = OpenAIApi(state), Admin(state), api_key.from_environment()
+        api, admin = OpenAIApi(state), Admin(state)
         self._admin = HttpListener(state, admin.routes())
-        guards = [key.guard] if key else []
+        guards = [state.keys.guard] if state.keys else []
         self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors, *guards)
-        self._grpc = GrpcListener(state, [key] if key else [])
+        self._grpc = GrpcListener(state)
 
-    async def run(self) -> None:
+    async def run(self, main: EngineMain) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         await self._listen()
-        if isinstance(engine := await _first(self._load(), self._signals.get()), EngineProcess):
+        if self._certificate:
+            self._cleanup.callback(asyncio.create_task(self._certificate.follow()).cancel)
+        if isinstance(engine := await _first(self._load(main), self._signals.get()), EngineProcess):
             await _first(self._watch(engine), self._obey(engine), self._serve_and_drain())
 
     async def _listen(self) -> None:
@@ -94,25 +107,35 @@ class _Runtime:
             if port is None:
                 continue
             self._cleanup.push_async_callback(listener.close)
+            certificate = None if listener is self._admin else self._certificate
             try:
-                log.info("Listening for %s on %s:%d", name, host, await listener.open(host, port))
+                bound = await listener.open(host, port, certificate)
+                log.info("Listening%s for %s on %s:%d", " with TLS" if certificate else "", name, host, bound)
             except OSError as error:
                 reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
                 raise StartError(
                     f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host."
                 ) from None
 
-    async def _load(self) -> EngineProcess:
+    async def _load(self, main: EngineMain) -> EngineProcess:
         started, settings, orders = time.monotonic(), self._settings, self._annotations.orders
         log.info("Loading %s", settings.model)
         snapshot = await _in_background(lambda: fetch(settings.model, settings.revision, weights=False))
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
-        settings = replace(settings, revision=snapshot.commit, k=orders.k, min_acceptance=orders.min_acceptance)
-        engine = EngineProcess(settings, self._deliver)
+        settings = replace(
+            settings,
+            revision=snapshot.commit,
+            k=orders.k,
+            min_acceptance=orders.min_acceptance,
+            time_per_token=orders.time_per_token,
+        )
+        engine = EngineProcess(main, settings, self._deliver)
         self._cleanup.push_async_callback(engine.close)
-        prompts = await _in_background(lambda: Prompts(settings.model, snapshot.folder))
+        vocabulary = await _in_background(lambda: Vocabulary(settings.model, snapshot.folder))
+        template = await _in_background(lambda: ChatTemplate(vocabulary.templates))
         ready = await engine.ready()
-        self._state.service = Service(self._options, engine, ready, prompts)
+        self._state.service = Service(self._options, engine, ready, vocabulary, template)
+        gc.freeze()  # a full collection over the libraries' objects would pause every stream
         await self._grpc.set_serving(True)
         info = ready.info
         log.info(
@@ -133,7 +156,7 @@ class _Runtime:
                 "Annotations: K=%d, minimum acceptance %g, drain %s", orders.k, orders.min_acceptance, orders.drain
             )
             self._state.draining = orders.drain
-            engine.send(Speculate(orders.k, orders.min_acceptance))
+            engine.send(Speculate(orders.k, orders.min_acceptance, orders.time_per_token))
         await asyncio.Future()  # there is no file to watch
 
     async def _watch(self, engine: EngineProcess) -> None:
