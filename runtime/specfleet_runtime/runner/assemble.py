@@ -1,5 +1,7 @@
 """Loads the model and its drafters, sizes the cache, and warms everything up."""
 
+from functools import partial
+
 import torch
 
 from specfleet_api.pod import StartError
@@ -31,7 +33,7 @@ GPU_SWAP = 4 << 30  # the most that is pinned unasked
 def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> tuple[Runner, EngineInfo]:
     limits, fp8_cache = LIMITS[kernels.device.type], settings.kv_cache == "fp8"
     checkpoint = Checkpoint(settings.model, settings.revision)
-    room = machine.spare_memory if kernels.device.type == "cpu" else lambda: torch.cuda.mem_get_info()[0]
+    room = partial(machine.room, kernels.device)
     build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context, room=room)
     model = families.load(checkpoint, build)
     if (settings.max_context or 0) > model.context:

@@ -53,6 +53,11 @@ def spare_memory(cgroup: Path = CGROUP) -> int:
     return max(memory(cgroup) - used, 0)
 
 
+def room(device: torch.device) -> int:
+    """Bytes that weights may still take."""
+    return spare_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
+
+
 def cache_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
     """Bytes for the KV cache when the user names no size, once the weights are loaded."""
     if device.type == "cuda":

@@ -6,6 +6,7 @@ The kernels are row-invariant, so an answer does not depend on its neighbours, o
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class Teacher:
         self._settings, self._end_tokens, self._device = settings, end_tokens, kernels.device
         most = LIMITS[kernels.device.type]
         context = settings.max_prompt_tokens + settings.max_tokens
-        room = machine.spare_memory if kernels.device.type == "cpu" else lambda: torch.cuda.mem_get_info()[0]
+        room = partial(machine.room, kernels.device)
         build = Build(kernels, settings.weights == "fp8", kernels.bucket(most.rows), context, room=room)
         model = families.load(target.checkpoint, build)
         self.context, self._hidden = model.context, target.config["hidden_size"]
