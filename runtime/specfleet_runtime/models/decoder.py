@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -76,8 +77,8 @@ class Decoder:
         rows, spans = self.buckets(self.limits.rows), self.buckets(self._most_spans)
         shapes = [(r, s) for r in rows for s in spans if s <= r <= self._kernels.bucket(s * SPAN)]
         for shape in shapes if len(shapes) * len(self._reaches) <= CAPTURES else [(1, 1)]:
-            for reach in self._reaches:
-                self._body(*shape, reach)
+            for reach, flat in product(self._reaches, {False, shape[0] == shape[1]}):
+                self._body(*shape, reach, flat)
         for count in self.buckets(self.limits.picks):
             self._head(count)
 
@@ -92,7 +93,7 @@ class Decoder:
         self._fill(rows, count, spans, reach)
         if min(rows.tokens) < 0:
             self.board.resolve(self.tokens[:count])
-        self._body(count, spans, reach)()
+        self._body(count, spans, reach, len(rows.tokens) == len(rows.starts))()
         if rows.picks:
             self._head(bucket(len(rows.picks)))()
 
@@ -126,11 +127,12 @@ class Decoder:
         draws.fill(self._inputs, rows.picked)
         self._inputs.send(unused=self._most_spans * self._most_pages - spans * reach)
 
-    def _capture_body(self, rows: int, spans: int, reach: int) -> Callable[[], None]:
+    def _capture_body(self, rows: int, spans: int, reach: int, flat: bool) -> Callable[[], None]:
+        """`flat` says that every span has one row, as in plain decoding."""
         inputs, residual = self._inputs.device, self.residual[:rows]
         tables = inputs["tables"][: spans * reach].view(spans, -1)
         bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
-        batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables)
+        batch = Batch(bases, masks, slots, inputs["starts"][: spans + 1], tables, 1 if flat else SPAN)
 
         def tap(layer: int) -> None:
             if layer in self.features:  # a norm that is never completed is a copy
