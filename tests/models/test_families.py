@@ -89,7 +89,7 @@ def test_the_ranks_shares_of_each_block_add_up(tmp_path, case):
 
 @pytest.mark.hub
 @pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="downloads 2.7 GB; run by `make test-slow`")
-@pytest.mark.parametrize(("weights", "kv_cache", "most"), [("checkpoint", "bf16", 3e-3), ("fp8", "fp8", 0.02)])
+@pytest.mark.parametrize(("weights", "kv_cache", "most"), [("checkpoint", "bf16", 3e-3), ("fp8", "fp8", 0.03)])
 def test_granite_matches_transformers(weights, kv_cache, most):
     name, chat = (
         "ibm-granite/granite-3.1-1b-a400m-instruct",

@@ -49,6 +49,15 @@ def scales_of(weight: Weight) -> tuple[Tensor | None, Tensor | None]:
     return (None, weight.scales) if by_run else (weight.scales, None)
 
 
+def _tiling(rows: int, arch: int, by_run: bool) -> Tiling:
+    tiling = next(tiling for tiling in TILINGS if rows <= tiling.most_rows)
+    if by_run and tiling is not TILINGS[0]:  # each step's own sums take registers too
+        tiling = tiling._replace(rows=tiling.rows // 2)
+    if tiling.warps > most_warps(arch):
+        tiling = tiling._replace(outputs=tiling.outputs // 2, warps=tiling.warps // 2)
+    return tiling
+
+
 def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, add: bool, norm: Normed | None) -> None:
     # What follows the product is chosen at run time, to keep the kernels few. A tensor that is not used has a stand-in.
     floats = launch.scratch
@@ -59,9 +68,7 @@ def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, ad
     rows, inputs = data.shape
     panels, steps, _, step = weight.data.shape
     outputs, part = panels * PANEL.value, part_steps(panels, steps)
-    tiling = next(tiling for tiling in TILINGS if rows <= tiling.most_rows)
-    if tiling.warps > most_warps(launch.arch):
-        tiling = tiling._replace(outputs=tiling.outputs // 2, warps=tiling.warps // 2)
+    tiling = _tiling(rows, launch.arch, by_run=scales_of(weight)[1] is not None)
     parts = triton.cdiv(steps, part) if tiling.spread else 1
     # Programs that read the same weights start together, and meet them in the L2 cache.
     grid = (triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), parts)
