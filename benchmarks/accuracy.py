@@ -63,6 +63,16 @@ def reference(checkpoint: Checkpoint, tokens: list[int], kept: Path | None) -> T
     return expected
 
 
+def rounded_to_q8(checkpoint: Checkpoint, tokens: list[int]) -> Iterator[Tensor]:
+    """Logits in FP32 from matrices rounded as llama.cpp's Q8_0 stores them. Its activations are not."""
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.name, revision=checkpoint.commit, dtype=torch.float32)
+    with torch.no_grad():
+        for blocks in (weight.view(-1, 32) for weight in model.parameters() if weight.dim() > 1):
+            scales = blocks.abs().amax(1, keepdim=True).clamp_min(1e-30) / 127
+            blocks.div_(scales).round_().mul_(scales.half())
+        return iter(model(torch.tensor([tokens]), use_cache=False).logits[0].split(CHUNK))
+
+
 def predict(model: Model, tokens: list[int], fp8_cache: bool) -> Iterator[Tensor]:
     """Logits, a chunk at a time. They have the bits that decoding would give."""
     sequence = Sequence(tokens, Sampling(), pages=tuple(range(len(tokens) // PAGE + 1)))
@@ -77,10 +87,12 @@ def predict(model: Model, tokens: list[int], fp8_cache: bool) -> Iterator[Tensor
 
 def compare(model: Model, tokens: list[int], fp8_cache: bool, expected: Tensor) -> Distance:
     """`expected` has a row for each token but the last."""
+    return distance(predict(model, tokens[:-1], fp8_cache), tokens, expected)
+
+
+def distance(predicted: Iterator[Tensor], tokens: list[int], expected: Tensor) -> Distance:
     chunks, following = [], torch.tensor(tokens[1:])[:, None].split(CHUNK)
-    for logits, theirs, true in zip(
-        predict(model, tokens[:-1], fp8_cache), expected.split(CHUNK), following, strict=True
-    ):
+    for logits, theirs, true in zip(predicted, expected.split(CHUNK), following, strict=True):
         ours = logits[:, : theirs.shape[1]].log_softmax(-1)
         gap = theirs - ours
         chunks.append(((theirs.exp() * gap).sum(1), gap.gather(1, true)[:, 0], ours.argmax(1) == theirs.argmax(1)))
@@ -98,11 +110,15 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=8192, help="the most to read")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="ours; the reference runs on the CPU")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the reference, for the next run")
+    parser.add_argument("--q8", action="store_true", help="measure weights in llama.cpp's Q8_0 instead of ours")
     args = parser.parse_args()
     checkpoint, kernels = Checkpoint(args.model), choose_kernels(args.device)
     most = min(args.tokens, checkpoint.config["max_position_embeddings"])
     tokens = checkpoint.tokenizer.encode(args.text.read_text()).ids[:most]
     expected, found = reference(checkpoint, tokens[:-1], args.keep), {}
+    if args.q8:
+        print(f"Q8_0 weights: {distance(rounded_to_q8(checkpoint, tokens[:-1]), tokens, expected)}")
+        return 0
     for case, (fp8_weights, fp8_cache) in CASES.items():
         model = load(checkpoint, kernels, fp8_weights, len(tokens))
         found[case] = compare(model, tokens, fp8_cache, expected)

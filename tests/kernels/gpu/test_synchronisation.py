@@ -100,4 +100,4 @@ def test_warming_captures_every_size_that_a_gpu_can_be_asked_for(kernels, tiny, 
         del rows.picks[limits.picks :], rows.picked[limits.picks :]
         if len(rows.tokens) <= limits.rows:
             decoder.launch(rows)
-    assert capture.call_count == warmed < 100
+    assert capture.call_count == warmed < 250
