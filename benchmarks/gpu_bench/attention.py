@@ -109,7 +109,10 @@ class _Contexts:
         padding = [0] * (self._bench.kernels.bucket(len(rows.tokens)) - len(rows.tokens))
         per_row = (values + padding for values in (rows.bases, rows.masks, rows.slots))
         fields = (*per_row, [*rows.starts, len(rows.tokens)], rows.tables)
-        return Batch(*(torch.tensor(field, dtype=torch.int32, device=self._bench.device) for field in fields))
+        bases, masks, slots, starts, tables = (
+            torch.tensor(field, dtype=torch.int32, device=self._bench.device) for field in fields
+        )
+        return Batch(bases, masks, slots, starts, tables)
 
     def _visible(self, tree: Tree) -> Tensor:
         nodes = len(tree.tokens)

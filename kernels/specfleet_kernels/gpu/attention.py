@@ -32,6 +32,7 @@ TILINGS = {64: {16: 4, 32: 4}, 128: {16: 4}, 256: {16: 4}}
 HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8, 128: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
 # By the bytes in a key. A page's id is read before the page, so 2n + 1 stages keep n pages in flight.
 STAGES = {64: 7, 128: 5, 256: 5, 512: 3}
+WINDOWED_QUERIES = 64
 MERGE_BLOCK = 512
 _NONE = tl.constexpr(2**30)  # no page
 
@@ -66,6 +67,8 @@ def attention(
     peaks = launch.scratch[rows * slots * heads * dim :]  # [rows, slots, heads, 2], with the total shares
     warps = tilings(launch.arch, dim)
     queries = next((count for count in warps if rows * group <= count * spans), max(warps))
+    if window is not None:  # its bounds take registers too
+        queries = min(queries, WINDOWED_QUERIES)
     key_bytes = dim * cache.keys.element_size()
     if drift is not None:  # its factors take the registers of as many queries, and its angles a BF16 page's room
         queries, key_bytes = min(warps), 2 * dim

@@ -55,7 +55,7 @@ class Transformer:
         if 0 in self.layers:
             self._table = _load_table(loader, shape)
         rotary = Rotary(shape, self.context, build.kernels)
-        layers = (_load_layer(loader, shape, index, rotary, buffers) for index in self.layers)
+        layers: Iterator[Layer] = (_load_layer(loader, shape, index, rotary, buffers) for index in self.layers)
         loader.sampling = build.shard.ranks == 1 and len(self.layers) == shape.layers  # a part cannot run by itself
         if loader.sampling:
             layers = self._calibrated(layers, [*checkpoint.tokenizer.encode(SAMPLE).ids, *range(SAMPLE_TOKENS)])

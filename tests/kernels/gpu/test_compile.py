@@ -74,7 +74,6 @@ def test_every_kernel_fits_in_shared_memory(compiled, arch):
 
 def test_no_decode_kernel_spills_registers(compiled, arch):
     decode = [kernel for kernel in compiled[arch] if kernel["options"].get("SPREAD", True)]
-    decode = [kernel for kernel in decode if not kernel["variant"] or kernel["options"]["DIM"] < 256]  # no family's
     assert not failing(decode, lambda kernel: kernel["spilled"] == 0)
 
 
