@@ -45,9 +45,10 @@ can-run-demo:
 test: lint
 	$(BIN)/pytest
 
-# What takes too long for every change. docs/operator-benchmarks.md lists it.
+# What takes too long for every change: Granite's real weights, every GPU tiling, and the operator's slow checks.
 test-slow: install
-	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest $(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes)
+	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/models/test_families.py tests/kernels/gpu/test_compile.py \
+		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes)
 
 lint: install
 	$(BIN)/ruff check .
