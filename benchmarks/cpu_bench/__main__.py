@@ -21,7 +21,13 @@ WITH_PEERS = {
     "streams": peers.streams,
     "prefill": peers.prefill,
 }
-ALONE = {"categories": plain.categories, "temperatures": plain.temperatures, "loads": plain.loads, "fleet": fleet.fleet}
+ALONE = {
+    "spread": plain.spread,
+    "categories": plain.categories,
+    "temperatures": plain.temperatures,
+    "loads": plain.loads,
+    "fleet": fleet.fleet,
+}
 
 
 def parse() -> argparse.Namespace:
@@ -30,7 +36,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--peer", action="append", default=[], help="a Q8_0 server's URL; repeats")
     parser.add_argument("--f16-peer", action="append", default=[])
     parser.add_argument("--prompts", type=Path, help="Spec-Bench's question.jsonl, or any file that `bench` reads")
-    parser.add_argument("--limit", type=int, default=13, help="prompts for one stream beside the peers")
+    parser.add_argument("--limit", type=int, default=13, help="prompts for one-stream and for spread")
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="N")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--drafter", action="append")

@@ -16,6 +16,10 @@ TOKENS = 32
 CEILINGS = (DEFAULT_K, 0, 0)
 
 
+async def spread(setting: Setting) -> AsyncIterator[Row]:
+    yield await _cell(setting, "Every category", [[prompt] for prompt in islice(cycle(setting.prompts), setting.limit)])
+
+
 async def categories(setting: Setting) -> AsyncIterator[Row]:
     for name in dict.fromkeys(prompt.category for prompt in setting.prompts):
         prompts = cycle(prompt for prompt in reversed(setting.prompts) if prompt.category == name)

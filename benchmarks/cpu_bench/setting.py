@@ -13,5 +13,5 @@ class Setting:
     peers: list[str]
     f16_peers: list[str]
     prompts: list[Prompt]  # the first of each category, then the second of each
-    limit: int  # prompts for one stream beside the peers
+    limit: int  # prompts for a figure over every category
     rounds: int  # of each comparison with K = 0

@@ -34,6 +34,7 @@ def _serve(settings: EngineSettings, connection: Connection) -> None:
         engine = Engine(settings, choose_kernels(settings.device))
     except torch.OutOfMemoryError as error:
         raise StartError(f"Model {settings.model!r} and its KV cache do not fit in the GPU's memory.") from error
+    torch.set_num_threads(1)  # its work in a step is small, and its idle threads would spin on the kernels' cores
     gc.collect()
     gc.freeze()  # a full collection over the libraries' objects would pause a step for a tenth of a second
     connection.send(Ready(engine.info, engine.stats()))
