@@ -36,17 +36,26 @@ async def temperatures(setting: Setting) -> AsyncIterator[Row]:
 async def loads(setting: Setting) -> AsyncIterator[Row]:
     prompts = traffic.short(setting.prompts)
     for count in (1, 2, 4, 8, 16, 32):
-        yield await _cell(setting, f"Load {count}", [list(islice(prompts, count)) for _ in range(setting.rounds)])
+        runs = await _runs(setting, [list(islice(prompts, count)) for _ in range(setting.rounds)])
+        points: dict[str, Any] = {
+            "streams": count,
+            "throughput": [mean(one.throughput for one in run) for run in runs[:2]],
+        }
+        points["time_per_token"] = [mean(one.time_per_token for one in run) for run in runs[:2]]
+        yield paired(f"Load {count}, decoding", *([one.time_per_token for one in run] for run in runs), **points)
+        yield paired(f"Load {count}, with prefill", *([one.seconds for one in run] for run in runs))
 
 
 async def _cell(setting: Setting, what: str, rounds: list[list[Prompt]], **options: Any) -> Row:
+    return paired(what, *([one.time_per_token for one in run] for run in await _runs(setting, rounds, **options)))
+
+
+async def _runs(setting: Setting, rounds: list[list[Prompt]], **options: Any) -> list[list[Burst]]:
     runs: list[list[Burst]] = [[] for _ in CEILINGS]
     for turn, prompts in enumerate(rounds):
         for side in ((turn + offset) % len(CEILINGS) for offset in range(len(CEILINGS))):
             await setting.server.set_k(CEILINGS[side])
             runs[side].append(await setting.server.unseen(prompts, max_tokens=TOKENS, **options))
         if len({tuple(answer.text for answer in run[-1].answers) for run in runs}) > 1:
-            raise SystemExit(f"{what}: an answer changed with K.")
-    tried, base, control = ([one.time_per_token for one in run] for run in runs)
-    throughputs = [mean(one.throughput for one in run) for run in runs[:2]]
-    return paired(what, tried, base, control, throughput=throughputs, time_per_token=[mean(tried), mean(base)])
+            raise SystemExit("An answer changed with K.")
+    return runs

@@ -42,8 +42,9 @@ def _speed_up(axes: Axes, sections: dict[str, list[Row]]) -> None:
 def _load(axes: Axes, sections: dict[str, list[Row]]) -> None:
     lines = {
         label: [
-            (row.what.split()[-1], row.data["throughput"][side], row.data["time_per_token"][side])
+            (row.data["streams"], row.data["throughput"][side], row.data["time_per_token"][side])
             for row in sections["loads"]
+            if "streams" in row.data
         ]
         for side, label in enumerate(("K = 5", "K = 0"))
     }
