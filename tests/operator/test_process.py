@@ -125,7 +125,7 @@ async def test_it_keeps_to_its_namespace_and_its_metrics_and_log_follow_a_resour
         await confined.metric_becomes(3, "k", **ours)
         await confined.metric_becomes(1, "replicas", state="scraped", **ours)
         assert [await confined.metric(name) for name in ("leader", "resources")] == [1, 1]
-        assert await confined.metric("scrapes_total", outcome="ok") > 0
+        await eventually(lambda: confined.metric("scrapes_total", outcome="ok"))  # a new pod counts before it is read
         assert await confined.metric("api_requests_total", method="POST", resource="pods", code="201") == 1
         assert await confined.metric("events_total", reason="KChanged", **ours) == 1
         assert (await elsewhere.get(f"{PLURAL}/chat"))["status"]["observedGeneration"] == -1

@@ -91,11 +91,6 @@ def test_the_planner_keeps_only_what_pays(per_row, kept):
     assert len(tree.tokens) - 1 == kept
 
 
-def test_requests_that_wait_for_their_first_token_make_drafting_dearer():
-    planner, trees = Planner(costs(0.05)), [Tree.merge(0, [chain(range(5), 0.5)])]
-    assert [len(planner.select(trees, Load(1, 1, 0, reading), 15)[0].tokens) - 1 for reading in (0, 30)] == [4, 0]
-
-
 @pytest.mark.parametrize(("seconds", "nodes"), [(2.0, 5), (1.25, 2), (1.05, 0), (0.9, 5)])
 def test_drafts_keep_a_step_within_the_slo_unless_a_plain_step_breaks_it(seconds, nodes):
     speculator, sequence = (

@@ -45,7 +45,7 @@ class Grower(Drafter):
 
     def __init__(self, target: Target) -> None:
         self.calibration, self._target = Calibration(), target
-        self._paying = True  # whether a first level was worth its time, when last asked
+        self._saving = math.inf  # seconds that a first level saved for each sequence, when last asked
 
     @abstractmethod
     def reach(self, ask: Ask) -> int:
@@ -60,12 +60,14 @@ class Grower(Drafter):
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         growths = [Growth(replace(ask, depth=min(ask.depth, self.reach(ask)))) for ask in asks]
         if not prices.insist:
-            self._paying = self._pays(growths, 0, prices)
+            self._saving = self._profit(growths, 0, prices) / len(growths)
         growing = [growth for growth in growths if growth.ask.depth > 0 and self.ready(growth.ask.sequence)]
         depth, spent = 0, 0.0
         # A probe tries one level that does not pay, which could otherwise never show that it does again.
         trial = prices.insist
-        while growing and ((pays := self._pays(growing, depth, prices)) or (trial and depth < self.distinct_levels)):
+        while growing and (
+            (pays := self._profit(growing, depth, prices) >= 0) or (trial and depth < self.distinct_levels)
+        ):
             if spent + self.seconds(growing) > prices.spare / 2:  # the other half is for verifying
                 break
             trial, spent = trial and pays, spent + self.seconds(growing)
@@ -84,11 +86,12 @@ class Grower(Drafter):
         starts = range(first, first + chosen.numel(), CHOICES)
         return (([~(start + rank) for rank in range(CHOICES)], BY_RANK) for start in starts)
 
-    def _pays(self, growing: list[Growth], depth: int, prices: Prices) -> bool:
+    def _profit(self, growing: list[Growth], depth: int, prices: Prices) -> float:
+        """Seconds that one more level would save, less its own."""
         promise = PROMISE * min(CHOICES * self.calibration.chance((self._level(depth),), sum(BY_RANK) / CHOICES), 1)
         survivals = (growth.survivals[node] for growth in growing for node in growth.frontier)
         gain = sum(max(survival * promise - prices.node, 0) for survival in survivals)
-        return gain >= prices.second * self.seconds(growing)
+        return gain / prices.second - self.seconds(growing)
 
     def _level(self, depth: int) -> int:
         return min(depth, self.distinct_levels - 1)

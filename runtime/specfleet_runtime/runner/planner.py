@@ -20,7 +20,6 @@ class Load:
     decoding: int  # sequences
     rows: int  # prompt tokens too
     context: int
-    reading: int = 0  # sequences that have no token yet, and wait through whatever the step spends
 
 
 class Planner:
@@ -34,8 +33,8 @@ class Planner:
         return self.costs.seconds(load.rows + nodes, load.context, nodes / load.decoding)
 
     def prices(self, load: Load) -> Prices:
-        everyone = load.decoding + load.reading
-        second = max(self._tokens / self._steps, 1.0) * everyone / self.seconds(Load(everyone, everyone, load.context))
+        plain = Load(load.decoding, load.decoding, load.context)
+        second = max(self._tokens / self._steps, 1.0) * load.decoding / self.seconds(plain)
         nodes = min(TYPICAL_NODES * load.decoding, max(len(self.costs.by_rows) - 1 - load.rows, 1))
         return Prices(second, second * (self.seconds(load, nodes) - self.seconds(load)) / nodes)
 

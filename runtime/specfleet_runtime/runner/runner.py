@@ -88,7 +88,7 @@ class Runner:
             return []
         asks = [Ask(s, len(s.tokens), min(plan.k, s.limit - len(s.tokens) - 1)) for s in sequences]
         rows = len(asks) + sum(prefill.end - prefill.start for prefill in plan.prefills)
-        load = Load(len(asks), rows, sum(ask.length for ask in asks), len(self._sequences) - len(asks))
+        load = Load(len(asks), rows, sum(ask.length for ask in asks))
         return self._speculator.draft(asks, load, plan.node_budget, plan.min_acceptance, plan.seconds)
 
     def _verify(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> tuple[set[int], Reader | None]:
