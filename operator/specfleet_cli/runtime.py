@@ -19,22 +19,9 @@ from specfleet_api.settings import (
     EngineSettings,
     Weights,
 )
-from specfleet_cli import extras
+from specfleet_cli import extras, quantities
 
 app = typer.Typer()
-
-UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]*?)B?", text)
-    if not match or match[2] not in UNITS or (size := int(float(match[1]) * UNITS[match[2]])) < 1:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512Mi, 2Gi or a number of bytes.")
-    return size
-
-
-def _size_or_none(text: str) -> int:
-    return 0 if re.fullmatch(r"0+ ?([kMGT]|[KMGT]i)?B?", text) else _size(text)
 
 
 def _drafter(text: str) -> DrafterSettings:
@@ -47,15 +34,6 @@ def _drafter(text: str) -> DrafterSettings:
     if kind != "suffix" and not name:
         raise typer.BadParameter(f"the drafter needs a name, as in {kind}:OWNER/REPOSITORY or {kind}:FOLDER.")
     return DrafterSettings(cast(DrafterType, kind), name or None, revision or None)
-
-
-def _duration(text: str) -> float:
-    from specfleet_api.units import parse_duration
-
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise typer.BadParameter(f"{error}.") from None
 
 
 def _url(text: str) -> str:
@@ -81,12 +59,13 @@ def serve(
     weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "checkpoint",
     kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
     kv_cache_size: Annotated[
-        int | None, typer.Option(parser=_size, metavar="SIZE", help="Such as 512Mi. Default: sized from memory.")
+        int | None,
+        typer.Option(parser=quantities.size, metavar="SIZE", help="Such as 512Mi. Default: sized from memory."),
     ] = None,
     swap_size: Annotated[
         int | None,
         typer.Option(
-            parser=_size_or_none,
+            parser=quantities.size_or_zero,
             metavar="SIZE",
             help="For preempted requests. Default: 4Gi with a GPU, else 0.",
         ),
@@ -100,7 +79,7 @@ def serve(
     ] = DEFAULT_MIN_ACCEPTANCE,
     time_per_token: Annotated[
         float | None,
-        typer.Option(parser=_duration, metavar="TIME", help="A limit, such as 120ms, to plan steps within."),
+        typer.Option(parser=quantities.seconds, metavar="TIME", help="A limit, such as 120ms, to plan steps within."),
     ] = None,
     drafter: Annotated[
         list[DrafterSettings] | None,

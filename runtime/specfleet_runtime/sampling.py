@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from specfleet_api.settings import MAX_K
+from specfleet_cli.quantities import seconds
 
 if TYPE_CHECKING:
     from specfleet_cli.plugin.session import Target
@@ -17,17 +18,8 @@ class Format(StrEnum):
     json = "json"
 
 
-def _seconds(text: str) -> float:
-    from specfleet_api.units import parse_duration
-
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
 def _duration(text: str) -> str:
-    _seconds(text)
+    seconds(text)
     return text
 
 
@@ -68,7 +60,7 @@ def _target(name: str | None, namespace: str | None, context: str | None, kubeco
 def _order(target: "Target", output: Format, timeout: str, verb: Any, revision: str | None, **fields: Any) -> None:
     from specfleet_cli.plugin import ordering, session
 
-    session.run(target, lambda opened: ordering.give(opened, verb, revision, fields, _seconds(timeout), output))
+    session.run(target, lambda opened: ordering.give(opened, verb, revision, fields, seconds(timeout), output))
 
 
 @app.command()

@@ -19,14 +19,12 @@ from specfleet_runtime.drafters.heads import Chooser, Gatherer, measure
 from specfleet_runtime.drafters.interface import Ask, Read, Target
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder, page_bytes
-from specfleet_runtime.models.rows import Rows
+from specfleet_runtime.models.rows import Rows, Run, passes
 from specfleet_runtime.sampling import Sampling
 from specfleet_runtime.sequence import Sequence
 
 FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 BACKLOG = 32  # rows of features that are not yet worth a pass of their own
-
-Run = tuple[Sequence, int, int]  # from one place up to another
 
 
 class Eagle3Drafter(Grower):
@@ -127,16 +125,8 @@ class Eagle3Drafter(Grower):
             self._model.normalise_output(states)
 
     def _advance(self, progress: list[tuple[Sequence, int]]) -> None:
-        runs, room = list[Run](), self._target.limits.rows
-        for sequence, end in progress:
-            start = self._read[sequence]
-            while (count := min(end - start, room)) > 0:
-                runs.append((sequence, start, start + count))
-                start, room = start + count, room - count
-                if not room:
-                    self._pass(runs, 0)
-                    runs, room = [], self._target.limits.rows
-        if runs:
+        unread = [(sequence, self._read[sequence], end) for sequence, end in progress]
+        for runs in passes(unread, self._target.limits.rows):
             self._pass(runs, 0)
 
     def _pass(self, runs: list[Run], picks: int) -> Rows:

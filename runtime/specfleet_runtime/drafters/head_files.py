@@ -38,10 +38,6 @@ class HeadFiles(Checkpoint):
     def fault(self, cause: str) -> StartError:
         return StartError(f"Drafter {self.name!r} cannot be loaded as {self._kind}: {cause}.")
 
-    @property
-    def commits(self) -> dict[str, str]:
-        return {self.name: self.commit} if self.commit else {}
-
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         for patterns in self._patterns:

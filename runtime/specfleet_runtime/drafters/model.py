@@ -17,7 +17,7 @@ from specfleet_runtime.models import families
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder, page_bytes
-from specfleet_runtime.models.rows import Rows
+from specfleet_runtime.models.rows import Rows, passes
 from specfleet_runtime.sequence import Sequence
 
 LAG = 32  # unread tokens that are not yet worth a pass of their own
@@ -37,7 +37,7 @@ class ModelDrafter(Grower):
         # Always FP8: its errors cost a little acceptance and can never change an answer.
         self._model = families.load(checkpoint, replace(target.model.build, fp8=True, context=target.model.context))
         self.page_bytes = page_bytes(self._model, target.fp8_cache)
-        self.commits = {checkpoint.name: checkpoint.commit} if checkpoint.commit else {}
+        self.commits = checkpoint.commits
         self._read: dict[Sequence, int] = {}  # tokens that are in our cache
         self._known: dict[Sequence, int] = {}  # and in the target's
         self._full: set[int] = set()  # pages that we have filled, for any sequence that shares them
@@ -122,14 +122,11 @@ class ModelDrafter(Grower):
             self._add(rows, ask.sequence, ask.length, picks=1)
 
     def _advance(self, progress: list[tuple[Sequence, int]]) -> None:
-        rows, most = Rows(), self._target.limits.rows
-        for sequence, length in progress:
-            while (start := self._read[sequence]) < length:
-                self._add(rows, sequence, min(length, start + most - len(rows.tokens)), picks=0)
-                if len(rows.tokens) == most:
-                    self._decoder.launch(rows)
-                    rows = Rows()
-        if rows.tokens:
+        unread = [(sequence, self._read[sequence], end) for sequence, end in progress]
+        for runs in passes(unread, self._target.limits.rows):
+            rows = Rows()
+            for sequence, _, end in runs:
+                self._add(rows, sequence, end, picks=0)
             self._decoder.launch(rows)
 
     def _add(self, rows: Rows, sequence: Sequence, end: int, picks: int) -> None:

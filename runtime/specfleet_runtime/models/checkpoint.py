@@ -24,6 +24,10 @@ class Checkpoint:
         self.words: dict[str, int] = tokenizer.get_vocab(with_added_tokens=False)
         self.token_count: int = max(tokenizer.get_vocab().values()) + 1
 
+    @property
+    def commits(self) -> dict[str, str]:
+        return {self.name: self.commit} if self.commit else {}
+
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 

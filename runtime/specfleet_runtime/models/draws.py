@@ -6,9 +6,8 @@ import torch
 from specfleet_kernels import noise
 from specfleet_kernels.interface import Draws
 from specfleet_runtime.models.staged import Staged
+from specfleet_runtime.sampling import GREEDY_BELOW
 from specfleet_runtime.sequence import Sequence
-
-GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow
 
 
 def sizes(picks: int) -> dict[str, int]:

@@ -1,9 +1,12 @@
 """Builds the rows of one pass."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from specfleet_kernels.interface import PAGE, SPAN
 from specfleet_runtime.sequence import Sequence
+
+Run = tuple[Sequence, int, int]  # from one place up to another
 
 
 @dataclass
@@ -42,6 +45,20 @@ class Rows:
         self.bases += bases
         self.masks += masks
         self.slots += [slot(sequence, base + mask.bit_length() - 1) for base, mask in zip(bases, masks, strict=True)]
+
+
+def passes(runs: Iterable[Run], most: int) -> Iterator[list[Run]]:
+    """Packs runs, in order, into passes of at most that many rows, cutting one that does not fit."""
+    packed, room = list[Run](), most
+    for sequence, start, end in runs:
+        while (count := min(end - start, room)) > 0:
+            packed.append((sequence, start, start + count))
+            start, room = start + count, room - count
+            if not room:
+                yield packed
+                packed, room = [], most
+    if packed:
+        yield packed
 
 
 def slot(sequence: Sequence, index: int) -> int:

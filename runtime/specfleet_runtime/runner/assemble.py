@@ -62,7 +62,7 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
         kv_tokens=pages * PAGE,
         max_context=min(model.context, pages * PAGE - SPAN),
         vocab_size=model.vocab,
-        commits=commits | ({settings.model: checkpoint.commit} if checkpoint.commit else {}),
+        commits=commits | checkpoint.commits,
     )
     return runner, info
 

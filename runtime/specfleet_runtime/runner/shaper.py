@@ -14,11 +14,11 @@ import torch
 
 from specfleet_kernels.interface import SPAN, Rules
 from specfleet_runtime.models.decoder import Decoder
-from specfleet_runtime.models.draws import GREEDY_BELOW
 from specfleet_runtime.models.staged import Staged
 from specfleet_runtime.runner.grammar import Guide
 from specfleet_runtime.runner.ledger import Ledger
 from specfleet_runtime.runner.tree import Tree
+from specfleet_runtime.sampling import GREEDY_BELOW
 from specfleet_runtime.sequence import Sequence
 
 

@@ -9,7 +9,7 @@ from specfleet_api.stats import EngineInfo
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Request
 from specfleet_runtime.engine.messages import Submit
-from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sampling import GREEDY_BELOW, Sampling
 from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.grammars import Grammars, has_form
@@ -19,7 +19,6 @@ from specfleet_runtime.server.tool_calls import CallReader
 from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs on to the end of the context
-GREEDY_BELOW = 1e-5  # dividing logits by less could overflow
 MAX_LOGPROBS = 2**22  # that one request could come to hold; an answer of 128k tokens with 20 alternatives fits
 
 

@@ -1,0 +1,27 @@
+"""Durations and sizes on the command line. The resource's units load late, so that `--help` is quick."""
+
+import re
+
+import typer
+
+
+def seconds(text: str) -> float:
+    from specfleet_api.units import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def size(text: str) -> int:
+    from specfleet_api.units import BYTES
+
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([A-Za-z]*?)B?", text)
+    if not match or match[2] not in BYTES or (count := int(float(match[1]) * BYTES[match[2]])) < 1:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512Mi, 2Gi or a number of bytes.")
+    return count
+
+
+def size_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0+ ?([kMGT]|[KMGT]i)?B?", text) else size(text)
