@@ -1,0 +1,1 @@
+"""The external processor behind Envoy: redaction, routing and circuit breaking."""
