@@ -41,5 +41,6 @@ class EngineSettings:
     max_context: int | None = None  # the model's own by default
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
     k: int = DEFAULT_K
+    force_k: bool = False  # draft to depth K whatever it costs; for benchmarks
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE
     time_per_token: float = math.inf  # seconds; steps are kept shorter where they can be

@@ -74,6 +74,9 @@ def serve(
         int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
     ] = None,
     k: Annotated[int, typer.Option(min=0, max=MAX_K, help="The ceiling on draft depth; 0 is none.")] = DEFAULT_K,
+    force_k: Annotated[
+        bool, typer.Option("--force-k", envvar="SPECFLEET_FORCE_K", help="For benchmarks: draft K deep at any cost.")
+    ] = False,
     min_acceptance: Annotated[
         float, typer.Option(min=0, max=1, help="Under this, a request's learned drafters go one token deep.")
     ] = DEFAULT_MIN_ACCEPTANCE,
@@ -126,6 +129,7 @@ def serve(
         max_context=max_context,
         drafters=tuple(drafter or EngineSettings.drafters),
         k=k,
+        force_k=force_k,
         min_acceptance=min_acceptance,
         time_per_token=time_per_token or EngineSettings.time_per_token,
     )

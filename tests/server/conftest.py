@@ -15,9 +15,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory, model):
     names = ["--served-model-name", "tiny", "--served-model-name", "org/alias"]
-    with Server(
-        tmp_path_factory.mktemp("server"), model, *names, "--kv-cache-size", "32Mi", "--max-queue", 16
-    ) as server:
+    flags = "--kv-cache-size", "32Mi", "--max-queue", 16, "--force-k"  # or a slow machine might not draft
+    with Server(tmp_path_factory.mktemp("server"), model, *names, *flags) as server:
         yield server.ready()
 
 

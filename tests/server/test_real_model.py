@@ -17,7 +17,7 @@ CONTEXT = 512
 
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
-    flags = "--max-context", CONTEXT, "--kv-cache-size", "64Mi"
+    flags = "--max-context", CONTEXT, "--kv-cache-size", "64Mi", "--force-k"  # or a slow machine might not draft
     with Server(tmp_path_factory.mktemp("server"), MODEL, *flags) as server:
         yield server.ready()
 

@@ -73,7 +73,7 @@ class Grower(Drafter):
             trial, spent = trial and pays, spent + self.seconds(growing)
             guesses, beam = self.guess(growing, depth), min(BEAM, self._target.limits.picks // len(growing))
             for growth in growing:
-                self._grow(growth, guesses, depth, beam, prices.node)
+                self._grow(growth, guesses, depth, beam, prices)
             depth += 1
             growing = [growth for growth in growing if growth.frontier and depth < growth.ask.depth]
         return Offer([growth.nodes for growth in growths], spent)
@@ -88,6 +88,8 @@ class Grower(Drafter):
 
     def _profit(self, growing: list[Growth], depth: int, prices: Prices) -> float:
         """Seconds that one more level would save, less its own."""
+        if prices.forced:
+            return math.inf
         promise = PROMISE * min(CHOICES * self.calibration.chance((self._level(depth),), sum(BY_RANK) / CHOICES), 1)
         survivals = (growth.survivals[node] for growth in growing for node in growth.frontier)
         gain = sum(max(survival * promise - prices.node, 0) for survival in survivals)
@@ -96,7 +98,7 @@ class Grower(Drafter):
     def _level(self, depth: int) -> int:
         return min(depth, self.distinct_levels - 1)
 
-    def _grow(self, growth: Growth, guesses: Guesses, depth: int, beam: int, floor: float) -> None:
+    def _grow(self, growth: Growth, guesses: Guesses, depth: int, beam: int, prices: Prices) -> None:
         first, greedy = len(growth.nodes), growth.ask.sequence.sampling.temperature == 0
         for parent in growth.frontier:
             for rank, (token, confidence) in enumerate(zip(*next(guesses), strict=True)):
@@ -106,6 +108,7 @@ class Grower(Drafter):
                 growth.nodes.append(Node(token, parent, chance, cue))
         best = sorted(range(first, len(growth.nodes)), key=growth.survivals.__getitem__, reverse=True)
         room = min(beam, SPAN - len(growth.masks))
-        growth.frontier = [node for node in best[:room] if growth.survivals[node] > max(floor, UNLIKELY)]
+        likely = [node for node in best if growth.survivals[node] > max(prices.node, UNLIKELY)]
+        growth.frontier = (best[:1] if prices.forced else likely)[:room]
         for node in growth.frontier:
             growth.masks[node] = growth.masks[growth.nodes[node].parent] | 1 << (len(growth.masks) - 1)

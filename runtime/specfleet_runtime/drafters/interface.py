@@ -48,6 +48,7 @@ class Prices:
     node: float  # of verifying one more
     spare: float = math.inf  # seconds that drafting and verifying may add to the step
     insist: bool = False  # propose something, even if it will not pay
+    forced: bool = False  # propose one branch to the full depth, whatever it costs
 
 
 @dataclass(frozen=True)

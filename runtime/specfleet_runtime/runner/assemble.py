@@ -18,7 +18,7 @@ from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
 from specfleet_runtime.models.interface import Build
 from specfleet_runtime.runner import machine
 from specfleet_runtime.runner.grammar import Grammars
-from specfleet_runtime.runner.planner import Planner
+from specfleet_runtime.runner.planner import ForcedPlanner, Planner
 from specfleet_runtime.runner.runner import Runner
 from specfleet_runtime.runner.speculator import Speculator
 from specfleet_runtime.runner.swap import Swap
@@ -49,7 +49,8 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
     decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab, taps=taps)
     decoder.warm()
     caches = [decoder.cache, *filter(None, (drafter.allocate(pages, decoder.features) for drafter in drafters))]
-    speculator = Speculator(drafters, Planner(Costs.measure(decoder, pages)), stats)
+    planner = (ForcedPlanner if settings.force_k else Planner)(Costs.measure(decoder, pages))
+    speculator = Speculator(drafters, planner, stats)
     swap = Swap(caches, _swap_size(settings, kernels.device, pages * page_size))
     runner = Runner(decoder, speculator, swap, Grammars(checkpoint.folder / "tokenizer.json"), stats)
     runner.warm()

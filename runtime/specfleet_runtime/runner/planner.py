@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specfleet_kernels.interface import SPAN
 from specfleet_runtime.drafters.interface import Prices
@@ -56,3 +56,13 @@ class Planner:
         """A step verified `nodes`, after drafting for some seconds, and yielded `tokens`."""
         self._tokens = self._tokens * MEMORY + tokens / load.decoding
         self._steps = self._steps * MEMORY + (drafting + self.seconds(load, nodes)) / self.seconds(load)
+
+
+class ForcedPlanner(Planner):
+    """Speculates as a server with a fixed K does: a node for each level, whatever it costs."""
+
+    def prices(self, load: Load) -> Prices:
+        return replace(super().prices(load), forced=True)
+
+    def select(self, trees: list[Tree], load: Load, budget: int, spare: float = math.inf) -> list[Tree]:
+        return [tree.first(1 + min(max(tree.depths()), budget // len(trees))) for tree in trees]

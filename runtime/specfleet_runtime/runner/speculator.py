@@ -132,7 +132,7 @@ class Speculator:
         start = time.thread_time()
         (draft,), seconds = self._propose([ask], replace(self._planner.prices(load), insist=True), set())
         kept = len(self._planner.select([draft.tree] * load.decoding, load, load.decoding * SPAN)[0].tokens)
-        depths = [mask.bit_count() - 1 for mask in draft.tree.masks()]
+        depths = draft.tree.depths()
         levels, plain = max(*depths, 1), self._planner.seconds(load)
         self._level_seconds += (seconds / levels - self._level_seconds) * TIMING_RATE
 

@@ -47,6 +47,9 @@ class Tree:
             paths.append([*paths[parent], token])
         return paths
 
+    def depths(self) -> list[int]:
+        return [mask.bit_count() - 1 for mask in self.masks()]
+
     def masks(self) -> list[int]:
         """For each node, a bit for itself and one for each ancestor."""
         masks = [1]
