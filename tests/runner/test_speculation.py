@@ -8,7 +8,7 @@ from specfleet_runtime.drafters.interface import ROOT, Ask, Node, Offer
 from specfleet_runtime.drafters.suffix import SuffixDrafter
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.runner.acceptance import accept, path_of
-from specfleet_runtime.runner.planner import Load, Planner
+from specfleet_runtime.runner.planner import ForcedPlanner, Load, Planner
 from specfleet_runtime.runner.speculator import Speculator
 from specfleet_runtime.runner.tree import Tree
 from specfleet_runtime.sampling import Sampling
@@ -89,6 +89,12 @@ def test_the_planner_spends_its_budget_on_the_likeliest_nodes_of_the_batch():
 def test_the_planner_keeps_only_what_pays(per_row, kept):
     (tree,) = Planner(costs(per_row)).select([Tree.merge(0, [chain(range(5), 0.5)])], ALONE, 15)
     assert len(tree.tokens) - 1 == kept
+
+
+@pytest.mark.parametrize(("budget", "kept"), [(15, [5, 2]), (6, [3, 2])])
+def test_a_forced_planner_keeps_a_node_a_level_though_none_pays(budget, kept):
+    trees = [Tree.merge(0, [chain(range(depth), 0.1), chain([9], 0.01)]) for depth in (5, 2)]
+    assert [len(tree.tokens) - 1 for tree in ForcedPlanner(costs(0.6)).select(trees, Load(2, 2, 0), budget)] == kept
 
 
 @pytest.mark.parametrize(("seconds", "nodes"), [(2.0, 5), (1.25, 2), (1.05, 0), (0.9, 5)])

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import signal
 import time
 from multiprocessing.connection import Connection
@@ -48,6 +49,7 @@ def _serve(settings: EngineSettings, connection: Connection) -> None:
         if engine.idle:
             engine.obey(connection.recv())
             listen()
+            reported = -math.inf  # or a short request could come and go while the statistics said idle
         outputs = engine.step(meanwhile=listen)
         ended = any(output.finish or output.error for output in outputs)
         due = engine.idle or ended or time.monotonic() - reported > STATS_INTERVAL
