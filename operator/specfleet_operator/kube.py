@@ -18,6 +18,7 @@ PREFIXES = {
     "controllerrevisions": "/apis/apps/v1",
     "jobs": "/apis/batch/v1",
     "poddisruptionbudgets": "/apis/policy/v1",
+    "networkpolicies": "/apis/networking.k8s.io/v1",
     "leases": "/apis/coordination.k8s.io/v1",
 }
 WRITING = {"fieldManager": MANAGER, "fieldValidation": "Strict"}

@@ -10,6 +10,10 @@ from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_operator.kube import Body
 
 SERVING_LABEL = "specfleet.dev/serving"  # "true" in the Service, "false" after leaving it, absent before joining
+FOLLOWING = "following"  # its value on the later stages of a replica that serves
+GROUP_LABEL, STAGE_LABEL, STAGES_LABEL = "specfleet.dev/group", "specfleet.dev/stage", "specfleet.dev/stages"
+POOL_LABEL = "specfleet.dev/pool"  # which a draft pool's pods have instead of a revision
+CRASHES_ANNOTATION = "specfleet.dev/crashes"
 PROBE_LABEL = "specfleet.dev/probe"  # on a probe Job's pods, which must not count as the deployment's
 OWNER_ANNOTATION = "specfleet.dev/owner"  # the resource's uid, which outlasts a backup where ownerReferences do not
 MAX_LABEL = 63
@@ -25,6 +29,19 @@ def short_name(name: str) -> str:
 
 def label_value(name: str) -> str:
     return name if len(name) <= MAX_LABEL else short_name(name)
+
+
+def stage_name(group: str, stage: int) -> str:
+    return f"{group}-{stage}"
+
+
+def ranks_service(name: str) -> str:
+    """The dot earns it a hash, so that it cannot be the Service of a deployment named `chat-ranks`."""
+    return short_name(f"{name}.ranks")
+
+
+def pool_service(name: str, pool: str) -> str:
+    return short_name(f"{name}.pool.{pool}")
 
 
 def serving_selector(name: str) -> dict[str, str]:

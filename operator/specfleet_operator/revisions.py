@@ -15,6 +15,10 @@ FINDINGS_ANNOTATION = "specfleet.dev/findings"
 MEMORY_ANNOTATION = "specfleet.dev/memory"
 
 
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+
+
 def revision_of(spec: dict[str, Any]) -> str:
     """Hashes the stored spec and not the typed one, so that no default takes part."""
     written = {}
@@ -24,7 +28,18 @@ def revision_of(spec: dict[str, Any]) -> str:
             value = value.get(name, {})
         if value != {}:
             written[path] = value
-    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:10]
+    return digest(written)
+
+
+def runtime_of(template: dict[str, Any]) -> dict[str, Any]:
+    return next(container for container in template["spec"]["containers"] if container["name"] == CONTAINER)
+
+
+class PoolBlueprint(Part):
+    name: str  # the template's hash
+    template: dict[str, Any]
+    stages: int
+    replicas: int  # when it was drawn up
 
 
 class Blueprint(Stored):
@@ -35,10 +50,13 @@ class Blueprint(Stored):
     retry_token: str | None = None  # the one in force when it was drawn up
     chart_image: Literal["image", "cpu_image"] | None = None  # which of the chart's it runs, if the spec names none
     tls_secret: str | None = None
+    stages: int = 1
+    sharded: bool = False  # over several ranks, in one pod or more
+    pool: PoolBlueprint | None = None
 
     @property
     def runtime(self) -> dict[str, Any]:
-        return next(container for container in self.template["spec"]["containers"] if container["name"] == CONTAINER)
+        return runtime_of(self.template)
 
 
 class Findings(Stored):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from specfleet_api.orders import Verb
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
-from specfleet_operator.revisions import Record
+from specfleet_operator.revisions import PoolBlueprint, Record
 from specfleet_operator.series import Series
 
 
@@ -14,14 +14,24 @@ class Exited:
     code: int
     reason: str  # the kubelet's, such as OOMKilled
     message: str
+    time: float = 0.0
+    pod: str | None = None
+
+
+@dataclass(frozen=True)
+class Crashes:
+    """What a group is told of the ones that it replaces."""
+
+    count: int
+    last: Exited
 
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    """One unit of capacity: today, one pod. Terminating pods are no capacity, and are not in a snapshot."""
+    """One unit of capacity: a pod, or a group with one for each stage. Terminating pods are not in a snapshot."""
 
-    name: str
-    revision: str
+    name: str  # of the pod that serves
+    revision: str  # in a draft pool, the pool's name
     ready: bool = False
     ready_changed: float = 0.0
     serving: bool = False  # the Service selects it
@@ -32,6 +42,10 @@ class Replica:
     exited: Exited | None = None  # the runtime container's last end
     series: Series = field(default_factory=Series)
     node: str | None = None
+    stages: int = 1
+    blocked_pod: str | None = None  # the one of a group that has the obstacle
+    incomplete: bool = False  # a group of which a pod was deleted, or never made
+    crashed: bool = False  # a group that ended by itself; otherwise `exited` is its forerunner's
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,13 @@ class Snapshot:
     probe_refusal: Cause | None = None  # and why it refused the probe Job
     newer_images: dict[str, str] = field(default_factory=dict)  # by revision: the chart's image, where it has moved on
     name: str = ""
+    pool: tuple[Replica, ...] = ()  # of every draft pool
 
     def of(self, revision: str | None) -> list[Replica]:
         return [replica for replica in self.replicas if replica.revision == revision]
+
+    def pool_of(self, revision: str) -> PoolBlueprint | None:
+        return record.blueprint.pool if (record := self.records.get(revision)) else None
+
+    def in_pool(self, name: str) -> list[Replica]:
+        return [replica for replica in self.pool if replica.revision == name]

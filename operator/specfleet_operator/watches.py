@@ -20,7 +20,12 @@ from specfleet_operator.kube import FAILURES, Body, Kube
 from specfleet_operator.labels import deployment_of
 from specfleet_operator.worker import Workers
 
-CHILDREN = (("", "v1", "pods"), ("", "v1", "services"), ("policy", "v1", "poddisruptionbudgets"))
+CHILDREN = (
+    ("", "v1", "pods"),
+    ("", "v1", "services"),
+    ("policy", "v1", "poddisruptionbudgets"),
+    ("networking.k8s.io", "v1", "networkpolicies"),
+)
 AUDIT = 45.0  # seconds
 
 log = logging.getLogger(__name__)

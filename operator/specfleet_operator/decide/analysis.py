@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from specfleet_api.status import Cause, Progress
-from specfleet_operator.decide import ceiling, objectives
+from specfleet_operator.decide import ceiling, objectives, pools
 from specfleet_operator.decide.curve import baseline
 from specfleet_operator.decide.faults import hung_for, revision_fault
 from specfleet_operator.decide.objectives import Verdict
@@ -17,6 +17,7 @@ TOLERANCE = 1.3  # a slowdown at equal work that noise and the coarseness of "eq
 SMALLER_CACHE = 0.9
 CHEAPER = 0.95  # a lower K must bring time per token down to this to explain a breach
 STUCK = 5.0  # seconds without a finished step, during which a canary is not moved on
+POOL_UNAVAILABLE = "PoolUnavailable"
 
 Kind = Literal["Clear", "Suspect", "Unreadable", "Load", "Speculation", "Breach"]
 
@@ -99,6 +100,9 @@ def _blame(trial: Trial, verdict: Verdict) -> Situation:
     compared = f"steps take {slowdown or 0:.1f}x as long as the stable revision's at equal work"
     if verdict.objective.kind == "speed" or (slowdown and slowdown > TOLERANCE):
         return because("Breach", compared)
+    if pools.is_short(trial.snapshot, trial.progress.revision):
+        message = f"{verdict.message}; its draft pool is short of ready replicas, which may explain it"
+        return Situation("Load", Cause(reason=POOL_UNAVAILABLE, message=message), onset=onset)
     if (k := _cheaper_k(trial, verdict, window)) is not None:
         return because("Speculation", "drafts cost more than they save", k)
     if why := _lost_capacity(trial, window) or _worse_drafts(trial, window):

@@ -3,13 +3,13 @@
 from specfleet_api.resource import RETRY_ANNOTATION
 from specfleet_api.status import Cause, Condition, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import clients, objectives
+from specfleet_operator.decide import clients, objectives, pools
 from specfleet_operator.decide.faults import fault
 from specfleet_operator.decide.intent import Intent, past_deadline
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.placement import Placement
 
-OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet", "Outdated")
+OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet", "Outdated", "PoolReady")
 RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
 NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."
 
@@ -82,7 +82,7 @@ def _reconciling(ledger: Ledger, intent: Intent) -> Cause | None:
         return _canary(ledger, status.rollout)
     ready = sum(replica.ready and replica.serving for replica in ledger.snapshot.of(lead.revision))
     if ready < lead.pods:
-        return Cause(reason="Loading", message=f"{ready} of {lead.pods} pods of revision {lead.revision} serve.")
+        return Cause(reason="Loading", message=f"{ready} of {lead.pods} replicas of revision {lead.revision} serve.")
     return None
 
 
@@ -130,7 +130,7 @@ def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, t
     reconciling = None if stalled or paused else _reconciling(ledger, intent)
     unready = stalled or paused or reconciling
     conflict, serving = ledger.snapshot.conflict, ledger.status.ready_replicas
-    pods = Cause(reason="PodsServing" if serving else "NoPodServing", message=f"Pods that serve: {serving}.")
+    pods = Cause(reason="PodsServing" if serving else "NoPodServing", message=f"Replicas that serve: {serving}.")
     return {
         "Ready": (not unready, unready or _steady(ledger)),
         "Reconciling": (True, reconciling) if reconciling else None,
@@ -138,6 +138,7 @@ def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, t
         "Available": (serving > 0 and not conflict, conflict or pods),
         "SLOMet": _slo_met(ledger),
         "Outdated": (True, outdated) if outdated else None,
+        "PoolReady": pools.health(ledger),
     }
 
 
@@ -158,7 +159,8 @@ def settle(ledger: Ledger, intent: Intent, placement: Placement) -> None:
             )
         )
         rejected = ledger.status.rejection(ledger.snapshot.revision)  # RolledBack has said so
-        if kind == "Stalled" and not rejected and not (old and old.reason == cause.reason):
-            ledger.tell(cause.reason, cause.message, warning=True)
+        alarming = not rejected if kind == "Stalled" else cause.reason == pools.POOL_DEGRADED
+        if alarming and not (old and old.reason == cause.reason):
+            ledger.tell(cause.reason, cause.message, warning=True, decided=kind == "Stalled")
     ledger.status.conditions = conditions + [other for other in before.conditions if other.type not in OURS]
     ledger.status.observed_generation = ledger.snapshot.generation

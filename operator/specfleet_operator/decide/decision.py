@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from specfleet_api.status import Cause, Pin, Precision, Status
-from specfleet_operator.decide import ceiling, conditions, memory, objectives, records, rollout
+from specfleet_operator.decide import ceiling, conditions, memory, objectives, pools, records, rollout
 from specfleet_operator.decide.intent import Intent, intent
 from specfleet_operator.decide.ledger import Event, Ledger
 from specfleet_operator.decide.placement import Placement, place
@@ -26,6 +26,8 @@ class Decision:
     pause: float  # seconds until the next reading
     memories: dict[str, Memory | None]
     probed: tuple[str, ...]  # pods to send synthetic probes to
+    pools: pools.PoolPlacement
+    capacity: int  # replicas that should serve
 
 
 def _series(ledger: Ledger, revision: str | None) -> list[Series]:
@@ -156,6 +158,7 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
         placement = replace(placement, create=(), delete=placement.delete | outdated)
     _count(ledger, wish, placement)
     _time_recovery(ledger, wish)
+    drafting = pools.place(ledger, placement)
     conditions.settle(ledger, wish, placement)
     ceilings = {status.stable_revision: status.k} if status.stable_revision and status.k is not None else {}
     if status.rollout:
@@ -163,4 +166,4 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     findings = {key: value for key, value in records.learnt(snapshot, status).items() if key not in forget}
     memories = {key: value for key, value in memory.changes(snapshot, status).items() if key not in forget}
     pause, probed = _pause(ledger, placement), _probed(ledger, placement)
-    return Decision(status, ledger.events, placement, ceilings, findings, forget, pause, memories, probed)
+    return Decision(status, ledger.events, placement, ceilings, findings, forget, pause, memories, probed, drafting, wish.capacity)

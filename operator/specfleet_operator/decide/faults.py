@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from specfleet_api.pod import Exit
 from specfleet_api.status import Cause
+from specfleet_operator.decide.restarts import is_unsettled
 from specfleet_operator.snapshot import Replica
 
 HUNG = 60.0  # seconds for which an engine has had work and finished no step
@@ -17,8 +18,13 @@ class Fault:
     onset: float
 
 
+def _culprit(replica: Replica) -> str:
+    pod = replica.blocked_pod or (replica.exited and replica.exited.pod)
+    return pod if pod and not replica.ready else replica.name
+
+
 def _fault(replica: Replica, reason: str, message: str, of_revision: bool = True, onset: float | None = None) -> Fault:
-    cause = Cause(reason=reason, message=f"Pod {replica.name}: {message}")
+    cause = Cause(reason=reason, message=f"Pod {_culprit(replica)}: {message}")
     return Fault(cause, of_revision, onset or replica.ready_changed)
 
 
@@ -45,7 +51,8 @@ def fault(replica: Replica, now: float) -> Fault | None:
         return _fault(replica, "DownloadFailed", said, of_revision=False)
     if exited.reason == "OOMKilled":
         return _fault(replica, "OOMKilled", f"it ran out of memory (exit code {exited.code})")
-    return _fault(replica, "CrashLoop", said) if replica.restarts >= CRASH_LOOP else None
+    looping = replica.restarts >= CRASH_LOOP and not is_unsettled(replica, now)
+    return _fault(replica, "CrashLoop", said) if looping else None
 
 
 def revision_fault(replicas: list[Replica], now: float) -> Fault | None:

@@ -1,15 +1,15 @@
-"""Turns weights into pods: which the Service selects, which to make, and which to let go."""
+"""Turns weights into replicas: which the Service selects, which to make, and which to let go."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 
+from specfleet_operator.decide import restarts
 from specfleet_operator.decide.faults import HUNG, hung_for
 from specfleet_operator.decide.intent import Intent
 from specfleet_operator.snapshot import Replica, Snapshot
 
 LINGER = 5.0  # seconds that a pod stays after leaving, so that kept-alive clients are told to move first
-REPLACE_AFTER = 10.0  # seconds, so that pods which a node turns away are not made again in a tight loop
 GIVE_UP = 2 * HUNG  # seconds until a hung pod is replaced; by then its revision has been judged on it
 QUIET = 1.0  # seconds without traffic after which it is drained
 
@@ -18,13 +18,14 @@ QUIET = 1.0  # seconds without traffic after which it is drained
 class Placement:
     serving: frozenset[str]
     draining: frozenset[str]
-    create: tuple[str, ...]  # a revision for each new pod
+    create: tuple[str, ...]  # a revision for each new replica
     delete: dict[str, float]  # the seconds that each may still take
     retiring: frozenset[str]  # out of the Service and unwanted, whether deleted now or still draining
     barred_node: str | None = None  # for new pods of the canary
+    forerunners: tuple[Replica, ...] = ()  # crashed groups among those deleted
 
 
-def _ranked(replicas: list[Replica]) -> list[Replica]:
+def ranked(replicas: list[Replica]) -> list[Replica]:
     """Best first, in an order that acting on it does not change."""
     return sorted(replicas, key=lambda r: (not r.ready, not r.serving, r.obstacle is not None, r.name))
 
@@ -56,7 +57,7 @@ def _wanted(intent: Intent, replicas: list[Replica], room: int) -> dict[str, int
 def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[str, float]:
     timeout, deletions = snapshot.spec.rollout.drain_timeout, {}
     for replica in retiring:
-        if hung_for(replica, now) >= HUNG:
+        if replica.crashed or hung_for(replica, now) >= HUNG:
             deletions[replica.name] = 0.0  # its requests will never finish, and it may hold the only GPU
         elif replica.serving and replica.ready:
             continue  # it leaves the Service first
@@ -71,9 +72,9 @@ def _is_over(replica: Replica, intent: Intent, now: float) -> bool:
     if intent.barred_node and (replica.revision, replica.node) == (intent.lead.revision, intent.barred_node):
         return True
     parked = intent.other and intent.other.parked and intent.other.revision == replica.revision
-    if hung_for(replica, now) >= GIVE_UP and not parked:  # one that a breach paused is kept to be examined
-        return True
-    return replica.finished and now - replica.ready_changed >= REPLACE_AFTER
+    if parked and replica.crashed:  # one that a breach paused is kept to be examined
+        return False
+    return restarts.is_due(replica, now) or (hung_for(replica, now) >= GIVE_UP and not parked)
 
 
 def _plan(snapshot: Snapshot, intent: Intent, replicas: list[Replica]) -> tuple[list[Replica], Counter[str], int]:
@@ -94,7 +95,7 @@ def _plan(snapshot: Snapshot, intent: Intent, replicas: list[Replica]) -> tuple[
 
 
 def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
-    replicas = _ranked([replica for replica in snapshot.replicas if not _is_over(replica, intent, now)])
+    replicas = ranked([replica for replica in snapshot.replicas if not _is_over(replica, intent, now)])
     kept, missing, room = _plan(snapshot, intent, replicas)
     surplus = [replica for replica in replicas if replica not in kept]
     members = _members(intent, kept, surplus)
@@ -104,9 +105,10 @@ def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
         members.remove(borrowed.pop())
 
     retiring = [r for r in surplus if r not in members] + [r for r in snapshot.replicas if _is_over(r, intent, now)]
-    # These join without the operator's help, should it be down when they turn ready.
+    # These join unaided by the operator, should it be down when they turn ready. A group waits for all its pods.
     proven = {share.revision for share in (intent.lead, intent.other) if share and share.proven and share.weight}
-    serving = frozenset(r.name for r in members + [r for r in kept if not r.ready and r.revision in proven])
+    early = [r for r in kept if not r.ready and r.revision in proven and r.stages == 1]
+    serving = frozenset(r.name for r in members + early)
     running = sum(r in replicas or not r.finished for r in snapshot.replicas)
     return Placement(
         serving=serving,
@@ -116,4 +118,5 @@ def place(snapshot: Snapshot, intent: Intent, now: float) -> Placement:
         delete=_deletions(snapshot, retiring, now),
         retiring=frozenset(replica.name for replica in retiring),
         barred_node=intent.barred_node,
+        forerunners=restarts.forerunners(retiring),
     )

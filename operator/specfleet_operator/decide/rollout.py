@@ -2,8 +2,8 @@
 
 from specfleet_api.status import Cause, Doubt, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import ceiling, clients, memory, orders
-from specfleet_operator.decide.analysis import Situation, Trial, examine
+from specfleet_operator.decide import ceiling, clients, memory, orders, pools
+from specfleet_operator.decide.analysis import POOL_UNAVAILABLE, Situation, Trial, examine
 from specfleet_operator.decide.faults import revision_fault
 from specfleet_operator.decide.intent import canary_pods
 from specfleet_operator.decide.ledger import Ledger
@@ -116,6 +116,9 @@ def _try(ledger: Ledger, progress: Progress) -> None:
     if not watching and (dropped := clients.cut_off(ledger.snapshot, progress, ledger.now)):
         progress.hold = dropped
         return
+    awaited_pool = progress.hold and progress.hold.reason == POOL_UNAVAILABLE
+    if awaited_pool and not pools.is_short(ledger.snapshot, progress.revision):
+        progress.evidence_since = ledger.now  # it is not judged on how it did without its pool
     situation = _with_doubt(ledger, progress) or examine(
         Trial(ledger.snapshot, progress, stable, progress.k, ledger.now)
     )

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,8 +13,9 @@ from specfleet_api.resource import PLURAL, Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Body, Kube
-from specfleet_operator.labels import SERVING_LABEL, inherits, label_value, owns, short_name
-from specfleet_operator.observe.pods import is_ready, replica
+from specfleet_operator.labels import POOL_LABEL, SERVING_LABEL, inherits, label_value, owns, short_name
+from specfleet_operator.observe import groups
+from specfleet_operator.observe.pods import is_ready
 from specfleet_operator.observe.scraper import Scraper
 from specfleet_operator.revisions import (
     FINDINGS_ANNOTATION,
@@ -26,9 +26,11 @@ from specfleet_operator.revisions import (
     Record,
     revision_of,
 )
+from specfleet_operator.series import Series
 from specfleet_operator.snapshot import Snapshot
 
-PROBES = "probes"  # among the refusals, whose other keys are revisions
+PROBES = "probes"  # among the refusals, whose other keys are revisions and pools
+LISTED = ("services", "networkpolicies")  # kinds of which a deployment has as many as it needs
 Note = TypeVar("Note", Findings, Memory)
 
 log = logging.getLogger(__name__)
@@ -42,12 +44,15 @@ class Objects:
     spec: Spec
     status: Status
     revision: str
-    pods: dict[str, Body]  # by name, less those that are terminating
+    pods: dict[str, Body]  # the target's, by name, less those that are terminating
+    replicas: dict[str, list[Body]]  # the same pods, by replica
+    pool: dict[str, list[Body]]  # the draft pools' pods, by replica
     terminating: int
     records: dict[str, Record]
     service: Body | None
     budget: Body | None
     jobs: set[str]
+    listed: dict[str, dict[str, Body]]  # by kind and name, with those that are not ours
     inherited: list[str]  # the paths of children that are still to be adopted
 
     def is_ours(self, child: Body) -> bool:
@@ -86,15 +91,18 @@ def _essentials(pod: Body) -> Body:
     return {"metadata": pod["metadata"], "spec": {"nodeName": pod["spec"].get("nodeName")}, "status": pod["status"]}
 
 
+def _by_name(children: list[Body]) -> dict[str, Body]:
+    return {child["metadata"]["name"]: child for child in children}
+
+
 async def fetch(kube: Kube, name: str) -> Objects | None:
     """Asks the API server and no cache, so a decision sees the last one's writes and no missed event can mislead it."""
     selector = f"{DEPLOYMENT_LABEL}={label_value(name)}"
-    resource, pods, records, service, budget = await asyncio.gather(
+    resource, service, budget, pods, records, *lists = await asyncio.gather(
         kube.get(f"{PLURAL}/{name}"),
-        kube.select("pods", selector),
-        kube.select("controllerrevisions", selector),
         kube.get(f"services/{short_name(name)}"),
         kube.get(f"poddisruptionbudgets/{short_name(name)}"),
+        *(kube.select(plural, selector) for plural in ("pods", "controllerrevisions", *LISTED)),
     )
     if resource is None or "deletionTimestamp" in resource["metadata"]:
         return None
@@ -102,19 +110,18 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
     may_probe = spec.rollout.probes or (status.rollout and status.rollout.probing)
     jobs = await kube.select("jobs", selector) if may_probe else []
     ours = [pod for pod in pods if _is_ours(resource, pod)]
-    staying = {pod["metadata"]["name"]: _essentials(pod) for pod in ours if "deletionTimestamp" not in pod["metadata"]}
-    found: dict[str, Sequence[Body | None]] = {
-        "pods": pods,
-        "controllerrevisions": records,
-        "services": [service],
-        "poddisruptionbudgets": [budget],
-    }
+    staying = [_essentials(pod) for pod in ours if "deletionTimestamp" not in pod["metadata"]]
+    targets = [pod for pod in staying if POOL_LABEL not in pod["metadata"]["labels"]]
+    listed = dict(zip(LISTED, lists, strict=True))
+    found = {"pods": pods, "controllerrevisions": records, "poddisruptionbudgets": [budget]} | listed
     return Objects(
         resource=resource,
         spec=spec,
         status=status,
         revision=revision_of(resource["spec"]),
-        pods=staying,
+        pods=_by_name(targets),
+        replicas=groups.by_replica(targets),
+        pool=groups.by_replica(pod for pod in staying if POOL_LABEL in pod["metadata"]["labels"]),
         terminating=len(ours) - len(staying),
         records=_records([record for record in records if _is_ours(resource, record)]),
         service=service,
@@ -122,6 +129,7 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
         jobs={
             j["metadata"]["name"] for j in jobs if _is_ours(resource, j) and "deletionTimestamp" not in j["metadata"]
         },
+        listed={plural: _by_name(children) for plural, children in listed.items()},
         inherited=[
             f"{plural}/{child['metadata']['name']}"
             for plural, children in found.items()
@@ -154,7 +162,7 @@ class Observer:
         self._left: dict[str, float] = {}  # a new leader starts these clocks again, which only lengthens a drain
 
     async def read(self, objects: Objects) -> None:
-        pods = objects.pods.items()
+        pods = [(name, pod) for name, pod in objects.pods.items() if name in objects.replicas]
         await self._scraper.read(
             {n: pod["status"]["podIP"] for n, pod in pods if is_ready(pod) and "podIP" in pod["status"]}
         )
@@ -170,7 +178,11 @@ class Observer:
             spec=objects.spec,
             revision=objects.revision,
             status=objects.status,
-            replicas=tuple(replica(pod, self._scraper.series(name), self._left.get(name)) for name, pod in pods),
+            replicas=tuple(
+                groups.replica(members, self._scraper.series(name), self._left.get(name))
+                for name, members in objects.replicas.items()
+            ),
+            pool=tuple(groups.replica(members, Series(), None) for members in objects.pool.values()),
             records=objects.records,
             orders={verb: annotations[key] for verb, key in ANNOTATIONS.items() if key in annotations},
             terminating=objects.terminating,

@@ -5,7 +5,7 @@ from specfleet_api.resource import CONTAINER
 from specfleet_api.status import Cause
 from specfleet_api.units import parse_time
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import SERVING_LABEL
+from specfleet_operator.labels import POOL_LABEL, SERVING_LABEL
 from specfleet_operator.series import Series
 from specfleet_operator.snapshot import Exited, Replica
 
@@ -20,6 +20,12 @@ def _condition(pod: Body, kind: str) -> Body:
 
 def is_ready(pod: Body) -> bool:
     return _condition(pod, "Ready").get("status") == "True"
+
+
+def is_disrupted(pod: Body) -> bool:
+    """Whether Kubernetes ended it: by eviction, preemption or a node's shutdown."""
+    turned_out = pod["status"].get("phase") == "Failed" and "reason" in pod["status"]
+    return turned_out or _condition(pod, "DisruptionTarget").get("status") == "True"
 
 
 def _obstacle(pod: Body) -> Cause | None:
@@ -38,13 +44,20 @@ def _obstacle(pod: Body) -> Cause | None:
     return None
 
 
-def _exited(container: Body) -> Exited | None:
+def _exited(pod: str, container: Body) -> Exited | None:
     ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
     if not ended:
         return None
     # With no termination message the kubelet gives the log's tail, and a traceback's last line names the cause.
     last_line = ended.get("message", "").strip().rpartition("\n")[2]
-    return Exited(ended["exitCode"], ended.get("reason", "Error"), last_line[:MAX_MESSAGE])
+    time = parse_time(ended["finishedAt"]) if ended.get("finishedAt") else 0.0
+    return Exited(ended["exitCode"], ended.get("reason", "Error"), last_line[:MAX_MESSAGE], time, pod)
+
+
+def _failed_start(pod: Body) -> Body:
+    """Under `restartPolicy: Never`, an init container that fails ends the pod, and the runtime never runs."""
+    statuses = pod["status"].get("initContainerStatuses", ()) if pod["status"].get("phase") == "Failed" else ()
+    return next((c for c in statuses if c.get("state", {}).get("terminated", {}).get("exitCode")), {})
 
 
 def replica(pod: Body, series: Series, left: float | None) -> Replica:
@@ -52,7 +65,7 @@ def replica(pod: Body, series: Series, left: float | None) -> Replica:
     container: Body = next((c for c in status.get("containerStatuses", ()) if c["name"] == CONTAINER), {})
     return Replica(
         name=metadata["name"],
-        revision=metadata["labels"].get(REVISION_LABEL, ""),
+        revision=metadata["labels"].get(REVISION_LABEL) or metadata["labels"].get(POOL_LABEL, ""),
         ready=is_ready(pod),
         ready_changed=parse_time(_condition(pod, "Ready").get("lastTransitionTime") or metadata["creationTimestamp"]),
         serving=metadata["labels"].get(SERVING_LABEL) == "true",
@@ -60,7 +73,7 @@ def replica(pod: Body, series: Series, left: float | None) -> Replica:
         finished=status.get("phase") in ("Failed", "Succeeded"),
         obstacle=_obstacle(pod),
         restarts=container.get("restartCount", 0),
-        exited=_exited(container),
+        exited=_exited(metadata["name"], container) or _exited(metadata["name"], _failed_start(pod)),
         series=series,
         node=pod.get("spec", {}).get("nodeName"),
     )

@@ -1,0 +1,48 @@
+"""Turns one pod into a pipeline's: a pod for each stage, which finds the first by its name."""
+
+import secrets
+
+from specfleet_api.resource import CONTAINER
+from specfleet_operator.act.merge import merge
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import (
+    CRASHES_ANNOTATION,
+    GROUP_LABEL,
+    STAGE_LABEL,
+    STAGES_LABEL,
+    deployment_of,
+    ranks_service,
+    stage_name,
+)
+from specfleet_operator.observe.groups import CRASHES
+from specfleet_operator.snapshot import Crashes, Replica
+
+STEM = 52  # characters, which leave room in a host name for the group's own and for the stage
+UNRESPONSIVE = 5  # seconds from a failed liveness probe to the kill: a hung stage drains nothing
+
+
+def members(made: Body, stages: int, forerunner: Replica | None = None) -> list[Body]:
+    """Each group has a new name, so that no stage can join what is left of an earlier one."""
+    if stages == 1:
+        return [made]
+    metadata = dict(made["metadata"])
+    deployment, _, version = metadata.pop("generateName").rstrip("-").rpartition("-")
+    group = f"{deployment[: STEM - len(version) - 1]}-{version}-{secrets.token_hex(3)}"
+    domain = ranks_service(deployment_of(metadata))
+    if forerunner and forerunner.exited:
+        crashes = CRASHES.dump_json(Crashes(forerunner.restarts + 1, forerunner.exited)).decode()
+        metadata = merge(metadata, {"annotations": {CRASHES_ANNOTATION: crashes}})
+    runtime = next(container for container in made["spec"]["containers"] if container["name"] == CONTAINER)
+
+    def member(stage: int) -> Body:
+        name = stage_name(group, stage)
+        labels = {GROUP_LABEL: group, STAGE_LABEL: str(stage), STAGES_LABEL: str(stages)}
+        container = {
+            "name": CONTAINER,
+            "args": [*runtime["args"], f"--stage={stage}", f"--leader={stage_name(group, 0)}.{domain}"],
+            "livenessProbe": {"terminationGracePeriodSeconds": UNRESPONSIVE},
+        }
+        spec = {"hostname": name, "subdomain": domain, "restartPolicy": "Never", "containers": [container]}
+        return merge(made | {"metadata": metadata}, {"metadata": {"name": name, "labels": labels}, "spec": spec})
+
+    return [member(stage) for stage in range(stages)]

@@ -1,0 +1,94 @@
+"""Which draft pools run, and what is said of them.
+
+A pool is named after its own pods' template, so revisions that would draw up the same pool share one. Nothing here
+bears on whether the deployment is ready or available.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from specfleet_api.status import Cause, PoolStatus
+from specfleet_operator.decide import restarts
+from specfleet_operator.decide.faults import fault
+from specfleet_operator.decide.ledger import Ledger
+from specfleet_operator.decide.placement import Placement, ranked
+from specfleet_operator.revisions import PoolBlueprint
+from specfleet_operator.snapshot import Replica, Snapshot
+
+POOL_DEGRADED = "PoolDegraded"
+
+
+@dataclass(frozen=True)
+class PoolPlacement:
+    wanted: dict[str, PoolBlueprint] = field(default_factory=dict)  # by name
+    create: tuple[str, ...] = ()  # a pool's name for each new replica
+    delete: tuple[str, ...] = ()
+    forerunners: tuple[Replica, ...] = ()
+
+
+def _size(snapshot: Snapshot, pool: PoolBlueprint) -> int:
+    """A pool that the spec no longer describes keeps the size that it last had."""
+    described = snapshot.pool_of(snapshot.revision)
+    if snapshot.spec.speculation.pool and described and described.name == pool.name:
+        return snapshot.spec.speculation.pool.replicas
+    return next((known.replicas for known in snapshot.status.pools if known.name == pool.name), pool.replicas)
+
+
+def _ready(snapshot: Snapshot, name: str) -> int:
+    return sum(replica.ready for replica in snapshot.in_pool(name))
+
+
+def is_short(snapshot: Snapshot, revision: str) -> bool:
+    pool = snapshot.pool_of(revision)
+    return pool is not None and _ready(snapshot, pool.name) < _size(snapshot, pool)
+
+
+def _is_unschedulable(replica: Replica) -> bool:
+    return replica.obstacle is not None and replica.obstacle.reason == "Unschedulable"
+
+
+def place(ledger: Ledger, targets: Placement) -> PoolPlacement:
+    """The target comes first: a pool waits for one of its replicas to have a node, and a new one for all of them."""
+    snapshot = ledger.snapshot
+    revisions = sorted({replica.revision for replica in snapshot.replicas} | set(targets.create))
+    wanted = {pool.name: pool for revision in revisions if (pool := snapshot.pool_of(revision))}
+    crowded = any(map(_is_unschedulable, snapshot.replicas))
+    kept: list[Replica] = []
+    missing: Counter[str] = Counter()
+    ledger.status.pools = []
+    for name, pool in wanted.items():
+        users = [revision for revision in revisions if (used := snapshot.pool_of(revision)) and used.name == name]
+        size, yields = _size(snapshot, pool), crowded and ledger.status.stable_revision not in users
+        alive = [r for r in snapshot.in_pool(name) if not restarts.is_due(r, ledger.now) and (r.ready or not yields)]
+        kept += ranked(alive)[:size]
+        if not yields and any(r.ready or (r.node and not r.obstacle) for user in users for r in snapshot.of(user)):
+            missing[name] = max(size - len(alive), 0)
+        ready = min(_ready(snapshot, name), size)
+        ledger.status.pools.append(PoolStatus(name=name, revisions=users, replicas=size, ready_replicas=ready))
+    gone = [replica for replica in snapshot.pool if replica not in kept]
+    return PoolPlacement(wanted, tuple(missing.elements()), tuple(r.name for r in gone), restarts.forerunners(gone))
+
+
+def _trouble(ledger: Ledger, pool: PoolStatus) -> str | None:
+    snapshot, deadline = ledger.snapshot, ledger.snapshot.spec.rollout.progress_deadline
+    for replica in snapshot.in_pool(pool.name):
+        if found := fault(replica, ledger.now):
+            return f"{found.cause.reason}: {found.cause.message}"
+        if not replica.ready and ledger.now - replica.ready_changed >= deadline:
+            return f"Pod {replica.name} has not turned ready within the progress deadline"
+    return refusal.message if (refusal := snapshot.refusals.get(pool.name)) else None
+
+
+def health(ledger: Ledger) -> tuple[bool, Cause] | None:
+    if not (pools := ledger.status.pools):
+        return None
+    short = [(pool, _trouble(ledger, pool)) for pool in pools if pool.ready_replicas < pool.replicas]
+    if not short:
+        ready = sum(pool.ready_replicas for pool in pools)
+        return True, Cause(reason="PoolServing", message=f"Draft pool replicas that serve: {ready}.")
+    pool, trouble = min(short, key=lambda pair: pair[1] is None)
+    said = f"{pool.ready_replicas} of {pool.replicas} replicas of draft pool {pool.name} are ready."
+    said += "" if pool.ready_replicas else f" Revision {', '.join(pool.revisions)} uses its local drafters alone."
+    if trouble:
+        return False, Cause(reason=POOL_DEGRADED, message=f"{said} {trouble}")
+    return False, Cause(reason="PoolLoading", message=said)
