@@ -117,7 +117,8 @@ def serve(
     from specfleet_runtime.server.options import ServerOptions
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("specfleet_runtime").setLevel(logging.INFO)
+    for package in ("specfleet_runtime", "specfleet_protocol"):
+        logging.getLogger(package).setLevel(logging.INFO)
     settings = EngineSettings(
         model=model,
         revision=revision,

@@ -9,9 +9,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from serving import Server, fetch
 from specfleet_api.pod import Exit, StartError
+from specfleet_protocol import api_key
 from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
-from specfleet_runtime.server import api_key
 
 KEY = f"sk-{secrets.token_hex()}"
 OTHER, THIRD = "second-key", "third-key"

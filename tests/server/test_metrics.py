@@ -1,10 +1,10 @@
 import pytest
 
 from specfleet_api.stats import EngineInfo, EngineStats, bucket_of
+from specfleet_protocol.faults import internal_error
 from specfleet_protocol.requests import Request
 from specfleet_runtime.engine.messages import Output, Ready, Submit
 from specfleet_runtime.sampling import Sampling
-from specfleet_runtime.server.faults import internal_error
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.metrics import Metrics
 

@@ -16,9 +16,9 @@ import pytest
 from serving import SPECFLEET, Server, fetch, until
 from specfleet_api.pod import StartError
 from specfleet_checks.client import Client
+from specfleet_protocol.tls import Certificate
 from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
-from specfleet_runtime.server.tls import Certificate
 
 KEY = "sk-tls"
 SHORT = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}

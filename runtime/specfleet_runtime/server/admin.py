@@ -4,6 +4,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import TypeAdapter
 
+from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.stats import PodStats
 from specfleet_runtime.server.state import State
 
@@ -26,7 +27,11 @@ class Admin:
     async def _health(self, _: web.Request) -> web.Response:
         if self._state.stopping:
             return _verdict("stopping")
-        return _verdict("ok" if self._state.service else "loading")
+        if not self._state.service:
+            return _verdict("loading")
+        response = _verdict("ok")
+        response.headers[PORTS_HEADER] = "{HTTP} {gRPC}".format_map(self._state.ports)
+        return response
 
     async def _metrics(self, _: web.Request) -> web.Response:
         service = self._state.service

@@ -20,11 +20,11 @@ from grpc_reflection.v1alpha import reflection
 from specfleet_protocol.conversion import to_detokenize, to_replies, to_request, to_status_code, to_tokenize
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES
+from specfleet_protocol.tls import Certificate
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
 from specfleet_runtime.server.offload import parsed, shaped
 from specfleet_runtime.server.state import QUIET_SECONDS, State
-from specfleet_runtime.server.tls import Certificate
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 CONNECTION_AGE = 2  # seconds: a rollback takes this long to move a client, so it is shorter than HTTP's

@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from specfleet_protocol import faults
 from specfleet_protocol.requests import MAX_BODY_BYTES
-from specfleet_runtime.server import faults
+from specfleet_protocol.tls import Certificate
 from specfleet_runtime.server.state import MAX_CONNECTION_AGE, QUIET_SECONDS, State
-from specfleet_runtime.server.tls import Certificate
 
 BACKLOG = 2048
 LAST_WRITE_SECONDS = 1

@@ -20,10 +20,11 @@ from prometheus_client import disable_created_metrics
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
+from specfleet_protocol import api_key
+from specfleet_protocol.tls import Certificate
 from specfleet_runtime.engine import process
 from specfleet_runtime.engine.messages import Report, Speculate
 from specfleet_runtime.models.hub import fetch
-from specfleet_runtime.server import api_key
 from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
 from specfleet_runtime.server.chat import ChatTemplate
@@ -34,7 +35,6 @@ from specfleet_runtime.server.openai_api import OpenAIApi
 from specfleet_runtime.server.options import ServerOptions
 from specfleet_runtime.server.service import Service
 from specfleet_runtime.server.state import State
-from specfleet_runtime.server.tls import Certificate
 from specfleet_runtime.server.vocabulary import Vocabulary
 
 LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
@@ -109,7 +109,7 @@ class _Runtime:
             self._cleanup.push_async_callback(listener.close)
             certificate = None if listener is self._admin else self._certificate
             try:
-                bound = await listener.open(host, port, certificate)
+                bound = self._state.ports[name] = await listener.open(host, port, certificate)
                 log.info("Listening%s for %s on %s:%d", " with TLS" if certificate else "", name, host, bound)
             except OSError as error:
                 reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror

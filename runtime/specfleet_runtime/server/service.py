@@ -7,13 +7,13 @@ from http import HTTPStatus
 from typing import Any
 
 from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.faults import internal_error
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
 from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report
 from specfleet_runtime.server.admission import Admission
 from specfleet_runtime.server.answers import Answers
 from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import EngineProcess
-from specfleet_runtime.server.faults import internal_error
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.metrics import Metrics
 from specfleet_runtime.server.options import ServerOptions

@@ -1,11 +1,11 @@
 """Where the process is in its life, as every listener sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
+from specfleet_protocol.api_key import ApiKeys
 from specfleet_protocol.errors import RequestError
-from specfleet_runtime.server.api_key import ApiKeys
-from specfleet_runtime.server.faults import internal_error
+from specfleet_protocol.faults import internal_error
 from specfleet_runtime.server.service import Service
 
 # A Service balances connections, not requests. Short lives let a new pod get its share, and an old one lose it.
@@ -21,6 +21,7 @@ class State:
     draining: bool = False  # by annotation: healthy, but clients should reconnect
     stopping: bool = False
     dead: bool = False
+    ports: dict[str, int] = field(default_factory=dict)  # those bound so far, by name
 
     def warm(self) -> Service:
         if self.service is None:

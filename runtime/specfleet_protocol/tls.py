@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class Certificate:
     def __init__(self, chain: Path, key: Path) -> None:
         self._chain, self._key = chain, key
-        self._seen: tuple[bytes, bytes] | None = None
+        self.pair: tuple[bytes, bytes]  # the key and the chain that are in force
         self._for_grpc: grpc.ServerCertificateConfiguration | None = None  # until gRPC has taken it
         try:
             self._load(self._read())
@@ -33,7 +33,7 @@ class Certificate:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             try:
-                if (pair := await asyncio.to_thread(self._read)) != self._seen:
+                if (pair := await asyncio.to_thread(self._read)) != self.pair:
                     await asyncio.to_thread(self._load, pair)
                     log.info("Loaded a new certificate from %s", self._chain)
                 complaint = None
@@ -47,7 +47,7 @@ class Certificate:
     def _load(self, pair: tuple[bytes, bytes]) -> None:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         context.load_cert_chain(self._chain, self._key, password="")  # or OpenSSL would ask at the terminal
-        self._current, self._seen = context, pair
+        self._current, self.pair = context, pair
         self._for_grpc = grpc.ssl_server_certificate_configuration([pair])
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
