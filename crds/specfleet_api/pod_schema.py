@@ -4,7 +4,8 @@ from typing import Any
 
 from kubernetes.aio.client import models
 
-from specfleet_api.resource import CONTAINER, QUANTITY, rules
+from specfleet_api.parts import QUANTITY, rules
+from specfleet_api.resource import CONTAINER
 from specfleet_api.units import INT_OR_STRING
 
 SCALARS: dict[str, dict[str, Any]] = {

@@ -2,9 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
-from pydantic.alias_generators import to_camel
+from pydantic import ConfigDict, Field
 
+from specfleet_api.gates import Gateway, Golden, Telemetry
+from specfleet_api.parts import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Checkpoint,
+    Commit,
+    ObjectName,
+    Part,
+    Resources,
+    Secret,
+    SecretKey,
+    ServedName,
+    default,
+    rules,
+)
 from specfleet_api.settings import DEFAULT_MIN_ACCEPTANCE, MAX_K, CacheType, DrafterType, Weights
 from specfleet_api.units import Duration, Percent, Size
 
@@ -19,49 +33,8 @@ CONTAINER = "runtime"
 # server would write it into stored objects, and a release that added one would then roll out every deployment.
 REVISION_FIELDS = (
     *("gpus", "image", "model", "speculation.drafters", "maxQueue"),
-    *("resources", "podTemplate", "apiKeySecretRef", "tlsSecretRef"),
+    *("resources", "podTemplate", "apiKeySecretRef", "tlsSecretRef", "telemetry"),
 )
-
-# These become command-line arguments, where Kubernetes would expand `$(NAME)` and a leading `-` would read as a flag.
-Checkpoint = Annotated[str, Field(max_length=512, pattern=r"^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$")]
-ServedName = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$")]
-Commit = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./-]*$")]
-ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
-# Untyped, because Kubernetes' int-or-string would refuse `cpu: 0.5`, which a pod accepts.
-QUANTITY: dict[str, Any] = {"x-kubernetes-preserve-unknown-fields": True}
-Quantity = Annotated[
-    Any, WithJsonSchema(QUANTITY | {"pattern": r"^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$"})
-]
-
-
-def rules(*checks: tuple[str, str]) -> dict[str, Any]:
-    """CEL rules for the API server to enforce, each with the message that it gives."""
-    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in checks]}
-
-
-POSITIVE = rules(("duration(self) > duration('0s')", "must be longer than zero"))
-NOT_NEGATIVE = rules(("type(self) == string || self >= 0", "must not be negative"))
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True, protected_namespaces=()
-    )
-
-
-def default(value: Any, **constraints: Any) -> Any:
-    """A default, written as a user would write it."""
-    return Field(default=value, validate_default=True, **constraints)
-
-
-class Secret(Part):
-    name: ObjectName
-    """A Secret in the resource's namespace."""
-
-
-class SecretKey(Secret):
-    key: str = Field(max_length=253, pattern=r"^[-._A-Za-z0-9]+$")
-    """The entry that holds the value."""
 
 
 class KvCache(Part):
@@ -177,7 +150,7 @@ class Rollout(Part):
         max_length=20,
         json_schema_extra=rules(("self.isSorted()", "steps must not decrease")),
     )
-    """The canary's percentage of traffic at each step, rounded to whole pods. It is promoted after the last."""
+    """The canary's percentage of traffic at each step, in whole pods unless a gateway routes it."""
     step_duration: Duration = default("60s")
     """How long each step is watched, from when its pods are ready."""
     max_surge: int = Field(default=1, ge=0, le=1000)
@@ -205,13 +178,6 @@ class DisruptionBudget(Part):
     """How many serving pods node drains may take at once."""
 
 
-class Resources(Part):
-    requests: dict[str, Quantity] = {}
-    """As in a container."""
-    limits: dict[str, Quantity] = {}
-    """As in a container. `gpus` sets the GPU limit. On CPU, threads follow the `cpu` limit."""
-
-
 class Spec(Part):
     replicas: int = Field(default=1, ge=0, le=1000)
     """How many pods serve."""
@@ -237,7 +203,13 @@ class Spec(Part):
     """Bearer keys, one a line or between commas, of which a request must give one. Unless given, none is needed."""
     tls_secret_ref: Secret | None = None
     """A `kubernetes.io/tls` Secret for the `http` and `grpc` ports. A renewal reaches running pods."""
+    gateway: Gateway | None = None
+    """Envoy and the router, between the Service and the pods: redaction, routing, exact weights and fallbacks."""
+    telemetry: Telemetry = default({})
+    """What runtime and gateway pods export, beside their Prometheus metrics."""
+    golden: Golden | None = None
+    """Checks of the answers: before a canary gets traffic, and nightly. `{}` turns them on with the starter set."""
     resources: Resources = default({})
-    """The runtime container's requests and limits."""
-    pod_template: dict[str, Any] = {}
+    """The runtime container's resources. `gpus` sets the GPU limit. On CPU, threads follow the `cpu` limit."""
+    pod_template: dict[str, Any] = Field(default={})
     """A pod template, applied last by strategic merge. Specfleet's container is `runtime`."""

@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
+from specfleet_api.gates import GatewayStatus, GoldenStatus
 from specfleet_api.orders import Verb
-from specfleet_api.resource import Part
+from specfleet_api.parts import Part
 from specfleet_api.units import Time
 
 Phase = Literal["Waiting", "Analysing", "Paused", "Watching"]
@@ -39,7 +40,7 @@ class Stored(Part):
 
 class Condition(Part):
     type: str
-    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet` or `Outdated`."""
+    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `GatewayReady` or `GoldenPassed`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str = ""
@@ -120,7 +121,9 @@ class Progress(Part):
     ready_replicas: int = 0
     """The most pods that have been ready at once."""
     traffic_percent: int = 0
-    """The revision's real share of the Service's pods."""
+    """The revision's real share: of the Service's pods or, behind a gateway, of the requests."""
+    unchecked: bool = False
+    """Whether it has yet to pass the golden check, and so gets no traffic."""
     hold: Cause | None = None
     """What keeps the rollout where it is."""
     paused: bool = False
@@ -203,6 +206,10 @@ class Status(Stored):
     """The serving pods' labels, for the scale subresource."""
     service_name: str | None = None
     """The Service: the resource's name, unless no Service can have that."""
+    gateway: GatewayStatus | None = None
+    """The gateway, for as long as any of it exists."""
+    golden: GoldenStatus | None = None
+    """The stable revision's latest golden check."""
     last_decision: Notice | None = None
     """The latest event, kept after Kubernetes has expired it."""
     pin: Pin | None = None
