@@ -17,7 +17,7 @@ COLUMNS = [
     ("Acceptance", "number", ".status.acceptanceRate", 0),
     ("Revision", "string", ".status.stableRevision", 0),
     ("Canary", "string", ".status.canaryRevision", 1),
-    ("Pods", "integer", ".status.readyReplicas", 1),
+    ("Replicas", "integer", ".status.readyReplicas", 1),
     ("Reason", "string", '.status.conditions[?(@.type=="Ready")].reason', 1),
     ("Age", "date", ".metadata.creationTimestamp", 0),
 ]

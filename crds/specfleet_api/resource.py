@@ -19,6 +19,7 @@ from specfleet_api.parts import (
     default,
     rules,
 )
+from specfleet_api.scale import Gpus, NetworkPolicy, Pool, Ranks, Stages
 from specfleet_api.settings import DEFAULT_MIN_ACCEPTANCE, MAX_K, CacheType, DrafterType, Weights
 from specfleet_api.units import Duration, Percent, Size
 
@@ -33,6 +34,8 @@ CONTAINER = "runtime"
 # server would write it into stored objects, and a release that added one would then roll out every deployment.
 REVISION_FIELDS = (
     *("gpus", "image", "model", "speculation.drafters", "maxQueue"),
+    *("tensorParallel", "pipelineParallel"),
+    *(f"speculation.pool.{field.alias}" for name, field in Pool.model_fields.items() if name != "replicas"),
     *("resources", "podTemplate", "apiKeySecretRef", "tlsSecretRef", "telemetry"),
 )
 
@@ -41,7 +44,7 @@ class KvCache(Part):
     dtype: CacheType = "fp8"
     """How keys and values are stored."""
     size: Size | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)
-    """The cache's size in each pod. Unless given, it is sized from memory."""
+    """The cache's size in each rank. Unless given, it is sized from memory."""
     swap_size: Size | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)
     """Host memory that preempted requests swap to; 0 recomputes them. Unless given, 4Gi on a GPU and 0 on CPU."""
 
@@ -99,6 +102,8 @@ class Speculation(Part):
     """The ceilings on draft depth that the operator may choose from. One value pins K; several must include 0."""
     min_acceptance: float = Field(default=DEFAULT_MIN_ACCEPTANCE, ge=0, le=1)
     """Under this acceptance, a request drafts one token deep at most, and the fleet's K comes down."""
+    pool: Pool | None = None
+    """A draft model on pods of its own, beside `drafters`. Without it the target serves on, with the same answers."""
 
 
 class LatencyObjective(Part):
@@ -154,9 +159,9 @@ class Rollout(Part):
     step_duration: Duration = default("60s")
     """How long each step is watched, from when its pods are ready."""
     max_surge: int = Field(default=1, ge=0, le=1000)
-    """How many pods may run above `replicas`. Pods kept warm count."""
+    """How many replicas may run above `replicas`. Those kept warm count, and draft pools do not."""
     max_unavailable: int = Field(default=0, ge=0, le=1000)
-    """How many pods short of `replicas` a rollout may leave the Service."""
+    """How many replicas short of `replicas` a rollout may leave the Service."""
     progress_deadline: Duration = default("30m", json_schema_extra=POSITIVE)
     """How long to wait for the next pod to turn ready before reporting `Stalled`."""
     keep_warm: Duration = default("10m")
@@ -175,16 +180,32 @@ class DisruptionBudget(Part):
     enabled: bool = True
     """Turn it off if you have your own: Kubernetes evicts no pod that two budgets cover."""
     max_unavailable: int = Field(default=1, ge=0, le=1000)
-    """How many serving pods node drains may take at once."""
+    """How many serving replicas node drains may take at once."""
 
 
 class Spec(Part):
-    replicas: int = Field(default=1, ge=0, le=1000)
-    """How many pods serve."""
-    gpus: int = Field(
-        default=1, ge=0, json_schema_extra=rules(("self <= 1", "the runtime uses one GPU a pod: set gpus to 0 or 1"))
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!has(self.tensorParallel) || self.?gpus.orValue(1) in [0, self.tensorParallel]",
+                "each GPU is a rank: set gpus instead of tensorParallel, or set gpus to 0",
+            ),
+            (
+                "self.?pipelineParallel.orValue(1) == 1 || "
+                "self.?speculation.?drafters.orValue([]).all(d, d.type in ['suffix', 'model'])",
+                "medusa and eagle3 drafters do not work with pipelineParallel above 1",
+            ),
+        )
     )
-    """GPUs in each pod: 1, or 0 to run on CPU."""
+
+    replicas: int = Field(default=1, ge=0, le=1000)
+    """How many copies of the model serve. Each is a pod for each pipeline stage."""
+    gpus: Gpus = 1
+    """GPUs in each pod. Above 1 is tensor parallel; 0 runs on CPU."""
+    tensor_parallel: Ranks | None = None
+    """Ranks in each pod, for `gpus: 0`. Unless given, one for each GPU, and 1 on CPU."""
+    pipeline_parallel: Stages = 1
+    """Pipeline stages, and so pods, in each replica. They start, restart, roll out and drain together."""
     image: str | None = Field(default=None, max_length=512, pattern=r"^\S+$")
     """The runtime's image. Unless given, the chart's, for CUDA or CPU as `gpus` says."""
     model: Model
@@ -199,6 +220,8 @@ class Spec(Part):
     """How a new revision takes over."""
     disruption_budget: DisruptionBudget = default({})
     """The PodDisruptionBudget over the serving pods."""
+    network_policy: NetworkPolicy = default({})
+    """The NetworkPolicies that close the ports of ranks and draft pools to other pods."""
     api_key_secret_ref: SecretKey | None = None
     """Bearer keys, one a line or between commas, of which a request must give one. Unless given, none is needed."""
     tls_secret_ref: Secret | None = None
@@ -213,3 +236,8 @@ class Spec(Part):
     """The runtime container's resources. `gpus` sets the GPU limit. On CPU, threads follow the `cpu` limit."""
     pod_template: dict[str, Any] = Field(default={})
     """A pod template, applied last by strategic merge. Specfleet's container is `runtime`."""
+
+    @property
+    def ranks(self) -> int:
+        """In each pod."""
+        return self.gpus or self.tensor_parallel or 1

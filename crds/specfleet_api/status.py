@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from specfleet_api.gates import GatewayStatus, GoldenStatus
 from specfleet_api.orders import Verb
 from specfleet_api.parts import Part
+from specfleet_api.scale import PoolStatus
 from specfleet_api.units import Time
 
 Phase = Literal["Waiting", "Analysing", "Paused", "Watching"]
@@ -14,7 +15,9 @@ Outcome = Literal["Promoted", "RolledBack", "Superseded"]
 
 # Raise it for any change that an earlier release would misread, and keep reading the earlier formats. A new optional
 # field that can safely be lost needs no new format.
-FORMAT = 1
+FORMAT = 2
+FIRST_FORMAT = 1
+GROUPS_FORMAT = 2  # only for records with several ranks or a draft pool, so that others survive a downgrade
 
 
 class NewerFormat(Exception):
@@ -24,7 +27,7 @@ class NewerFormat(Exception):
 class Stored(Part):
     """What outlives the release that wrote it."""
 
-    format: int = FORMAT
+    format: int = FIRST_FORMAT
     """The version of this layout. An operator leaves alone a deployment whose format is newer than its own."""
 
     @model_validator(mode="before")
@@ -40,7 +43,7 @@ class Stored(Part):
 
 class Condition(Part):
     type: str
-    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `GatewayReady` or `GoldenPassed`."""
+    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `PoolReady`, `GatewayReady`, `GoldenPassed`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str = ""
@@ -119,7 +122,7 @@ class Progress(Part):
     step: int = 0
     """An index into `spec.rollout.steps`."""
     ready_replicas: int = 0
-    """The most pods that have been ready at once."""
+    """The most replicas that have been ready at once."""
     traffic_percent: int = 0
     """The revision's real share: of the Service's pods or, behind a gateway, of the requests."""
     unchecked: bool = False
@@ -143,7 +146,7 @@ class Progress(Part):
     had_traffic: bool = False
     """Whether the revision has served anything to be judged on."""
     capacity: int = 0
-    """How many pods served before the rollout."""
+    """How many replicas served before the rollout."""
     k: int
     """The canary's ceiling on draft depth."""
     k_changed_at: Time | None = None
@@ -193,9 +196,9 @@ class Status(Stored):
     warm_until: Time | None = None
     """When the previous revision's pods go."""
     replicas: int = 0
-    """Pods that serve or are meant to."""
+    """Replicas that serve or are meant to."""
     ready_replicas: int = 0
-    """Ready pods in the Service."""
+    """Replicas in the Service whose pods are all ready."""
     scraped_replicas: int = 0
     """How many of those have readable statistics."""
     observed_replicas: int | None = None
@@ -203,9 +206,11 @@ class Status(Stored):
     held_replicas: int | None = None
     """The stable revision's size, while a cut that came with a new revision awaits its promotion."""
     selector: str | None = None
-    """The serving pods' labels, for the scale subresource."""
+    """The labels of one pod in each serving replica, for the scale subresource."""
     service_name: str | None = None
     """The Service: the resource's name, unless no Service can have that."""
+    pools: list[PoolStatus] = Field(default=[])
+    """The draft pools: two during a rollout that changes the pool."""
     gateway: GatewayStatus | None = None
     """The gateway, for as long as any of it exists."""
     golden: GoldenStatus | None = None

@@ -14,20 +14,21 @@ from specfleet_api.pod import (
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Cause, Status
 from specfleet_api.units import format_time
-from specfleet_operator.act import children, probes
-from specfleet_operator.act.template import blueprint
+from specfleet_operator.act import children, groups, network, probes
+from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import Decision
 from specfleet_operator.decide.ledger import Event
 from specfleet_operator.kube import MANAGER, ApiError, Body, Kube
-from specfleet_operator.labels import SERVING_LABEL, child_metadata, reference, serving_selector, short_name
+from specfleet_operator.labels import FOLLOWING, SERVING_LABEL, child_metadata, reference, serving_selector, short_name
+from specfleet_operator.observe.groups import stages
 from specfleet_operator.observe.observer import PROBES, Objects
-from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION, Record
+from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION, Blueprint, Record
+from specfleet_operator.snapshot import Replica
 
 REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
 REFUSAL_PAUSE = 10.0  # seconds
 MAX_MESSAGE = 1000
-BUDGET = "budget"  # among the refusals
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,9 @@ class Actor:
             for event in self.decision.events:
                 await self._tell(event)
         await self._keep_records()
-        for name, seconds in self.decision.placement.delete.items():
-            await self._writing().delete(f"pods/{name}", gracePeriodSeconds=children.grace_period(seconds))
-        for revision in self.decision.placement.create:
-            await self._create(revision)
+        await self._keep_network()  # before any pod that it is to close
+        await self._keep_replicas()
+        await self._keep_pools()
         await self._annotate_records()
         # Last, so that a policy which refuses one of these cannot keep pods from being made.
         await self._keep_service()
@@ -118,16 +118,21 @@ class Actor:
     async def _route(self) -> None:
         """Pods join the Service before any leaves it, so that it is never empty."""
         placement = self.decision.placement
-        for name in sorted(self.objects.pods.keys() - placement.delete, key=lambda name: name not in placement.serving):
-            metadata = self.objects.pods[name]["metadata"]
-            label = metadata["labels"].get(SERVING_LABEL)
-            serving = "true" if name in placement.serving else label and "false"
-            drain = {DRAIN_ANNOTATION: "true" if name in placement.draining else None}
-            wanted = self._annotations(metadata["labels"].get(REVISION_LABEL, ""))
-            annotations = {TIME_PER_TOKEN_ANNOTATION: None, **wanted, **drain}
-            if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
-                patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
-                await self._writing().patch(f"pods/{name}", {"metadata": patch})
+        replicas = self.objects.replicas
+        for name in sorted(replicas.keys() - placement.delete, key=lambda name: name not in placement.serving):
+            for pod in replicas[name]:
+                await self._mark(name, pod["metadata"])
+
+    async def _mark(self, replica: str, metadata: Body) -> None:
+        placement, label = self.decision.placement, metadata["labels"].get(SERVING_LABEL)
+        role = "true" if metadata["name"] == replica else FOLLOWING
+        serving = role if replica in placement.serving else label and "false"
+        drain = {DRAIN_ANNOTATION: "true" if replica in placement.draining else None}
+        wanted = self._annotations(metadata["labels"].get(REVISION_LABEL, ""))
+        annotations = {TIME_PER_TOKEN_ANNOTATION: None, **wanted, **drain}
+        if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
+            patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
+            await self._writing().patch(f"pods/{metadata['name']}", {"metadata": patch})
 
     async def _keep(self, plural: str, wanted: Body, live: Body | None) -> None:
         if live is not None and not (self.objects.is_ours(live) and children.has_drifted(live, wanted)):
@@ -137,6 +142,40 @@ class Actor:
             await self._writing().patch(path, patch)
         await self._writing().apply(path, wanted)
 
+    async def _keep_all(self, plural: str, wanted: list[Body], live: dict[str, Body]) -> None:
+        """Makes these, and deletes our others. A refusal is only logged: back-off would slow the rollbacks too."""
+        if self.now < self.refusals.retry_at.get(plural, 0):
+            return
+        named = {body["metadata"]["name"]: body for body in wanted}
+        try:
+            for name, body in named.items():
+                found = live.get(name) or await self.kube.get(f"{plural}/{name}")  # a stranger's has not our label
+                await self._keep(plural, body, found)
+            for name, body in live.items():
+                if name not in named and self.objects.is_ours(body) and "deletionTimestamp" not in body["metadata"]:
+                    await self._writing().delete(f"{plural}/{name}")
+        except ApiError as error:
+            if error.status not in REFUSED:
+                raise
+            log.warning("A change to %s was refused: %s", plural, error)
+            self.refusals.retry_at[plural] = self.now + 6 * REFUSAL_PAUSE
+
+    def _blueprints(self) -> list[Blueprint]:
+        """Of each revision that has pods, or is about to."""
+        running = {pod["metadata"]["labels"].get(REVISION_LABEL) for pod in self.objects.pods.values()}
+        running |= set(self.decision.placement.create)
+        return [record.blueprint for revision, record in self.objects.records.items() if revision in running]
+
+    async def _keep_network(self) -> None:
+        objects, blueprints = self.objects, self._blueprints()
+        policies = network.policies(objects.resource, blueprints) if objects.spec.network_policy.enabled else []
+        services = network.services(objects.resource, blueprints, self.decision.pools.wanted.values())
+        for plural, wanted in (("networkpolicies", policies), ("services", services)):
+            live = {name: body for name, body in objects.listed[plural].items() if network.is_part(body)}
+            if objects.terminating:  # pods that are draining still need theirs
+                live = {name: live[name] for body in wanted if (name := body["metadata"]["name"]) in live}
+            await self._keep_all(plural, wanted, live)
+
     async def _keep_service(self) -> None:
         """It names the protocol that the stable revision speaks, whatever the spec has moved on to."""
         objects = self.objects
@@ -145,20 +184,13 @@ class Actor:
         await self._keep("services", children.service(objects.resource, bool(tls)), objects.service)
 
     async def _keep_budget(self) -> None:
-        live, wanted = self.objects.budget, self.objects.spec.disruption_budget
-        if self.now < self.refusals.retry_at.get(BUDGET, 0):
-            return
-        if wanted.enabled:
-            try:
-                await self._keep("poddisruptionbudgets", children.budget(self.objects.resource, wanted), live)
-            except ApiError as error:
-                if error.status not in REFUSED:
-                    raise
-                # Failing would put the whole deployment into back-off, and so slow its rollbacks.
-                log.warning("The disruption budget was refused: %s", error)
-                self.refusals.retry_at[BUDGET] = self.now + 6 * REFUSAL_PAUSE
-        elif live and self.objects.is_ours(live) and "deletionTimestamp" not in live["metadata"]:
-            await self._writing().delete(f"poddisruptionbudgets/{live['metadata']['name']}")
+        objects, decision = self.objects, self.decision
+        sizes = [stages(objects.replicas[name][0]) for name in decision.placement.serving]
+        if stable := objects.records.get(decision.status.stable_revision or objects.revision):
+            sizes += [stable.blueprint.stages] * (decision.capacity - len(sizes))
+        limits, live = objects.spec.disruption_budget, objects.budget
+        wanted = [children.budget(objects.resource, limits, sizes)] if limits.enabled else []
+        await self._keep_all("poddisruptionbudgets", wanted, {live["metadata"]["name"]: live} if live else {})
 
     def _endpoint(self, pod: Body) -> probes.Endpoint:
         record = self.objects.records.get(pod["metadata"]["labels"][REVISION_LABEL])
@@ -176,7 +208,7 @@ class Actor:
         for name in objects.jobs - wanted.keys():
             await self._writing().delete(f"jobs/{name}", propagationPolicy="Background")
         for name in wanted.keys() - objects.jobs:
-            await self._try_to_create("jobs", wanted[name], PROBES, "ProbesFailed", "The probe Job")
+            await self._try_to_create("jobs", [wanted[name]], PROBES, "ProbesFailed", "The probe Job")
 
     async def _keep_records(self) -> None:
         objects, records = self.objects, self.objects.records
@@ -198,7 +230,28 @@ class Actor:
             path = f"controllerrevisions/{self.objects.records[revision].name}"
             await self._writing().patch(path, {"metadata": {"annotations": annotations}})
 
-    async def _create(self, revision: str) -> None:
+    async def _delete(self, pods: list[Body], seconds: float) -> None:
+        for pod in pods:
+            path = f"pods/{pod['metadata']['name']}"
+            await self._writing().delete(path, gracePeriodSeconds=children.grace_period(seconds))
+
+    async def _keep_replicas(self) -> None:
+        placement = self.decision.placement
+        for name, seconds in placement.delete.items():
+            await self._delete(self.objects.replicas[name], seconds)
+        for revision, forerunner in groups.successions(placement.create, placement.forerunners):
+            await self._create(revision, forerunner)
+
+    async def _keep_pools(self) -> None:
+        placement = self.decision.pools
+        for name in placement.delete:
+            await self._delete(self.objects.pool[name], 0)
+        for name, forerunner in groups.successions(placement.create, placement.forerunners):
+            pool = placement.wanted[name]
+            pods = groups.members(children.pool_pod(self.objects.resource, pool), pool.stages, forerunner)
+            await self._try_to_create("pods", pods, name, "PodRefused", f"A pod of draft pool {name}")
+
+    async def _create(self, revision: str, forerunner: Replica | None) -> None:
         what, record = f"A pod of revision {revision}", self.objects.records.get(revision)
         if record is None:
             return self._refuse(revision, "RecordMissing", what, "its ControllerRevision was deleted")
@@ -206,13 +259,16 @@ class Actor:
         body = children.pod(self.objects.resource, revision, record, self._annotations(revision), drain_timeout)
         if (node := self.decision.placement.barred_node) and revision == self.decision.status.canary_revision:
             body = children.kept_off(body, node)
-        await self._try_to_create("pods", body, revision, "PodRefused", what)
+        pods = groups.members(body, record.blueprint.stages, forerunner)
+        await self._try_to_create("pods", pods, revision, "PodRefused", what)
 
-    async def _try_to_create(self, plural: str, body: Body, key: str, reason: str, what: str) -> None:
+    async def _try_to_create(self, plural: str, bodies: list[Body], key: str, reason: str, what: str) -> None:
+        """A group that is left half made is deleted in the next round, like any other that lacks a pod."""
         if self.now < self.refusals.retry_at.get(key, 0):
             return
         try:
-            await self._writing().create(plural, body)
+            for body in bodies:
+                await self._writing().create(plural, body)
         except ApiError as error:
             if error.status not in REFUSED:
                 raise

@@ -3,16 +3,18 @@
 import math
 from typing import get_args
 
-from specfleet_api.pod import GRPC_PORT, HTTP_PORT, REVISION_LABEL
+from specfleet_api.pod import DEPLOYMENT_LABEL, GRPC_PORT, HTTP_PORT, REVISION_LABEL
 from specfleet_api.resource import CONTAINER, DisruptionBudget
 from specfleet_api.settings import DrafterType
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import PRE_STOP
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import SERVING_LABEL, child_metadata, serving_selector, short_name
-from specfleet_operator.revisions import Blueprint, Record
+from specfleet_operator.labels import FOLLOWING, GROUP_LABEL, POOL_LABEL, SERVING_LABEL, STAGE_LABEL, STAGES_LABEL, child_metadata, label_value, pool_service, serving_selector, short_name
+from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record
 
 SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests
+# A pod template that set these could put a canary straight into traffic, or a pod into another's group.
+RESERVED_LABELS = (SERVING_LABEL, REVISION_LABEL, POOL_LABEL, GROUP_LABEL, STAGE_LABEL, STAGES_LABEL)
 
 
 def grace_period(drain_timeout: float) -> int:
@@ -37,20 +39,31 @@ def _of_revision(resource: Body, revision: str) -> Body:
     return merge(child_metadata(resource), {"labels": {REVISION_LABEL: revision}})
 
 
+def _pod(resource: Body, template: Body, label: str, version: str, drain_timeout: float) -> Body:
+    name = short_name(resource["metadata"]["name"])
+    stem = f"{name[:41]}-pool" if label == POOL_LABEL else name
+    base = {"apiVersion": "v1", "kind": "Pod", "spec": {"terminationGracePeriodSeconds": grace_period(drain_timeout)}}
+    made = merge(merge(base, template), {"metadata": child_metadata(resource)})
+    labels = {key: value for key, value in made["metadata"]["labels"].items() if key not in RESERVED_LABELS}
+    # The API server cuts a name's stem at 58 characters.
+    made["metadata"] |= {"generateName": f"{stem[:46]}-{version}-", "labels": labels | {label: version}}
+    return made
+
+
 def pod(resource: Body, revision: str, record: Record, annotations: dict[str, str], drain_timeout: float) -> Body:
-    template = record.blueprint.template
-    arguments = record.blueprint.runtime["args"]
+    blueprint, metadata = record.blueprint, resource["metadata"]
+    arguments = blueprint.runtime["args"]
     if arguments[:1] == ["serve"]:  # a pod template may have replaced them
         arguments = [*_pinned(arguments, record), f"--drain-timeout={drain_timeout:g}"]
-    stem = f"{short_name(resource['metadata']['name'])[:46]}-{revision}-"  # the API server cuts it at 58
-    ours = {
-        "metadata": merge(_of_revision(resource, revision), {"generateName": stem, "annotations": annotations}),
-        "spec": {"containers": [{"name": CONTAINER, "args": arguments}]},
-    }
-    base = {"apiVersion": "v1", "kind": "Pod", "spec": {"terminationGracePeriodSeconds": grace_period(drain_timeout)}}
-    made = merge(merge(base, template), ours)
-    made["metadata"]["labels"].pop(SERVING_LABEL, None)  # or a pod template could put a canary straight into traffic
-    return made
+    if blueprint.pool:
+        host = f"{pool_service(metadata['name'], blueprint.pool.name)}.{metadata['namespace']}.svc"
+        arguments = [*arguments, f"--draft-pool={host}"]
+    ours = {"metadata": {"annotations": annotations}, "spec": {"containers": [{"name": CONTAINER, "args": arguments}]}}
+    return merge(_pod(resource, blueprint.template, REVISION_LABEL, revision, drain_timeout), ours)
+
+
+def pool_pod(resource: Body, pool: PoolBlueprint) -> Body:
+    return _pod(resource, pool.template, POOL_LABEL, pool.name, drain_timeout=0)
 
 
 def kept_off(made: Body, node: str) -> Body:
@@ -93,17 +106,25 @@ def service(resource: Body, tls: bool) -> Body:
     }
 
 
-def budget(resource: Body, wanted: DisruptionBudget) -> Body:
+def budget(resource: Body, wanted: DisruptionBudget, sizes: list[int]) -> Body:
+    """`sizes` has the pods of each replica that should serve.
+
+    Kubernetes counts pods, and any one of a group's takes the replica with it. So it may take as many pods as replicas
+    can be spared, and the rest of a broken group, being unready, holds back further evictions.
+    """
     name = resource["metadata"]["name"]
+    limit: Body = {"selector": {"matchLabels": serving_selector(name)}, "maxUnavailable": wanted.max_unavailable}
+    if any(size > 1 for size in sizes):
+        serving = {"key": SERVING_LABEL, "operator": "In", "values": ["true", FOLLOWING]}
+        limit = {
+            "selector": {"matchLabels": {DEPLOYMENT_LABEL: label_value(name)}, "matchExpressions": [serving]},
+            "minAvailable": max(sum(sizes) - wanted.max_unavailable, 0),
+        }
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
         "metadata": child_metadata(resource) | {"name": short_name(name)},
-        "spec": {
-            "selector": {"matchLabels": serving_selector(name)},
-            "maxUnavailable": wanted.max_unavailable,
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",  # or a broken revision would block every drain
-        },
+        "spec": limit | {"unhealthyPodEvictionPolicy": "AlwaysAllow"},  # or a broken revision would block every drain
     }
 
 
@@ -122,8 +143,8 @@ def has_drifted(live: Body, wanted: Body) -> bool:
 
 def obstruction(live: Body, wanted: Body) -> Body | None:
     """A patch for the edits that an apply cannot undo, since it would leave the object invalid."""
-    if "minAvailable" in live["spec"]:
-        return {"spec": {"minAvailable": None}}
+    if rivals := {"minAvailable", "maxUnavailable"} & live["spec"].keys() - wanted["spec"].keys():
+        return {"spec": dict.fromkeys(rivals)}
     # An apply merges ports by number, so a renumbered one would come back as a second of the same name.
     ours = {port["name"]: port for port in wanted["spec"].get("ports", ())}
     ports = live["spec"].get("ports", [])

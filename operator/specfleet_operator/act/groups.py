@@ -1,6 +1,7 @@
 """Turns one pod into a pipeline's: a pod for each stage, which finds the first by its name."""
 
 import secrets
+from collections.abc import Iterable, Iterator
 
 from specfleet_api.resource import CONTAINER
 from specfleet_operator.act.merge import merge
@@ -19,6 +20,15 @@ from specfleet_operator.snapshot import Crashes, Replica
 
 STEM = 52  # characters, which leave room in a host name for the group's own and for the stage
 UNRESPONSIVE = 5  # seconds from a failed liveness probe to the kill: a hung stage drains nothing
+
+
+def successions(create: Iterable[str], forerunners: Iterable[Replica]) -> Iterator[tuple[str, Replica | None]]:
+    """Pairs each new replica with a crashed one of its revision, while there are any."""
+    left = list(forerunners)
+    for revision in create:
+        if found := next((replica for replica in left if replica.revision == revision), None):
+            left.remove(found)
+        yield revision, found
 
 
 def members(made: Body, stages: int, forerunner: Replica | None = None) -> list[Body]:

@@ -7,6 +7,7 @@ exactly one, and all of them are written here.
 from collections.abc import Iterable
 
 from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, GRPC_PORT, HTTP_PORT, POOL_PORT, REVISION_LABEL
+from specfleet_operator.act.merge import merge
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import (
     GROUP_LABEL,
@@ -21,6 +22,16 @@ from specfleet_operator.labels import (
 from specfleet_operator.revisions import Blueprint, PoolBlueprint
 
 OUR_PORTS = (HTTP_PORT, GRPC_PORT, ADMIN_PORT, POOL_PORT)
+PART = {"app.kubernetes.io/component": "network"}
+
+
+def is_part(child: Body) -> bool:
+    """Whether it is of the kind that is written here, as the serving Service is not."""
+    return PART.items() <= child["metadata"].get("labels", {}).items()
+
+
+def _metadata(resource: Body, name: str) -> Body:
+    return merge(child_metadata(resource), {"name": name, "labels": PART})
 
 
 def _headless(resource: Body, name: str, labels: dict[str, str], **spec: object) -> Body:
@@ -28,7 +39,7 @@ def _headless(resource: Body, name: str, labels: dict[str, str], **spec: object)
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": child_metadata(resource) | {"name": name},
+        "metadata": _metadata(resource, name),
         "spec": {"clusterIP": "None", "selector": selector, **spec},
     }
 
@@ -70,7 +81,7 @@ def _policy(resource: Body, name: str, role: str, templates: list[Body], rule: B
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": child_metadata(resource) | {"name": short_name(name)},
+        "metadata": _metadata(resource, short_name(name)),
         "spec": {
             "podSelector": _pods(resource, role),
             "policyTypes": ["Ingress"],

@@ -6,7 +6,8 @@ from specfleet_operator.act.merge import merge
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import label_value
-from specfleet_operator.revisions import Blueprint
+
+Flags = list[tuple[str, object]]
 
 USER = 65532
 API_KEY = "SPECFLEET_API_KEY"
@@ -42,29 +43,42 @@ def _drafter(drafter: Drafter) -> str:
     return f"{drafter.type}{name}@{drafter.revision}" if drafter.revision else f"{drafter.type}{name}"
 
 
-def _arguments(name: str, spec: Spec) -> list[str]:
-    model, tls = spec.model, spec.tls_secret_ref
-    flags = [
+def command(name: str, model: str, flags: Flags) -> list[str]:
+    return [name, model, *(f"--{flag}={value}" for flag, value in flags if value is not None)]
+
+
+def model_flags(spec: Spec) -> Flags:
+    """Those that a target and a draft pool both take. An earlier image knows nothing of ranks, so 1 is left out."""
+    model, layout = spec.model, {"tensor-parallel": spec.ranks, "pipeline-parallel": spec.pipeline_parallel}
+    return [
         ("revision", model.revision),
         ("host", "0.0.0.0"),
-        ("port", HTTP_PORT),
-        ("grpc-port", GRPC_PORT),
         ("admin-port", ADMIN_PORT),
-        ("tls-cert", tls and f"{TLS}/{CERTIFICATE}"),
-        ("tls-key", tls and f"{TLS}/{PRIVATE_KEY}"),
-        *(("served-model-name", served) for served in dict.fromkeys([name, *model.served_names])),
         ("device", "cuda" if spec.gpus else "cpu"),
         ("weights", model.weights),
         ("kv-cache", model.kv_cache.dtype),
         ("kv-cache-size", model.kv_cache.size),
-        ("swap-size", model.kv_cache.swap_size),
         ("max-context", model.max_context),
+        *((flag, count) for flag, count in layout.items() if count > 1),
+        ("termination-log", "/dev/termination-log"),
+    ]
+
+
+def _arguments(name: str, spec: Spec) -> list[str]:
+    model, tls = spec.model, spec.tls_secret_ref
+    flags = [
+        *model_flags(spec),
+        ("port", HTTP_PORT),
+        ("grpc-port", GRPC_PORT),
+        ("tls-cert", tls and f"{TLS}/{CERTIFICATE}"),
+        ("tls-key", tls and f"{TLS}/{PRIVATE_KEY}"),
+        *(("served-model-name", served) for served in dict.fromkeys([name, *model.served_names])),
+        ("swap-size", model.kv_cache.swap_size),
         ("max-queue", spec.max_queue),
         *(("drafter", _drafter(drafter)) for drafter in spec.speculation.drafters),
         ("annotations", f"{MOUNTS['podinfo']}/annotations"),
-        ("termination-log", "/dev/termination-log"),
     ]
-    return ["serve", model.name, *(f"--{flag}={value}" for flag, value in flags if value is not None)]
+    return command("serve", model.name, flags)
 
 
 def _probe(path: str, period: int, failures: int) -> Body:
@@ -145,11 +159,3 @@ def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
         toleration = {"key": config.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         merged["spec"]["tolerations"] = [*merged["spec"].get("tolerations", ()), toleration]
     return merged
-
-
-def blueprint(name: str, spec: Spec, config: RuntimeConfig, retry_token: str | None) -> Blueprint:
-    drawn = Blueprint(model=spec.model.name, template=template(name, spec, config), retry_token=retry_token)
-    drawn.tls_secret = spec.tls_secret_ref.name if spec.tls_secret_ref else None
-    if spec.image is None and drawn.runtime["image"] == (config.image if spec.gpus else config.cpu_image):
-        drawn.chart_image = "image" if spec.gpus else "cpu_image"
-    return drawn
