@@ -3,8 +3,6 @@
 import asyncio
 import re
 import secrets
-import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
@@ -16,13 +14,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+import launcher
 from specfleet_api.pod import K_ANNOTATION
 from specfleet_api.stats import PodStats
 from specfleet_checks.client import Answer, Client
 from specfleet_checks.workload import Prompt
 
 CACHE_GIB = 1
-FLAGS = f"--device cpu --weights fp8 --kv-cache-size {CACHE_GIB}Gi --port 0 --grpc-port 0 --admin-port 0".split()
+FLAGS = f"--device cpu --weights fp8 --kv-cache-size {CACHE_GIB}Gi".split()
 STATS = TypeAdapter(PodStats)
 
 
@@ -86,21 +85,6 @@ class Server:
 def serving(model: str, drafters: Sequence[str]) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         (annotations := Path(folder, "annotations")).touch()
-        command = [str(Path(sys.executable).with_name("specfleet")), "serve", model, *FLAGS]
-        command += [f"--annotations={annotations}", *(f"--drafter={drafter}" for drafter in drafters)]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                log = _until_ready(process)
-                url, admin = ("http://" + re.findall(rf"{port}\D* on (\S+)", log)[0] for port in ("HTTP", "(?i:admin)"))
-                yield Server(url, admin, process.pid, annotations)
-            finally:
-                process.terminate()
-
-
-def _until_ready(process: subprocess.Popen[str]) -> str:
-    log = ""
-    for line in process.stderr or ():
-        log += line
-        if "Ready in" in line:
-            return log
-    sys.exit(f"The server did not start:\n{log}")
+        flags = [*FLAGS, f"--annotations={annotations}", *(f"--drafter={drafter}" for drafter in drafters)]
+        with launcher.serve(model, *flags) as server:
+            yield Server(server.ready().url, server.admin, server.process.pid, annotations)

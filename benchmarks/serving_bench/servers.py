@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +10,8 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+
+import launcher
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SENTENCE = " The river left the hills, crossed a wide plain and reached the sea near a town of 4,000 people."
@@ -41,29 +41,20 @@ class Server:
         return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def scripted(step_seconds: float) -> AbstractContextManager[Server]:
-    return _running([sys.executable, "-P", "-m", "serving_bench.scripted", SMALL, str(step_seconds)])
+def scripted(step_seconds: float, **environment: str) -> AbstractContextManager[Server]:
+    command = [sys.executable, "-P", "-m", "serving_bench.scripted", SMALL, step_seconds]
+    return _ready(launcher.Launched(command, launcher.keyless() | environment))
 
 
 def real() -> AbstractContextManager[Server]:
-    flags = "--device cpu --weights fp8 --port 0 --grpc-port 0 --admin-port 0 --drain-timeout 0"
-    return _running([str(Path(sys.executable).with_name("specfleet")), "serve", LARGE, *flags.split()])
+    return _ready(launcher.serve(LARGE, "--device=cpu", "--weights=fp8", "--drain-timeout=0"))
 
 
 @contextmanager
-def _running(command: list[str]) -> Iterator[Server]:
-    environment = {name: value for name, value in os.environ.items() if name != "SPECFLEET_API_KEY"}
-    started, log = time.monotonic(), ""
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            for line in process.stderr or ():
-                log += line
-                if "Ready in" in line:
-                    break
-            else:
-                sys.exit(f"{log}The server did not start.")
-            ports = dict(re.findall(r"Listening for (\w+) on (\S+)", log))
-            yield Server(process.pid, ports["HTTP"], ports["gRPC"], ports["admin"], time.monotonic() - started)
-        finally:
-            process.terminate()
-            process.communicate()
+def _ready(server: launcher.Launched) -> Iterator[Server]:
+    started = time.monotonic()
+    with server:
+        server.ready()
+        yield Server(
+            server.process.pid, server.address("HTTP"), server.grpc, server.address("admin"), time.monotonic() - started
+        )

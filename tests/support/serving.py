@@ -2,21 +2,16 @@
 
 import json
 import os
-import re
 import signal
-import subprocess
-import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
+from launcher import FREE_PORTS, SPECFLEET, Launched
 from specfleet_api.stats import PodStats
-
-SPECFLEET = Path(sys.executable).with_name("specfleet")
 
 
 def until(condition, seconds=60):
@@ -38,58 +33,25 @@ def fetch(url, body=None):
             return error.status, error.read().decode()
 
 
-class Server:
-    def __init__(self, folder, model, *flags):
-        self._log, self._annotations = folder / "log", folder / "annotations"
+class Server(Launched):
+    patience = 500
+
+    def __init__(self, folder, model, *flags, environment=None):
+        self._annotations = folder / "annotations"
         self.termination_log = folder / "termination-log"
         self.annotate()
-        ports = ["--port", "0", "--grpc-port", "0", "--admin-port", "0"]
         files = ["--annotations", self._annotations, "--termination-log", self.termination_log]
-        command = [SPECFLEET, "serve", model, "--device", "cpu", *ports, *files, *flags]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, start_new_session=True)
-
-    def __enter__(self):
-        return self
+        command = [SPECFLEET, "serve", model, "--device", "cpu", *FREE_PORTS, *files, *flags]
+        super().__init__(command, os.environ | (environment or {}), own_session=True)
 
     def __exit__(self, *_):
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    def logged(self, pattern):
-        def look():
-            running = self.process.poll() is None
-            found = re.search(pattern, self.log)
-            assert found or running, self.log
-            return found
-
-        return until(look, 500)[1]
-
-    @property
-    def url(self):
-        address = self.logged(r"HTTP on (\S+)\n")
-        return f"{'https' if 'with TLS' in self.log else 'http'}://{address}"
-
-    @property
-    def admin(self):
-        return "http://" + self.logged(r"admin on (\S+)\n")
-
-    @property
-    def grpc(self):
-        return self.logged(r"gRPC on (\S+)\n")
+        super().__exit__()
 
     @property
     def engine_pid(self):
         return int(self.logged(r"engine as process (\d+)\n"))
-
-    def ready(self):
-        self.logged("(Ready) in")
-        return self
 
     def annotate(self, **values):
         """Replaces the file in one step, as the kubelet does."""
