@@ -4,6 +4,7 @@ from enum import IntEnum
 
 HTTP_PORT = 8000
 GRPC_PORT = 9000
+POOL_PORT = 9001  # a draft pool's gRPC, with no key or TLS
 ADMIN_PORT = 8001  # /health, /live, /metrics and /stats, with no key or TLS
 PORTS_HEADER = "x-specfleet-ports"  # on /health: "8000 9000", so that a gateway given one URL finds the gRPC port
 

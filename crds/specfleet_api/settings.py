@@ -40,6 +40,7 @@ class EngineSettings:
     swap_size: int | None = None  # bytes on the host for preempted requests; by default 4 GiB on a GPU, none on a CPU
     max_context: int | None = None  # the model's own by default
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
+    draft_pool: tuple[str, int] | None = None  # a name that leads to any number of a pool's pods, and their port
     k: int = DEFAULT_K
     force_k: bool = False  # draft to depth K whatever it costs; for benchmarks
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE

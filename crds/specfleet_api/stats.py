@@ -51,6 +51,17 @@ class StepTime:
 
 
 @dataclass
+class PoolStats:
+    """A target's dealings with its draft pool."""
+
+    connected: int = 0  # pods
+    refusal: str = ""  # why a pod will not draft for this model
+    asked: int = 0  # steps of a request that could have verified a draft
+    in_time: int = 0  # those for which the pool's was there
+    right: int = 0  # those whose first token was then committed
+
+
+@dataclass
 class EngineStats:
     k: int = 0
     running: int = 0
@@ -68,6 +79,7 @@ class EngineStats:
     # Keyed "ROWS/CONTEXT": the step's token rows, and its sequences' summed lengths, each rounded up to a power of 2.
     # Drafting is left out; `probes` has its cost.
     step_times: dict[str, StepTime] = field(default_factory=dict)
+    pool: PoolStats | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class EngineInfo:
     max_context: int
     vocab_size: int
     commits: dict[str, str]  # hub name to commit, for the model and its drafters
+    tokenizer: str = ""  # a digest of its words and their ids
 
 
 @dataclass

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import PAGE, Kernels
-from specfleet_runtime.engine.messages import Cancel, Command, Output, Speculate, Submit
+from specfleet_runtime.engine.messages import Cancel, Command, Follow, Output, Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.scheduler import Scheduler
 from specfleet_runtime.runner.assemble import assemble
@@ -45,6 +45,8 @@ class Engine:
                 self._compiling[command.id] = self.runner.grammars.prepare(grammar), command
             case Submit():
                 self.scheduler.add(command)
+            case Follow():
+                self.scheduler.follow(command)
             case Cancel() if command.id in self._compiling:
                 self._compiling.pop(command.id)[0].cancel()
             case Cancel():

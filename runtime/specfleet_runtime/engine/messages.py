@@ -18,6 +18,16 @@ class Submit:
     sampling: Sampling
     stop_tokens: frozenset[int] = frozenset()
     tenant: str = ""  # requests share cached prefixes only within one
+    ahead: int = 0  # above 0 it is a draft pool's: it guesses this far past the committed text, and waits for `Follow`
+
+
+@dataclass(frozen=True)
+class Follow:
+    """The text that a draft pool's request guesses at has grown. It stays two tokens or more short of its limit."""
+
+    id: int
+    tokens: tuple[int, ...]
+    ahead: int
 
 
 @dataclass(frozen=True)
@@ -53,14 +63,15 @@ class Output:
     queue_seconds: float | None = None
     cached_tokens: int = 0  # of the prompt, which did not have to be read
     prompt_logprobs: tuple[Logprob, ...] = ()  # for each token of the prompt but the first
+    basis: int = 0  # of a draft pool's guesses: the text's length where they began, which a rewind changes
 
 
 @dataclass(frozen=True)
 class Report:
-    """Sent after every step, and after commands that leave the engine idle."""
+    """Sent after every step, after commands that leave the engine idle, and every second while it stays so."""
 
     outputs: tuple[Output, ...]
     stats: EngineStats | None  # left out of steps that follow each other closely
 
 
-Command = Submit | Cancel | Speculate
+Command = Submit | Follow | Cancel | Speculate

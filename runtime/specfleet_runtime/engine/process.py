@@ -12,6 +12,7 @@ from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine.messages import Ready, Report
 
 STATS_INTERVAL = 0.05  # seconds; pickling them after every step would slow a GPU's
+IDLE_INTERVAL = 1  # seconds between an idle engine's reports, which show that it lives and how its pool does
 
 
 def run(settings: EngineSettings, connection: Connection) -> None:
@@ -47,7 +48,7 @@ def _serve(settings: EngineSettings, connection: Connection) -> None:
     reported = time.monotonic()
     while True:
         if engine.idle:
-            engine.obey(connection.recv())
+            connection.poll(IDLE_INTERVAL)
             listen()
             reported = -math.inf  # or a short request could come and go while the statistics said idle
         outputs = engine.step(meanwhile=listen)

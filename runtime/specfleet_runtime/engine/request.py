@@ -19,6 +19,7 @@ class Request:
         self.tokens, self.limit = list(order.prompt), len(order.prompt) + order.max_tokens
         self.pages: list[int] = []
         self.in_flight = 0  # plans
+        self.stale = self.basis = 0  # of a `Follower`: its oldest plans in flight, which a rewind voided; see `Output`
         self.reading = True  # it has had no token since it was last admitted
         self.read = 0  # while it is reading: tokens that are in its pages, or will be once its plans return
         self.hits = 0  # tokens that it found in the cache
@@ -30,6 +31,11 @@ class Request:
     @property
     def answered(self) -> bool:
         return len(self.tokens) > len(self.order.prompt)
+
+    @property
+    def held(self) -> bool:
+        """Whether it has nothing to do until it is told more."""
+        return False
 
     @property
     def unread(self) -> int:
@@ -67,10 +73,13 @@ class Request:
         loads = [Copy(*pair) for pair in zip(self.pages[shared:], self._saved[shared:], strict=False)]
         self.read = self._settled = max(self.read, swapped)
         self.forget()
+        return self.admission(), loads
+
+    def admission(self) -> Admission:
         order = self.order
         sampling = order.sampling if self.scoring else replace(order.sampling, prompt_logprobs=None)
         tokens = order.prompt, tuple(self.tokens[len(order.prompt) :])
-        return Admission(order.id, *tokens, sampling, self.limit, order.stop_tokens, order.tenant), loads
+        return Admission(order.id, *tokens, sampling, self.limit, order.stop_tokens, order.tenant)
 
     def adopt(self) -> None:
         """Skips the pages that the cache already has. No plan in flight may name its own."""

@@ -4,7 +4,8 @@ import time
 from collections import OrderedDict, deque
 
 from specfleet_api.stats import EngineStats
-from specfleet_runtime.engine.messages import Output, Speculate, Submit
+from specfleet_runtime.engine.follower import Follower
+from specfleet_runtime.engine.messages import Follow, Output, Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.request import Request
 from specfleet_runtime.models.costs import Costs
@@ -24,14 +25,22 @@ class Scheduler:
         self._running: dict[int, Request] = {}  # oldest first
         self._in_flight: deque[list[Request]] = deque()
         self._released: list[int] = []
+        self._rewound: dict[int, Request] = {}  # the runner learns their text by releasing and admitting them again
         self._shortest_first = False
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._running or self._released or self._in_flight)
+        if self._released or self._in_flight or not all(request.held for request in self._running.values()):
+            return False
+        return not self._waiting or (bool(self._running) and not self._has_room())
 
     def add(self, order: Submit) -> None:
-        self._waiting[order.id] = Request(order, self.pages, self.host)
+        self._waiting[order.id] = (Follower if order.ahead else Request)(order, self.pages, self.host)
+
+    def follow(self, command: Follow) -> None:
+        request = self._running.get(command.id) or self._waiting.get(command.id)
+        if isinstance(request, Follower) and request.follow(command) and command.id in self._running:
+            self._rewound[command.id] = request
 
     def cancel(self, id: int) -> None:
         if id in self._waiting:
@@ -46,7 +55,7 @@ class Scheduler:
         saves = self._make_room()
         for request in self._running.values():
             request.grow()
-        decodes = tuple(Decode(id, tuple(r.pages)) for id, r in self._running.items() if not r.unread)
+        decodes = tuple(Decode(id, tuple(r.pages)) for id, r in self._running.items() if not (r.unread or r.held))
         admitted, loads, loading = self._admit()
         rows, picks = self._limits.rows - len(decodes), self._limits.picks - len(decodes)
         seconds = self.speculation.time_per_token * HEADROOM
@@ -54,7 +63,8 @@ class Scheduler:
             min(self._shared_rows(len(decodes), seconds), rows) if decodes else rows, picks, loading
         )
         budget = min(rows - sum(p.end - p.start for p in prefills), picks - sum(p.picks for p in prefills))
-        released, self._released = tuple(self._released), []
+        admitted += tuple(request.admission() for request in self._rewound.values())
+        released, self._released, self._rewound = (*self._released, *self._rewound), [], {}
         if not (decodes or prefills or released or admitted):
             return None
         k, min_acceptance = self.speculation.k, self.speculation.min_acceptance
@@ -74,6 +84,8 @@ class Scheduler:
             request.in_flight -= 1
             if id not in self._running:
                 self._reclaim(request)
+            elif request.stale:
+                request.stale -= 1
             elif output := self._extend(request, result[id]):
                 outputs.append(output)
         return tuple(outputs)
@@ -97,14 +109,16 @@ class Scheduler:
             self._stats.swaps += bool(copies)
         return tuple(saves)
 
+    def _has_room(self) -> bool:
+        """Leaves a spare page for each running request, or the newcomer would be preempted as soon as one grew."""
+        running, first = len(self._running), next(iter(self._waiting.values()))
+        return running < self._limits.sequences and first.price() + running <= self.pages.free
+
     def _admit(self) -> tuple[tuple[Admission, ...], tuple[Copy, ...], set[Request]]:
         admitted, loads, loading = [], list[Copy](), set()
-        while self._waiting and len(self._running) < self._limits.sequences:
-            id, request = next(iter(self._waiting.items()))
-            # A spare page for each running request, or the newcomer would be preempted as soon as one of them grew.
-            if request.price() + len(self._running) > self.pages.free:
-                break
-            self._running[id] = self._waiting.pop(id)
+        while self._waiting and self._has_room():
+            id, request = self._waiting.popitem(last=False)
+            self._running[id] = request
             request.queue_seconds = time.monotonic() - request.arrived
             admission, copies = request.admit()
             admitted.append(admission)
@@ -151,6 +165,7 @@ class Scheduler:
     def _release(self, id: int) -> Request:
         request = self._running.pop(id)
         self._released.append(id)
+        self._rewound.pop(id, None)
         self._reclaim(request)
         return request
 
@@ -168,8 +183,8 @@ class Scheduler:
         if gain.finish or gain.error:
             self._release(id)
         if not first:
-            return Output(id, gain.tokens, gain.finish, gain.logprobs, gain.error)
+            return Output(id, gain.tokens, gain.finish, gain.logprobs, gain.error, basis=request.basis)
         self._stats.prefix_queries += len(request.order.prompt)
         self._stats.prefix_hits += request.hits
         opening = request.queue_seconds, request.hits, gain.prompt_logprobs
-        return Output(id, gain.tokens, gain.finish, gain.logprobs, gain.error, *opening)
+        return Output(id, gain.tokens, gain.finish, gain.logprobs, gain.error, *opening, request.basis)

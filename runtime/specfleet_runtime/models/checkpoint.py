@@ -1,5 +1,6 @@
 """A checkpoint's configuration, vocabulary and tensors."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from functools import cached_property
@@ -27,6 +28,10 @@ class Checkpoint:
     @property
     def commits(self) -> dict[str, str]:
         return {self.name: self.commit} if self.commit else {}
+
+    @cached_property
+    def words_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.words, sort_keys=True).encode()).hexdigest()
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

@@ -64,6 +64,7 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
         max_context=min(model.context, pages * PAGE - SPAN),
         vocab_size=model.vocab,
         commits=commits | checkpoint.commits,
+        tokenizer=checkpoint.words_digest,
     )
     return runner, info
 

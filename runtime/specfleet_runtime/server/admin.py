@@ -30,7 +30,8 @@ class Admin:
         if not self._state.service:
             return _verdict("loading")
         response = _verdict("ok")
-        response.headers[PORTS_HEADER] = "{HTTP} {gRPC}".format_map(self._state.ports)
+        if "HTTP" in self._state.ports:
+            response.headers[PORTS_HEADER] = "{HTTP} {gRPC}".format_map(self._state.ports)
         return response
 
     async def _metrics(self, _: web.Request) -> web.Response:

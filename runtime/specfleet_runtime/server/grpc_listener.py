@@ -5,8 +5,6 @@ which fails calls that are just arriving. So a pod is drained by age, and stops 
 """
 
 import asyncio
-import errno
-import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,39 +12,36 @@ from functools import partial
 from http import HTTPStatus
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from specfleet_protocol.conversion import to_detokenize, to_replies, to_request, to_status_code, to_tokenize
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES
-from specfleet_protocol.tls import Certificate
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
+from specfleet_runtime.server.grpc_port import EXCLUSIVE, GrpcPort
 from specfleet_runtime.server.offload import parsed, shaped
 from specfleet_runtime.server.state import QUIET_SECONDS, State
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 CONNECTION_AGE = 2  # seconds: a rollback takes this long to move a client, so it is shorter than HTTP's
 OLDEST_CONNECTION = CONNECTION_AGE * 1.1  # gRPC adds up to a tenth
-LAST_WRITE_SECONDS = 1
 RETRY_AFTER = (("grpc-retry-pushback-ms", "1000"),)
 OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server on the port would silently take half of the calls
+    EXCLUSIVE,
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
     ("grpc.max_connection_age_ms", CONNECTION_AGE * 1000),  # streams that have begun may take any time
 ]
 
 
-class GrpcListener(inference_pb2_grpc.InferenceServicer):
+class GrpcListener(GrpcPort, inference_pb2_grpc.InferenceServicer):
     def __init__(self, state: State) -> None:
         self._state = state
         self._active = 0
         self._last_call = 0.0
-        self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(interceptors=[state.keys] if state.keys else [], options=OPTIONS)
+        super().__init__(grpc.aio.server(interceptors=[state.keys] if state.keys else [], options=OPTIONS), SERVICE)
         inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
 
     async def Generate(self, message: pb.GenerateRequest, context: grpc.aio.ServicerContext) -> None:
@@ -100,24 +95,6 @@ class GrpcListener(inference_pb2_grpc.InferenceServicer):
             message = f"The client read nothing for {self._state.send_timeout:g} seconds."
             raise RequestError(message, HTTPStatus.REQUEST_TIMEOUT) from None
 
-    async def open(self, host: str, port: int, certificate: Certificate | None) -> int:
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        try:
-            if certificate:
-                bound = self._server.add_secure_port(address, certificate.credentials)
-            else:
-                bound = self._server.add_insecure_port(address)
-        except RuntimeError as error:  # it has no errno; HTTP has bound this host already, so the port is the cause
-            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE)) from error
-        await self.set_serving(False)
-        await self._server.start()
-        return bound
-
-    async def set_serving(self, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for service in ("", SERVICE):
-            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
-
     async def drain(self) -> None:
         deadline = time.monotonic() + OLDEST_CONNECTION
         while time.monotonic() < min(self._last_call + QUIET_SECONDS, deadline):  # noqa: ASYNC110
@@ -126,6 +103,3 @@ class GrpcListener(inference_pb2_grpc.InferenceServicer):
         self._stopped = asyncio.create_task(self._server.stop(grace=365 * 86400))
         while self._active:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-
-    async def close(self) -> None:
-        await self._server.stop(grace=LAST_WRITE_SECONDS)

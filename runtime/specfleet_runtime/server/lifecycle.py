@@ -30,6 +30,7 @@ from specfleet_runtime.server.annotations import Annotations, Orders
 from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import STACK_BYTES, EngineMain, EngineProcess
 from specfleet_runtime.server.grpc_listener import GrpcListener
+from specfleet_runtime.server.grpc_port import GrpcPort
 from specfleet_runtime.server.http_listener import HttpListener
 from specfleet_runtime.server.openai_api import OpenAIApi
 from specfleet_runtime.server.options import ServerOptions
@@ -44,13 +45,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def serve(settings: EngineSettings, options: ServerOptions, engine: EngineMain = process.run) -> int:
-    """Returns the exit code."""
+def serve(
+    settings: EngineSettings,
+    options: ServerOptions,
+    engine: EngineMain = process.run,
+    kind: "type[Runtime] | None" = None,
+) -> int:
+    """Returns the exit code. A draft pool is another `kind` of runtime."""
     disable_created_metrics()
     threading.stack_size(STACK_BYTES)
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        uvloop.run(_run(settings, options, engine))
+        uvloop.run(_run(kind or Runtime, settings, options, engine))
         return 0
     except StartError as error:
         failure = error
@@ -65,12 +71,12 @@ def serve(settings: EngineSettings, options: ServerOptions, engine: EngineMain =
     return failure.code
 
 
-async def _run(settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
+async def _run(kind: "type[Runtime]", settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
     async with AsyncExitStack() as cleanup:
-        await _Runtime(settings, options, cleanup).run(engine)
+        await kind(settings, options, cleanup).run(engine)
 
 
-class _Runtime:
+class Runtime:
     def __init__(self, settings: EngineSettings, options: ServerOptions, cleanup: AsyncExitStack) -> None:
         self._settings = settings
         self._options = options
@@ -85,7 +91,10 @@ class _Runtime:
         self._admin = HttpListener(state, admin.routes())
         guards = [state.keys.guard] if state.keys else []
         self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors, *guards)
-        self._grpc = GrpcListener(state)
+        self._grpc = self._grpc_port()
+
+    def _grpc_port(self) -> GrpcPort:
+        return GrpcListener(self._state)
 
     async def run(self, main: EngineMain) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, NameUse, PodStats, bucket_of, upper_bound
+from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, NameUse, PodStats, PoolStats, bucket_of, upper_bound
 from specfleet_runtime.engine.messages import Output, Ready
 from specfleet_runtime.server.generation import Generation
 
@@ -88,7 +88,10 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats()
-        for kind, rows in ((GaugeMetricFamily, _gauges(stats)), (CounterMetricFamily, _counters(stats))):
+        gauges, counters = _gauges(stats), _counters(stats)
+        if pool := stats.engine.pool:
+            gauges, counters = gauges + _pool_gauges(pool), counters + _pool_counters(pool)
+        for kind, rows in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, meaning, value in rows:
                 family = kind(name, meaning, labels=MODEL)
                 family.add_metric([self._model], value)
@@ -124,6 +127,25 @@ def _gauges(stats: PodStats) -> list[tuple[str, str, float]]:
         ("specfleet_break_even_acceptance", "The acceptance under which drafting costs time.", engine.break_even),
         ("specfleet_kv_cache_tokens", "Tokens that the KV cache can hold.", stats.info.kv_tokens),
         ("specfleet_longest_wait_seconds", "How long the engine has had work and ended no step.", stats.longest_wait),
+    ]
+
+
+def _pool_gauges(pool: PoolStats) -> list[tuple[str, str, float]]:
+    return [
+        ("specfleet_pool_connected", "Pods of the draft pool that are connected.", pool.connected),
+        (
+            "specfleet_pool_refused",
+            "1 while a pod of the pool refuses this model; the log says why.",
+            bool(pool.refusal),
+        ),
+    ]
+
+
+def _pool_counters(pool: PoolStats) -> list[tuple[str, str, float]]:
+    return [
+        ("specfleet_pool_drafts_asked", "Steps of a request that could have verified a draft.", pool.asked),
+        ("specfleet_pool_drafts_in_time", "Those for which the pool's draft was there.", pool.in_time),
+        ("specfleet_pool_drafts_right", "The pool's drafts whose first token was right.", pool.right),
     ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class ServerOptions:
     host: str
-    port: int  # here and below, 0 picks a free port
+    port: int | None  # here and below, 0 picks a free port; a draft pool has no HTTP API
     grpc_port: int
     admin_port: int | None
     names: tuple[str, ...]  # the first labels the metrics

@@ -1,0 +1,43 @@
+"""A gRPC port with the health service, to which a subclass adds its own."""
+
+import errno
+import os
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from specfleet_protocol.tls import Certificate
+
+LAST_WRITE_SECONDS = 1
+EXCLUSIVE = ("grpc.so_reuseport", 0)  # or a second server on the port would silently take half of the calls
+
+
+class GrpcPort:
+    def __init__(self, server: grpc.aio.Server, service: str) -> None:
+        self._server, self._service = server, service
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+
+    async def open(self, host: str, port: int, certificate: Certificate | None) -> int:
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            if certificate:
+                bound = self._server.add_secure_port(address, certificate.credentials)
+            else:
+                bound = self._server.add_insecure_port(address)
+        except RuntimeError as error:  # it has no errno, and a bad host has usually failed on an HTTP port already
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE)) from error
+        await self.set_serving(False)
+        await self._server.start()
+        return bound
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", self._service):
+            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def drain(self) -> None:
+        """Waits for the calls that should not be cut."""
+
+    async def close(self) -> None:
+        await self._server.stop(grace=LAST_WRITE_SECONDS)
