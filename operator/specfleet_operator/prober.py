@@ -1,16 +1,15 @@
 """What the probe Job runs: traffic for pods that have none. It judges nothing, since each pod measures itself."""
 
 import asyncio
-import functools
-import hashlib
 import itertools
-import ssl
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
+
+from specfleet_protocol.pinning import fingerprint
 
 AFTER_FAILURE = 1.0  # seconds
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
@@ -28,13 +27,7 @@ class Target:
 
     def trust(self) -> aiohttp.Fingerprint | bool:
         """No certificate names a pod's address, so the pod must show this very one. A renewal changes the file."""
-        return _fingerprint(self.certificate.read_text()) if self.certificate else True
-
-
-@functools.cache  # a connection is kept only for the same object
-def _fingerprint(chain: str) -> aiohttp.Fingerprint:
-    leaf = chain[chain.index(ssl.PEM_HEADER) : chain.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER
-    return aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(leaf)).digest())
+        return fingerprint(self.certificate.read_text()) if self.certificate else True
 
 
 async def _ask(session: aiohttp.ClientSession, target: Target, key: str | None, prompt: str, max_tokens: int) -> int:

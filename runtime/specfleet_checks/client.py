@@ -4,6 +4,7 @@ import json
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from typing import Any, Self
 import aiohttp
 
 from specfleet_protocol.keys import split_keys
+from specfleet_protocol.pinning import fingerprint
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -21,6 +23,10 @@ class RequestFailed(Exception):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status  # None when the connection or the stream broke
+
+
+class BadCertificate(RequestFailed):
+    """The fault lies with a file of ours, and not with the server."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,15 @@ class Client:
         *,
         api_key: str | None = None,  # of a server's list of keys, the first is sent
         ca_file: Path | None = None,
+        server_name: str | None = None,  # what the certificate must name, if not the URL's host
+        pinned: Path | None = None,  # the one certificate to accept, whoever signed it and whatever it names
         timeout: float = 600,  # the longest silence, in seconds
         keep_alive: bool = True,
     ) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.model = model
-        keys, trust = split_keys(api_key or ""), _trusting(ca_file) if ca_file else True
+        self._server_name = server_name
+        keys, trust = split_keys(api_key or ""), _trusting(ca_file, pinned)
         self._session = aiohttp.ClientSession(
             # Under the five seconds after which some servers drop an idle connection.
             connector=aiohttp.TCPConnector(limit=0, ssl=trust, keepalive_timeout=4)
@@ -75,7 +84,7 @@ class Client:
 
     async def models(self) -> list[str]:
         try:
-            async with self._session.get(f"{self.url}/v1/models") as response:
+            async with self._session.get(f"{self.url}/v1/models", server_hostname=self._server_name) as response:
                 await self._check(response)
                 return [model["id"] for model in (await response.json())["data"]]
         except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
@@ -85,15 +94,27 @@ class Client:
         self, prompt: str | Messages, *, on_text: Callable[[str], object] | None = None, **options: Any
     ) -> Answer:
         """Completes a string, or answers messages. `options` go into the body as they are, such as `max_tokens`."""
-        path, field = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
-        body = {field: prompt, "stream": True, "stream_options": {"include_usage": True}, **options}
-        if self.model:
-            body["model"] = self.model
         started = time.perf_counter()
+        async with self._post(prompt, {"stream": True, "stream_options": {"include_usage": True}, **options}) as response:
+            return await self._read(response, started, on_text)
+
+    async def text(self, prompt: str | Messages, **options: Any) -> str:
+        """The answer in one piece, which even a server that cannot stream gives. Tool calls follow it as JSON."""
+        async with self._post(prompt, options) as response:
+            choice = (await response.json(content_type=None))["choices"][0]
+            if isinstance(prompt, str):
+                return choice["text"] + ""  # anything but a string raises here, as another format
+            calls = [_call(call["function"]) for call in choice["message"].get("tool_calls") or ()]
+            return "\n".join(filter(None, [choice["message"].get("content"), *calls]))
+
+    @asynccontextmanager
+    async def _post(self, prompt: str | Messages, options: Mapping[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+        path, field = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
+        url, body = f"{self.url}/v1/{path}", {field: prompt, **options, **({"model": self.model} if self.model else {})}
         try:
-            async with self._session.post(f"{self.url}/v1/{path}", json=body) as response:
+            async with self._session.post(url, json=body, server_hostname=self._server_name) as response:
                 await self._check(response)
-                return await self._read(response, started, on_text)
+                yield response
         except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
             raise self._broken(error) from error
 
@@ -134,20 +155,34 @@ class Client:
     def _broken(self, error: Exception) -> RequestFailed:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             return RequestFailed(f"The certificate of {self.url} is not trusted: {error.certificate_error}")
+        if isinstance(error, aiohttp.ServerFingerprintMismatch):
+            return RequestFailed(f"{self.url} shows another certificate than the pinned one")
         if isinstance(error, aiohttp.ClientConnectorError):
             return RequestFailed(f"Cannot connect to {self.url}: {error.os_error}")
         if isinstance(error, aiohttp.ClientError | TimeoutError):
             return RequestFailed(f"{self.url} gave no answer: {str(error) or type(error).__name__}")
-        return RequestFailed(f"{self.url} does not answer in OpenAI's format: {error!r}")
+        return RequestFailed(f"{self.url} does not answer in OpenAI's format: {type(error).__name__}: {error}")
 
 
-def _trusting(ca_file: Path) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+def _trusting(ca_file: Path | None, pinned: Path | None) -> ssl.SSLContext | aiohttp.Fingerprint | bool:
     try:
+        if pinned:
+            return fingerprint(pinned.read_text())
+        if not ca_file:
+            return True
+        context = ssl.create_default_context()
         context.load_verify_locations(ca_file)
-    except OSError as error:
-        raise RequestFailed(f"{ca_file} holds no PEM certificate that can be read.") from error
-    return context
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the file need not reach up to a root
+        return context
+    except (OSError, ValueError) as error:
+        raise BadCertificate(f"{pinned or ca_file} holds no PEM certificate that can be read.") from error
+
+
+def _call(function: Mapping[str, Any]) -> str:
+    arguments = function["arguments"]
+    with suppress(ValueError, TypeError):
+        arguments = json.loads(arguments)
+    return json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:

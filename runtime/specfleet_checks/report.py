@@ -101,11 +101,11 @@ def print_json(summary: Summary) -> None:
 def print_tables(summary: Summary) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for server in filter(None, (summary.server, summary.peer)):
-        console.print(_printable(f"{server.url} ({server.model})"), soft_wrap=True, style="bold")
+        console.print(printable(f"{server.url} ({server.model})"), soft_wrap=True, style="bold")
         console.print(_table(server))
         console.print(f"All streams together, prefill included: {server.total_tokens_per_second:.1f} tokens/s")
         if failures := server.failures:
-            console.print(_printable(f"{len(failures)} failed. The first: {failures[0]}"), soft_wrap=True, style="red")
+            console.print(printable(f"{len(failures)} failed. The first: {failures[0]}"), soft_wrap=True, style="red")
         console.print()
     console.print(_last_line(summary), soft_wrap=True)
 
@@ -118,7 +118,7 @@ def _table(server: ServerSummary) -> Table:
     for name, row in (*server.categories.items(), ("all", server.overall)):
         times = [figures[p] for figures in (row.time_to_first_token_ms, row.time_per_token_ms) for p in ("p50", "p95")]
         cells = str(row.requests), str(row.completion_tokens), *map(_number, (row.decode_tokens_per_second, *times))
-        table.add_row(_printable(name), *cells, style="bold" if row is server.overall else None)
+        table.add_row(printable(name), *cells, style="bold" if row is server.overall else None)
     return table
 
 
@@ -138,6 +138,6 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from files and servers, and must not steer the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,20 +1,15 @@
 """Prompts for a benchmark: read from a file, and chosen evenly."""
 
 import itertools
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specfleet_checks.client import Messages
+from specfleet_checks.files import BadPrompts, json_records, read_text
 
 NO_CATEGORY = "uncategorised"
-
-
-class BadPrompts(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -28,19 +23,7 @@ def built_in() -> list[Prompt]:
 
 
 def read(path: Path) -> list[Prompt]:
-    """Takes JSON Lines, and also indented objects or one array, which is how editors and `jq` save them."""
-    data = path.read_bytes()
-    try:
-        prompts = [
-            _prompt(record, f"{path}, {where}") for where, record in _records(data.decode(json.detect_encoding(data)))
-        ]
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadPrompts(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise BadPrompts(
-            f"{path}, line {error.lineno}, column {error.colno}: this is not JSON ({error.msg})."
-        ) from None
+    prompts = [prompt_of(record, where) for where, record in json_records(read_text(path), path)]
     if not prompts:
         raise BadPrompts(f"{path} holds no prompts.")
     return prompts
@@ -54,19 +37,7 @@ def spread(prompts: Sequence[Prompt], limit: int | None) -> list[Prompt]:
     return [prompt for turn in itertools.zip_longest(*categories.values()) for prompt in turn if prompt][:limit]
 
 
-def _records(text: str) -> Iterator[tuple[str, Any]]:
-    decoder, visible = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")  # joined files have a byte-order mark each
-    start, end, line = 0, 0, 1
-    while found := visible.search(text, end):
-        line += text.count("\n", start, found.start())
-        value, end = decoder.raw_decode(text, start := found.start())
-        if isinstance(value, list):
-            yield from ((f"item {number} of the array on line {line}", item) for number, item in enumerate(value, 1))
-        else:
-            yield f"line {line}", value
-
-
-def _prompt(record: Any, where: str) -> Prompt:
+def prompt_of(record: Any, where: str) -> Prompt:
     content: str | Messages
     match record:
         case {"messages": [*messages]} if messages and all(isinstance(m, dict) and "role" in m for m in messages):

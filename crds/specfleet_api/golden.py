@@ -1,0 +1,16 @@
+"""How a golden check ends. `specfleet eval` writes it, and the operator reads it from a Job's termination message."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["Passed", "Drifted", "Invalid", "Unreachable"]
+EXIT_CODES: dict[Verdict, int] = {"Passed": 0, "Drifted": 1, "Invalid": 2, "Unreachable": 3}
+
+
+@dataclass(frozen=True)
+class GoldenSummary:
+    verdict: Verdict
+    message: str  # one printable line, which holds no prompt and no answer
+    passed: int = 0
+    failed: int = 0
+    skipped: int = 0

@@ -1,0 +1,1 @@
+"""Golden checks: prompts whose answers are scored, and compared with a baseline."""

@@ -1,0 +1,144 @@
+"""A golden set: prompts, and what their answers must be like."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specfleet_checks.client import Messages
+from specfleet_checks.files import BadPrompts, field_name, json_records, read_text, table_records
+from specfleet_checks.golden import scorers
+from specfleet_checks.golden.scorers import BadExpectation, Scorer
+from specfleet_checks.workload import prompt_of
+
+STARTER = Path(__file__).with_name("starter.jsonl")
+SCORERS = "exact", "contains", "pattern", "number", "json_schema", "similarity"
+FIELDS = *SCORERS, "within", "id", "category", "prompt", "turns", "messages", "system", "max_tokens", "options"
+# Each of these says that something is expected, but not how to score it. To pass over them would check nothing.
+_VAGUE = re.compile(r"expect|answer|ideal|reference|target|output|response|regex|schema|equals|assert|tolerance")
+_RESERVED = {"model", "prompt", "messages", "stream", "stream_options", "n"}
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    where: str
+    category: str
+    content: str | Messages
+    options: dict[str, Any]  # for the request's body
+    scorers: list[Scorer]
+    similarity: float | None
+    expected: dict[str, Any]  # as written, for reports
+
+
+def read(path: Path, warn: Callable[[str], object] = print) -> list[Case]:
+    text = read_text(path)
+    is_table = bool(text.strip()) and not re.match(r"[\s\ufeff]*[{\[]", text)
+    records = table_records(text, path, {"prompt", "messages"}) if is_table else json_records(text, path)
+    cases: dict[str, Case] = {}
+    unknown: set[str] = set()
+    for where, record in records:
+        try:
+            if not isinstance(record, dict):
+                raise BadExpectation('expected an object with "prompt" or "messages"')
+            fields = {field_name(name): value for name, value in record.items() if value is not None}
+            unknown |= {_harmless(name) for name in fields.keys() - {*FIELDS, *unknown}}
+            case = _case(_from_cells(fields) if is_table else fields, where, f"case-{len(cases) + 1}")
+        except BadExpectation as error:
+            raise BadPrompts(f"{where}: {error}.") from None
+        if case.id in cases:
+            raise BadPrompts(f'{where}: the id "{case.id}" is taken by {cases[case.id].where}.')
+        cases[case.id] = case
+    if not cases:
+        raise BadPrompts(f"{path} holds no prompts.")
+    if unknown:
+        warn(f"{path}: these fields are not used: {', '.join(sorted(unknown))}.")
+    return list(cases.values())
+
+
+def _harmless(name: str) -> str:
+    if close := difflib.get_close_matches(name, FIELDS, 1, 0.8):
+        raise BadExpectation(f'there is no field "{name}". Write "{close[0]}"')
+    if _VAGUE.search(name):
+        raise BadExpectation(f'"{name}" does not say how to score. Name it {", ".join(SCORERS)} or within')
+    return name
+
+
+def _from_cells(cells: dict[str, Any]) -> dict[str, Any]:
+    """A cell holds as JSON what is no string."""
+    fields = dict(cells)
+    for name in cells.keys() & {"json_schema", "messages", "options", "contains"}:
+        try:
+            value = json.loads(cells[name])
+        except (ValueError, RecursionError):
+            if name == "contains":
+                continue
+            raise BadExpectation(f'"{name}" is not JSON') from None
+        if name != "contains" or (isinstance(value, list) and value and all(isinstance(v, str) for v in value)):
+            fields[name] = value
+    return fields
+
+
+def _case(fields: dict[str, Any], where: str, default_id: str) -> Case:
+    prompt = prompt_of(fields, where)
+    content = prompt.content
+    if system := fields.get("system"):
+        rest = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        content = [{"role": "system", "content": system}, *rest]
+    similarity = _number(fields, "similarity", 0, 1) if "similarity" in fields else None
+    name = " ".join(str(fields.get("id", "")).split()) or default_id
+    expected = {key: fields[key] for key in (*SCORERS, "within") if key in fields}
+    return Case(name, where, prompt.category, content, _options(fields), _scorers(fields), similarity, expected)
+
+
+def _options(fields: dict[str, Any]) -> dict[str, Any]:
+    options = fields.get("options", {})
+    if not isinstance(options, dict) or options.keys() & _RESERVED:
+        raise BadExpectation(f'"options" must be an object, without {", ".join(sorted(_RESERVED))}')
+    return options | ({"max_tokens": int(_number(fields, "max_tokens", 1))} if "max_tokens" in fields else {})
+
+
+def _scorers(fields: dict[str, Any]) -> list[Scorer]:
+    found = []
+    if "exact" in fields:
+        found.append(scorers.exact(_texts(fields, "exact")))
+    if "contains" in fields:
+        found.append(scorers.contains(_texts(fields, "contains")))
+    if "pattern" in fields:
+        found += map(scorers.pattern, _texts(fields, "pattern"))
+    if "number" in fields:
+        found.append(scorers.number(_number(fields, "number"), _number({"within": 0} | fields, "within", 0)))
+    elif "within" in fields:
+        raise BadExpectation('"within" needs "number"')
+    if "json_schema" in fields:
+        if not isinstance(fields["json_schema"], dict):
+            raise BadExpectation('"json_schema" must be an object')
+        found.append(scorers.json_schema(fields["json_schema"]))
+    return found
+
+
+def _texts(fields: dict[str, Any], name: str) -> list[str]:
+    values = fields[name] if isinstance(fields[name], list) else [fields[name]]
+    if not values or not all(type(value) in (str, int, float) and str(value).strip() for value in values):
+        raise BadExpectation(f'"{name}" must be a text or a list of texts, and not empty')
+    return list(map(str, values))
+
+
+def _number(fields: dict[str, Any], name: str, least: float = -math.inf, most: float = math.inf) -> float:
+    text = "".join(str(fields[name]).split()).replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise BadExpectation(f'the comma in "{name}" may mark thousands or decimals. Write it like 1234 or 1.234')
+    thousands = re.fullmatch(r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?", text) and not re.fullmatch(r"[-+]?0,\d+", text)
+    try:
+        value = float(text.replace(",", "" if thousands else "."))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise BadExpectation(f'"{name}" is not a number. Write it like 1234.5, with no unit')
+    if not least <= value <= most:
+        raise BadExpectation(f'"{name}" must be {f"at least {least}" if most == math.inf else f"{least} to {most}"}')
+    return value
