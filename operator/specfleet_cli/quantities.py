@@ -1,4 +1,4 @@
-"""Durations and sizes on the command line. The resource's units load late, so that `--help` is quick."""
+"""Durations, sizes, shares and URLs on the command line. The resource's units load late, for a quick `--help`."""
 
 import re
 
@@ -25,3 +25,18 @@ def size(text: str) -> int:
 
 def size_or_zero(text: str) -> int:
     return 0 if re.fullmatch(r"0+ ?([kMGT]|[KMGT]i)?B?", text) else size(text)
+
+
+def share(text: str) -> float:
+    from specfleet_api.units import parse_percent
+
+    try:
+        return parse_percent(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def url(text: str) -> str:
+    if not re.match(r"https?://[^/]", text):
+        raise typer.BadParameter(f"{text!r} is not a URL such as http://127.0.0.1:8000.")
+    return text

@@ -1,7 +1,6 @@
 """Commands that run a model, or load one that is running."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Annotated, cast, get_args
 
@@ -34,12 +33,6 @@ def _drafter(text: str) -> DrafterSettings:
     if kind != "suffix" and not name:
         raise typer.BadParameter(f"the drafter needs a name, as in {kind}:OWNER/REPOSITORY or {kind}:FOLDER.")
     return DrafterSettings(cast(DrafterType, kind), name or None, revision or None)
-
-
-def _url(text: str) -> str:
-    if not re.match(r"https?://[^/]", text):
-        raise typer.BadParameter(f"{text!r} is not a URL such as http://127.0.0.1:8000.")
-    return text
 
 
 @app.command()
@@ -153,7 +146,7 @@ def serve(
 @app.command()
 def bench(
     url: Annotated[
-        str, typer.Argument(parser=_url, metavar="URL", help="Any OpenAI-compatible server.")
+        str, typer.Argument(parser=quantities.url, metavar="URL", help="Any OpenAI-compatible server.")
     ] = f"http://127.0.0.1:{pod.HTTP_PORT}",
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_API_KEY", help="Sent to URL only.")] = None,
@@ -171,7 +164,9 @@ def bench(
     seed: Annotated[int, typer.Option(help="Sent with every request.")] = 0,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Make every answer max-tokens long.")] = False,
     completions: Annotated[bool, typer.Option("--completions", help="Use /v1/completions instead of chat.")] = False,
-    peer: Annotated[str | None, typer.Option(parser=_url, metavar="URL", help="A server to compare with.")] = None,
+    peer: Annotated[
+        str | None, typer.Option(parser=quantities.url, metavar="URL", help="A server to compare with.")
+    ] = None,
     peer_model: Annotated[str | None, typer.Option(help="Default: the first that the peer lists.")] = None,
     peer_api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_PEER_API_KEY", help="For the peer.")] = None,
     min_ratio: Annotated[

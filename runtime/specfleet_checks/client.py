@@ -95,7 +95,9 @@ class Client:
     ) -> Answer:
         """Completes a string, or answers messages. `options` go into the body as they are, such as `max_tokens`."""
         started = time.perf_counter()
-        async with self._post(prompt, {"stream": True, "stream_options": {"include_usage": True}, **options}) as response:
+        async with self._post(
+            prompt, {"stream": True, "stream_options": {"include_usage": True}, **options}
+        ) as response:
             return await self._read(response, started, on_text)
 
     async def text(self, prompt: str | Messages, **options: Any) -> str:

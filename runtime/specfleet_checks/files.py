@@ -45,7 +45,9 @@ def json_records(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             place = f"line {error.lineno}, column {error.colno}"
             raise BadPrompts(f"{path}, {place}: this is not JSON ({error.msg}).") from None
         except (RecursionError, ValueError):
-            raise BadPrompts(f"{path}, line {line}: this JSON is nested too deeply, or has too long a number.") from None
+            raise BadPrompts(
+                f"{path}, line {line}: this JSON is nested too deeply, or has too long a number."
+            ) from None
         if isinstance(value, list):
             yield from ((f"{path}, item {n} of the array on line {line}", item) for n, item in enumerate(value, 1))
         else:
@@ -56,7 +58,7 @@ def field_name(heading: str) -> str:
     return "_".join(re.split(r"[\s-]+", heading.replace("\ufeff", "").strip().lower()))
 
 
-def table_records(text: str, path: Path, keys: set[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def table_records(text: str, path: Path, keys: set[str], numeric: set[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """The rows under the first line with a column named as one of `keys`, without their empty cells."""
     lines = io.StringIO(text, newline=None).readlines()  # a line break inside a cell is the same on every system
     top, delimiter, header = _header(lines, path, keys)
@@ -67,13 +69,26 @@ def table_records(text: str, path: Path, keys: set[str]) -> Iterator[tuple[str, 
             where, line = f"{path}, line {line}", top + rows.line_num + 1
             cells = [cell.strip() for cell in row]
             if any(cell for index, cell in enumerate(cells) if index >= len(header)):
-                raise BadPrompts(f"{where}: more cells than headings. Put quotes round a cell that holds {delimiter!r}.")
+                raise BadPrompts(
+                    f"{where}: more cells than headings. Put quotes round a cell that holds {delimiter!r}."
+                )
             if any(cells) and list(map(field_name, cells)) != header:  # joined files repeat their header
-                yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
+                record = {name: cell for name, cell in zip(header, cells, strict=False) if name and cell}
+                yield where, record | {n: _decimal(record[n], n, where, delimiter) for n in numeric & record.keys()}
     except csv.Error:
         raise BadPrompts(
             f"{path}, line {line}: a quoted cell is not closed where it should be. Double each quote inside a cell."
         ) from None
+
+
+def _decimal(cell: str, name: str, where: str, delimiter: str) -> str:
+    """A number as Python writes it. Spreadsheets use semicolons in the regions where a point marks thousands."""
+    text = re.sub(r"[\s'\u2019]", "", cell).replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}[,{'.' if delimiter == ';' else ''}]\d{{3}}", text):
+        raise BadPrompts(f'{where}: the mark in "{name}" may be for thousands or decimals. Write 1234, or 1.2340.')
+    if grouped := re.fullmatch(r"[-+]?[1-9]\d{0,2}([,.])\d{3}(?=[,.])(\1\d{3})*((?!\1)[,.]\d+)?", text):
+        text = text.replace(grouped[1], "")
+    return text.replace(",", ".")
 
 
 def _header(lines: list[str], path: Path, keys: set[str]) -> tuple[int, str, list[str]]:

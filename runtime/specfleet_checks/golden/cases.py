@@ -20,6 +20,7 @@ SCORERS = "exact", "contains", "pattern", "number", "json_schema", "similarity"
 FIELDS = *SCORERS, "within", "id", "category", "prompt", "turns", "messages", "system", "max_tokens", "options"
 # Each of these says that something is expected, but not how to score it. To pass over them would check nothing.
 _VAGUE = re.compile(r"expect|answer|ideal|reference|target|output|response|regex|schema|equals|assert|tolerance")
+_NUMERIC = {"number", "within", "similarity", "max_tokens"}
 _RESERVED = {"model", "prompt", "messages", "stream", "stream_options", "n"}
 
 
@@ -38,7 +39,7 @@ class Case:
 def read(path: Path, warn: Callable[[str], object] = print) -> list[Case]:
     text = read_text(path)
     is_table = bool(text.strip()) and not re.match(r"[\s\ufeff]*[{\[]", text)
-    records = table_records(text, path, {"prompt", "messages"}) if is_table else json_records(text, path)
+    records = table_records(text, path, {"prompt", "messages"}, _NUMERIC) if is_table else json_records(text, path)
     cases: dict[str, Case] = {}
     unknown: set[str] = set()
     for where, record in records:
@@ -129,12 +130,8 @@ def _texts(fields: dict[str, Any], name: str) -> list[str]:
 
 
 def _number(fields: dict[str, Any], name: str, least: float = -math.inf, most: float = math.inf) -> float:
-    text = "".join(str(fields[name]).split()).replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
-        raise BadExpectation(f'the comma in "{name}" may mark thousands or decimals. Write it like 1234 or 1.234')
-    thousands = re.fullmatch(r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?", text) and not re.fullmatch(r"[-+]?0,\d+", text)
     try:
-        value = float(text.replace(",", "" if thousands else "."))
+        value = float(str(fields[name]))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):

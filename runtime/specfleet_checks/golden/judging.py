@@ -53,7 +53,9 @@ def conclude(results: Sequence[Result], tolerance: float) -> GoldenSummary:
     judged = len(results) - skipped
     counts = judged - len(failed), len(failed), skipped
     if not judged:
-        return GoldenSummary("Invalid", "No case could be judged: each expects nothing, or fails in the baseline", *counts)
+        return GoldenSummary(
+            "Invalid", "No case could be judged: each expects nothing, or fails in the baseline", *counts
+        )
     rest = f"; {skipped} skipped" if skipped else ""
     if not failed:
         return GoldenSummary("Passed", f"{judged} of {judged} cases passed{rest}", *counts)
