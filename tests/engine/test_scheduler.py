@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import PAGE, SPAN
-from specfleet_runtime.engine.messages import Speculate, Submit
+from specfleet_runtime.engine.messages import Follow, Speculate, Submit
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.scheduler import Scheduler
 from specfleet_runtime.models.costs import Costs
@@ -178,3 +178,40 @@ def test_a_swapped_request_reads_only_its_last_token_again():
     finish(scheduler, follower, *(Submit(id, (id,) * 60, 300, Sampling()) for id in range(2)))
     assert stats.swaps == stats.preemptions > 0
     assert follower.prefilled == 2 * 60 + stats.swaps
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 150), st.sampled_from("aab")), max_size=7), st.integers(6, 16), st.integers())
+def test_a_pools_requests_rewind_and_hold_without_mixing_up_a_page(openings, pages, seed):
+    scheduler, runner, _ = start(pages, seed=seed)
+    texts, guessed, in_flight, rng = {}, {}, [], runner.rng
+    for id, (length, tenant) in enumerate(openings):
+        texts[id] = [1] * length
+        scheduler.add(Submit(id, (1,) * length, 140, Sampling(), tenant=tenant, ahead=7))
+    while texts or not scheduler.idle:
+        for id in [id for id in texts if rng.random() < 0.3]:
+            tokens = tuple(int(rng.random() < 0.95) for _ in range(rng.randint(1, 9)))
+            texts[id] += tokens
+            if len(texts[id]) > openings[id][0] + 138:
+                scheduler.cancel(id)
+                del texts[id]
+            else:
+                scheduler.follow(Follow(id, tokens, 7))
+        while len(in_flight) < rng.randint(1, 3) and (plan := scheduler.schedule()):
+            in_flight.append(plan)
+        assert in_flight or scheduler.idle
+        for output in scheduler.apply(runner.run(in_flight.pop(0))) if in_flight else ():
+            guessed[key] = guessed.get(key := (output.id, output.basis), 0) + len(output.tokens)
+            assert 0 not in texts[output.id][output.basis :] and not output.finish
+            assert len(texts[output.id]) < output.basis + guessed[key] <= len(texts[output.id]) + 7
+    assert not runner.texts and all_free(scheduler.pages)
+
+
+def test_a_rewind_reads_only_the_tokens_that_were_missed():
+    scheduler, runner, _ = start(100)
+    assert len(finish(scheduler, runner, Submit(0, (0,) * 60, 100, Sampling(), ahead=7))) == 7
+    scheduler.follow(Follow(0, (1, 1, 1), 7))
+    assert [output.basis for output in finish(scheduler, runner)] == [60] * 3
+    scheduler.follow(Follow(0, (1, 1, 5), 7))
+    assert [output.basis for output in finish(scheduler, runner)] == [66] * 7
+    assert runner.prefilled == 60 + 1
