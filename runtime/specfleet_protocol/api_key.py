@@ -19,6 +19,10 @@ from specfleet_protocol.keys import VARIABLE, split_keys
 REFUSAL = "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'."
 
 
+def refusal() -> RequestError:
+    return RequestError(REFUSAL, HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+
+
 def _digest(key: str) -> bytes:
     """Digests are of one length, so that the comparison's time does not tell the key's."""
     return hashlib.sha256(key.encode()).digest()
@@ -37,7 +41,7 @@ class ApiKeys(grpc.aio.ServerInterceptor):
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path != "/health" and not self.caller(request.headers.get("Authorization", "")):
-            raise RequestError(REFUSAL, HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+            raise refusal()
         return await handler(request)
 
     async def intercept_service(

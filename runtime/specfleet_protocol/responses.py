@@ -10,6 +10,12 @@ from specfleet_protocol.answers import Call, Delta, Spell, Token, Usage
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, Request
 
+ERROR_HEADERS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
+}
+
 Json = dict[str, Any]
 
 LOWEST = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot write

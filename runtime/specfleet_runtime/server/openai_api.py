@@ -15,17 +15,12 @@ from specfleet_protocol.answers import Delta, Usage
 from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, Detokenize, tokenize_request
-from specfleet_protocol.responses import Json, Responses, error_body, model_card
+from specfleet_protocol.responses import ERROR_HEADERS, Json, Responses, error_body, model_card
 from specfleet_runtime.server.answers import Answers
 from specfleet_runtime.server.offload import parsed, shaped
 from specfleet_runtime.server.state import State
 
 SLICE_BYTES = 2**16  # the most that a client must take within the send timeout
-ERROR_HEADERS = {
-    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
-    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
-    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
-}
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 DONE = b"data: [DONE]\n\n"
 
