@@ -20,21 +20,22 @@ from prometheus_client import disable_created_metrics
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
+from specfleet_protocol import api_key
+from specfleet_protocol.tls import Certificate
 from specfleet_runtime.engine import process
 from specfleet_runtime.engine.messages import Report, Speculate
 from specfleet_runtime.models.hub import fetch
-from specfleet_runtime.server import api_key
 from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
 from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import STACK_BYTES, EngineMain, EngineProcess
 from specfleet_runtime.server.grpc_listener import GrpcListener
+from specfleet_runtime.server.grpc_port import GrpcPort
 from specfleet_runtime.server.http_listener import HttpListener
 from specfleet_runtime.server.openai_api import OpenAIApi
 from specfleet_runtime.server.options import ServerOptions
 from specfleet_runtime.server.service import Service
 from specfleet_runtime.server.state import State
-from specfleet_runtime.server.tls import Certificate
 from specfleet_runtime.server.vocabulary import Vocabulary
 
 LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
@@ -44,13 +45,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def serve(settings: EngineSettings, options: ServerOptions, engine: EngineMain = process.run) -> int:
-    """Returns the exit code."""
+def serve(
+    settings: EngineSettings,
+    options: ServerOptions,
+    engine: EngineMain = process.run,
+    kind: "type[Runtime] | None" = None,
+) -> int:
+    """Returns the exit code. A draft pool is another `kind` of runtime."""
     disable_created_metrics()
     threading.stack_size(STACK_BYTES)
     sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        uvloop.run(_run(settings, options, engine))
+        uvloop.run(_run(kind or Runtime, settings, options, engine))
         return 0
     except StartError as error:
         failure = error
@@ -65,12 +71,12 @@ def serve(settings: EngineSettings, options: ServerOptions, engine: EngineMain =
     return failure.code
 
 
-async def _run(settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
+async def _run(kind: "type[Runtime]", settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
     async with AsyncExitStack() as cleanup:
-        await _Runtime(settings, options, cleanup).run(engine)
+        await kind(settings, options, cleanup).run(engine)
 
 
-class _Runtime:
+class Runtime:
     def __init__(self, settings: EngineSettings, options: ServerOptions, cleanup: AsyncExitStack) -> None:
         self._settings = settings
         self._options = options
@@ -85,7 +91,10 @@ class _Runtime:
         self._admin = HttpListener(state, admin.routes())
         guards = [state.keys.guard] if state.keys else []
         self._http = HttpListener(state, [*api.routes(), *admin.public_routes()], api.errors, *guards)
-        self._grpc = GrpcListener(state)
+        self._grpc = self._grpc_port()
+
+    def _grpc_port(self) -> GrpcPort:
+        return GrpcListener(self._state)
 
     async def run(self, main: EngineMain) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -109,7 +118,7 @@ class _Runtime:
             self._cleanup.push_async_callback(listener.close)
             certificate = None if listener is self._admin else self._certificate
             try:
-                bound = await listener.open(host, port, certificate)
+                bound = self._state.ports[name] = await listener.open(host, port, certificate)
                 log.info("Listening%s for %s on %s:%d", " with TLS" if certificate else "", name, host, bound)
             except OSError as error:
                 reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
