@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import secrets
 
 import pytest
@@ -43,3 +45,37 @@ async def api(plane, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     async with await connect() as api:
         yield api
+
+
+@pytest.fixture(scope="module")
+def operator(plane):
+    """Holds the running operator, so that a test can end it and start another."""
+    from control_plane import NAMESPACE
+
+    plane.kubectl("delete", "leases", "--all", "-n", NAMESPACE)  # an earlier module's would have to expire
+    with contextlib.ExitStack() as stack:
+        running = [stack.enter_context(plane.operator())]
+        yield running, lambda identity: running.append(stack.enter_context(plane.operator(identity)))
+
+
+@pytest.fixture
+async def tenant(plane, operator, api, namespace):
+    from control_plane import StandIns
+    from specfleet_api.resource import PLURAL
+    from specfleet_operator.kube import Kube
+    from tenant import Tenant
+
+    logged, pods = plane.log.stat().st_size, StandIns(Kube(api, namespace))
+    kubelet = asyncio.create_task(pods.run())
+    tenant = Tenant(plane, namespace, pods.kube, pods)
+    yield tenant
+    await tenant.kube.delete(PLURAL)
+    kubelet.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await kubelet
+    log = plane.log.read_text()[logged:]
+    print(log)
+    assert " ERROR " not in log
+    assert tenant.may_be_refused or "403: " not in log
+
+

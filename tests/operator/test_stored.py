@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from specfleet_api.resource import PLURAL
-from specfleet_api.status import FORMAT, NewerFormat
+from specfleet_api.status import FIRST_FORMAT, FORMAT, NewerFormat
 from specfleet_api.units import parse_time
 from specfleet_operator.act import children
 from specfleet_operator.config import RuntimeConfig
@@ -21,10 +21,10 @@ from specfleet_operator.observe.scraper import STATS, Scraper
 from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION
 
 FOLDER = Path(__file__).with_name("stored")
-every_format = pytest.mark.parametrize("number", range(1, FORMAT + 1))
+every_format = pytest.mark.parametrize("number", range(1, FIRST_FORMAT + 1))
 
 
-def stored(number=FORMAT):
+def stored(number=FIRST_FORMAT):
     return json.loads((FOLDER / f"format-{number}.json").read_text())
 
 

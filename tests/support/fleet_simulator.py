@@ -9,7 +9,7 @@ from specfleet_api.orders import Order
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.decide.decision import decide
-from specfleet_operator.revisions import Blueprint, Record, revision_of
+from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record, revision_of
 from specfleet_operator.series import Series
 from specfleet_operator.snapshot import Exited, Replica, Snapshot
 
@@ -44,6 +44,7 @@ class Fleet:
     orders: dict = field(default_factory=dict)
     sick_nodes: dict = field(default_factory=dict)  # how any pod on each behaves
     probes_arrive: bool = True
+    sick_pools: dict = field(default_factory=dict)  # how the pods of each end, by its model
     behaviours: dict = field(default_factory=lambda: defaultdict(Behaviour))
     starts: dict = field(default_factory=lambda: defaultdict(Start))
 
@@ -51,7 +52,7 @@ class Fleet:
         self.status, self.generation, self.numbers = Status(), 0, itertools.count()
         self.pods, self.records, self.events, self.writes = {}, {}, [], 0
         self.fewest_serving, self.most_pods = None, 0
-        self.probed = ()
+        self.probed, self.pool = (), {}
 
     def apply(self, model="good", **spec):
         self.written = {"model": {"name": model}} | spec
@@ -121,11 +122,17 @@ class Fleet:
             dict(self.records),
             self.orders,
             name="chat",
+            pool=tuple(self.pool_replicas()),
         )
         self.act(decide(snapshot, self.now))
         self.most_pods = max(self.most_pods, len(self.pods))
         if self.fewest_serving is not None:
             self.fewest_serving = min(self.fewest_serving, len(self.serving()))
+
+    def pool_replicas(self):
+        for name, model in self.pool.items():
+            exited = self.sick_pools.get(model)
+            yield Replica(name, model, ready=not exited, ready_changed=self.now, exited=exited)
 
     def live(self, pod):
         start, replica = self.starts[pod.model], pod.replica
@@ -168,6 +175,10 @@ class Fleet:
         self.probed = decision.probed
         blueprint = Blueprint(model=self.spec.model.name, template={}, retry_token=self.status.retry_token)
         blueprint.tls_secret = self.written.get("tlsSecretRef", {}).get("name")
+        if pool := self.spec.speculation.pool:  # named after its model
+            blueprint.pool = PoolBlueprint(name=pool.model.name, template={}, stages=1, replicas=pool.replicas)
+        self.pool = {name: model for name, model in self.pool.items() if name not in decision.pools.delete}
+        self.pool |= {f"{model}-{next(self.numbers)}": model for model in decision.pools.create}
         self.records.setdefault(self.revision, Record(name=self.revision, blueprint=blueprint))
         for revision in decision.forget:
             del self.records[revision]

@@ -12,13 +12,15 @@ from specfleet_cli.plugin.session import Session
 from specfleet_operator.decide.objectives import percentile_of
 from specfleet_operator.kube import FAILURES, Body
 from specfleet_operator.labels import SERVING_LABEL, label_value
-from specfleet_operator.observe.pods import is_ready
+from specfleet_operator.observe.groups import by_replica, is_ready
 from specfleet_operator.observe.scraper import STATS
 from specfleet_operator.series import LATENCIES, Interval, Series, total
 
 WINDOW = 15.0  # seconds
 PATIENCE = 3.0  # seconds for one pod's answer
 SAMPLED = 10  # pods of each revision, so that watching a large deployment does not load the API server
+
+Replicas = dict[str, list[Body]]  # each one's pods, by its name
 
 
 class Measure(Part):
@@ -31,10 +33,15 @@ class Measure(Part):
 class Figures(Part):
     revision: str
     pods: int
-    serving: int
+    replicas: int
+    serving: int  # replicas
     k: list[int]  # in force on the pods: several while a change spreads
     acceptance: float | None
     measures: list[Measure]
+
+
+def _ready(replicas: Replicas) -> list[str]:
+    return [name for name, pods in replicas.items() if is_ready(pods)]
 
 
 def _measures(window: Interval, slo: Slo) -> list[Measure]:
@@ -53,19 +60,19 @@ def _measures(window: Interval, slo: Slo) -> list[Measure]:
 class Meter:
     session: Session
     series: dict[str, Series] = field(default_factory=dict)
-    pods: dict[str, list[Body]] = field(default_factory=dict)  # by revision
+    replicas: dict[str, Replicas] = field(default_factory=dict)  # by revision
     trouble: str | None = None  # why some figures are missing
 
     async def read(self) -> None:
-        self.trouble, self.pods = None, {}
+        self.trouble, self.replicas = None, {}
+        selector = f"{DEPLOYMENT_LABEL}={label_value(self.session.name)},{REVISION_LABEL}"
         try:
-            listed = await self.session.kube.select("pods", f"{DEPLOYMENT_LABEL}={label_value(self.session.name)}")
+            listed = await self.session.kube.select("pods", selector)
         except FAILURES as error:
             self.trouble, listed = f"The pods cannot be listed: {error}", []
-        for pod in listed:
-            if "deletionTimestamp" not in pod["metadata"]:
-                self.pods.setdefault(pod["metadata"]["labels"].get(REVISION_LABEL, ""), []).append(pod)
-        names = [p["metadata"]["name"] for pods in self.pods.values() for p in list(filter(is_ready, pods))[:SAMPLED]]
+        for name, pods in by_replica(pod for pod in listed if "deletionTimestamp" not in pod["metadata"]).items():
+            self.replicas.setdefault(pods[0]["metadata"]["labels"][REVISION_LABEL], {})[name] = pods
+        names = [name for replicas in self.replicas.values() for name in _ready(replicas)[:SAMPLED]]
         self.series = dict(zip(names, await asyncio.gather(*map(self._read, names)), strict=True))
 
     async def _read(self, pod: str) -> Series:
@@ -80,16 +87,17 @@ class Meter:
         return series
 
     def figures(self, slo: Slo) -> list[Figures]:
-        return [self._figures(revision, pods, slo) for revision, pods in self.pods.items()]
+        return [self._figures(revision, replicas, slo) for revision, replicas in self.replicas.items()]
 
-    def _figures(self, revision: str, pods: list[Body], slo: Slo) -> Figures:
+    def _figures(self, revision: str, replicas: Replicas, slo: Slo) -> Figures:
         now = time.time()
-        series = [self.series[name] for pod in pods if (name := pod["metadata"]["name"]) in self.series]
+        series = [self.series[name] for name in replicas if name in self.series]
         window = total(series, now - WINDOW)
         return Figures(
             revision=revision,
-            pods=len(pods),
-            serving=sum(is_ready(pod) and pod["metadata"]["labels"].get(SERVING_LABEL) == "true" for pod in pods),
+            pods=sum(map(len, replicas.values())),
+            replicas=len(replicas),
+            serving=sum(replicas[n][0]["metadata"]["labels"].get(SERVING_LABEL) == "true" for n in _ready(replicas)),
             k=sorted({stats.engine.k for one in series if (stats := one.fresh(now))}),
             acceptance=window.probes.matched / window.probes.count if window.probes.count else None,
             measures=_measures(window, slo),

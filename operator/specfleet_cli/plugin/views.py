@@ -85,6 +85,8 @@ def _headline(deployment: Deployment) -> Text:
 def _notes(known: Status, said: str = "") -> Iterator[tuple[str, str]]:
     if (slo := known.condition("SLOMet")) and slo.status == "False":
         yield "Breach", slo.message
+    if pool := known.condition("PoolReady"):
+        yield "Draft pool", pool.message
     if known.pin:
         yield "Pinned", f"K is {known.pin.k} until {format_time(known.pin.until)[:19]}Z"
     if outdated := known.condition("Outdated"):
@@ -132,7 +134,7 @@ def _revisions(known: Status, figures: list[Figures]) -> Table:
     figures = sorted(figures, key=lambda one: one.revision != known.stable_revision)
     rows: list[list[str | Text]] = [
         ["Revision", *(one.revision for one in figures)],
-        ["Pods serving", *(f"{one.serving}/{one.pods}" for one in figures)],
+        ["Replicas serving", *(f"{one.serving}/{one.replicas}" for one in figures)],
         ["K in force", *(", ".join(map(str, one.k)) or "-" for one in figures)],
         ["Acceptance", *("-" if one.acceptance is None else f"{one.acceptance:.2f}" for one in figures)],
     ]
@@ -146,7 +148,7 @@ def status(deployment: Deployment, figures: list[Figures], trouble: str | None) 
     known = deployment.status
     facts = {
         "Service": known.service_name,
-        "Pods": f"{known.ready_replicas} serving, of {deployment.spec.replicas} wanted",
+        "Replicas": f"{known.ready_replicas} serving, of {deployment.spec.replicas} wanted",
         "Stable": known.stable_revision,
         "Canary": known.canary_revision,
         "K": known.k,

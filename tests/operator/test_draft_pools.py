@@ -1,0 +1,142 @@
+"""Which draft pools run through a rollout, and that a sick one harms nothing."""
+
+import pytest
+
+from fleet_simulator import Fleet
+from pod_model import Behaviour
+from specfleet_api.resource import Spec
+from specfleet_operator.act.blueprint import blueprint
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.revisions import revision_of
+from specfleet_operator.snapshot import Exited
+
+SLO = {"timePerToken": {"percentile": 99, "limit": "50ms"}}
+UNKNOWN = Exited(78, "Error", "No such model.")
+
+
+def drafting(model="small", **pool):
+    return {"speculation": {"pool": {"model": {"name": model}} | pool}}
+
+
+def pools(fleet):
+    return sorted(fleet.pool.values())
+
+
+def drawn(**spec):
+    written = {"model": {"name": "org/big"}} | drafting() | spec
+    return blueprint("chat", Spec(**written), RuntimeConfig(image="cuda", cpu_image="cpu"), None)
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_shared"),
+    [
+        ({"model": {"name": "org/bigger", "weights": "fp8", "maxContext": 99, "servedNames": ["a"]}}, True),
+        ({"gpus": 8, "pipelineParallel": 2, "resources": {"limits": {"cpu": 1}}, "maxQueue": 1}, True),
+        ({"apiKeySecretRef": {"name": "a", "key": "b"}, "tlsSecretRef": {"name": "c"}}, True),
+        (drafting(replicas=3), True),
+        (drafting("other"), False),
+        (drafting(pipelineParallel=2), False),
+        (drafting(resources={"limits": {"cpu": 1}}), False),
+        ({"image": "other"}, False),
+    ],
+)
+def test_revisions_share_a_pool_unless_its_own_pods_would_differ(edit, is_shared):
+    assert (drawn(**edit).pool.name == drawn().pool.name) == is_shared
+
+
+@pytest.mark.parametrize(
+    ("spec", "gpus"),
+    [({"gpus": 8}, 1), ({"gpus": 0}, None), (drafting(gpus=0), None), (drafting(tensorParallel=2), 2)],
+)
+def test_a_pool_has_a_gpu_for_each_rank_unless_it_or_the_target_runs_on_cpu(spec, gpus):
+    (container,) = drawn(**spec).pool.template["spec"]["containers"]
+    assert container["resources"].get("limits", {}).get("nvidia.com/gpu") == gpus
+    assert container["image"] == ("cuda" if gpus else "cpu")
+
+
+def test_a_pool_takes_the_templates_volumes_but_neither_its_resources_nor_its_nodes():
+    volume, runtime = {"name": "models", "emptyDir": {}}, {"name": "runtime", "resources": {"limits": {"rdma/ib": 8}}}
+    patch = {"spec": {"containers": [runtime], "volumes": [volume], "nodeSelector": {"card": "large"}, "affinity": {}}}
+    pod = drawn(podTemplate=patch, **drafting(nodeSelector={"pool": "drafts"})).pool.template["spec"]
+    assert volume in pod["volumes"]
+    assert (pod["nodeSelector"], "affinity" in pod) == ({"pool": "drafts"}, False)
+    assert pod["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": 1}}
+
+
+def test_only_records_that_an_earlier_release_would_misread_have_the_later_format():
+    assert [drawn(**spec).format for spec in ({}, {"speculation": {}}, {"speculation": {}, "gpus": 2})] == [2, 1, 2]
+
+
+def test_a_pool_scales_in_place_and_goes_with_the_last_replica():
+    assert revision_of(drafting(replicas=3)) == revision_of(drafting())
+    (fleet := Fleet()).settle(**drafting())
+    for replicas, size, expected in ((1, 3, 3), (1, 0, 0), (1, 2, 2), (0, 2, 0)):
+        fleet.apply(replicas=replicas, **drafting(replicas=size))
+        fleet.run(20)
+        assert pools(fleet) == ["small"] * expected
+    assert not fleet.told("RolloutStarted")
+
+
+def test_a_new_target_keeps_the_pool_that_it_shares():
+    (fleet := Fleet()).settle(**drafting(replicas=2))
+    before, revision = dict(fleet.pool), fleet.apply("better", **drafting(replicas=2))
+    fleet.until(lambda: fleet.models() == ["better"], limit=1200)
+    fleet.tick()
+    assert fleet.pool == before
+    assert [(pool.revisions, pool.ready_replicas) for pool in fleet.status.pools] == [([revision], 2)]
+
+
+@pytest.mark.parametrize(("spec", "during"), [(drafting("other"), ["other"]), ({}, [])], ids=["changed", "removed"])
+@pytest.mark.parametrize("outcome", ["Promoted", "RolledBack"])
+def test_each_revision_keeps_its_own_pool_for_as_long_as_it_has_pods(spec, during, outcome):
+    (fleet := Fleet()).settle(slo=SLO, **drafting())
+    fleet.apply(slo=SLO, **drafting(replicas=2))
+    fleet.run(2)
+    before = dict(fleet.pool)
+    fleet.apply("next", slo=SLO, **spec)
+    fleet.until(lambda: "next" in fleet.serving())
+    assert pools(fleet) == [*during, "small", "small"]
+    fleet.behaviours["next"] = Behaviour(step_seconds=0.15 if outcome == "RolledBack" else 0.02)
+    fleet.until(lambda: fleet.told(outcome) and len(fleet.pods) == 1, limit=1200)
+    fleet.tick()
+    assert fleet.pool == before if outcome == "RolledBack" else pools(fleet) == during
+
+
+def test_a_pool_takes_no_gpu_that_the_target_is_waiting_for():
+    fleet = Fleet(gpus=0)
+    fleet.apply(**drafting())
+    fleet.run(30)
+    assert (pools(fleet), fleet.reason("PoolReady")) == ([], "PoolLoading")
+    fleet.gpus = 1
+    fleet.until(lambda: fleet.holds("PoolReady"))
+
+
+def test_a_sick_pool_is_named_once_and_keeps_no_revision_from_being_ready():
+    (fleet := Fleet(sick_pools={"unknown": UNKNOWN})).settle(**drafting())
+    revision = fleet.apply(**drafting("unknown"))
+    fleet.until(lambda: fleet.status.stable_revision == revision and fleet.holds("Ready"))
+    assert (fleet.holds("Available"), fleet.holds("PoolReady"), fleet.fewest_serving) == (True, False, 1)
+    (told,) = fleet.told("PoolDegraded")
+    assert "No such model." in told
+    assert "local drafters" in told
+
+
+@pytest.mark.parametrize(("rows", "outcome"), [(1, "Promoted"), (4, "RolledBack")], ids=["cured", "not cured"])
+def test_a_breach_that_the_lack_of_a_pool_may_explain_is_held_and_judged_afresh_when_the_pool_is_back(rows, outcome):
+    (fleet := Fleet(sick_pools={"other": UNKNOWN})).settle(slo=SLO, **drafting())
+    fleet.behaviours["next"] = Behaviour(rows=4, acceptance=0.0, draft_cost=0)
+    fleet.apply("next", slo=SLO, **drafting("other"))
+    fleet.run(300)
+    assert (fleet.reason(), fleet.told("RolledBack")) == ("PoolUnavailable", [])
+    fleet.sick_pools.clear()
+    if rows == 1:
+        fleet.behaviours["next"] = Behaviour()
+    fleet.until(lambda: fleet.told("Promoted") or fleet.told("RolledBack"))
+    assert fleet.told(outcome)
+
+
+def test_a_sick_pool_does_not_excuse_slower_steps():
+    (fleet := Fleet(sick_pools={"other": UNKNOWN})).settle(slo=SLO)
+    fleet.behaviours["slow"] = Behaviour(step_seconds=0.15)
+    fleet.apply("slow", slo=SLO, **drafting("other"))
+    fleet.until(lambda: fleet.told("RolledBack"))

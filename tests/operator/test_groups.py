@@ -1,0 +1,179 @@
+"""A pipeline's pods, read as one replica and decided on as one."""
+
+import pytest
+
+from specfleet_api.resource import Spec
+from specfleet_api.status import Progress, Status
+from specfleet_api.units import format_time
+from specfleet_operator.act import children, groups
+from specfleet_operator.act.blueprint import blueprint
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.decide.decision import decide
+from specfleet_operator.decide.faults import fault
+from specfleet_operator.labels import CRASHES_ANNOTATION, SERVING_LABEL
+from specfleet_operator.observe.groups import by_replica, replica
+from specfleet_operator.revisions import Record
+from specfleet_operator.series import Series
+from specfleet_operator.snapshot import Snapshot
+
+NOW = 1_800_000_000.0
+SPEC = {"model": {"name": "org/big"}, "gpus": 8, "pipelineParallel": 2}
+RECORD = Record(name="r", blueprint=blueprint("chat", Spec(**SPEC), RuntimeConfig(image="a", cpu_image="b"), None))
+
+
+def runtime(state, ready=False, phase="Running", **more):
+    conditions = [{"type": "Ready", "status": str(ready), "lastTransitionTime": format_time(NOW)}]
+    return {"phase": phase, "conditions": conditions, "containerStatuses": [{"name": "runtime", "state": state}]} | more
+
+
+def ended(code, message="", reason="Error", after=0):
+    state = {"exitCode": code, "message": message, "reason": reason, "finishedAt": format_time(NOW + after)}
+    return runtime({"terminated": state}, phase="Failed" if code else "Succeeded")
+
+
+READY, LOADING, GONE = runtime({"running": {}}, ready=True), runtime({"running": {}}), None
+ECHO = ended(1, "Rank 8 is gone.")
+EVICTED = ended(137) | {"reason": "Evicted", "message": "The node was low on memory."}
+PREEMPTED = ended(137) | {"conditions": [{"type": "DisruptionTarget", "status": "True"}]}
+PENDING = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "No GPU."}]}
+NO_START = {"phase": "Failed", "initContainerStatuses": [{"name": "fetch", "state": {"terminated": {"exitCode": 3}}}]}
+
+
+def made(revision="stable", forerunner=None, name="chat", stages=2):
+    resource = {"metadata": {"name": name, "namespace": "team", "uid": "1"}}
+    return groups.members(children.pod(resource, revision, RECORD, {}, 300), stages, forerunner)
+
+
+def group(*statuses, revision="stable", forerunner=None, serving=False, age=60, annotations=None):
+    pods = [pod | {"status": s} for pod, s in zip(made(revision, forerunner), statuses, strict=True) if s is not GONE]
+    for pod in pods:
+        pod["metadata"] |= {"creationTimestamp": format_time(NOW - age)} | ({"annotations": annotations} if annotations else {})
+    pods[0]["metadata"]["labels"] |= {SERVING_LABEL: "true"} if serving else {}
+    (members,) = by_replica(pods).values()
+    return replica(members, Series(), None)
+
+
+def after_crashes(count, *statuses, **options):
+    """The group that follows so many of which the second stage was killed."""
+    last = None
+    for _ in range(count):
+        last = group(ECHO, ended(139, "Segmentation fault", after=1), forerunner=last)
+    return group(*statuses, forerunner=last, **options)
+
+
+def decided(*replicas, after=0, canary=None, **spec):
+    status = Status(stable_revision="stable", latest_revision=canary or "stable", k=5)
+    status.rollout = canary and Progress(revision=canary, since=NOW, evidence_since=NOW, k=5)
+    records = dict.fromkeys(("stable", canary or "stable"), RECORD)
+    return decide(Snapshot(1, Spec(**SPEC | spec), canary or "stable", status, replicas, records), NOW + after)
+
+
+@pytest.mark.parametrize(
+    ("stages", "ready", "replaced_after"),
+    [
+        ((READY, READY), True, None),
+        ((READY, LOADING), False, None),
+        ((LOADING, READY), False, None),
+        ((LOADING, PENDING), False, None),
+        ((READY, GONE), False, 0),
+        ((GONE, READY), False, 0),
+        ((ECHO, GONE), False, 0),
+        ((READY, ended(137)), False, 5),
+        ((ECHO, READY), False, 5),  # the second stage hangs
+        ((ended(0), ended(0)), False, 5),
+        ((LOADING, NO_START), False, 5),
+        ((ECHO, EVICTED), False, 10),
+    ],
+)
+def test_a_group_serves_only_whole_and_is_replaced_whole_while_the_others_serve_on(stages, ready, replaced_after):
+    one, other = group(*stages, serving=True, age=0), group(READY, READY, serving=True)
+    for seconds in (0, 4, 5, 9, 10, 600):
+        decision = decided(one, other, after=seconds, replicas=2)
+        due = replaced_after is not None and seconds >= replaced_after
+        assert decision.placement.serving == ({one.name, other.name} if ready else {other.name})
+        assert (list(decision.placement.delete), decision.placement.create) == ([one.name] * due, ("stable",) * due)
+        assert decision.status.ready_replicas == 1 + ready
+
+
+@pytest.mark.parametrize(("crashes", "seconds"), [(0, 5), (1, 10), (2, 20), (5, 160), (6, 300), (40, 300)])
+def test_each_crash_doubles_the_wait(crashes, seconds):
+    crashed = after_crashes(crashes, ECHO, ended(137))
+    assert not decided(crashed, after=seconds - 1).placement.create
+    placement = decided(crashed, after=seconds).placement
+    assert (placement.forerunners, placement.delete) == ((crashed,), {crashed.name: 0})
+
+
+@pytest.mark.parametrize(
+    ("crashes", "stages", "reason", "stage", "said"),
+    [
+        (0, (ECHO, ended(137, reason="OOMKilled", after=2)), "OOMKilled", 1, "out of memory"),
+        (0, (ended(78, "No such model."), ECHO), "Misconfigured", 0, "No such model."),
+        (0, (ECHO, ended(69, "No hub.")), "DownloadFailed", 1, "No hub."),
+        (0, (LOADING, PENDING), "Unschedulable", 1, "No GPU."),
+        (2, (LOADING, LOADING), "CrashLoop", 1, "Segmentation fault (exit code 139)"),
+        (2, (ended(1, "Rank 8 is gone.", after=1), ended(1, "KeyError")), "CrashLoop", 1, "KeyError"),
+        (2, (ended(0), ended(1, "KeyError", after=1)), "CrashLoop", 1, "KeyError"),
+        (2, (ECHO, READY), "CrashLoop", 0, "Rank 8 is gone."),
+        (2, (LOADING, NO_START), "CrashLoop", 1, "exit code 3"),
+        (2, (ECHO, EVICTED), "Evicted", 1, "low on memory"),
+    ],
+)
+def test_a_fault_names_the_pod_that_caused_it_and_not_its_echo(crashes, stages, reason, stage, said):
+    cause = fault(after_crashes(crashes, *stages), NOW + 7).cause
+    assert cause.reason == reason
+    assert cause.message.partition(":")[0].endswith(f"-{stage}")
+    assert said in cause.message
+
+
+@pytest.mark.parametrize(
+    ("crashes", "stages", "options", "seconds"),
+    [
+        (1, (LOADING, LOADING), {}, 7),
+        (5, (READY, READY), {}, 7),
+        (5, (ECHO, GONE), {}, 7),
+        (5, (ECHO, PREEMPTED), {}, 7),
+        (5, (ECHO, READY), {}, 1),  # the other stage's kubelet may yet report the cause
+        (5, (ECHO, ended(137)), {"age": 7200}, 7),
+        (5, (LOADING, LOADING), {"annotations": {CRASHES_ANNOTATION: "{"}}, 7),
+    ],
+)
+def test_what_is_no_crash_loop(crashes, stages, options, seconds):
+    assert fault(after_crashes(crashes, *stages, **options), NOW + seconds) is None
+
+
+def test_a_canary_whose_group_keeps_crashing_is_rolled_back_for_the_real_cause():
+    stable, canary = group(READY, READY, serving=True), after_crashes(2, LOADING, LOADING, revision="new")
+    decision = decided(stable, canary, canary="new")
+    rejection = decision.status.rejection("new")
+    assert rejection.reason == "CrashLoop"
+    assert "Segmentation fault" in rejection.message
+    assert (decision.placement.serving, list(decision.placement.delete)) == ({stable.name}, [canary.name])
+
+
+def test_a_surge_of_one_is_one_whole_replica():
+    stable = [group(READY, READY, serving=True) for _ in range(2)]
+    decision = decided(*stable, canary="new", replicas=2, rollout={"steps": [100]})
+    assert (decision.placement.create, decision.placement.delete) == (("new",), {})
+    assert decision.status.ready_replicas == 2
+
+
+@pytest.mark.parametrize("name", ["chat", "a.b-" * 63 + "c"], ids=["plain", "longest"])
+def test_each_stage_has_its_gpus_and_the_host_name_of_the_first(name):
+    pods = made("0123456789", name=name, stages=64)
+    first = pods[0]["spec"]
+    for stage, pod in enumerate(pods):
+        (container,) = pod["spec"]["containers"]
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": 8}
+        leader = f"--leader={first['hostname']}.{first['subdomain']}"
+        assert {"--tensor-parallel=8", "--pipeline-parallel=2", f"--stage={stage}", leader} <= set(container["args"])
+        assert len(pod["spec"]["hostname"]) <= 63
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spared", "limit"),
+    [([1, 1], 1, {"maxUnavailable": 1}), ([2, 2, 2], 1, {"minAvailable": 5}), ([1, 4], 2, {"minAvailable": 3})],
+)
+def test_the_budget_lets_go_as_many_pods_as_replicas_can_be_spared(sizes, spared, limit):
+    wanted = Spec(**SPEC, disruptionBudget={"maxUnavailable": spared}).disruption_budget
+    spec = children.budget({"metadata": {"name": "chat", "uid": "1"}}, wanted, sizes)["spec"]
+    assert {key: spec[key] for key in ("maxUnavailable", "minAvailable") if key in spec} == limit

@@ -1,0 +1,167 @@
+"""Pipelines and draft pools, with the operator's process against a real API server."""
+
+import json
+import time
+
+import pytest
+
+from control_plane import Refused, is_serving, process
+from specfleet_api.pod import DRAIN_ANNOTATION, REVISION_LABEL
+from specfleet_api.units import format_time
+from specfleet_operator.labels import CRASHES_ANNOTATION, GROUP_LABEL, POOL_LABEL, SERVING_LABEL, STAGE_LABEL
+
+PIPELINE = {"gpus": 2, "pipelineParallel": 2}
+QUICK = {"steps": [100], "stepDuration": "1s", "keepWarm": "0s"}
+
+
+def drafting(model="org/small", **pool):
+    return {"speculation": {"pool": {"model": {"name": model}} | pool}}
+
+
+def label(pod, key):
+    return pod["metadata"]["labels"].get(key)
+
+
+def names(pods):
+    return {pod["metadata"]["name"] for pod in pods}
+
+
+def flag(pod, name):
+    return next(a.partition("=")[2] for a in pod["spec"]["containers"][0]["args"] if a.startswith(f"--{name}="))
+
+
+def selects(selector, pod):
+    exists = all(label(pod, term["key"]) for term in selector.get("matchExpressions", ()))
+    return exists and selector["matchLabels"].items() <= pod["metadata"]["labels"].items()
+
+
+def admits(policies, source, pod, port):
+    """As Kubernetes adds policies up. A source of None is a pod of something else."""
+    rules = [r for p in policies if selects(p["spec"]["podSelector"], pod) for r in p["spec"]["ingress"]]
+    return not rules or any(
+        ("ports" not in rule or port in [allowed["port"] for allowed in rule["ports"]])
+        and ("from" not in rule or any(source and selects(peer["podSelector"], source) for peer in rule["from"]))
+        for rule in rules
+    )
+
+
+async def behind(tenant, host):
+    """The pods that a Service's name stands for."""
+    selector = (await tenant.kube.get(f"services/{host.partition('.')[0]}"))["spec"]["selector"]
+    return await tenant.kube.select("pods", ",".join(f"{key}={value}" for key, value in selector.items()))
+
+
+async def end(tenant, pod, code, message=""):
+    state = {"terminated": {"exitCode": code, "message": message, "finishedAt": format_time(time.time())}}
+    container = {"name": "runtime", "image": "x", "imageID": "", "restartCount": 0, "ready": False, "state": state}
+    status = {"phase": "Failed", "containerStatuses": [container], "conditions": [{"type": "Ready", "status": "False"}]}
+    await tenant.kube.patch(f"pods/{pod['metadata']['name']}/status", {"status": status})
+
+
+async def serving(tenant, replicas, pods, without=()):
+    def reached(found):
+        labelled = sum(label(pod, SERVING_LABEL) in ("true", "following") for pod in found)
+        whole = len(found) == pods and sum(map(is_serving, found)) == replicas and labelled == 2 * replicas
+        return whole and not names(found) & names(without)
+
+    return await tenant.listed("pods", reached)
+
+
+async def test_stages_find_the_first_which_alone_serves_and_everything_counts_replicas(tenant):
+    await tenant.apply(replicas=2, **PIPELINE)
+    pods = await serving(tenant, 2, 4)
+    status = await tenant.condition("Ready")
+    firsts = [pod for pod in pods if label(pod, STAGE_LABEL) == "0"]
+    assert names(await behind(tenant, "chat")) == names(firsts) == names(await tenant.kube.select("pods", status.selector))
+    for pod in pods:
+        host, _, domain = flag(pod, "leader").partition(".")
+        (first,) = (p for p in await behind(tenant, domain) if (p["spec"]["hostname"], p["spec"]["subdomain"]) == (host, domain))
+        assert label(first, GROUP_LABEL) == label(pod, GROUP_LABEL)
+    headless = (await tenant.kube.get(f"services/{domain}"))["spec"]
+    assert (headless["clusterIP"], headless["publishNotReadyAddresses"]) == ("None", True)
+    assert (await tenant.kube.get("speculativedeployments/chat/scale"))["status"]["replicas"] == 2
+    (figures,) = json.loads(await tenant.plugin("status", "-ojson"))["revisions"]
+    assert (figures["pods"], figures["replicas"], figures["serving"]) == (4, 2, 2)
+
+    await tenant.kubectl("scale", "specdep/chat", "--replicas=1")
+    leaving = await tenant.listed("pods", lambda pods: sum(DRAIN_ANNOTATION in p["metadata"]["annotations"] for p in pods) == 2)
+    assert len({label(pod, GROUP_LABEL) for pod in leaving if label(pod, SERVING_LABEL) == "false"}) == 1
+    assert len({label(pod, GROUP_LABEL) for pod in await serving(tenant, 1, 2)}) == 1
+
+
+async def test_a_group_is_replaced_when_any_pod_goes_or_ends_and_the_other_serves_on(tenant):
+    await tenant.apply(replicas=2, **PIPELINE)
+    pods = await serving(tenant, 2, 4)
+    spared, victims = pods[:2], pods[2:]
+    for stage, crashes in ((0, False), (1, False), (1, True)):
+        if crashes:
+            await end(tenant, victims[stage], 137)
+        else:
+            await tenant.kube.delete(f"pods/{victims[stage]['metadata']['name']}")
+        victims = [pod for pod in await serving(tenant, 2, 4, victims) if not names([pod]) <= names(spared)]
+        assert [CRASHES_ANNOTATION in pod["metadata"]["annotations"] for pod in victims] == [crashes] * 2
+    assert tenant.pods.fewest_serving >= 1
+
+
+async def test_a_group_that_was_left_half_made_gives_way_to_a_whole_one(tenant):
+    """A quota stops the operator between two pods, and leaves what its death there would."""
+    tenant.may_be_refused = True
+    await tenant.kubectl("create", "quota", "q", "--hard=pods=1")
+    await tenant.kube.patch("resourcequotas/q/status", {"status": {"hard": {"pods": "1"}, "used": {"pods": "0"}}})
+    await tenant.apply(**PIPELINE)
+    assert "exceeded quota" in (await tenant.condition("Stalled")).condition("Stalled").message
+    await tenant.listed("pods", lambda pods: not pods)
+    await tenant.kube.delete("resourcequotas/q")
+    assert len({label(pod, GROUP_LABEL) for pod in await serving(tenant, 1, 2)}) == 1
+
+
+async def test_a_drain_of_nodes_can_take_one_replica_by_any_of_its_pods_and_no_second(tenant):
+    async def evict(pod):
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["metadata"]["name"]}}
+        path = f"/api/v1/namespaces/{tenant.namespace}/pods/{pod['metadata']['name']}/eviction"
+        await tenant.kubectl("create", f"--raw={path}", "-f-", stdin=json.dumps(body))
+
+    await tenant.apply(replicas=2, **PIPELINE)
+    pods = await serving(tenant, 2, 4)
+    flags = [f"--kubeconfig={tenant.plane.folder}/admin", "--leader-elect=false", "--secure-port=0"]
+    command = [tenant.plane.programs / "kube-controller-manager", "--controllers=disruption", *flags]
+    with process(command, tenant.plane.folder / "controllers.log"):
+        await tenant.listed("poddisruptionbudgets", lambda b: b and b[0]["status"]["disruptionsAllowed"] == 1)
+    await evict(pods[1])
+    with pytest.raises(Refused, match="disruption budget"):
+        await evict(pods[3])
+
+
+async def test_each_revision_reaches_its_own_pool_through_a_rollout_and_a_rollback_and_strangers_reach_neither(tenant):
+    await tenant.apply(**PIPELINE, **drafting(pipelineParallel=2))
+    await tenant.condition("PoolReady")
+    before = await serving(tenant, 1, 4)
+    (first, second), (drafter, later) = ([p for p in before if label(p, key)] for key in (REVISION_LABEL, POOL_LABEL))
+    assert names(await behind(tenant, flag(first, "draft-pool"))) == names([drafter])
+    policies, ports = await tenant.kube.select("networkpolicies", ""), (8000, 9000, 8001, 8002, 9001, 40000)
+    for source, pod, expected in (
+        (None, first, (8000, 9000, 8001)),
+        (drafter, first, (8000, 9000, 8001)),
+        (second, first, ports),
+        (None, drafter, (8001,)),
+        (first, drafter, (8001, 9001)),
+        (later, drafter, ports),
+    ):
+        assert tuple(port for port in ports if admits(policies, source, pod, port)) == expected
+
+    await tenant.apply(model="org/better", **drafting("nobody/nothing"))
+    status = await tenant.status(lambda status: status.condition("PoolReady").reason == "PoolDegraded")
+    assert "No model nobody/nothing" in await tenant.event("PoolDegraded")
+    assert status.canary_revision
+    (canary,) = await tenant.kube.select("pods", f"{REVISION_LABEL}={status.canary_revision}")
+    assert [pod["spec"]["containers"][0]["args"][1] for pod in await behind(tenant, flag(canary, "draft-pool"))] == ["nobody/nothing"]
+    await tenant.plugin("abort")
+    await tenant.listed("pods", lambda pods: names(pods) == names(before))
+    await tenant.listed("services", lambda services: len(services) == 3)
+
+    await tenant.apply(rollout=QUICK)
+    await tenant.listed("pods", lambda pods: len(pods) == 1)
+    await tenant.listed("networkpolicies", lambda policies: not policies)
+    await tenant.listed("services", lambda services: names(services) == {"chat"})
+    await tenant.listed("poddisruptionbudgets", lambda budgets: budgets[0]["spec"].get("maxUnavailable") == 1)
+    assert (await tenant.condition("Ready")).condition("PoolReady") is None
