@@ -30,6 +30,8 @@ def schema_of(model: type[BaseModel]) -> Schema:
 
     def inline(node: Schema) -> Schema:
         node = {key: value for key, value in node.items() if key != "title" and value is not None}
+        if isinstance(node.get("description"), str):
+            node["description"] = " ".join(node["description"].split())
         if "anyOf" in node:
             return inline(node.pop("anyOf")[0] | node)
         if "$ref" in node:

@@ -191,8 +191,8 @@ class Spec(Part):
                 "each GPU is a rank: set gpus instead of tensorParallel, or set gpus to 0",
             ),
             (
-                "self.?pipelineParallel.orValue(1) == 1 || "
-                "self.?speculation.?drafters.orValue([]).all(d, d.type in ['suffix', 'model'])",
+                "self.?pipelineParallel.orValue(1) == 1 || !has(self.speculation) || !has(self.speculation.drafters)"
+                " || self.speculation.drafters.all(d, d.type in ['suffix', 'model'])",
                 "medusa and eagle3 drafters do not work with pipelineParallel above 1",
             ),
         )

@@ -43,7 +43,8 @@ class Stored(Part):
 
 class Condition(Part):
     type: str
-    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `PoolReady`, `GatewayReady`, `GoldenPassed`."""
+    """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `PoolReady`,
+    `GatewayReady` or `GoldenPassed`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str = ""

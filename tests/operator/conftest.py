@@ -77,5 +77,3 @@ async def tenant(plane, operator, api, namespace):
     print(log)
     assert " ERROR " not in log
     assert tenant.may_be_refused or "403: " not in log
-
-

@@ -5,6 +5,7 @@ import pytest
 from fleet_simulator import Fleet
 from pod_model import Behaviour
 from specfleet_api.resource import Spec
+from specfleet_api.stats import PoolStats
 from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.revisions import revision_of
@@ -119,6 +120,23 @@ def test_a_sick_pool_is_named_once_and_keeps_no_revision_from_being_ready():
     (told,) = fleet.told("PoolDegraded")
     assert "No such model." in told
     assert "local drafters" in told
+
+
+@pytest.mark.parametrize(
+    ("link", "said"),
+    [
+        (PoolStats(connected=1), None),
+        (PoolStats(), "cannot reach"),
+        (PoolStats(refusal="Another tokenizer."), "tokenizer"),
+    ],
+)
+def test_a_ready_pool_that_the_target_cannot_use_is_degraded(link, said):
+    (fleet := Fleet()).settle(**drafting())
+    (pod,) = fleet.pods.values()
+    pod.counters.stats.engine.pool = link
+    fleet.run(61)
+    assert [said in told for told in fleet.told("PoolDegraded")] == ([True] if said else [])
+    assert (fleet.holds("Ready"), fleet.holds("PoolReady")) == (True, not said)
 
 
 @pytest.mark.parametrize(("rows", "outcome"), [(1, "Promoted"), (4, "RolledBack")], ids=["cured", "not cured"])

@@ -47,7 +47,9 @@ def made(revision="stable", forerunner=None, name="chat", stages=2):
 def group(*statuses, revision="stable", forerunner=None, serving=False, age=60, annotations=None):
     pods = [pod | {"status": s} for pod, s in zip(made(revision, forerunner), statuses, strict=True) if s is not GONE]
     for pod in pods:
-        pod["metadata"] |= {"creationTimestamp": format_time(NOW - age)} | ({"annotations": annotations} if annotations else {})
+        pod["metadata"] |= {"creationTimestamp": format_time(NOW - age)} | (
+            {"annotations": annotations} if annotations else {}
+        )
     pods[0]["metadata"]["labels"] |= {SERVING_LABEL: "true"} if serving else {}
     (members,) = by_replica(pods).values()
     return replica(members, Series(), None)

@@ -1,15 +1,11 @@
 """The operator's process against a real API server, with no more rights than the chart gives it."""
 
 import asyncio
-import contextlib
 import json
-import time
-from dataclasses import dataclass
 
 import pytest
-from typer.testing import CliRunner
 
-from control_plane import NAMESPACE, ControlPlane, StandIns, is_serving, manifest, process
+from control_plane import NAMESPACE, is_serving, process
 from pod_model import Behaviour
 from specfleet_api.pod import (
     DRAIN_ANNOTATION,
@@ -19,9 +15,6 @@ from specfleet_api.pod import (
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_api.resource import PLURAL
-from specfleet_api.status import Status
-from specfleet_cli.plugin.commands import app as plugin
-from specfleet_operator.kube import Kube
 from specfleet_operator.labels import SERVING_LABEL
 from specfleet_operator.revisions import FINDINGS_ANNOTATION
 

@@ -72,10 +72,14 @@ async def test_stages_find_the_first_which_alone_serves_and_everything_counts_re
     pods = await serving(tenant, 2, 4)
     status = await tenant.condition("Ready")
     firsts = [pod for pod in pods if label(pod, STAGE_LABEL) == "0"]
-    assert names(await behind(tenant, "chat")) == names(firsts) == names(await tenant.kube.select("pods", status.selector))
+    assert (
+        names(await behind(tenant, "chat")) == names(firsts) == names(await tenant.kube.select("pods", status.selector))
+    )
     for pod in pods:
         host, _, domain = flag(pod, "leader").partition(".")
-        (first,) = (p for p in await behind(tenant, domain) if (p["spec"]["hostname"], p["spec"]["subdomain"]) == (host, domain))
+        (first,) = (
+            p for p in await behind(tenant, domain) if (p["spec"]["hostname"], p["spec"]["subdomain"]) == (host, domain)
+        )
         assert label(first, GROUP_LABEL) == label(pod, GROUP_LABEL)
     headless = (await tenant.kube.get(f"services/{domain}"))["spec"]
     assert (headless["clusterIP"], headless["publishNotReadyAddresses"]) == ("None", True)
@@ -84,7 +88,9 @@ async def test_stages_find_the_first_which_alone_serves_and_everything_counts_re
     assert (figures["pods"], figures["replicas"], figures["serving"]) == (4, 2, 2)
 
     await tenant.kubectl("scale", "specdep/chat", "--replicas=1")
-    leaving = await tenant.listed("pods", lambda pods: sum(DRAIN_ANNOTATION in p["metadata"]["annotations"] for p in pods) == 2)
+    leaving = await tenant.listed(
+        "pods", lambda pods: sum(DRAIN_ANNOTATION in p["metadata"]["annotations"] for p in pods) == 2
+    )
     assert len({label(pod, GROUP_LABEL) for pod in leaving if label(pod, SERVING_LABEL) == "false"}) == 1
     assert len({label(pod, GROUP_LABEL) for pod in await serving(tenant, 1, 2)}) == 1
 
@@ -154,7 +160,9 @@ async def test_each_revision_reaches_its_own_pool_through_a_rollout_and_a_rollba
     assert "No model nobody/nothing" in await tenant.event("PoolDegraded")
     assert status.canary_revision
     (canary,) = await tenant.kube.select("pods", f"{REVISION_LABEL}={status.canary_revision}")
-    assert [pod["spec"]["containers"][0]["args"][1] for pod in await behind(tenant, flag(canary, "draft-pool"))] == ["nobody/nothing"]
+    assert [pod["spec"]["containers"][0]["args"][1] for pod in await behind(tenant, flag(canary, "draft-pool"))] == [
+        "nobody/nothing"
+    ]
     await tenant.plugin("abort")
     await tenant.listed("pods", lambda pods: names(pods) == names(before))
     await tenant.listed("services", lambda services: len(services) == 3)

@@ -63,7 +63,8 @@ async def test_a_rollout_goes_on_where_it_was_and_no_pod_is_touched(kube, number
     decision, written = decided(objects, dump), dump["resource"]["status"]
     status = decision.status.model_dump(mode="json", by_alias=True, exclude_none=True)
     for key in ("stableRevision", "canaryRevision", "latestRevision", "rollout", "history", "orders", "pin", "k"):
-        assert status[key] == written[key], key
+        kept = {name: status[key][name] for name in written[key]} if key == "rollout" else status[key]  # it may grow
+        assert kept == written[key], key
     assert (decision.placement.create, decision.placement.delete, decision.events) == ((), {}, [])
     assert decision.placement.serving == {pod["metadata"]["name"] for pod in dump["pods"]}
 

@@ -132,7 +132,7 @@ class Fleet:
     def pool_replicas(self):
         for name, model in self.pool.items():
             exited = self.sick_pools.get(model)
-            yield Replica(name, model, ready=not exited, ready_changed=self.now, exited=exited)
+            yield Replica(name, model, ready=not exited, ready_changed=self.now if exited else 0, exited=exited)
 
     def live(self, pod):
         start, replica = self.starts[pod.model], pod.replica

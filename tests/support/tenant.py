@@ -62,5 +62,3 @@ class Tenant:
     async def event(self, reason):
         events = await self.listed("events", lambda events: any(event["reason"] == reason for event in events))
         return next(event["message"] for event in events if event["reason"] == reason)
-
-

@@ -26,7 +26,7 @@ spec:
     - {name: Acceptance, type: number, jsonPath: .status.acceptanceRate, priority: 0}
     - {name: Revision, type: string, jsonPath: .status.stableRevision, priority: 0}
     - {name: Canary, type: string, jsonPath: .status.canaryRevision, priority: 1}
-    - {name: Pods, type: integer, jsonPath: .status.readyReplicas, priority: 1}
+    - {name: Replicas, type: integer, jsonPath: .status.readyReplicas, priority: 1}
     - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason', priority: 1}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp, priority: 0}
     schema:
@@ -40,13 +40,14 @@ spec:
           metadata: {type: object}
           spec:
             properties:
-              replicas: {default: 1, description: How many pods serve., maximum: 1000, minimum: 0, type: integer}
-              gpus:
-                description: 'GPUs in each pod: 1, or 0 to run on CPU. Default: 1.'
-                minimum: 0
-                type: integer
-                x-kubernetes-validations:
-                - {message: 'the runtime uses one GPU a pod: set gpus to 0 or 1', rule: self <= 1}
+              replicas: {default: 1, description: How many copies of the model serve. Each is a pod for each pipeline stage.,
+                maximum: 1000, minimum: 0, type: integer}
+              gpus: {description: 'GPUs in each pod. Above 1 is tensor parallel; 0 runs on CPU. Default: 1.', maximum: 128,
+                minimum: 0, type: integer}
+              tensorParallel: {maximum: 128, minimum: 1, type: integer, description: 'Ranks in each pod, for `gpus: 0`. Unless
+                  given, one for each GPU, and 1 on CPU.'}
+              pipelineParallel: {description: 'Pipeline stages, and so pods, in each replica. They start, restart, roll out
+                  and drain together. Default: 1.', maximum: 64, minimum: 1, type: integer}
               image: {maxLength: 512, pattern: ^\S+$, type: string, description: 'The runtime''s image. Unless given, the
                   chart''s, for CUDA or CPU as `gpus` says.'}
               model:
@@ -74,7 +75,7 @@ spec:
                       size:
                         pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
                         x-kubernetes-int-or-string: true
-                        description: The cache's size in each pod. Unless given, it is sized from memory.
+                        description: The cache's size in each rank. Unless given, it is sized from memory.
                         x-kubernetes-validations:
                         - {message: must not be negative, rule: type(self) == string || self >= 0}
                       swapSize:
@@ -139,6 +140,60 @@ spec:
                     - {message: values must not repeat, rule: 'self.all(k, self.exists_one(j, j == k))'}
                   minAcceptance: {default: 0.25, description: 'Under this acceptance, a request drafts one token deep at most,
                       and the fleet''s K comes down.', maximum: 1, minimum: 0, type: number}
+                  pool:
+                    properties:
+                      model:
+                        properties:
+                          name: {description: 'A hub name, or a path in a mounted volume. It must have the target''s tokenizer.',
+                            maxLength: 512, pattern: '^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$', type: string}
+                          revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: A
+                              hub commit.}
+                          weights:
+                            description: 'As for the target. Default: "fp8".'
+                            enum: [checkpoint, fp8]
+                            type: string
+                          kvCacheSize:
+                            pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
+                            x-kubernetes-int-or-string: true
+                            description: The cache's size in each rank. Unless given, it is sized from memory.
+                            x-kubernetes-validations:
+                            - {message: must not be negative, rule: type(self) == string || self >= 0}
+                          maxContext: {maximum: 16777216, minimum: 2, type: integer, description: 'The longest request that
+                              it drafts for. Unless given, the model''s own limit.'}
+                        required: [name]
+                        type: object
+                        description: The draft model.
+                      replicas: {default: 1, description: How many copies of it run. Each serves all of the target's replicas.,
+                        maximum: 100, minimum: 0, type: integer}
+                      gpus: {maximum: 128, minimum: 0, type: integer, description: 'GPUs in each of its pods. Unless given,
+                          one for each rank, or 0 if the target runs on CPU.'}
+                      tensorParallel: {maximum: 128, minimum: 1, type: integer, description: 'Ranks in each of its pods. Unless
+                          given, one for each GPU, and 1 on CPU.'}
+                      pipelineParallel: {description: 'Pipeline stages, and so pods, in each of its replicas. Default: 1.',
+                        maximum: 64, minimum: 1, type: integer}
+                      resources:
+                        properties:
+                          requests:
+                            additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
+                            description: As in a container.
+                            type: object
+                          limits:
+                            additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
+                            description: As in a container.
+                            type: object
+                        type: object
+                        description: Its container's resources. Otherwise its pods follow `image` and `podTemplate`.
+                      nodeSelector:
+                        additionalProperties: {type: string}
+                        description: Replaces the node selector and affinity of `podTemplate`, for a pool on other hardware.
+                        type: object
+                    required: [model]
+                    type: object
+                    x-kubernetes-validations:
+                    - {message: 'each GPU is a rank: leave tensorParallel out, or set gpus to 0', rule: '!has(self.tensorParallel)
+                        || !has(self.gpus) || self.gpus in [0, self.tensorParallel]'}
+                    description: A draft model on pods of its own, beside `drafters`. Without it the target serves on, with
+                      the same answers.
                 type: object
                 default: {}
                 description: How to draft.
@@ -205,8 +260,7 @@ spec:
                 properties:
                   steps:
                     default: [10, 50, 100]
-                    description: The canary's percentage of traffic at each step, rounded to whole pods. It is promoted after
-                      the last.
+                    description: The canary's percentage of traffic at each step, in whole pods unless a gateway routes it.
                     items: {maximum: 100, minimum: 1, type: integer}
                     maxItems: 20
                     minItems: 1
@@ -215,10 +269,10 @@ spec:
                     - {message: steps must not decrease, rule: self.isSorted()}
                   stepDuration: {default: 60s, description: 'How long each step is watched, from when its pods are ready.',
                     maxLength: 48, pattern: '^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$', type: string}
-                  maxSurge: {default: 1, description: How many pods may run above `replicas`. Pods kept warm count., maximum: 1000,
-                    minimum: 0, type: integer}
-                  maxUnavailable: {default: 0, description: How many pods short of `replicas` a rollout may leave the Service.,
-                    maximum: 1000, minimum: 0, type: integer}
+                  maxSurge: {default: 1, description: 'How many replicas may run above `replicas`. Those kept warm count,
+                      and draft pools do not.', maximum: 1000, minimum: 0, type: integer}
+                  maxUnavailable: {default: 0, description: How many replicas short of `replicas` a rollout may leave the
+                      Service., maximum: 1000, minimum: 0, type: integer}
                   progressDeadline:
                     default: 30m
                     description: How long to wait for the next pod to turn ready before reporting `Stalled`.
@@ -260,11 +314,18 @@ spec:
                 properties:
                   enabled: {default: true, description: 'Turn it off if you have your own: Kubernetes evicts no pod that two
                       budgets cover.', type: boolean}
-                  maxUnavailable: {default: 1, description: How many serving pods node drains may take at once., maximum: 1000,
+                  maxUnavailable: {default: 1, description: How many serving replicas node drains may take at once., maximum: 1000,
                     minimum: 0, type: integer}
                 type: object
                 default: {}
                 description: The PodDisruptionBudget over the serving pods.
+              networkPolicy:
+                properties:
+                  enabled: {default: true, description: 'Turn it off if you have your own: policies add up, and this one admits
+                      any client to `http` and `grpc`.', type: boolean}
+                type: object
+                default: {}
+                description: The NetworkPolicies that close the ports of ranks and draft pools to other pods.
               apiKeySecretRef:
                 properties:
                   name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
@@ -281,6 +342,125 @@ spec:
                 required: [name]
                 type: object
                 description: A `kubernetes.io/tls` Secret for the `http` and `grpc` ports. A renewal reaches running pods.
+              gateway:
+                properties:
+                  redaction:
+                    description: What is taken out of prompts. `PersonalData` includes secrets. It changes prompts, so it
+                      has no default.
+                    enum: [Secrets, PersonalData, None]
+                    type: string
+                  fallbacks:
+                    default: []
+                    description: Where requests go, in this order, while the deployment's own pods fail or are slow.
+                    items:
+                      properties:
+                        url: {description: 'An OpenAI-compatible server: another deployment, cluster or region.', maxLength: 512,
+                          pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
+                          type: string}
+                        apiKeySecretRef:
+                          properties:
+                            name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                              type: string}
+                            key: {description: The entry that holds the value., maxLength: 253, pattern: '^[-._A-Za-z0-9]+$',
+                              type: string}
+                          required: [name, key]
+                          type: object
+                          description: Its bearer key. A client's own key is never sent there.
+                      required: [url]
+                      type: object
+                    maxItems: 8
+                    type: array
+                  replicas: {default: 2, description: How many gateway pods serve., maximum: 100, minimum: 1, type: integer}
+                  image: {maxLength: 512, pattern: ^\S+$, type: string, description: 'The gateway''s image. Unless given,
+                      the chart''s, which it follows through upgrades.'}
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
+                        default: {}
+                        description: As in a container.
+                        type: object
+                      limits:
+                        additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
+                        default: {}
+                        description: As in a container.
+                        type: object
+                    type: object
+                    default: {}
+                    description: The gateway container's resources. Unless given, it requests 250m and 256Mi, or 768Mi for
+                      `PersonalData`.
+                  nodeSelector:
+                    additionalProperties: {type: string}
+                    default: {}
+                    description: As in a pod.
+                    type: object
+                  tolerations:
+                    default: []
+                    description: As in a pod.
+                    items:
+                      properties:
+                        key: {type: string, description: The taint's key.}
+                        operator:
+                          enum: [Equal, Exists]
+                          type: string
+                          description: How its value is matched.
+                        value: {type: string, description: The taint's value.}
+                        effect:
+                          enum: [NoSchedule, PreferNoSchedule, NoExecute]
+                          type: string
+                          description: The taint's effect.
+                      type: object
+                    maxItems: 32
+                    type: array
+                required: [redaction]
+                type: object
+                description: 'Envoy and the router, between the Service and the pods: redaction, routing, exact weights and
+                  fallbacks.'
+              telemetry:
+                properties:
+                  otlpEndpoint: {maxLength: 512, pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
+                    type: string, description: 'The base URL of an OTLP/HTTP collector, such as `http://collector.observability:4318`.'}
+                  headersSecretRef:
+                    properties:
+                      name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                        type: string}
+                      key: {description: The entry that holds the value., maxLength: 253, pattern: '^[-._A-Za-z0-9]+$', type: string}
+                    required: [name, key]
+                    type: object
+                    description: Headers for the collector, written `name=value,name=value`.
+                  traceRatio: {maximum: 1, minimum: 0, type: number, description: 'The share of new traces that is kept; a
+                      caller''s `traceparent` decides for its own. Unless given, all.'}
+                  riskScore: {description: 'Whether each answer gets a hallucination-risk score. Default: true.', type: boolean}
+                type: object
+                description: What runtime and gateway pods export, beside their Prometheus metrics.
+              golden:
+                properties:
+                  configMap:
+                    properties:
+                      name: {description: A ConfigMap in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                        type: string}
+                      key: {description: 'The entry that holds the cases, as JSON Lines or CSV.', maxLength: 253, pattern: '^\.?[-_A-Za-z0-9][-._A-Za-z0-9]*$',
+                        type: string}
+                      baselineKey: {maxLength: 253, pattern: '^\.?[-_A-Za-z0-9][-._A-Za-z0-9]*$', type: string, description: 'An
+                          entry with answers from `specfleet eval --record`. Unless given, a canary is compared with stable.'}
+                    required: [name, key]
+                    type: object
+                    description: Your own cases. Unless given, the starter set.
+                  tolerance: {default: 0%, description: The share of cases that may fail., maxLength: 48, pattern: '^[0-9]{1,2}(\.[0-9]{1,6})?%$',
+                    type: string}
+                  minSimilarity: {default: 0.5, description: 'How like the baseline''s an answer must be, where a case expects
+                      nothing else. 0 allows a change of model.', maximum: 1, minimum: 0, type: number}
+                  maxTokens: {default: 64, description: 'The longest answer, where a case does not say.', maximum: 32768,
+                    minimum: 1, type: integer}
+                  concurrency: {default: 2, description: How many cases are asked at once., maximum: 64, minimum: 1, type: integer}
+                  completions: {default: false, description: 'Whether prompts go to `/v1/completions`, for a model with no
+                      chat template.', type: boolean}
+                  schedule: {default: 0 3 * * *, description: 'When the stable revision is checked, as in a CronJob, in UTC.',
+                    maxLength: 100, pattern: '^(@(hourly|daily|midnight|weekly|monthly)|[-0-9A-Za-z*/,?]+( +[-0-9A-Za-z*/,?]+){4})$',
+                    type: string}
+                type: object
+                description: 'Checks of the answers: before a canary gets traffic, and nightly. `{}` turns them on with the
+                  starter set.'
               resources:
                 properties:
                   requests:
@@ -289,10 +469,11 @@ spec:
                     type: object
                   limits:
                     additionalProperties: {pattern: '^[0-9]*\.?[0-9]+([KMGTPE]i|[numkMGTPE]|[eE][0-9]+)?$', x-kubernetes-preserve-unknown-fields: true}
-                    description: As in a container. `gpus` sets the GPU limit. On CPU, threads follow the `cpu` limit.
+                    description: As in a container.
                     type: object
                 type: object
-                description: The runtime container's requests and limits.
+                description: The runtime container's resources. `gpus` sets the GPU limit. On CPU, threads follow the `cpu`
+                  limit.
               podTemplate:
                 description: A pod template, applied last by strategic merge. Specfleet's container is `runtime`.
                 type: object
@@ -1991,6 +2172,12 @@ spec:
                                 volumePath: {type: string}
             required: [model]
             type: object
+            x-kubernetes-validations:
+            - {message: 'each GPU is a rank: set gpus instead of tensorParallel, or set gpus to 0', rule: '!has(self.tensorParallel)
+                || self.?gpus.orValue(1) in [0, self.tensorParallel]'}
+            - {message: medusa and eagle3 drafters do not work with pipelineParallel above 1, rule: 'self.?pipelineParallel.orValue(1)
+                == 1 || !has(self.speculation) || !has(self.speculation.drafters) || self.speculation.drafters.all(d, d.type
+                in [''suffix'', ''model''])'}
           status:
             properties:
               format: {description: The version of this layout. An operator leaves alone a deployment whose format is newer
@@ -2000,7 +2187,8 @@ spec:
                 description: The state, as kstatus and `kubectl wait` read it.
                 items:
                   properties:
-                    type: {description: '`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet` or `Outdated`.', type: string}
+                    type: {description: '`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `PoolReady`,
+                        `GatewayReady` or `GoldenPassed`.', type: string}
                     status:
                       description: Whether it holds.
                       enum: ['True', 'False', Unknown]
@@ -2040,8 +2228,10 @@ spec:
                     type: string
                   since: {description: When the phase's clock started., format: date-time, type: string}
                   step: {description: An index into `spec.rollout.steps`., type: integer}
-                  readyReplicas: {description: The most pods that have been ready at once., type: integer}
-                  trafficPercent: {description: The revision's real share of the Service's pods., type: integer}
+                  readyReplicas: {description: The most replicas that have been ready at once., type: integer}
+                  trafficPercent: {description: 'The revision''s real share: of the Service''s pods or, behind a gateway,
+                      of the requests.', type: integer}
+                  unchecked: {description: 'Whether it has yet to pass the golden check, and so gets no traffic.', type: boolean}
                   hold:
                     properties:
                       reason: {description: 'Why, in one word.', type: string}
@@ -2066,7 +2256,7 @@ spec:
                   probing: {description: Whether it is sent synthetic probes., type: boolean}
                   evidenceSince: {description: Samples from before this time are not judged., format: date-time, type: string}
                   hadTraffic: {description: Whether the revision has served anything to be judged on., type: boolean}
-                  capacity: {description: How many pods served before the rollout., type: integer}
+                  capacity: {description: How many replicas served before the rollout., type: integer}
                   k: {description: The canary's ceiling on draft depth., type: integer}
                   kChangedAt: {format: date-time, type: string, description: When that last moved.}
                   kLimit: {type: integer, description: 'A bound on K, set when speculation explained a breach.'}
@@ -2075,14 +2265,55 @@ spec:
                 type: object
                 description: The rollout under way.
               warmUntil: {format: date-time, type: string, description: When the previous revision's pods go.}
-              replicas: {description: Pods that serve or are meant to., type: integer}
-              readyReplicas: {description: Ready pods in the Service., type: integer}
+              replicas: {description: Replicas that serve or are meant to., type: integer}
+              readyReplicas: {description: Replicas in the Service whose pods are all ready., type: integer}
               scrapedReplicas: {description: How many of those have readable statistics., type: integer}
               observedReplicas: {type: integer, description: '`spec.replicas` as last seen.'}
               heldReplicas: {type: integer, description: 'The stable revision''s size, while a cut that came with a new revision
                   awaits its promotion.'}
-              selector: {type: string, description: 'The serving pods'' labels, for the scale subresource.'}
+              selector: {type: string, description: 'The labels of one pod in each serving replica, for the scale subresource.'}
               serviceName: {type: string, description: 'The Service: the resource''s name, unless no Service can have that.'}
+              pools:
+                description: 'The draft pools: two during a rollout that changes the pool.'
+                items:
+                  properties:
+                    name: {description: The value of its pods' `specfleet.dev/pool` label., type: string}
+                    revisions:
+                      description: Those that draft on it.
+                      items: {type: string}
+                      type: array
+                    replicas: {description: How many replicas it should have., type: integer}
+                    readyReplicas: {description: How many are ready., type: integer}
+                  required: [name, revisions, replicas, readyReplicas]
+                  type: object
+                type: array
+              gateway:
+                properties:
+                  readyReplicas: {description: Gateway pods that are ready., type: integer}
+                  inFrontSince: {format: date-time, type: string, description: Since when the Service has led to them.}
+                  sealed: {description: Whether the NetworkPolicy keeps clients from the runtime's pods., type: boolean}
+                  weights:
+                    additionalProperties: {type: integer}
+                    description: Each revision's percentage of the requests.
+                    type: object
+                  leavingSince: {format: date-time, type: string, description: When `spec.gateway` was removed.}
+                type: object
+                description: The gateway, for as long as any of it exists.
+              golden:
+                properties:
+                  revision: {description: The revision that was asked., type: string}
+                  edition: {description: A digest of the check's settings. New ones are run at once., type: string}
+                  verdict:
+                    description: How it ended.
+                    enum: [Passed, Drifted, NotRun]
+                    type: string
+                  message: {description: 'With figures, and the names of cases that failed.', type: string}
+                  time: {description: When., format: date-time, type: string}
+                  knownFailures: {type: number, description: The share of the starter set that the revision failed at first.
+                      Only more than that is drift.}
+                required: [revision, edition, verdict, message, time]
+                type: object
+                description: The stable revision's latest golden check.
               lastDecision:
                 properties:
                   reason: {description: 'Why, in one word.', type: string}

@@ -9,7 +9,19 @@ from specfleet_api.settings import DrafterType
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import PRE_STOP
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import FOLLOWING, GROUP_LABEL, POOL_LABEL, SERVING_LABEL, STAGE_LABEL, STAGES_LABEL, child_metadata, label_value, pool_service, serving_selector, short_name
+from specfleet_operator.labels import (
+    FOLLOWING,
+    GROUP_LABEL,
+    POOL_LABEL,
+    SERVING_LABEL,
+    STAGE_LABEL,
+    STAGES_LABEL,
+    child_metadata,
+    label_value,
+    pool_service,
+    serving_selector,
+    short_name,
+)
 from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record
 
 SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests

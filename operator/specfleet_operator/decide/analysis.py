@@ -100,8 +100,8 @@ def _blame(trial: Trial, verdict: Verdict) -> Situation:
     compared = f"steps take {slowdown or 0:.1f}x as long as the stable revision's at equal work"
     if verdict.objective.kind == "speed" or (slowdown and slowdown > TOLERANCE):
         return because("Breach", compared)
-    if pools.is_short(trial.snapshot, trial.progress.revision):
-        message = f"{verdict.message}; its draft pool is short of ready replicas, which may explain it"
+    if pools.is_lacking(trial.snapshot, trial.progress.revision, trial.now):
+        message = f"{verdict.message}; its draft pool is not all there, which may explain it"
         return Situation("Load", Cause(reason=POOL_UNAVAILABLE, message=message), onset=onset)
     if (k := _cheaper_k(trial, verdict, window)) is not None:
         return because("Speculation", "drafts cost more than they save", k)

@@ -166,4 +166,6 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     findings = {key: value for key, value in records.learnt(snapshot, status).items() if key not in forget}
     memories = {key: value for key, value in memory.changes(snapshot, status).items() if key not in forget}
     pause, probed = _pause(ledger, placement), _probed(ledger, placement)
-    return Decision(status, ledger.events, placement, ceilings, findings, forget, pause, memories, probed, drafting, wish.capacity)
+    return Decision(
+        status, ledger.events, placement, ceilings, findings, forget, pause, memories, probed, drafting, wish.capacity
+    )

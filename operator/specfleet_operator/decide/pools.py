@@ -7,6 +7,7 @@ bears on whether the deployment is ready or available.
 from collections import Counter
 from dataclasses import dataclass, field
 
+from specfleet_api.stats import PoolStats
 from specfleet_api.status import Cause, PoolStatus
 from specfleet_operator.decide import restarts
 from specfleet_operator.decide.faults import fault
@@ -16,6 +17,8 @@ from specfleet_operator.revisions import PoolBlueprint
 from specfleet_operator.snapshot import Replica, Snapshot
 
 POOL_DEGRADED = "PoolDegraded"
+MAX_REFUSAL = 600
+CONNECTING = 60.0  # seconds for a ready pool to be found, with a cached answer from DNS in the way
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,17 @@ def _ready(snapshot: Snapshot, name: str) -> int:
     return sum(replica.ready for replica in snapshot.in_pool(name))
 
 
-def is_short(snapshot: Snapshot, revision: str) -> bool:
-    pool = snapshot.pool_of(revision)
-    return pool is not None and _ready(snapshot, pool.name) < _size(snapshot, pool)
+def _link(replica: Replica, now: float) -> PoolStats | None:
+    stats = replica.series.fresh(now)
+    return stats.engine.pool if stats and replica.ready else None
+
+
+def is_lacking(snapshot: Snapshot, revision: str, now: float) -> bool:
+    """Whether the revision has less of its pool than the spec gives it."""
+    if (pool := snapshot.pool_of(revision)) is None or not (size := _size(snapshot, pool)):
+        return False
+    links = [link for replica in snapshot.of(revision) if (link := _link(replica, now))]
+    return _ready(snapshot, pool.name) < size or any(link.refusal or not link.connected for link in links)
 
 
 def _is_unschedulable(replica: Replica) -> bool:
@@ -69,6 +80,18 @@ def place(ledger: Ledger, targets: Placement) -> PoolPlacement:
     return PoolPlacement(wanted, tuple(missing.elements()), tuple(r.name for r in gone), restarts.forerunners(gone))
 
 
+def _cut_off(ledger: Ledger, pool: PoolStatus) -> str | None:
+    """What the target's own pods say of it."""
+    snapshot, now = ledger.snapshot, ledger.now
+    since = min((replica.ready_changed for replica in snapshot.in_pool(pool.name) if replica.ready), default=now)
+    for replica in (replica for revision in pool.revisions for replica in snapshot.of(revision)):
+        if (link := _link(replica, now)) and link.refusal:
+            return f"It refuses pod {replica.name}: {link.refusal[:MAX_REFUSAL]}"
+        if link and not link.connected and now - max(since, replica.ready_changed) >= CONNECTING:
+            return f"Pod {replica.name} cannot reach it."
+    return None
+
+
 def _trouble(ledger: Ledger, pool: PoolStatus) -> str | None:
     snapshot, deadline = ledger.snapshot, ledger.snapshot.spec.rollout.progress_deadline
     for replica in snapshot.in_pool(pool.name):
@@ -76,13 +99,15 @@ def _trouble(ledger: Ledger, pool: PoolStatus) -> str | None:
             return f"{found.cause.reason}: {found.cause.message}"
         if not replica.ready and ledger.now - replica.ready_changed >= deadline:
             return f"Pod {replica.name} has not turned ready within the progress deadline"
-    return refusal.message if (refusal := snapshot.refusals.get(pool.name)) else None
+    refusal = snapshot.refusals.get(pool.name)
+    return refusal.message if refusal and pool.ready_replicas < pool.replicas else _cut_off(ledger, pool)
 
 
 def health(ledger: Ledger) -> tuple[bool, Cause] | None:
     if not (pools := ledger.status.pools):
         return None
-    short = [(pool, _trouble(ledger, pool)) for pool in pools if pool.ready_replicas < pool.replicas]
+    troubles = [(pool, _trouble(ledger, pool)) for pool in pools]
+    short = [(pool, trouble) for pool, trouble in troubles if trouble or pool.ready_replicas < pool.replicas]
     if not short:
         ready = sum(pool.ready_replicas for pool in pools)
         return True, Cause(reason="PoolServing", message=f"Draft pool replicas that serve: {ready}.")

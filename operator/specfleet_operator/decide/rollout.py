@@ -117,7 +117,7 @@ def _try(ledger: Ledger, progress: Progress) -> None:
         progress.hold = dropped
         return
     awaited_pool = progress.hold and progress.hold.reason == POOL_UNAVAILABLE
-    if awaited_pool and not pools.is_short(ledger.snapshot, progress.revision):
+    if awaited_pool and not pools.is_lacking(ledger.snapshot, progress.revision, ledger.now):
         progress.evidence_since = ledger.now  # it is not judged on how it did without its pool
     situation = _with_doubt(ledger, progress) or examine(
         Trial(ledger.snapshot, progress, stable, progress.k, ledger.now)

@@ -98,11 +98,11 @@ def _by_name(children: list[Body]) -> dict[str, Body]:
 async def fetch(kube: Kube, name: str) -> Objects | None:
     """Asks the API server and no cache, so a decision sees the last one's writes and no missed event can mislead it."""
     selector = f"{DEPLOYMENT_LABEL}={label_value(name)}"
-    resource, service, budget, pods, records, *lists = await asyncio.gather(
+    resource, service, budget, (pods, records, *lists) = await asyncio.gather(
         kube.get(f"{PLURAL}/{name}"),
         kube.get(f"services/{short_name(name)}"),
         kube.get(f"poddisruptionbudgets/{short_name(name)}"),
-        *(kube.select(plural, selector) for plural in ("pods", "controllerrevisions", *LISTED)),
+        asyncio.gather(*(kube.select(plural, selector) for plural in ("pods", "controllerrevisions", *LISTED))),
     )
     if resource is None or "deletionTimestamp" in resource["metadata"]:
         return None
@@ -113,7 +113,7 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
     staying = [_essentials(pod) for pod in ours if "deletionTimestamp" not in pod["metadata"]]
     targets = [pod for pod in staying if POOL_LABEL not in pod["metadata"]["labels"]]
     listed = dict(zip(LISTED, lists, strict=True))
-    found = {"pods": pods, "controllerrevisions": records, "poddisruptionbudgets": [budget]} | listed
+    found = {"pods": pods, "controllerrevisions": records, "poddisruptionbudgets": [budget] if budget else []} | listed
     return Objects(
         resource=resource,
         spec=spec,
@@ -134,7 +134,7 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
             f"{plural}/{child['metadata']['name']}"
             for plural, children in found.items()
             for child in children
-            if child and inherits(resource, child)
+            if inherits(resource, child)
         ],
     )
 
