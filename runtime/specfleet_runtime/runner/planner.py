@@ -21,6 +21,10 @@ class Load:
     rows: int  # prompt tokens too
     context: int
 
+    @property
+    def without_prompts(self) -> "Load":
+        return replace(self, rows=self.decoding)
+
 
 class Planner:
     """Keeps a node if its chance of survival is worth more than the tokens that its time would yield elsewhere."""
@@ -33,8 +37,9 @@ class Planner:
         return self.costs.seconds(load.rows + nodes, load.context, nodes / load.decoding)
 
     def prices(self, load: Load) -> Prices:
-        plain = Load(load.decoding, load.decoding, load.context)
-        second = max(self._tokens / self._steps, 1.0) * load.decoding / self.seconds(plain)
+        """A prompt's tokens count as an answer's do, so drafts take only the time that prompts cannot use."""
+        tokens = max(self._tokens / self._steps, 1.0) * load.decoding + load.rows - load.decoding
+        second = tokens / self.seconds(load)
         nodes = min(TYPICAL_NODES * load.decoding, max(len(self.costs.by_rows) - 1 - load.rows, 1))
         return Prices(second, second * (self.seconds(load, nodes) - self.seconds(load)) / nodes)
 

@@ -78,12 +78,10 @@ class Speculator:
         The step is kept within `seconds`, unless even a plain one would be longer: then only drafts can help.
         """
         plain = self._planner.seconds(load)
-        self._spare = (
-            seconds - plain if self._planner.seconds(replace(load, rows=load.decoding)) <= seconds else math.inf
-        )
+        self._spare = seconds - plain if self._planner.seconds(load.without_prompts) <= seconds else math.inf
         for ask in asks:
             while due := self._tracks[ask.sequence].due:
-                self._probe(Ask(ask.sequence, due.pop(0), MAX_K), replace(load, rows=load.decoding))
+                self._probe(Ask(ask.sequence, due.pop(0), MAX_K), load.without_prompts)
         trees = {ask.sequence: Tree(ask.sequence.tokens[-1:]) for ask in asks}
         self._load, self._nodes, self.drafting_seconds = load, 0, 0.0
         if not (wanted := [ask for ask in asks if ask.depth and budget]):
@@ -124,7 +122,8 @@ class Speculator:
         self._until_probe = max(self._until_probe, 1 - count)  # it may have fallen on a sequence that was not ready
         while self._until_probe <= 0:
             self._tracks[sequence].due.append(len(sequence.tokens) + self._until_probe)
-            spacing = max(self._probe_seconds * self._planner.prices(self._load).second / PROBE_SHARE, CLOSEST_PROBES)
+            rate = self._planner.prices(self._load.without_prompts).second
+            spacing = max(self._probe_seconds * rate / PROBE_SHARE, CLOSEST_PROBES)
             self._until_probe += round(self._random.uniform(0.5, 1.5) * spacing)
 
     def _probe(self, ask: Ask, load: Load) -> None:
