@@ -8,6 +8,7 @@ from engine_harness import GREEDY, Harness
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.engine.messages import Speculate, Submit
+from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.runner.assemble import LIMITS
 
@@ -63,3 +64,11 @@ def test_pages_that_it_has_filled_are_not_read_again_until_they_are_recycled(tin
     harness = Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny))], kv_cache_size=250_000)
     totals = [sum(serve(harness.engine, [(token,) * 330], 30, lambda step: 5)) for token in (7, 7, 8, 7)]
     assert totals[1] < 64 < 250 < min(totals[0], totals[2], totals[3])
+
+
+def test_short_prompts_are_not_read_while_drafts_would_not_repay_it(harness):
+    speculator = harness.engine.runner._speculator
+    speculator._until_probe = 1000  # a probe reads a short prompt whatever it costs
+    speculator._drafters[0]._costs = Costs(tuple(0.1 * rows for rows in range(LIMITS["cpu"].rows + 1)))
+    read = serve(harness.engine, [(token,) * 100 for token in range(4)], 12, lambda step: 5)
+    assert 100 <= sum(read) < 4 * 90

@@ -91,6 +91,13 @@ def test_the_planner_keeps_only_what_pays(per_row, kept):
     assert len(tree.tokens) - 1 == kept
 
 
+@pytest.mark.parametrize(("per_row", "kept"), [(0.001, 5), (0.2, 0)])
+def test_drafts_take_only_the_time_that_prompts_cannot_use(per_row, kept):
+    planner, trees = Planner(costs(per_row)), [Tree.merge(0, [chain(range(5), 0.8)])]
+    assert len(planner.select(trees, ALONE, 15)[0].tokens) - 1 == 5
+    assert len(planner.select(trees, Load(1, 40, 0), 15)[0].tokens) - 1 == kept
+
+
 @pytest.mark.parametrize(("budget", "kept"), [(15, [5, 2]), (6, [3, 2])])
 def test_a_forced_planner_keeps_a_node_a_level_though_none_pays(budget, kept):
     trees = [Tree.merge(0, [chain(range(depth), 0.1), chain([9], 0.01)]) for depth in (5, 2)]

@@ -11,6 +11,7 @@ from specfleet_kernels.interface import SPAN
 from specfleet_runtime.drafters.calibration import Calibration
 from specfleet_runtime.drafters.interface import ROOT, Ask, Drafter, Node, Offer, Prices, Target
 from specfleet_runtime.models.rows import Rows
+from specfleet_runtime.sequence import Sequence
 
 BY_RANK = [0.65, 0.12, 0.04]  # the confidence in each child of a node, when we cannot wait to see the drafter's own
 CHOICES = len(BY_RANK)
@@ -57,11 +58,16 @@ class Grower(Drafter):
     @abstractmethod
     def guess(self, growing: list[Growth], depth: int) -> Guesses: ...
 
+    def repays(self, sequence: Sequence) -> bool:
+        """Whether drafts for the rest of its answer should save more time than the work put off for it takes."""
+        return True
+
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         growths = [Growth(replace(ask, depth=min(ask.depth, self.reach(ask)))) for ask in asks]
+        growing = [growth for growth in growths if growth.ask.depth > 0 and self.ready(growth.ask.sequence)]
         if not prices.insist:
             self._saving = self._profit(growths, 0, prices) / len(growths)
-        growing = [growth for growth in growths if growth.ask.depth > 0 and self.ready(growth.ask.sequence)]
+            growing = [growth for growth in growing if self.repays(growth.ask.sequence)]
         depth, spent = 0, 0.0
         # A probe tries one level that does not pay, which could otherwise never show that it does again.
         trial = prices.insist

@@ -62,7 +62,7 @@ class ModelDrafter(Grower):
             filter(self._wanted, self._read), key=lambda sequence: len(sequence.tokens) - self._read[sequence]
         )
         room, progress = max(self._costs.rows_within(spare, 0), SPAN), []
-        for sequence in wanted[:1] + [other for other in wanted[1:] if drafting and self._repays(other)]:
+        for sequence in wanted[:1] + [other for other in wanted[1:] if drafting and self.repays(other)]:
             if self._lag(sequence) >= LAG and room:
                 progress.append((sequence, self._read[sequence] + (count := min(self._lag(sequence), room))))
                 room -= count
@@ -81,6 +81,10 @@ class ModelDrafter(Grower):
 
     def reach(self, ask: Ask) -> int:
         return self._model.context - ask.length
+
+    def repays(self, sequence: Sequence) -> bool:
+        rows, steps = self._target.limits.rows, min(sequence.limit - len(sequence.tokens), LIKELY_ANSWER) / 2
+        return self._lag(sequence) * self._costs.seconds(rows, 0) / rows < steps * self._saving
 
     def seconds(self, growing: list[Growth]) -> float:
         rows = sum(len(growth.frontier) for growth in growing)
@@ -108,11 +112,6 @@ class ModelDrafter(Grower):
         if self._known[sequence] < length - 1:  # the target is still reading it
             return False
         return length - self._read[sequence] < WORTH * (min(sequence.limit, self._model.context) - length - 1)
-
-    def _repays(self, sequence: Sequence) -> bool:
-        """Whether drafts for the rest of its answer should save more time than reading it takes."""
-        rows, steps = self._target.limits.rows, min(sequence.limit - len(sequence.tokens), LIKELY_ANSWER) / 2
-        return self._lag(sequence) * self._costs.seconds(rows, 0) / rows < steps * self._saving
 
     def _add_unread(self, rows: Rows, asks: list[Ask]) -> None:
         """The tokens committed since the last proposal go in the pass that makes the first guesses, if they fit."""
