@@ -1,0 +1,118 @@
+"""Restores an answer in each of its wire formats, from bytes that are cut anywhere."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from specfleet_gateway.redaction.restoring import Choice, Stream
+from specfleet_protocol.v1 import inference_pb2 as pb
+from specfleet_protocol.wire import framed, take_messages
+
+_TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
+
+Json = dict[str, Any]
+
+
+class Restorer:
+    """A body of any other format, or a compressed one, passes as it is."""
+
+    def __init__(self, values: Mapping[str, str], headers: Mapping[str, str]) -> None:
+        self._choices: dict[int, Choice] = defaultdict(lambda: Choice(values))
+        self._buffer = bytearray()
+        self._grpc_encoding = headers.get("grpc-encoding", "")
+        plain = headers.get("content-encoding", "identity") == "identity"
+        self._format = headers.get("content-type", "").partition(";")[0].strip().lower() if values and plain else ""
+
+    def feed(self, chunk: bytes, last: bool) -> bytes:
+        self._buffer += chunk
+        if self._format in ("application/grpc", "application/grpc+proto"):
+            return b"".join(map(self._reply, take_messages(self._buffer, self._grpc_encoding)))
+        if self._format == "text/event-stream":
+            lines = self._take(len(self._buffer) if last else self._buffer.rfind(b"\n") + 1)
+            return b"".join(map(self._line, lines.splitlines(keepends=True)))
+        if self._format == "application/json":
+            return self._json(self._take(len(self._buffer)), whole=True) if last else b""
+        return self._take(len(self._buffer))
+
+    def _take(self, count: int) -> bytes:
+        taken = bytes(self._buffer[:count])
+        del self._buffer[:count]
+        return taken
+
+    def _line(self, line: bytes) -> bytes:
+        if not line.startswith(b"data:"):
+            return line
+        data = line[5:].strip()
+        return line.replace(data, self._json(data, whole=False), 1)
+
+    def _json(self, data: bytes, whole: bool) -> bytes:
+        try:
+            body = from_json(data)
+        except ValueError:
+            return data
+        match body:
+            case {"choices": [*choices]} if all(isinstance(choice, dict) for choice in choices):
+                for position, fields in enumerate(choices):
+                    last = whole or bool(fields.get("finish_reason"))
+                    _restore_choice(self._choices[fields.get("index", position)], fields, last)
+                return to_json(body)
+        return data
+
+    def _reply(self, message: bytes) -> bytes:
+        reply = pb.GenerateReply.FromString(message)
+        choice, last = self._choices[reply.index], bool(reply.finish_reason)
+        reply.text = choice.streams["text"].push(reply.text, last)
+        for call in reply.tool_calls:
+            call.arguments = choice.streams[call.index].push(call.arguments, last)
+        for index, held in choice.rest().items() if last else ():
+            reply.tool_calls.add(index=index, arguments=held)
+        tokens = choice.streams["text"].place((token.text_offset, token) for token in reply.logprobs)
+        reply.ClearField("logprobs")
+        for offset, token in tokens:
+            token.text_offset = offset
+            reply.logprobs.append(token)
+        if reply.HasField("stop_string"):
+            reply.stop_string = choice.whole(reply.stop_string)
+        return framed(reply)
+
+
+def _restore_choice(choice: Choice, fields: Json, last: bool) -> None:
+    if isinstance(fields.get("text"), str):
+        fields["text"] = choice.streams["text"].push(fields["text"], last)
+        _place_tokens(choice.streams["text"], fields)
+    elif isinstance(fields.get("message"), dict):
+        _restore_message(choice, fields["message"], last)
+    elif fields.get("delta") or last:
+        fields["delta"] = fields.get("delta") or {}
+        _restore_message(choice, fields["delta"], last)
+    if isinstance(fields.get("stop_reason"), str):
+        fields["stop_reason"] = choice.whole(fields["stop_reason"])
+
+
+def _restore_message(choice: Choice, message: Json, last: bool) -> None:
+    for name in _TEXTS:
+        if isinstance(message.get(name), str):
+            message[name] = choice.streams[name].push(message[name], last)
+    for position, call in enumerate(message.get("tool_calls") or ()):
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                function["arguments"] = choice.streams[call.get("index", position)].push(arguments, last)
+    for key, held in choice.rest().items() if last else ():
+        if isinstance(key, str):
+            message[key] = held
+        else:
+            message["tool_calls"] = [*(message.get("tool_calls") or ()), {"index": key, "function": {"arguments": held}}]
+
+
+def _place_tokens(stream: Stream, fields: Json) -> None:
+    """A completion's log-probabilities are columns, one of which holds offsets into the text."""
+    logprobs = fields.get("logprobs") or {}
+    offsets = logprobs.get("text_offset") or []
+    rows = [{name: logprobs[name][row] for name in _COLUMNS if logprobs.get(name)} for row in range(len(offsets))]
+    placed = stream.place(zip(offsets, rows, strict=True))
+    if placed or offsets:
+        columns = {name: [row[name] for _, row in placed if name in row] for name in _COLUMNS}
+        fields["logprobs"] = logprobs | columns | {"text_offset": [offset for offset, _ in placed]}

@@ -1,0 +1,78 @@
+"""What was found in a text, and which finding stands where several overlap."""
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum
+from http import HTTPStatus
+from typing import NamedTuple
+
+from specfleet_protocol.errors import RequestError
+
+MAX_CHECKS = 100_000  # a few seconds' work
+
+
+class Kind(StrEnum):
+    SECRET = "SECRET"
+    EMAIL = "EMAIL"
+    IBAN = "IBAN"
+    CARD = "CARD"
+    NATIONAL_ID = "NATIONAL_ID"
+    PHONE = "PHONE"
+    PERSON = "PERSON"
+    PLACE = "PLACE"
+    LOOKALIKE = "LOOKALIKE"  # the client's own text, in the form of a placeholder
+
+
+NAMES = (Kind.PERSON, Kind.PLACE)
+_LETTERS = re.compile(r"[^\W\d_](?:.*[^\W_])?")
+
+
+class Finding(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+
+    def moved(self, by: int) -> "Finding":
+        return Finding(self.start + by, self.end + by, self.kind)
+
+
+class Budget:
+    """Searching is linear and quick, but each candidate is then checked in Python."""
+
+    def __init__(self) -> None:
+        self._left = MAX_CHECKS
+
+    def spend(self, checks: int = 1) -> None:
+        self._left -= checks
+        if self._left < 0:
+            message = f"The request has more than {MAX_CHECKS} strings, escapes and possible values to redact."
+            raise RequestError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
+def longest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.start - finding.end)
+
+
+def settled(text: str, ranked: list[Finding]) -> list[Finding]:
+    """Secrets that overlap become one. Otherwise the earlier in `ranked` wins, and a name keeps what is left of it."""
+    kept: list[Finding] = []
+    for secret in sorted(finding for finding in ranked if finding.kind is Kind.SECRET):
+        if kept and secret.start < kept[-1].end:
+            kept[-1] = kept[-1]._replace(end=max(secret.end, kept[-1].end))
+        else:
+            kept.append(secret)
+    taken = bytearray(len(text))
+
+    def take(finding: Finding) -> Finding:
+        taken[finding.start : finding.end] = b"\1" * (finding.end - finding.start)
+        return finding
+
+    kept = list(map(take, kept))
+    for finding in ranked:
+        if taken.find(1, finding.start, finding.end) < 0:
+            kept.append(take(finding))
+        elif finding.kind in NAMES:
+            for free in re.finditer(b"\0+", taken[finding.start : finding.end]):
+                if rest := _LETTERS.search(text, finding.start + free.start(), finding.start + free.end()):
+                    kept.append(take(Finding(*rest.span(), finding.kind)))
+    return sorted(kept)

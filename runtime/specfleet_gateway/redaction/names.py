@@ -1,0 +1,112 @@
+"""Names and places. Each paragraph is analysed once, however many turns repeat it."""
+
+import asyncio
+import hashlib
+import multiprocessing
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from http import HTTPStatus
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from specfleet_gateway.redaction import name_model, recogniser
+from specfleet_gateway.redaction.findings import Finding
+from specfleet_gateway.redaction.passage import Passage
+from specfleet_protocol.errors import RequestError
+
+PIECE = 4096  # characters; requests take turns at the recogniser by about this many
+OVERHEAD = 64  # what starting on a piece costs, in characters
+MAX_NEW_CHARACTERS = 2**19
+CACHE_SIZE = 2**17  # pieces and findings, of about 200 bytes each
+
+_PARAGRAPH = re.compile(r"\S(?:[^\n]+|\n(?!\r?\n))*+")
+_WORDY = re.compile(r"[^\W\d_]{2}")
+
+
+class Piece(NamedTuple):
+    passage: Passage
+    start: int
+    text: str
+    key: bytes
+
+
+def pieces_of(passages: Sequence[Passage], tenant: bytes) -> list[Piece]:
+    """Tenants share no keys, or the time of an answer would tell one what another had sent."""
+    return [
+        Piece(passage, start + offset, text, hashlib.blake2b(text.encode(), key=tenant, digest_size=16).digest())
+        for passage in passages
+        if passage.prose
+        for start, part in passage.parts()
+        for offset, text in _cut(part)
+        if _WORDY.search(text)
+    ]
+
+
+def _cut(text: str) -> Iterator[tuple[int, str]]:
+    for paragraph in _PARAGRAPH.finditer(text):
+        start, end = paragraph.span()
+        while end - start > PIECE:
+            breaks = (text.rfind(mark, start + PIECE // 2, start + PIECE) for mark in ("\n", ". ", " "))
+            cut = next((at + 1 for at in breaks if at > 0), start + PIECE)
+            yield start, text[start:cut]
+            start = cut
+        yield start, text[start:end].rstrip()
+
+
+class Names:
+    def __init__(self) -> None:
+        self.analysed = 0  # pieces
+        self._model = name_model.find()
+        self._process = _process()
+        # Digests and positions only: no text outlives its request.
+        self._cache: LRUCache[bytes, list[Finding]] = LRUCache(CACHE_SIZE, lambda found: 1 + len(found))
+
+    async def start(self) -> None:
+        try:
+            await self._recognise(["Ada Lovelace lived in London."])
+        except Exception as error:
+            self.close()
+            raise name_model.NameModelError(f"Could not load the spaCy model in {self._model}: {error}") from error
+
+    def close(self) -> None:
+        self._process.shutdown(wait=False, cancel_futures=True)
+
+    async def mark(self, pieces: Sequence[Piece]) -> None:
+        found = {piece.key: self._cache[piece.key] for piece in pieces if piece.key in self._cache}
+        new = {piece.key: piece.text for piece in pieces if piece.key not in found}
+        if sum(len(text) + OVERHEAD for text in new.values()) > MAX_NEW_CHARACTERS:
+            message = f"The request has more new text than can be searched for names: {MAX_NEW_CHARACTERS} characters."
+            raise RequestError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        for batch in _batches(new):
+            for key, names in zip(batch, await self._recognise([new[key] for key in batch]), strict=True):
+                found[key] = self._cache[key] = names
+            self.analysed += len(batch)
+        for piece in pieces:
+            piece.passage.names += [name.moved(piece.start) for name in found[piece.key]]
+
+    async def _recognise(self, texts: list[str]) -> list[list[Finding]]:
+        process = self._process
+        try:
+            return await asyncio.wrap_future(process.submit(recogniser.recognise, self._model, texts))
+        except BrokenExecutor:
+            if process is self._process:
+                self._process = _process()
+            message = "Name recognition stopped, so the request was not sent on. Try again."
+            raise RequestError(message, HTTPStatus.SERVICE_UNAVAILABLE) from None
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), recogniser.prepare_process)
+
+
+def _batches(texts: dict[bytes, str]) -> Iterator[list[bytes]]:
+    batch, size = [], 0
+    for key, text in texts.items():
+        batch.append(key)
+        if (size := size + len(text) + OVERHEAD) >= PIECE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,97 @@
+"""One text of a request, from its first reading to its redacted parts."""
+
+import itertools
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+from specfleet_gateway.redaction.credentials import IN_URL
+from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind, longest_first, settled
+from specfleet_gateway.redaction.placeholders import KnownValues, Placeholders
+from specfleet_gateway.redaction.reading import Reading
+from specfleet_gateway.redaction.rules import CONTEXT, Rule, search
+from specfleet_protocol.texts import Text
+
+_HARMLESS = re.compile(r"[a-z_]{0,20}|[0-9.]{1,6}")  # most keys, roles and options
+
+
+class Passage:
+    """Positions are in the plain readings of its parts, laid end to end."""
+
+    def __init__(self, text: Text, rules: Sequence[Rule], budget: Budget) -> None:
+        budget.spend(len(text.parts))
+        self.prose = text.prose
+        self.names: list[Finding] = []
+        self._readings = [Reading(part, budget) for part in text.parts]
+        self._starts = [0, *itertools.accumulate(len(reading.plain) for reading in self._readings)]
+        self._plain = "".join(reading.plain for reading in self._readings)
+        self._found = [f.moved(start) for start, part in self.parts() for f in _search(rules, part, text.label, budget)]
+        if len(self._readings) > 1:
+            self._found += self._across_parts(rules, budget)
+        for start, reading in zip(self._starts, self._readings, strict=False):
+            if reading.plain != reading.written and "://" in reading.written:
+                for finding in search([IN_URL], reading.written, budget):
+                    self._found.append(Finding(*reading.plain_span(finding.start, finding.end), Kind.SECRET).moved(start))
+
+    def parts(self) -> Iterator[tuple[int, str]]:
+        return zip(self._starts, (reading.plain for reading in self._readings), strict=False)
+
+    def redacted(self, placeholders: Placeholders, known: KnownValues, age: int) -> list[str]:
+        """`age` grows from each passage to the next. Nothing later bears on this one, so a prefix never changes."""
+        findings = self._settled(known, age)
+        edits: list[list[tuple[int, int, str]]] = [[] for _ in self._readings]
+        for start, end, kind in findings:
+            value = self._plain[start:end]
+            known.learn(value, kind, age)
+            if (placeholder := placeholders.for_value(kind, value)) == value:
+                continue
+            for index in range(self._part_at(start), self._part_at(end - 1) + 1):
+                first, reading = self._starts[index], self._readings[index]
+                span = reading.written_span(max(start - first, 0), min(end - first, len(reading.plain)))
+                edits[index].append((*span, placeholder))
+                placeholder = ""  # the rest of a value that runs on into other parts
+        return [_replaced(reading.written, edit) for reading, edit in zip(self._readings, edits, strict=True)]
+
+    def _settled(self, known: KnownValues, age: int) -> list[Finding]:
+        if not (self._found or self.prose):
+            return []
+        found = settled(self._plain, longest_first(self._found))
+        for start, end, kind in found + self.names:
+            known.learn(self._plain[start:end], kind, age)
+        again = [(age, name) for name in self.names]
+        if self.prose:
+            again += [(when, f.moved(start)) for start, part in self.parts() for when, f in known.search(part)]
+        # Among names the older wins, so that a value keeps its placeholder whatever the recogniser joins to it.
+        again.sort(key=lambda pair: (pair[1].kind in NAMES, pair[0], pair[1].start - pair[1].end, pair[1]))
+        return settled(self._plain, found + [finding for _, finding in again]) if again else found
+
+    def _across_parts(self, rules: Sequence[Rule], budget: Budget) -> Iterator[Finding]:
+        """An address that ends one part is not lengthened by the word that starts the next."""
+        whole = {(self._part_at(f.start), f.kind, edge) for f in self._found for edge in (f.start, f.end)}
+        for finding in list(search(rules, self._plain, budget)):
+            first, last = self._part_at(finding.start), self._part_at(finding.end - 1)
+            complete = (first, finding.kind, self._starts[first + 1]) in whole
+            complete |= (last, finding.kind, self._starts[last]) in whole
+            if first != last and (finding.kind is Kind.SECRET or not complete):
+                yield finding
+
+    def _part_at(self, position: int) -> int:
+        return bisect_right(self._starts, position) - 1
+
+
+def _search(rules: Sequence[Rule], text: str, label: str, budget: Budget) -> Iterator[Finding]:
+    if not label:
+        yield from () if _HARMLESS.fullmatch(text) else search(rules, text, budget)
+        return
+    lead = f'{label[-CONTEXT:]}: "'  # a key such as "password" or "ssn" says what its value is
+    for start, end, kind in search(rules, f'{lead}{text}"', budget):
+        if (start := max(start - len(lead), 0)) < (end := min(end - len(lead), len(text))):
+            yield Finding(start, end, kind)
+
+
+def _replaced(text: str, edits: list[tuple[int, int, str]]) -> str:
+    pieces, position = [], 0
+    for start, end, replacement in edits:
+        pieces += [text[position:start], replacement]
+        position = end
+    return "".join([*pieces, text[position:]])

@@ -1,0 +1,94 @@
+"""One request's placeholders.
+
+They are numbered by first appearance. Each turn of a conversation repeats the earlier ones, so every replica arrives
+at the same numbers with no key and no state, and a number says nothing of its value.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind
+from specfleet_gateway.redaction.rules import Rule
+
+NAME = rf"(?:{'|'.join(kind for kind in Kind if kind is not Kind.LOOKALIKE)})_[0-9]{{1,6}}"
+LOOKALIKES = Rule(Kind.LOOKALIKE, f"<{NAME}>")
+
+SHORTEST_SECRET = 8  # a shorter password may well be a common word
+LONGEST_VALUE = 256
+_WORD = re.compile(r"[^\W_\u2e80-\ud7ff]+|[\u2e80-\ud7ff]")  # East Asian scripts put no spaces between words
+
+
+class Placeholders:
+    def __init__(self) -> None:
+        self.values: dict[str, str] = {}  # what goes back into the answer, which is never a secret
+        self.found: Counter[str] = Counter()
+        self._by_identity: dict[tuple[str, str], str] = {}
+        self._issued: set[str] = set()
+        self._numbers: Counter[str] = Counter()
+
+    def for_value(self, kind: Kind, value: str) -> str:
+        identity = _identity(kind, value)
+        if identity not in self._by_identity:
+            self._by_identity[identity] = placeholder = self._issue(kind, value)
+            self._issued.add(placeholder)
+            if kind is not Kind.SECRET and placeholder != value:
+                self.values[placeholder] = value
+        return self._by_identity[identity]
+
+    def _issue(self, kind: Kind, value: str) -> str:
+        name: str = kind
+        if kind is Kind.LOOKALIKE:
+            # It keeps its number unless that would be restored. Then it is a value like any other.
+            if value not in self.values:
+                return value
+            name = value[1:].rpartition("_")[0]
+        else:
+            self.found[name] += 1
+        while True:
+            self._numbers[name] += 1
+            if (placeholder := f"<{name}_{self._numbers[name]}>") not in self._issued:
+                return placeholder
+
+
+def _identity(kind: Kind, value: str) -> tuple[str, str]:
+    if kind in NAMES:
+        return "name", value  # the recogniser may take one word for a person here and a place there
+    if kind is Kind.EMAIL:
+        return kind, value.lower()
+    return kind, value if kind in (Kind.SECRET, Kind.LOOKALIKE) else re.sub(r"\W", "", value).upper()
+
+
+class KnownValues:
+    """Values met so far. An answer puts them into new sentences, where nothing else might find them again."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._values: dict[str, tuple[int, Kind]] = {}
+        self._shapes: dict[str, set[tuple[int, int]]] = {}  # by first word: its place in the value, and the length
+
+    def learn(self, value: str, kind: Kind, age: int) -> None:
+        if kind is Kind.LOOKALIKE or len(value) > LONGEST_VALUE or value in self._values:
+            return
+        if (word := _WORD.search(value)) and (kind is not Kind.SECRET or len(value) >= SHORTEST_SECRET):
+            self._values[value] = age, kind
+            self._shapes.setdefault(word[0], set()).add((word.start(), len(value)))
+
+    def search(self, text: str) -> Iterator[tuple[int, Finding]]:
+        """Each finding comes with the age at which its value was learnt."""
+        if not self._shapes:
+            return
+        for word in _WORD.finditer(text):
+            if shapes := self._shapes.get(word[0]):
+                self._budget.spend(len(shapes) // 4)
+                for lead, length in shapes:
+                    start = word.start() - lead
+                    known = self._values.get(text[start : (end := start + length)]) if start >= 0 else None
+                    if known and end <= len(text) and not _inside_word(text, end):
+                        self._budget.spend()
+                        yield known[0], Finding(start, end, known[1])
+
+
+def _inside_word(text: str, position: int) -> bool:
+    word = _WORD.match(text, position - 1, position + 1)
+    return word is not None and word.end() > position

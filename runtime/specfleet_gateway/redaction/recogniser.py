@@ -1,0 +1,74 @@
+"""Presidio, in a process of its own: it would hold the gateway's interpreter lock for milliseconds at a time."""
+
+import logging
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from specfleet_gateway.redaction.findings import Finding, Kind
+
+_KINDS = {"PERSON": Kind.PERSON, "LOCATION": Kind.PLACE}
+_UNUSED = ["tagger", "parser", "senter", "attribute_ruler", "lemmatizer"]
+_WORD = r"[^\W\d_](?:[^\W\d_]|[\u0300-\u036f]|[.-](?=[^\W\d_])|['\u2019](?!s\b)(?=[^\W\d_]))*"
+# A name has no quote, backslash or line break, so it can go back into JSON as it is.
+_NAME = re.compile(rf"(?<!\w)(?>{_WORD})(?:\.? (?>{_WORD}))*(?!\w)")
+
+
+def prepare_process() -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    logging.disable()  # Presidio's messages quote the text
+    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PRESIDIO_DEVICE": "cpu"}
+    # spaCy and Presidio import these wherever they are installed, at a cost of seconds and hundreds of megabytes.
+    for unwanted in ("torch", "transformers"):
+        sys.modules.setdefault(unwanted, None)  # type: ignore[arg-type]
+
+
+@cache
+def _analyzer(model: Path) -> tuple[Any, Any]:
+    import spacy
+    from presidio_analyzer import AnalyzerEngine, RecognizerRegistry
+    from presidio_analyzer.nlp_engine import SpacyNlpEngine
+    from presidio_analyzer.predefined_recognizers import SpacyRecognizer
+
+    # Left to itself Presidio downloads a model, and its other recognisers download a list of domains.
+    language = spacy.load(model, exclude=_UNUSED)
+    if "tok2vec" in language.pipe_names and not language.get_pipe("tok2vec").listening_components:  # type: ignore[attr-defined]
+        language.remove_pipe("tok2vec")
+    engine = SpacyNlpEngine()
+    engine.nlp = {"en": language}
+    registry = RecognizerRegistry([SpacyRecognizer(supported_entities=list(_KINDS))])
+    return AnalyzerEngine(registry, engine), language
+
+
+def recognise(model: Path, texts: list[str]) -> list[list[Finding]]:
+    """Each text is read alone, so that what is found in it does not depend on the others."""
+    analyzer, language = _analyzer(model)
+    with language.memory_zone():  # or spaCy keeps every word that it has seen
+        results = [analyzer.analyze(text, "en", list(_KINDS)) for text in texts]
+    return [
+        sorted(name for r in found for name in _names(text, Finding(r.start, r.end, _KINDS[r.entity_type])))
+        for text, found in zip(texts, results, strict=True)
+    ]
+
+
+def _names(text: str, entity: Finding) -> Iterator[Finding]:
+    """The model's spans take in punctuation, and it sees names in much of any program."""
+    for name in _NAME.finditer(text, entity.start, entity.end):
+        around = text[max(name.start() - 1, 0) : name.start()], text[name.end() : name.end() + 1]
+        one_word = " " not in name[0]
+        in_code = "_" in around or (one_word and (name[0][0].islower() or "." in name[0][2:-2] or around[1] == "("))
+        if len(name[0]) > 1 and not in_code:
+            yield Finding(*name.span(), entity.kind)

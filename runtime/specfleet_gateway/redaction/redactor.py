@@ -1,0 +1,134 @@
+"""A request's way through redaction: read, search, recognise names, replace, write.
+
+What is forwarded is always written from what was read, so no backend can read something else in it.
+"""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from specfleet_gateway.redaction.answers import Restorer
+from specfleet_gateway.redaction.credentials import SECRETS
+from specfleet_gateway.redaction.findings import Budget
+from specfleet_gateway.redaction.names import Names, Piece, pieces_of
+from specfleet_gateway.redaction.passage import Passage
+from specfleet_gateway.redaction.personal import PERSONAL
+from specfleet_gateway.redaction.placeholders import LOOKALIKES, KnownValues, Placeholders
+from specfleet_gateway.redaction.rules import Rule
+from specfleet_protocol.errors import RequestError
+from specfleet_protocol.texts import Text, edited, text_of_part
+from specfleet_protocol.wire import ANSWERING_PATHS, endpoint, is_compressed, read_request, write_request
+
+INLINE_BYTES = 2**13  # searched in about a millisecond, which a trip to a thread would only add to
+HUGE_BYTES = 2**18  # these take turns in a thread of their own, so that none keeps an ordinary request waiting
+
+_ENCODED = ("tokens", "prompt_token_ids", "input_ids", "prompt_embeds")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, repr=False)
+class Redacted:
+    body: bytes
+    request: dict[str, Any] = field(default_factory=dict)
+    found: Counter[str] = field(default_factory=Counter)  # distinct values, by kind
+    values: Mapping[str, str] = field(default_factory=dict)  # by placeholder
+
+    @property
+    def restores(self) -> bool:
+        return bool(self.values)
+
+    def restorer(self, headers: Mapping[str, str]) -> Restorer:
+        return Restorer(self.values, headers)
+
+
+class Redactor:
+    def __init__(self, personal_data: bool, names: bool = True) -> None:
+        self._rules = (*SECRETS, LOOKALIKES, *PERSONAL) if personal_data else (*SECRETS, LOOKALIKES)
+        self.names = Names() if personal_data and names else None
+        self._threads = ThreadPoolExecutor(2, "redaction")
+        self._for_huge = ThreadPoolExecutor(1, "redaction")
+
+    async def __aenter__(self) -> Self:
+        if self.names:
+            await self.names.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for threads in (self._threads, self._for_huge):
+            threads.shutdown(wait=False, cancel_futures=True)
+        if self.names:
+            self.names.close()
+
+    async def redact(self, path: str, headers: Mapping[str, str], body: bytes) -> Redacted:
+        """Raises `RequestError` for a request that must not be sent on."""
+        if not body:
+            return Redacted(body)
+        size = max(len(body) * 8, INLINE_BYTES + 1) if is_compressed(headers, body) else len(body)
+        draft = await self._run(size, lambda: _Draft(path, headers, body, self._rules, bool(self.names)))
+        if self.names:
+            await self.names.mark(draft.pieces)
+        return await self._run(size, draft.finish)
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= INLINE_BYTES:
+            return work()
+        threads = self._threads if size <= HUGE_BYTES else self._for_huge
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+
+class _Draft:
+    """A request whose patterns have been searched."""
+
+    def __init__(self, path: str, headers: Mapping[str, str], body: bytes, rules: Sequence[Rule], names: bool) -> None:
+        self._path, self._budget = path, Budget()
+        self._request = read_request(path, headers, body)
+        if param := next(_unreadable(self._request), None):
+            message = f"{param!r} must be text: this gateway redacts prompts, and cannot read token ids or media."
+            raise RequestError(message, param=param, code="cannot_redact")
+        self._passages: list[Passage] = []
+
+        def read(text: Text) -> Sequence[str]:
+            self._passages.append(Passage(text, rules, self._budget))
+            return text.parts
+
+        edited(self._request, read)
+        tenant = _digest((headers.get("authorization"), self._request.get("cache_salt")))
+        self.pieces: list[Piece] = pieces_of(self._passages, tenant) if names else []
+
+    def finish(self) -> Redacted:
+        placeholders, known, passages = Placeholders(), KnownValues(self._budget), enumerate(self._passages)
+
+        def replace(_: Text) -> Sequence[str]:
+            age, passage = next(passages)
+            return passage.redacted(placeholders, known, age)
+
+        request = edited(self._request, replace)
+        if request.get("cache_salt") != (salt := self._request.get("cache_salt")):
+            request["cache_salt"] = _digest(salt).hex()  # as placeholders, two tenants' salts would be one
+        values = placeholders.values if endpoint(self._path) in ANSWERING_PATHS else {}
+        return Redacted(write_request(self._path, request), request, placeholders.found, values)
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()
+
+
+def _unreadable(request: dict[str, Any]) -> Iterator[str]:
+    yield from (name for name in _ENCODED if request.get(name))
+    if not all(isinstance(prompt, str | None) for prompt in _listed(request.get("prompt"))):
+        yield "prompt"
+    if any(isinstance(prompt, dict) and prompt.get("token_ids") for prompt in _listed(request.get("prompts"))):
+        yield "prompts"
+    for index, message in enumerate(_listed(request.get("messages"))):
+        content = message.get("content") if isinstance(message, dict) else None
+        if content is not None and any(text_of_part(part) is None for part in _listed(content)):
+            yield f"messages[{index}].content"
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

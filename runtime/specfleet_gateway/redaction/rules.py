@@ -1,0 +1,61 @@
+"""A pattern with its check. Patterns are RE2's, so no text can make a search slow."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import re2
+
+from specfleet_gateway.redaction.findings import Budget, Finding, Kind
+
+CONTEXT = 48  # characters that a check sees before a value
+LETTER = r"A-Za-z\xc0-\xd6\xd8-\xf6\xf8-\xff"
+
+_OTHER_LETTERS = re.compile("[\u0100-\u058f\u1e00-\u1eff]")  # of the scripts that put spaces between words
+_OPTIONS = re2.Options()
+_OPTIONS.encoding = re2.Options.Encoding.LATIN1
+_OPTIONS.log_errors = False
+
+
+class Candidate(NamedTuple):
+    value: str
+    before: str
+    after: str
+
+
+# Returns whether the candidate is a value, or else how much of its start is.
+Check = Callable[[Candidate], bool | int]
+
+
+class Rule:
+    def __init__(self, kind: Kind, pattern: str, check: Check = lambda _: True, *, numeric: bool = False) -> None:
+        """The value is the last group that took part in the match, or else the whole match.
+
+        A `numeric` pattern is of bounded length. So it can be tried again inside a match that failed its check.
+        """
+        self.kind, self.check, self.numeric = kind, check, numeric
+        self.pattern = re2.compile(pattern.encode(), _OPTIONS)
+        self.groups = range(self.pattern.groups, -1, -1)
+
+
+def search(rules: Iterable[Rule], text: str, budget: Budget) -> Iterator[Finding]:
+    # One byte for each character, so that positions need no conversion.
+    data = (text if text.isascii() else _OTHER_LETTERS.sub("\xe9", text)).encode("latin-1", "replace")
+    numbers = data.replace(b"_", b"*")  # RE2 takes an underscore for part of a word
+    has_digit = any(digit in data for digit in b"0123456789")
+    for rule in rules:
+        if has_digit or not rule.numeric:
+            yield from _matches(rule, text, numbers if rule.numeric else data, budget)
+
+
+def _matches(rule: Rule, text: str, data: bytes, budget: Budget) -> Iterator[Finding]:
+    position = 0
+    while match := rule.pattern.search(data, position):
+        budget.spend()
+        start, end = next(span for group in rule.groups if (span := match.span(group))[0] >= 0)
+        verdict = rule.check(Candidate(text[start:end], text[max(start - CONTEXT, 0) : start], text[end : end + 2]))
+        if verdict:
+            position = end if verdict is True else start + verdict
+            yield Finding(start, position, rule.kind)
+        else:
+            position = start + 1 if rule.numeric else end

@@ -1,0 +1,100 @@
+"""A request's bytes as a proxy meets them, over HTTP or gRPC, read into plain fields and written back."""
+
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError, Message
+from pydantic_core import to_json
+
+from specfleet_protocol.body import fields_of
+from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.requests import MAX_BODY_BYTES
+from specfleet_protocol.v1 import inference_pb2 as pb
+
+GENERATE = "/specfleet.v1.Inference/Generate"
+ANSWERING_PATHS = ("/v1/completions", "/v1/chat/completions", GENERATE)
+
+_JSON_PATHS = ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
+_MESSAGES: dict[str, type[Message]] = {
+    GENERATE: pb.GenerateRequest,
+    "/specfleet.v1.Inference/Tokenize": pb.TokenizeRequest,
+    "/specfleet.v1.Inference/Detokenize": pb.DetokenizeRequest,
+}
+_FRAME_HEAD = struct.Struct(">?I")  # whether the message is compressed, and its length
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+def endpoint(path: str) -> str:
+    return path.partition("?")[0]
+
+
+def is_compressed(headers: Mapping[str, str], body: bytes) -> bool:
+    return "content-encoding" in headers or body.startswith(b"\1")
+
+
+def read_request(path: str, headers: Mapping[str, str], body: bytes) -> dict[str, Any]:
+    """Of a repeated key the last is kept, and protobuf's unknown fields are dropped, as the server would."""
+    path = endpoint(path)
+    if path not in _JSON_PATHS and path not in _MESSAGES:
+        raise RequestError(f"Not Found: {quoted(path)}.", HTTPStatus.NOT_FOUND)
+    body = decompressed(body, headers.get("content-encoding", ""))
+    if path in _JSON_PATHS:
+        return fields_of(body)
+    rest = bytearray(body)
+    messages = take_messages(rest, headers.get("grpc-encoding", ""))
+    if (message := next(messages, None)) is None or rest:
+        raise RequestError("The body must be exactly one gRPC message.")
+    try:
+        return json_format.MessageToDict(_MESSAGES[path].FromString(message), preserving_proto_field_name=True)
+    except DecodeError:
+        raise RequestError(f"The message is not a valid {_MESSAGES[path].__name__}.") from None
+
+
+def write_request(path: str, fields: dict[str, Any]) -> bytes:
+    if kind := _MESSAGES.get(endpoint(path)):
+        return framed(json_format.ParseDict(fields, kind()))
+    return to_json(fields)
+
+
+def framed(message: Message) -> bytes:
+    data = message.SerializeToString()
+    return _FRAME_HEAD.pack(False, len(data)) + data
+
+
+def take_messages(stream: bytearray, encoding: str) -> Iterator[bytes]:
+    """Removes each whole gRPC frame from the start of `stream`."""
+    while len(stream) >= _FRAME_HEAD.size:
+        compressed, length = _FRAME_HEAD.unpack_from(stream)
+        if len(stream) < (end := _FRAME_HEAD.size + length):
+            return
+        message = bytes(stream[_FRAME_HEAD.size : end])
+        del stream[:end]
+        yield decompressed(message, encoding or "gzip") if compressed else message
+
+
+def decompressed(data: bytes, encoding: str) -> bytes:
+    encoding = encoding.strip().lower()
+    if encoding in ("gzip", "x-gzip", "deflate"):
+        data = _inflated(data)
+    elif encoding not in ("", "identity"):
+        message = f"The encoding {quoted(encoding)} is not supported. Use gzip, deflate or none."
+        raise RequestError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+    if len(data) > MAX_BODY_BYTES:
+        raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    return data
+
+
+def _inflated(data: bytes) -> bytes:
+    """Stops one byte past the limit."""
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        plain = inflater.decompress(data, MAX_BODY_BYTES + 1)
+        if len(plain) > MAX_BODY_BYTES or (inflater.eof and not inflater.unused_data):
+            return plain
+    except zlib.error:
+        pass
+    raise RequestError("The body is cut short, or does not match its encoding.")
