@@ -1,7 +1,6 @@
 """Commands that run a model, or load one that is running."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Annotated, cast, get_args
 
@@ -36,12 +35,6 @@ def _drafter(text: str) -> DrafterSettings:
     return DrafterSettings(cast(DrafterType, kind), name or None, revision or None)
 
 
-def _url(text: str) -> str:
-    if not re.match(r"https?://[^/]", text):
-        raise typer.BadParameter(f"{text!r} is not a URL such as http://127.0.0.1:8000.")
-    return text
-
-
 @app.command()
 def serve(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
@@ -74,6 +67,9 @@ def serve(
         int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
     ] = None,
     k: Annotated[int, typer.Option(min=0, max=MAX_K, help="The ceiling on draft depth; 0 is none.")] = DEFAULT_K,
+    force_k: Annotated[
+        bool, typer.Option("--force-k", envvar="SPECFLEET_FORCE_K", help="For benchmarks: draft K deep at any cost.")
+    ] = False,
     min_acceptance: Annotated[
         float, typer.Option(min=0, max=1, help="Under this, a request's learned drafters go one token deep.")
     ] = DEFAULT_MIN_ACCEPTANCE,
@@ -114,7 +110,8 @@ def serve(
     from specfleet_runtime.server.options import ServerOptions
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("specfleet_runtime").setLevel(logging.INFO)
+    for package in ("specfleet_runtime", "specfleet_protocol"):
+        logging.getLogger(package).setLevel(logging.INFO)
     settings = EngineSettings(
         model=model,
         revision=revision,
@@ -126,6 +123,7 @@ def serve(
         max_context=max_context,
         drafters=tuple(drafter or EngineSettings.drafters),
         k=k,
+        force_k=force_k,
         min_acceptance=min_acceptance,
         time_per_token=time_per_token or EngineSettings.time_per_token,
     )
@@ -149,7 +147,7 @@ def serve(
 @app.command()
 def bench(
     url: Annotated[
-        str, typer.Argument(parser=_url, metavar="URL", help="Any OpenAI-compatible server.")
+        str, typer.Argument(parser=quantities.url, metavar="URL", help="Any OpenAI-compatible server.")
     ] = f"http://127.0.0.1:{pod.HTTP_PORT}",
     model: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_API_KEY", help="Sent to URL only.")] = None,
@@ -167,7 +165,9 @@ def bench(
     seed: Annotated[int, typer.Option(help="Sent with every request.")] = 0,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Make every answer max-tokens long.")] = False,
     completions: Annotated[bool, typer.Option("--completions", help="Use /v1/completions instead of chat.")] = False,
-    peer: Annotated[str | None, typer.Option(parser=_url, metavar="URL", help="A server to compare with.")] = None,
+    peer: Annotated[
+        str | None, typer.Option(parser=quantities.url, metavar="URL", help="A server to compare with.")
+    ] = None,
     peer_model: Annotated[str | None, typer.Option(help="Default: the first that the peer lists.")] = None,
     peer_api_key: Annotated[str | None, typer.Option(envvar="SPECFLEET_PEER_API_KEY", help="For the peer.")] = None,
     min_ratio: Annotated[
