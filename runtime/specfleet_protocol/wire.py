@@ -84,7 +84,9 @@ def decompressed(data: bytes, encoding: str) -> bytes:
         message = f"The encoding {quoted(encoding)} is not supported. Use gzip, deflate or none."
         raise RequestError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
     if len(data) > MAX_BODY_BYTES:
-        raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        raise RequestError(
+            f"The body is over the limit of {MAX_BODY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        )
     return data
 
 

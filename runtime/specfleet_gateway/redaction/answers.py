@@ -104,7 +104,10 @@ def _restore_message(choice: Choice, message: Json, last: bool) -> None:
         if isinstance(key, str):
             message[key] = held
         else:
-            message["tool_calls"] = [*(message.get("tool_calls") or ()), {"index": key, "function": {"arguments": held}}]
+            message["tool_calls"] = [
+                *(message.get("tool_calls") or ()),
+                {"index": key, "function": {"arguments": held}},
+            ]
 
 
 def _place_tokens(stream: Stream, fields: Json) -> None:

@@ -92,7 +92,12 @@ def _in_url(candidate: Candidate) -> bool:
 def _aws_secret(candidate: Candidate) -> bool:
     value = candidate.value
     alone = not re.search(r"[\w/+-]$", candidate.before) and not re.match(r"[\w/+=-]", candidate.after)
-    return alone and len(value) == 40 and sum(map(str.isupper, value)) > 7 < sum(map(str.islower, value)) and _random(value)
+    return (
+        alone
+        and len(value) == 40
+        and sum(map(str.isupper, value)) > 7 < sum(map(str.islower, value))
+        and _random(value)
+    )
 
 
 # Searched as written too, since a password's own `/` or space is escaped there.

@@ -31,7 +31,9 @@ class Passage:
         for start, reading in zip(self._starts, self._readings, strict=False):
             if reading.plain != reading.written and "://" in reading.written:
                 for finding in search([IN_URL], reading.written, budget):
-                    self._found.append(Finding(*reading.plain_span(finding.start, finding.end), Kind.SECRET).moved(start))
+                    self._found.append(
+                        Finding(*reading.plain_span(finding.start, finding.end), Kind.SECRET).moved(start)
+                    )
 
     def parts(self) -> Iterator[tuple[int, str]]:
         return zip(self._starts, (reading.plain for reading in self._readings), strict=False)
