@@ -1,0 +1,18 @@
+name: Test
+on:
+  pull_request:
+  push: {branches: [main]}
+permissions: {contents: read}
+concurrency:
+  group: test-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with: {persist-credentials: false}
+      - uses: ./.github/actions/install
+      - name: Lint and test, as root for the sandbox
+        run: sudo env "PATH=$PATH" CI=true make test
