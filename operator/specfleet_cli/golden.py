@@ -1,6 +1,7 @@
 """The golden check."""
 
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,14 @@ def _output(text: str) -> Path:
     if existing.is_dir() == (existing == path) or not os.access(existing, os.W_OK):
         raise typer.BadParameter(f"cannot write a file at {text!r}.")
     return path
+
+
+def _say(line: str, err: bool = False) -> None:
+    """A terminal that cannot show an id must not end the run with 1, which means drift."""
+    from specfleet_checks.report import printable
+
+    encoding = sys.stdout.encoding or "utf-8"
+    typer.echo(printable(line).encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
 def _write(path: Path, text: str) -> None:
@@ -91,7 +100,6 @@ def evaluate(
     from specfleet_checks.golden import check, reports
     from specfleet_checks.golden.asking import Patience
     from specfleet_checks.golden.cases import STARTER
-    from specfleet_checks.report import printable
 
     if sum(given is not None for given in (record, baseline, against)) > 1:
         raise typer.BadParameter("give only one.", param_hint="'--record', '--baseline' and '--against'")
@@ -106,10 +114,10 @@ def evaluate(
     rules = tolerance or 0, min_similarity, max_tokens, completions, patience
     outcome = check.run(
         check.Check(cases or STARTER, server, reference, record is not None, *rules),
-        lambda line: typer.echo(printable(line), err=True),
+        partial(_say, err=True),
     )
     for line in reports.lines(outcome.results, show_answers):
-        typer.echo(line)
+        _say(line)
     for path, text in (
         (record, outcome.recorded),
         (junit, reports.junit(outcome.summary, outcome.results)),
@@ -120,7 +128,7 @@ def evaluate(
             _write(path, text)
     if outcome.server_said:
         said = outcome.server_said if show_answers else "--show-answers prints the reason, which may quote a prompt."
-        typer.echo(printable(said), err=True)
+        _say(said, err=True)
     code = EXIT_CODES[outcome.summary.verdict]
-    typer.echo(printable(f"{outcome.summary.verdict}: {outcome.summary.message}"), err=code > 1)
+    _say(f"{outcome.summary.verdict}: {outcome.summary.message}", err=code > 1)
     raise typer.Exit(code)

@@ -28,12 +28,10 @@ def size_or_zero(text: str) -> int:
 
 
 def share(text: str) -> float:
-    from specfleet_api.units import parse_percent
-
-    try:
-        return parse_percent(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?%|0", text)
+    if not match or (percent := float(match[1] or 0)) > 100:
+        raise typer.BadParameter(f"{text!r} is not a percentage from 0% to 100%, with its sign.")
+    return percent / 100
 
 
 def url(text: str) -> str:

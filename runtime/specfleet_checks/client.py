@@ -4,8 +4,9 @@ import json
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,14 +50,14 @@ class Answer:
 
 
 class Client:
-    """Use it with `async with`. Connections are kept alive, and a failed request is never retried."""
+    """Use it with `async with`. Connections are kept alive, and only a refused key makes it try again."""
 
     def __init__(
         self,
         url: str,
         model: str | None = None,
         *,
-        api_key: str | None = None,  # of a server's list of keys, the first is sent
+        api_key: str | None = None,  # or a server's list of keys, which are tried in turn
         ca_file: Path | None = None,
         server_name: str | None = None,  # what the certificate must name, if not the URL's host
         pinned: Path | None = None,  # the one certificate to accept, whoever signed it and whatever it names
@@ -66,13 +67,12 @@ class Client:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.model = model
         self._server_name = server_name
-        keys, trust = split_keys(api_key or ""), _trusting(ca_file, pinned)
+        self._keys, trust = split_keys(api_key or "") or [""], _trusting(ca_file, pinned)
         self._session = aiohttp.ClientSession(
             # Under the five seconds after which some servers drop an idle connection.
             connector=aiohttp.TCPConnector(limit=0, ssl=trust, keepalive_timeout=4)
             if keep_alive
             else aiohttp.TCPConnector(limit=0, ssl=trust, force_close=True),
-            headers={"Authorization": f"Bearer {keys[0]}"} if keys else None,
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout),
         )
 
@@ -83,12 +83,8 @@ class Client:
         await self._session.close()
 
     async def models(self) -> list[str]:
-        try:
-            async with self._session.get(f"{self.url}/v1/models", server_hostname=self._server_name) as response:
-                await self._check(response)
-                return [model["id"] for model in (await response.json())["data"]]
-        except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
-            raise self._broken(error) from error
+        async with self._request("GET", "models") as response:
+            return [model["id"] for model in (await response.json())["data"]]
 
     async def generate(
         self, prompt: str | Messages, *, on_text: Callable[[str], object] | None = None, **options: Any
@@ -109,14 +105,24 @@ class Client:
             calls = [_call(call["function"]) for call in choice["message"].get("tool_calls") or ()]
             return "\n".join(filter(None, [choice["message"].get("content"), *calls]))
 
-    @asynccontextmanager
-    async def _post(self, prompt: str | Messages, options: Mapping[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+    def _post(
+        self, prompt: str | Messages, options: Mapping[str, Any]
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         path, field = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
-        url, body = f"{self.url}/v1/{path}", {field: prompt, **options, **({"model": self.model} if self.model else {})}
+        return self._request("POST", path, {field: prompt, **options, **({"model": self.model} if self.model else {})})
+
+    @asynccontextmanager
+    async def _request(self, method: str, path: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        send = partial(self._session.request, method, f"{self.url}/v1/{path}", server_hostname=self._server_name)
         try:
-            async with self._session.post(url, json=body, server_hostname=self._server_name) as response:
-                await self._check(response)
-                yield response
+            for tried, key in enumerate(keys := self._keys, 1):
+                async with send(json=body, headers={"Authorization": f"Bearer {key}"} if key else None) as response:
+                    if response.status == 401 and tried < len(keys):
+                        continue  # while keys are being replaced, an older revision knows only the older ones
+                    await self._check(response)
+                    self._keys = keys[tried - 1 :] + keys[: tried - 1]
+                    yield response
+                    return
         except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
             raise self._broken(error) from error
 

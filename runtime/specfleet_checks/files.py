@@ -99,4 +99,4 @@ def _header(lines: list[str], path: Path, keys: set[str]) -> tuple[int, str, lis
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise BadPrompts(f'{path}, line {number}: two columns are named "{twice[0]}".')
                 return number, delimiter if len(header) > 1 else ",", header
-    raise BadPrompts(f'{path}, line 1: expected JSON Lines, or CSV with a header that has a "prompt" column.')
+    raise BadPrompts(f'{path}, line 1: this is neither JSON nor a header of CSV with a "prompt" column.')

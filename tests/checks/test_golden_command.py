@@ -33,7 +33,7 @@ class Scripted(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((self.headers["Authorization"], body))
         prompt = body.get("prompt") or body["messages"][-1]["content"]
-        step = self.server.script[prompt]
+        step = 401 if self.headers["Authorization"] == "Bearer unknown" else self.server.script[prompt]
         match step.pop(0) if isinstance(step, list) else step:
             case int(status):
                 self.reply(status, {"error": {"message": f"cannot answer {prompt}"}})
@@ -138,6 +138,15 @@ def test_a_second_server_is_a_baseline_and_each_gets_only_its_own_key(serve, che
     assert [{key for key, _ in server.seen} for server in (canary, stable)] == [{"Bearer new"}, {None}]
     assert {(body["model"], body["temperature"]) for _, body in canary.seen} == {("scripted", 0)}
     assert check(canary.url, *SET, "--against", stable.url, "--tolerance", "50%").exit_code == 0
+
+
+def test_a_server_that_knows_only_the_older_key_is_asked_with_that(serve, check):
+    server = serve(GOOD)
+    assert (
+        check(server.url, *SET, "--concurrency", 1, "--tolerance=100.0%", SPECFLEET_API_KEY="unknown,old").exit_code
+        == 0
+    )
+    assert [key for key, _ in server.seen] == ["Bearer unknown", *["Bearer old"] * 3]
 
 
 def test_passing_trouble_is_retried(serve, check):

@@ -61,7 +61,7 @@ def test_a_table_reads_the_same_however_it_was_saved(read, data):
         ('prompt,exact\n"a\nb",c\nSECRET, and more,d', "line 4: more cells than headings"),
         ('prompt,exact\na,b\n"SECRET,c\nd,e', "line 3: a quoted cell is not closed"),
         ("prompt,exact,Exact\na,b,c", 'line 1: two columns are named "exact"'),
-        ("prompt,exact\n,SECRET", "line 2: expected .*not empty"),
+        ("prompt,exact\n,SECRET", 'line 2: "prompt" is missing or empty'),
         ("prompt,exact\na,b\ncaf\xe9,c".encode("cp1252"), "line 3: .*UTF-8"),
         (b"PK\x03\x04\x14\x00", "workbook"),
         ("prompt;number\na;1,234", "line 2: .*thousands or decimals"),

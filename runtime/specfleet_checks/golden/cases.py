@@ -85,6 +85,8 @@ def _from_cells(cells: dict[str, Any]) -> dict[str, Any]:
 
 
 def _case(fields: dict[str, Any], where: str, default_id: str) -> Case:
+    if not (str(fields.get("prompt", "")).strip() or fields.keys() & {"messages", "turns"}):
+        raise BadExpectation('"prompt" is missing or empty')
     prompt = prompt_of(fields, where)
     content = prompt.content
     if system := fields.get("system"):

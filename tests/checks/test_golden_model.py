@@ -1,0 +1,77 @@
+"""The starter set and this repository's workflow, on SmolLM2-135M as it is and with damaged weights."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import damage
+from serving import SPECFLEET, Server
+
+pytestmark = pytest.mark.hub
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKOUT = Path(__file__).parents[2]
+slow = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="a measurement for docs/golden.md")
+
+
+def serving(folder, model, *flags):
+    return Server(folder, model, "--max-context", 512, "--kv-cache-size", "64Mi", *flags)
+
+
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("server"), MODEL) as server:
+        yield server.ready()
+
+
+def evaluate(*arguments):
+    result = subprocess.run([SPECFLEET, "eval", *arguments], capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    return result
+
+
+def workflow(url, runner):
+    """Runs the action's own script, with the inputs that the workflow gives it."""
+    steps = yaml.safe_load((CHECKOUT / ".github/workflows/golden.yml").read_text())["jobs"]["golden"]["steps"]
+    [inputs] = [step["with"] | {"url": url} for step in steps if step.get("uses") == "./.github/actions/golden"]
+    steps = yaml.safe_load((CHECKOUT / ".github/actions/golden/action.yml").read_text())["runs"]["steps"]
+    [step] = [step for step in steps if "env" in step]
+    env = {name: inputs.get(value.split()[1].removeprefix("inputs."), "") for name, value in step["env"].items()}
+    (runner / "specfleet").symlink_to(Path(sys.executable).parents[1])
+    env |= {"RUNNER_TEMP": str(runner), "GITHUB_STEP_SUMMARY": str(runner / "summary.md")}
+    return subprocess.run(["bash", "-ec", step["run"]], cwd=CHECKOUT, env=os.environ | env).returncode
+
+
+def test_an_unchanged_model_passes_word_for_word_at_another_k_and_concurrency(unchanged, tmp_path):
+    unchanged.set_k(0)
+    assert evaluate(unchanged.url, "--record", tmp_path / "baseline.json").returncode == 0
+    unchanged.set_k(5)
+    starter = (CHECKOUT / "runtime/specfleet_checks/golden/starter.jsonl").read_text().splitlines()
+    (tmp_path / "set.json").write_text(json.dumps([json.loads(line) | {"similarity": 1} for line in starter]))
+    files = "--set", tmp_path / "set.json", "--baseline", tmp_path / "baseline.json"
+    assert evaluate(unchanged.url, *files, "--concurrency", "24").returncode == 0
+
+
+def test_the_workflow_passes_an_unchanged_model(unchanged, tmp_path):
+    assert workflow(unchanged.url, tmp_path) == 0
+    assert "Golden check: Passed" in (tmp_path / "summary.md").read_text()
+
+
+@pytest.mark.parametrize("bits", [pytest.param(5, marks=slow), 4, pytest.param(3, marks=slow)])
+def test_the_workflow_stops_a_model_with_damaged_weights(tmp_path, bits):
+    with serving(tmp_path, damage.rounded(MODEL, tmp_path / "model", bits)) as damaged:
+        assert workflow(damaged.ready().url, tmp_path) == 1
+    assert "Golden check: Drifted" in (tmp_path / "summary.md").read_text()
+    assert "<failure" in (tmp_path / "golden/junit.xml").read_text()
+
+
+@slow
+@pytest.mark.parametrize("flags", [("--weights", "fp8"), ("--kv-cache", "bf16")])
+def test_the_workflow_passes_another_precision(tmp_path, flags):
+    with serving(tmp_path, MODEL, *flags) as server:
+        assert workflow(server.ready().url, tmp_path) == 0
