@@ -6,6 +6,7 @@ HTTP_PORT = 8000
 GRPC_PORT = 9000
 POOL_PORT = 9001  # a draft pool's gRPC, with no key or TLS
 ADMIN_PORT = 8001  # /health, /live, /metrics and /stats, with no key or TLS
+GROUP_PORT = 8002  # where a pipeline's first stage waits for the others; their ranks then use ephemeral ports
 PORTS_HEADER = "x-specfleet-ports"  # on /health: "8000 9000", so that a gateway given one URL finds the gRPC port
 
 DEPLOYMENT_LABEL = "specfleet.dev/deployment"

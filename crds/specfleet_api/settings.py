@@ -41,6 +41,8 @@ class EngineSettings:
     max_context: int | None = None  # the model's own by default
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
     draft_pool: tuple[str, int] | None = None  # a name that leads to any number of a pool's pods, and their port
+    tensor_parallel: int = 1  # ranks in a stage; the cache's and the swap pool's sizes are for each rank
+    pipeline_parallel: int = 1  # stages
     k: int = DEFAULT_K
     force_k: bool = False  # draft to depth K whatever it costs; for benchmarks
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE

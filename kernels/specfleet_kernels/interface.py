@@ -226,6 +226,9 @@ class Kernels(Protocol):
         Drafters ask for several choices and for their float32 `chances`; the target asks for one and none.
         """
 
+    def call(self, function: Callable[[], object]) -> None:
+        """Runs operations of torch's own, such as a collective, in their turn among these. It can be captured."""
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Returns a cheap way to repeat the operations that `launch` calls, on the same buffers with new contents.
 

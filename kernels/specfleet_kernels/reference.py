@@ -242,6 +242,9 @@ class ReferenceKernels:
             if chances is not None:
                 chances[row] = scores.softmax(0)[chosen]
 
+    def call(self, function: Callable[[], object]) -> None:
+        function()
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         return launch
 

@@ -18,7 +18,7 @@ from specfleet_api.settings import (
     EngineSettings,
     Weights,
 )
-from specfleet_cli import extras, quantities
+from specfleet_cli import extras, parallel, quantities
 
 app = typer.Typer()
 
@@ -66,6 +66,11 @@ def serve(
     max_context: Annotated[
         int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
     ] = None,
+    tensor_parallel: parallel.Ranks = 1,
+    pipeline_parallel: parallel.Stages = 1,
+    stage: parallel.Stage = None,
+    leader: parallel.Leader = None,
+    group_port: parallel.GroupPort = pod.GROUP_PORT,
     k: Annotated[int, typer.Option(min=0, max=MAX_K, help="The ceiling on draft depth; 0 is none.")] = DEFAULT_K,
     force_k: Annotated[
         bool, typer.Option("--force-k", envvar="SPECFLEET_FORCE_K", help="For benchmarks: draft K deep at any cost.")
@@ -122,6 +127,8 @@ def serve(
         swap_size=swap_size,
         max_context=max_context,
         drafters=tuple(drafter or EngineSettings.drafters),
+        tensor_parallel=tensor_parallel,
+        pipeline_parallel=pipeline_parallel,
         k=k,
         force_k=force_k,
         min_acceptance=min_acceptance,
@@ -140,6 +147,7 @@ def serve(
         termination_log=termination_log,
         send_timeout=send_timeout,
         tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        placement=parallel.placement(pipeline_parallel, stage, leader, host, group_port),
     )
     raise typer.Exit(lifecycle.serve(settings, options))
 

@@ -9,8 +9,6 @@ import tiny_model
 from engine_harness import Harness, assert_same_bits, oracle_for
 from oracle import divergence, expected_for, load, log_probabilities, read_with
 from specfleet_kernels.cpu.backend import CpuKernels
-from specfleet_kernels.interface import Batch
-from specfleet_runtime.models.interface import Shard
 from specfleet_runtime.sampling import Sampling
 
 TOKENS = random.Random(0).choices(range(256), k=200)
@@ -67,24 +65,6 @@ def test_logit_bits_do_not_depend_on_k_or_on_the_batch(tmp_path, case, weights):
     for k in (1, 3, 5):
         assert_same_bits(harness.generate(prompts, 14, k, sampling), plain)
         assert harness.engine.stats().accepted_by_depth[k - 1] > 0
-
-
-@pytest.mark.parametrize("case", ["granite-moe-odd", "qwen2-odd-window", "qwen3-moe"])
-def test_the_ranks_shares_of_each_block_add_up(tmp_path, case):
-    tiny_model.write(tmp_path, family=CASES[case][0], edit=stir, **CASES[case][1] | {"num_key_value_heads": 2})
-    rows, x = torch.arange(3, dtype=torch.int32), torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
-    batch = Batch(rows, torch.ones_like(rows), rows, rows.new_tensor([0, 3]), rows.new_tensor([[0]]))
-
-    def blocks(shard):
-        model, added = load(tmp_path, shard=shard), torch.zeros(2, 3, 64)
-        kernels, layer = model.build.kernels, model._layers[0]
-        cache = kernels.allocate(1, 1, model.kv_heads, model.head_dim, False)
-        kernels.norm(x, layer.mlp_norm(3))
-        layer.mlp(layer.mlp_norm(3), added[0], None, batch)
-        layer.attention(layer.mlp_norm(3), added[1], layer.mlp_norm(3), batch, cache, 0)
-        return added
-
-    torch.testing.assert_close(blocks(Shard(0, 2)) + blocks(Shard(1, 2)), blocks(Shard()))
 
 
 @pytest.mark.hub

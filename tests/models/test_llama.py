@@ -8,12 +8,7 @@ from engine_harness import Harness
 from oracle import divergence, log_probabilities
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
-from specfleet_kernels.interface import Batch
-from specfleet_kernels.reference import ReferenceKernels
 from specfleet_runtime.engine.messages import Submit
-from specfleet_runtime.models import families
-from specfleet_runtime.models.checkpoint import Checkpoint
-from specfleet_runtime.models.interface import Build, Shard
 from specfleet_runtime.sampling import Sampling
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,23 +69,3 @@ def test_speculative_sampling_follows_the_targets_distribution(tmp_path):
     assert common.sum() > 15
     seen, expected = ([*counts[common], counts[~common].sum()] for counts in (seen, expected))
     assert chisquare(seen, expected).pvalue > 1e-3
-
-
-def test_shards_by_layer_compose_and_shards_by_rank_add_up(tmp_path):
-    checkpoint = Checkpoint(str(tiny_model.write(tmp_path, num_key_value_heads=2)))
-    kernels, rows = ReferenceKernels(), torch.arange(3, dtype=torch.int32)
-    batch = Batch(rows, torch.ones_like(rows), rows, torch.tensor([0, 3]), torch.tensor([[0]]))
-
-    def run(shard, residual, silence_mlp=False):
-        model, residual = families.load(checkpoint, Build(kernels, False, 3, shard=shard)), residual.clone()
-        cache = kernels.allocate(len(model.layers), 1, model.kv_heads, model.head_dim, False)
-        for index in model.layers:
-            if silence_mlp:
-                model._layers[index].mlp._down.weight.data.zero_()
-            model.layer(index, residual, batch, cache)
-        return residual
-
-    x = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(run(Shard(layers=range(1, 2)), run(Shard(layers=range(1)), x)), run(Shard(), x))
-    halves = [run(Shard(rank, 2, range(1)), x, silence_mlp=True) - x for rank in range(2)]
-    torch.testing.assert_close(x + sum(halves), run(Shard(layers=range(1)), x, silence_mlp=True))

@@ -62,7 +62,7 @@ class Harness:
     cannot afford to warm every bucket, passes `warm=False`. `blind` makes a CPU draft as a GPU does.
     """
 
-    def __init__(self, kernels, model, drafters=(SUFFIX,), limits=None, warm=True, blind=None, **settings):
+    def __init__(self, kernels, model, drafters=(SUFFIX,), limits=None, warm=True, blind=None, world=None, **settings):
         made = {f"made{i}": lambda *_, d=d: d for i, d in enumerate(drafters)}
         named = tuple(
             d if isinstance(d, DrafterSettings) else DrafterSettings(f"made{i}") for i, d in enumerate(drafters)
@@ -79,7 +79,7 @@ class Harness:
             mock.patch.object(Decoder, "warm", Decoder.warm if warm else lambda self: None),
         ):
             settings = {"kv_cache_size": 4 << 20} | settings
-            self.engine = Engine(EngineSettings(str(model), drafters=named, **settings), kernels)
+            self.engine = Engine(EngineSettings(str(model), drafters=named, **settings), kernels, world)
         if blind is not None:
             self.engine.runner.board.blind = blind
         self._ids = 0

@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from specfleet_kernels.cpu import attention, experts, linear, memory, quantise, rotary, rows, sample, score, shape
+from specfleet_kernels.cpu import (
+    attention,
+    exchange,
+    experts,
+    linear,
+    memory,
+    quantise,
+    rotary,
+    rows,
+    sample,
+    score,
+    shape,
+)
 from specfleet_kernels.cpu import cache as kv
 from specfleet_kernels.cpu.simd import LANES
 from specfleet_kernels.cpu.team import Launch, Team
@@ -34,6 +46,7 @@ class CpuKernels:
         self._weights = memory.Arena()
         self._staging = torch.empty(0)
         self._recording: list[Launch] | None = None
+        self._captured: list[Callable[[], object]] = []  # what comes before `_recording`
 
     def quantise(self, matrix: Tensor, importance: Tensor, data: Tensor, scales: Tensor) -> None:
         arguments = (matrix.contiguous(), importance, data, scales, matrix.shape[1])
@@ -113,16 +126,42 @@ class CpuKernels:
         arguments = (*tensors, width, vocab, tokens.shape[1], chances is not None)
         self._launch(Launch(sample.sample, count, arguments, 2 * (width + LANES)))
 
+    def gather(self, part: Tensor, out: Tensor, shared: Tensor, rank: int) -> None:
+        """Every process's float32 [rows, width] into [rows, ranks, width], leaving `part` zero.
+
+        `shared` is float32 [ranks, `exchange.SLOT`], which all of them have mapped, and which began as zeros.
+        """
+        self._launch(Launch(exchange.gather, 1, (part, out, shared, rank, len(shared), *part.shape)))
+
+    def call(self, function: Callable[[], object]) -> None:
+        if self._recording is None:
+            function()
+        else:
+            self._close_program()
+            self._captured.append(function)
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        steps = self._captured = []
         self._recording = []
         try:
             launch()
-            return self._team.program(self._recording)
+            self._close_program()
         finally:
             self._recording = None
 
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
+
     def bucket(self, count: int) -> int:
         return count  # a padding row would cost as much as a real one
+
+    def _close_program(self) -> None:
+        if self._recording:
+            self._captured.append(self._team.program(self._recording))
+        self._recording = []
 
     def _stage(self, x: Tensor | Normed, out: Tensor) -> Tensor:
         if (floats := linear.staging_floats(x, len(out))) > len(self._staging):

@@ -18,7 +18,7 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from specfleet_kernels.cpu.compiler import Kernel, kernel
+from specfleet_kernels.cpu.compiler import Kernel, kernel, routine
 from specfleet_kernels.cpu.memory import allocate
 from specfleet_kernels.cpu.simd import I32, I64, Bytes, Floats, at, call, retype
 
@@ -38,7 +38,7 @@ class Launch:
 
 
 @intrinsic
-def _add(_: Any, counter: Any, amount: Any) -> Any:
+def add(_: Any, counter: Any, amount: Any) -> Any:
     return types.int64(counter, types.int64), lambda c, b, s, args: b.atomic_rmw("add", args[0], args[1], "acq_rel")
 
 
@@ -62,22 +62,27 @@ def _invoke(_: Any, launch: Any, task: Any, scratch: Any) -> Any:
     return types.void(launch, types.int64, scratch), codegen
 
 
+@routine
+def wait_for(counter: Any, least: int) -> None:
+    spins = 0
+    while _read(counter) < least:
+        spins += 1
+        if spins > SPINS:
+            _yield_core()
+
+
 @kernel
 def _work(count: int, scratch: Floats, table: Bytes, counters: Bytes) -> None:
     for index in range(count):
         launch = at(retype(table, np.int64), index * (2 + ARGUMENTS))
         claimed = at(retype(counters, np.int64), index * COUNTERS)
         finished, tasks, done = at(claimed, COUNTERS // 2), launch[1], 0
-        task = _add(claimed, 1)
+        task = add(claimed, 1)
         while task < tasks:
             _invoke(launch, task, scratch)
-            done, task = done + 1, _add(claimed, 1)
-        _add(finished, done)
-        spins = 0
-        while _read(finished) < tasks:
-            spins += 1
-            if spins > SPINS:
-                _yield_core()
+            done, task = done + 1, add(claimed, 1)
+        add(finished, done)
+        wait_for(finished, tasks)
 
 
 class Team:

@@ -113,6 +113,9 @@ class TritonKernels:
     def sample(self, logits: Tensor, vocab: int, draws: Draws, tokens: Tensor, chances: Tensor | None = None) -> None:
         sample.sample(self.launch, logits, vocab, draws, tokens, chances)
 
+    def call(self, function: Callable[[], object]) -> None:
+        function()
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         if INTERPRETED:
             return launch

@@ -11,14 +11,15 @@ from specfleet_kernels.interface import Batch, Cache, Weight
 from specfleet_runtime.drafters.head_files import HeadFiles
 from specfleet_runtime.drafters.heads import Normaliser
 from specfleet_runtime.drafters.interface import Target
+from specfleet_runtime.models import families
 from specfleet_runtime.models.architecture import Architecture, Family
 from specfleet_runtime.models.attention import load_heads
 from specfleet_runtime.models.buffers import Buffers, Norm
-from specfleet_runtime.models.head import EMBEDDINGS
 from specfleet_runtime.models.loader import INPUTS, Loader, Part
 from specfleet_runtime.models.mlp import Dense
 from specfleet_runtime.models.padding import aligned, aligned_head, pad, pad_heads
 from specfleet_runtime.models.rotary import Rotary
+from specfleet_runtime.models.table import EMBEDDINGS, Table
 
 LAYER = "layer"
 NAMES = {"midlayer.": f"{LAYER}.", "layers.0.": f"{LAYER}."}
@@ -32,7 +33,7 @@ def feature_layers(count: int) -> tuple[int, ...]:
 class Eagle3Model:
     """A `Model` whose caller fills `states`, and starts the residual with `begin`, before each pass."""
 
-    layers = range(1)
+    layers, sharded = range(1), False
 
     def __init__(self, files: HeadFiles, target: Target) -> None:
         options, files.config = files.config, files.config.get("transformer_layer_config", files.config)
@@ -102,6 +103,11 @@ class Eagle3Model:
             own = files.read("embed_tokens.weight", (len(table), hidden)).bfloat16()
             if not torch.equal(own, table.bfloat16()):  # usually it is a copy, and a large one
                 self._embed = partial(self._kernels.embed, pad(own).to(self._kernels.device, copy=True))
+                return
+        if target.model.sharded:  # its table needs every rank, and only one drafts
+            self._embed = Table(
+                Loader(target.checkpoint, self.build), families.describe(target.checkpoint), self._buffers
+            )
 
     def _load_layer(self, files: HeadFiles) -> None:
         shape, loader, prefix = self._shape, self._loader, f"{LAYER}.self_attn"

@@ -1,5 +1,6 @@
 """The engine's step: schedule, submit, collect, apply."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
@@ -11,15 +12,16 @@ from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.scheduler import Scheduler
 from specfleet_runtime.runner.assemble import assemble
 from specfleet_runtime.runner.grammar import Guide
-from specfleet_runtime.runner.plan import Plan
+from specfleet_runtime.runner.plan import Plan, Result
+from specfleet_runtime.runner.world import World
 
 COMPILE_WAIT = 0.005  # seconds for which an engine with nothing else to do waits for a grammar
 
 
 class Engine:
-    def __init__(self, settings: EngineSettings, kernels: Kernels) -> None:
+    def __init__(self, settings: EngineSettings, kernels: Kernels, world: World | None = None) -> None:
         self._stats = EngineStats()
-        self.runner, self.info = assemble(settings, kernels, self._stats)
+        self.runner, self.info = assemble(settings, kernels, self._stats, world)
         pages, speculation = (
             Pages(self.info.kv_tokens // PAGE),
             Speculate(settings.k, settings.min_acceptance, settings.time_per_token),
@@ -31,7 +33,9 @@ class Engine:
             self.runner.costs,
             speculation,
             self._stats,
+            self.runner.stages,
         )
+        self._flying: deque[Callable[[], Result]] = deque()
         self._next: Plan | None = None
         self._compiling: dict[int, tuple[Future[Guide], Submit]] = {}
 
@@ -59,13 +63,15 @@ class Engine:
         """`meanwhile`, and the scheduling of the next step, overlap the device's work on this one."""
         if refused := self._add_compiled():
             return refused
-        if not (plan := self._next or self.scheduler.schedule()):
-            meanwhile()
-            return ()
-        collect = self.runner.submit(plan)
+        while len(self._flying) < self.runner.stages and (plan := self._next or self.scheduler.schedule()):
+            self._next = None
+            self._flying.append(self.runner.submit(plan))
         meanwhile()
-        self._next = self.scheduler.schedule()
-        outputs = self.scheduler.apply(collect())
+        if not self._flying:
+            return ()
+        if self.runner.stages == 1:  # a pipeline's next plan is made of the requests that this one brings back
+            self._next = self.scheduler.schedule()
+        outputs = self.scheduler.apply(self._flying.popleft()())
         for output in outputs:
             if output.finish or output.error:
                 self.runner.grammars.guides.pop(output.id, None)

@@ -5,11 +5,16 @@ import gc
 import math
 import signal
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine.messages import Ready, Report
+
+if TYPE_CHECKING:
+    from specfleet_runtime.runner.world import World
 
 STATS_INTERVAL = 0.05  # seconds; pickling them after every step would slow a GPU's
 IDLE_INTERVAL = 1  # seconds between an idle engine's reports, which show that it lives and how its pool does
@@ -21,24 +26,31 @@ def run(settings: EngineSettings, connection: Connection) -> None:
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            _serve(settings, connection)
+            serve(settings, connection)
         except StartError as error:
             connection.send(error)
 
 
-def _serve(settings: EngineSettings, connection: Connection) -> None:
+@contextlib.contextmanager
+def loading(settings: EngineSettings) -> Iterator[None]:
+    """Leaves the process ready for steps."""
     import torch
 
-    from specfleet_runtime.engine.engine import Engine
-    from specfleet_runtime.runner.machine import choose_kernels
-
     try:
-        engine = Engine(settings, choose_kernels(settings.device))
+        yield
     except torch.OutOfMemoryError as error:
         raise StartError(f"Model {settings.model!r} and its KV cache do not fit in the GPU's memory.") from error
     torch.set_num_threads(1)  # its work in a step is small, and its idle threads would spin on the kernels' cores
     gc.collect()
     gc.freeze()  # a full collection over the libraries' objects would pause a step for a tenth of a second
+
+
+def serve(settings: EngineSettings, connection: Connection, world: "World | None" = None) -> None:
+    from specfleet_runtime.engine.engine import Engine
+    from specfleet_runtime.runner.machine import choose_kernels
+
+    with loading(settings):
+        engine = Engine(settings, world.kernels if world else choose_kernels(settings.device), world)
     connection.send(Ready(engine.info, engine.stats()))
 
     def listen() -> None:

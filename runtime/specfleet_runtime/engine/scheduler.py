@@ -17,10 +17,17 @@ HEADROOM = 0.85  # of the time-per-token SLO that a step is planned to take; the
 
 class Scheduler:
     def __init__(
-        self, pages: Pages, host: Pages, limits: Limits, costs: Costs, speculation: Speculate, stats: EngineStats
+        self,
+        pages: Pages,
+        host: Pages,
+        limits: Limits,
+        costs: Costs,
+        speculation: Speculate,
+        stats: EngineStats,
+        stages: int = 1,
     ) -> None:
         self.pages, self.host, self.speculation, self._limits, self._stats = pages, host, speculation, limits, stats
-        self._costs = costs
+        self._costs, self._stages = costs, stages
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._in_flight: deque[list[Request]] = deque()
@@ -55,12 +62,13 @@ class Scheduler:
         saves = self._make_room()
         for request in self._running.values():
             request.grow()
-        decodes = tuple(Decode(id, tuple(r.pages)) for id, r in self._running.items() if not (r.unread or r.held))
+        decoding = [request for request in self._running.values() if not (request.unread or request.held)]
+        decodes = tuple(Decode(request.order.id, tuple(request.pages)) for request in self._batch(decoding))
         admitted, loads, loading = self._admit()
         rows, picks = self._limits.rows - len(decodes), self._limits.picks - len(decodes)
         seconds = self.speculation.time_per_token * HEADROOM
         prefills = self._prefill(
-            min(self._shared_rows(len(decodes), seconds), rows) if decodes else rows, picks, loading
+            min(self._shared_rows(max(len(decodes), 1), seconds), rows) if decoding else rows, picks, loading
         )
         budget = min(rows - sum(p.end - p.start for p in prefills), picks - sum(p.picks for p in prefills))
         admitted += tuple(request.admission() for request in self._rewound.values())
@@ -93,6 +101,12 @@ class Scheduler:
     def publish(self) -> None:
         self._stats.k, self._stats.kv_usage = self.speculation.k, 1 - self.pages.free / self.pages.count
         self._stats.running, self._stats.waiting = len(self._running), len(self._waiting)
+
+    def _batch(self, decoding: list[Request]) -> list[Request]:
+        """A pipeline has a batch for each stage, and a request's token has to come out before it can go in again."""
+        if self._stages == 1:
+            return decoding
+        return [request for request in decoding if not request.in_flight][: -(-len(decoding) // self._stages)]
 
     def _shortfall(self) -> int:
         return sum(request.shortfall for request in self._running.values())

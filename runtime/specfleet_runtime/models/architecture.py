@@ -8,7 +8,8 @@ import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from specfleet_kernels.interface import MOST_EXPERTS
+from specfleet_api import layout
+from specfleet_kernels.interface import ALIGN, MOST_EXPERTS
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.interface import Shard
 from specfleet_runtime.models.padding import aligned, aligned_head
@@ -83,16 +84,35 @@ class Architecture:
             return 1.0 / rotary["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim), 1.0
         return ROPE_INIT_FUNCTIONS[rotary["rope_type"]](self._config)
 
+    def own_heads(self, shard: Shard) -> dict[str, range]:
+        """The outputs that a rank has of the projections `q`, `k` and `v`."""
+        queries, keys = layout.heads_of(shard.rank, shard.ranks, self.heads, self.kv_heads)
+        parts = {"q": queries, "k": keys, "v": keys}
+        return {x: range(own.start * self.head_dim, own.stop * self.head_dim) for x, own in parts.items()}
+
+    def own_tokens(self, shard: Shard) -> range:
+        """Every rank has as many, so that their logits lie end to end. Those past the vocabulary are padding."""
+        size = aligned(-(-self.vocab // shard.ranks))
+        return range(shard.rank * size, (shard.rank + 1) * size)
+
+    def own_layers(self, shard: Shard, fp8_layers: bool, fp8_head: bool) -> range:
+        layer = sum(self._rows(index, Shard()) for index in range(self.layers)) / self.layers * (2 - fp8_layers)
+        runs = layout.layers_of(shard.stages, self.layers, 2 * self.vocab / layer, (2 - fp8_head) * self.vocab / layer)
+        return runs[shard.stage - 1]
+
     def weight_bytes(self, shard: Shard, fp8_layers: bool, fp8_head: bool) -> int:
         """What a shard's matrices take once loaded. Scales and norms would add under 1%."""
-        layers, width = shard.layers or range(self.layers), aligned(self.hidden)
-        attention = 2 * (self.heads + self.kv_heads) * aligned_head(self.head_dim)
-        mlps = (
-            self.experts * aligned(self.expert_inner) if self.has_experts(i) else aligned(self.inner) for i in layers
-        )
-        rows = sum(attention + 3 * inner for inner in mlps) // shard.ranks * (1 if fp8_layers else 2)
-        tables = 2 * (0 in layers) + (1 if fp8_head else 2) * (self.layers - 1 in layers)
-        return (rows + tables * aligned(self.vocab)) * width
+        layers = self.own_layers(shard, fp8_layers, fp8_head)
+        rows = sum(self._rows(index, shard) for index in layers) * (2 - fp8_layers)
+        tables = 2 * (0 in layers) + (2 - fp8_head) * (self.layers - 1 in layers)
+        return (rows + tables * len(self.own_tokens(shard))) * aligned(self.hidden)
+
+    def _rows(self, layer: int, shard: Shard) -> int:
+        """A rank's weights in a layer, over the width of the residual."""
+        heads = sum(map(len, layout.heads_of(shard.rank, shard.ranks, self.heads, self.kv_heads)))
+        mlps, inner = (self.experts, self.expert_inner) if self.has_experts(layer) else (1, self.inner)
+        own = aligned(len(layout.share_of(shard.rank, shard.ranks, inner, ALIGN)))
+        return 2 * heads * aligned_head(self.head_dim) + 3 * mlps * own
 
     def _option(self, name: str, default: Any) -> Any:
         """A stray key of another family's means nothing to transformers, and so nothing to us."""

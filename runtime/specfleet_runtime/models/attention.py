@@ -20,12 +20,14 @@ class Attention:
         self._kernels, self._rotary, self._window, self._scale = loader.build.kernels, rotary, window, shape.score_gain
         dim, hidden, padded = shape.head_dim, shape.hidden, aligned_head(shape.head_dim)
         sizes = {"q": shape.heads * dim, "k": shape.kv_heads * dim, "v": shape.kv_heads * dim}
-        qkv = (loader.matrix(f"{prefix}.{x}_proj", (size, hidden), OUTPUTS, dim) for x, size in sizes.items())
+        own = shape.own_heads(loader.build.shard)
+        qkv = (loader.matrix(f"{prefix}.{x}_proj", (sizes[x], hidden), OUTPUTS, dim, own=own[x]) for x in sizes)
         self._project = Linear(loader, *qkv)
-        self._output = Linear(loader, loader.matrix(f"{prefix}.o_proj", (hidden, sizes["q"]), INPUTS, dim))
+        output = loader.matrix(f"{prefix}.o_proj", (hidden, sizes["q"]), INPUTS, dim, own=own["q"])
+        self._output = Linear(loader, output)
         self._heads = self._fp8_heads = load_heads(loader, prefix, shape, sizes, rotary)
 
-        heads = shape.heads // loader.build.shard.ranks
+        heads = len(own["q"]) // dim
         self._qkv = buffers.get("qkv", *self._heads.gains.shape)
         self._attended = buffers.get("attended", heads * padded, dtype=torch.bfloat16)
         self._factors = lambda: buffers.get("factors", heads, padded)
@@ -34,7 +36,9 @@ class Attention:
     def drifts(self) -> bool:
         return self._fp8_heads.drift is not None
 
-    def __call__(self, x: Normed, residual: Tensor, norm: Normed, batch: Batch, cache: Cache, layer: int) -> None:
+    def __call__(
+        self, x: Normed, residual: Tensor, norm: Normed | None, batch: Batch, cache: Cache, layer: int
+    ) -> None:
         """Adds to `residual` and fills `norm`. `layer` is an index into the cache."""
         kernels, heads = self._kernels, self._heads if cache.scales is None else self._fp8_heads
         qkv, attended = self._qkv[: len(residual)], self._attended[: len(residual)]
@@ -58,12 +62,12 @@ class Attention:
 
 
 def load_heads(loader: Loader, prefix: str, shape: Architecture, sizes: dict[str, int], rotary: Rotary) -> Heads:
-    family, dim, shard = shape.family, shape.head_dim, loader.build.shard
+    family, dim, own = shape.family, shape.head_dim, shape.own_heads(loader.build.shard)
     fill = dim / aligned_head(dim)  # padding dilutes a norm's mean square by this
     biases, gains = [], []
     for x, size in sizes.items():
         bias = loader.vector(f"{prefix}.{x}_proj.bias", size) if family.biases else torch.zeros(size)
-        biases.append(bias[shard.share(size)].view(-1, dim))
+        biases.append(bias[own[x].start : own[x].stop].view(-1, dim))
         gain = torch.tensor(shape.residual_gain if x == "v" else 1.0)  # the block's result is linear in its values
         if family.head_norms and x != "v":
             gain = loader.vector(f"{prefix}.{x}_norm.weight", dim) * fill**0.5

@@ -1,5 +1,7 @@
 """The static buffers that a model's layers share."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,18 @@ class Buffers:
         if (name, shape) not in self._made:
             self._made[name, shape] = torch.zeros(self._rows, *shape, dtype=dtype, device=self._device)
         return self._made[name, shape]
+
+
+class Scratch:
+    """Floats for a use whose largest size is not known at first. Captures may point to any that it has handed out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._blocks = [torch.zeros(0, device=device)]
+
+    def __call__(self, *shape: int) -> Tensor:
+        if (size := math.prod(shape)) > len(self._blocks[-1]):
+            self._blocks.append(self._blocks[-1].new_zeros(1 << (size - 1).bit_length()))
+        return self._blocks[-1][:size].view(shape)
 
 
 class Norm:

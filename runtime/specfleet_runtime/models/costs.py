@@ -39,8 +39,7 @@ class Costs:
         long = max(min(LONG_CONTEXT, decoder.model.context - 1, pages * PAGE - SPAN), 1)
         cases = [*((size, 0) for size in sizes), (1, long), (SPAN, long)]
         sequence = Sequence([], Sampling(), pages=tuple(range(-(-(long + SPAN) // PAGE))))
-        for store in (decoder.cache.keys, decoder.cache.values):
-            store[:, : len(sequence.pages)] = 0  # memory that was never written is unrealistically quick to read
+        clear_for_timing(decoder)
         times = np.min([[_time(decoder, sequence, *case) for case in cases] for _ in range(REPEATS)], axis=0)
         # Noise only ever adds time, so a size that seems dearer than a larger one was disturbed.
         table = np.minimum.accumulate(times[: len(sizes)][::-1])[::-1]
@@ -50,6 +49,12 @@ class Costs:
             max(seconds - by_rows[rows], 0) / long for seconds, rows in zip(times[-2:], (1, SPAN), strict=True)
         )
         return cls(tuple(by_rows.tolist()), float(one), float(max(many - one, 0) / (SPAN - 1)))
+
+
+def clear_for_timing(decoder: Decoder) -> None:
+    """Memory that was never written is unrealistically quick to read."""
+    for store in (decoder.cache.keys, decoder.cache.values):
+        store[:, : -(-(min(LONG_CONTEXT, decoder.model.context - 1) + SPAN) // PAGE)] = 0
 
 
 def _time(decoder: Decoder, sequence: Sequence, count: int, context: int) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,16 @@ class Limits:
     picks: int  # rows that are sampled
     shared_prefill: int  # prompt rows beside sequences that are decoding, whose next token waits for them
     reaches: tuple[int, ...] = ()  # in pages; passes whose contexts are this short have captures of their own
+
+
+class Size(NamedTuple):
+    """The buckets of a pass, which choose its captures."""
+
+    rows: int
+    spans: int
+    reach: int  # pages
+    flat: bool  # every span has one row, as in plain decoding
+    picks: int
 
 
 def page_bytes(model: Model, fp8: bool) -> int:
@@ -79,23 +90,21 @@ class Decoder:
         for shape in shapes if len(shapes) * len(self._reaches) <= CAPTURES else [(1, 1)]:
             for reach, flat in product(self._reaches, {False, shape[0] == shape[1]}):
                 self._body(*shape, reach, flat)
-        for count in self.buckets(self.limits.picks):
+        for count in self.buckets(self.limits.picks) if self.model.logit_width else ():
             self._head(count)
 
     def buckets(self, most: int) -> set[int]:
         return {self._kernels.bucket(count + 1) for count in range(most)}
 
+    def announce(self, rows: Rows) -> None:
+        """These rows will be launched, after any that were announced before. Earlier stages can start on them."""
+
     def launch(self, rows: Rows) -> None:
-        bucket, self.chosen = self._kernels.bucket, self.choices[: len(rows.picks)]
-        count, spans = bucket(len(rows.tokens)), bucket(len(rows.starts))
-        longest = min(max(map(len, rows.tables)), self._most_pages)
-        reach = next(pages for pages in self._reaches if pages >= longest)
-        self._fill(rows, count, spans, reach)
+        size, self.chosen = self._fill(rows), self.choices[: len(rows.picks)]
+        self._inputs.send(self._unused(size))
         if min(rows.tokens) < 0:
-            self.board.resolve(self.tokens[:count])
-        self._body(count, spans, reach, len(rows.tokens) == len(rows.starts))()
-        if rows.picks:
-            self._head(bucket(len(rows.picks)))()
+            self.board.resolve(self.tokens[: size.rows])
+        self._replay(size)
 
     @property
     def chances(self) -> Tensor:
@@ -112,8 +121,21 @@ class Decoder:
     def move(self, sources: Tensor, targets: Tensor) -> None:
         self._kernels.move(self.cache, sources, targets)
 
-    def _fill(self, rows: Rows, count: int, spans: int, reach: int) -> None:
-        host, used, picks = self._inputs.host, len(rows.tokens), len(rows.picks)
+    def _unused(self, size: Size) -> int:
+        """Words at the end of the inputs."""
+        return self._most_spans * self._most_pages - size.spans * size.reach
+
+    def _replay(self, size: Size) -> None:
+        self._body(size.rows, size.spans, size.reach, size.flat)()
+        if size.picks and self.model.logit_width:
+            self._head(size.picks)()
+
+    def _fill(self, rows: Rows) -> Size:
+        """Writes the host's side of the inputs."""
+        bucket, host, used, picks = self._kernels.bucket, self._inputs.host, len(rows.tokens), len(rows.picks)
+        count, spans = bucket(used), bucket(len(rows.starts))
+        longest = min(max(map(len, rows.tables)), self._most_pages)
+        reach = next(pages for pages in self._reaches if pages >= longest)
         for name in ("bases", "masks", "slots", "picks"):
             values = getattr(rows, name)
             host[name][: len(values)] = values
@@ -125,10 +147,9 @@ class Decoder:
             host["tables"][span * reach :][: len(table)] = table
         host["picks"][picks:] = 0
         draws.fill(self._inputs, rows.picked)
-        self._inputs.send(unused=self._most_spans * self._most_pages - spans * reach)
+        return Size(count, spans, reach, used == len(rows.starts), picks and bucket(picks))
 
     def _capture_body(self, rows: int, spans: int, reach: int, flat: bool) -> Callable[[], None]:
-        """`flat` says that every span has one row, as in plain decoding."""
         inputs, residual = self._inputs.device, self.residual[:rows]
         tables = inputs["tables"][: spans * reach].view(spans, -1)
         bases, masks, slots = (inputs[name][:rows] for name in ("bases", "masks", "slots"))
@@ -139,7 +160,8 @@ class Decoder:
                 self._kernels.norm(residual, Normed(self._ones, 0.0, self.features[layer][:rows], self._squares[:rows]))
 
         def launch() -> None:
-            self.model.embed(inputs["tokens"][:rows], residual)
+            if 0 in self.model.layers:
+                self.model.embed(inputs["tokens"][:rows], residual)
             for index in self.model.layers:
                 tap(index)
                 self.model.layer(index, residual, batch, self.cache)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from specfleet_runtime.models.architecture import Family, Layout
+from specfleet_runtime.models.architecture import Architecture, Family, Layout
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.interface import Build, Model
 from specfleet_runtime.models.transformer import Transformer
@@ -27,7 +27,15 @@ FAMILIES: dict[str, Callable[[Checkpoint, Build], Model]] = {
 
 
 def load(checkpoint: Checkpoint, build: Build) -> Model:
+    return FAMILIES[_family(checkpoint)](checkpoint, build)
+
+
+def describe(checkpoint: Checkpoint) -> Architecture:
+    return Architecture(DESCRIPTIONS[_family(checkpoint)], checkpoint)
+
+
+def _family(checkpoint: Checkpoint) -> str:
     family = checkpoint.config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise checkpoint.fault(f"its architecture is {family!r}, and those supported are: {', '.join(FAMILIES)}")
-    return FAMILIES[family](checkpoint, build)
+    return family

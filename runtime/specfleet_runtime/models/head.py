@@ -7,11 +7,11 @@ from torch import Tensor
 from specfleet_kernels import fp8
 from specfleet_kernels.interface import ALIGN, Weight
 from specfleet_runtime.models.architecture import Architecture
-from specfleet_runtime.models.buffers import Buffers, Norm
-from specfleet_runtime.models.loader import Loader, Part
-from specfleet_runtime.models.padding import pad
+from specfleet_runtime.models.buffers import Buffers, Norm, Scratch
+from specfleet_runtime.models.loader import OUTPUTS, Loader, Part
+from specfleet_runtime.models.padding import cut, pad
+from specfleet_runtime.models.table import EMBEDDINGS
 
-EMBEDDINGS = "model.embed_tokens"
 SAMPLED_TOKENS = 512  # of the vocabulary, to find the size of each input's weights
 
 
@@ -25,12 +25,20 @@ class Head:
         self._loader, self._kernels, self._buffers = loader, loader.build.kernels, buffers
         self._name, self._shape = EMBEDDINGS if shape.tied else "lm_head", (shape.vocab, shape.hidden)
         self._norm = Norm(loader.vector("model.norm.weight", shape.hidden) * shape.logit_gain, shape.eps, buffers)
-        part = loader.matrix(self._name, self._shape)
+        self._own, self._own_logits = shape.own_tokens(loader.build.shard), Scratch(self._kernels.device)
+        part = loader.matrix(self._name, self._shape, OUTPUTS, own=self._own)
         matrix = loader.join((part,))
         self._weight, self._scales = self._kernels.pack(*matrix, False), matrix.scales if part.rounds else None
         self._mending: tuple[Weight, Weight, Tensor, Norm] | None = None
 
     def __call__(self, residual: Tensor, picks: Tensor, logits: Tensor) -> None:
+        if (shard := self._loader.build.shard).ranks == 1:
+            return self._project(residual, picks, logits)
+        own = self._own_logits(len(picks), len(self._own))
+        self._project(residual, picks, own)
+        shard.others.gather(own, logits.view(len(picks), shard.ranks, -1))
+
+    def _project(self, residual: Tensor, picks: Tensor, logits: Tensor) -> None:
         kernels, rows = self._kernels, len(picks)
         kernels.norm(residual, self._norm(rows), picks)
         kernels.linear(self._norm(rows), self._weight, logits)
@@ -49,7 +57,8 @@ class Head:
         energy = (energy / (energy.mean(1, keepdims=True) + 1e-30)).mean(0) * np.square(self._norm.weight.cpu().numpy())
         inputs = np.argsort(-(energy * np.square(weights).mean(0))[: self._shape[1]], kind="stable")[:ALIGN]
 
-        exact, scales = pad(table[:, torch.from_numpy(inputs)]).bfloat16().float().cpu(), self._scales.cpu()
+        exact = pad(cut(table, OUTPUTS, self._own)[:, torch.from_numpy(inputs)]).bfloat16().float().cpu()
+        scales = self._scales.cpu()
         remainder = (exact - fp8.dequantise(fp8.encode(exact, scales), scales)).bfloat16()
         selection = torch.zeros(ALIGN, residual.shape[1], dtype=torch.bfloat16)
         selection[np.arange(len(inputs)), inputs] = 1

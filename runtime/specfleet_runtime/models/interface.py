@@ -9,16 +9,36 @@ from torch import Tensor
 from specfleet_kernels.interface import Batch, Cache, Kernels
 
 
+class Peers(Protocol):
+    """The processes that hold the rest of a model."""
+
+    def gather(self, part: Tensor, out: Tensor) -> None:
+        """Each rank of the stage's float32 [rows, width] into [rows, ranks, width]. It can be captured.
+
+        `part` is left zero.
+        """
+
+    def receive(self, residual: Tensor) -> None:
+        """From the stage that has the layers before ours."""
+
+    def send(self, residual: Tensor) -> None:
+        """To the stage that has the layers after ours, without waiting for it."""
+
+
 @dataclass(frozen=True)
 class Shard:
-    """The part of a model that one process holds: its share of every layer's heads and MLP, in a range of layers."""
+    """The part of a model that one process holds: a rank's share of a stage's layers. See `specfleet_api.layout`."""
 
     rank: int = 0
     ranks: int = 1
-    layers: range | None = None  # all of them by default
+    stage: int = 0
+    stages: int = 1
+    peers: Peers | None = None
 
-    def share(self, size: int) -> slice:
-        return slice(size * self.rank // self.ranks, size * (self.rank + 1) // self.ranks)
+    @property
+    def others(self) -> Peers:
+        assert self.peers is not None
+        return self.peers
 
 
 @dataclass(frozen=True)
@@ -37,14 +57,15 @@ class Model(Protocol):
     A range's layers run in order, and nothing may write the residual between them: each prepares the next one's norm.
     """
 
-    build: Build
+    build: Build  # as a drafter beside it should be built, so never for a shard
     context: int
     vocab: int  # ids from here up are padding
     width: int  # of the residual stream
-    logit_width: int
+    logit_width: int  # 0 for a stage that lacks the head
     kv_heads: int
     head_dim: int
     layers: range
+    sharded: bool  # the calls below need the other ranks to make them too
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None: ...
 

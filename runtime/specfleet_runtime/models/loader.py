@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import RUN, Matrix, Normed, Weight
+from specfleet_api.layout import share_of
+from specfleet_kernels.interface import ALIGN, RUN, Matrix, Normed, Weight
 from specfleet_kernels.reference import widen
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.formats import Format
 from specfleet_runtime.models.interface import Build
-from specfleet_runtime.models.padding import pad, pad_heads
+from specfleet_runtime.models.padding import cut, pad, pad_heads
 
 OUTPUTS, INPUTS = 0, 1  # a matrix's axes
 FIRST_TOKEN = 0.3  # its errors count this much beside all the others', since every later token attends to it
@@ -38,6 +39,10 @@ class Loader:
         """float32, on the host. A copy, since a mapped tensor holds its file open."""
         return self.checkpoint.read(name, (size,)).to("cpu", torch.float32, copy=True)
 
+    def share(self, size: int) -> range:
+        """Cut where no padding is needed, and where a checkpoint's FP8 scales change."""
+        return share_of(self.build.shard.rank, self.build.shard.ranks, size, RUN if self.format.fp8 else ALIGN)
+
     def matrix(
         self,
         name: str,
@@ -47,8 +52,9 @@ class Loader:
         expert: int | None = None,
         half: int | None = None,
         as_stored: bool = False,
+        own: range | None = None,
     ) -> Part:
-        """Ranks share the axis `split`, which is made of heads if `head_dim` is given.
+        """Of the axis `split` a rank has `own`, or else its `share`. That axis is made of heads if `head_dim` is given.
 
         The tensor may hold a matrix for each `expert`, and two matrices, of which we want one `half` of the outputs.
         """
@@ -59,7 +65,7 @@ class Loader:
         def fit(x: Tensor, axis: int) -> Tensor:
             x = x.chunk(2)[half] if half is not None and axis == OUTPUTS else x
             if axis == split:
-                x = x[(slice(None),) * axis + (self.build.shard.share(x.shape[axis]),)]
+                x = cut(x, axis, own or self.share(x.shape[axis]))
             return pad_heads(x, axis, head_dim) if head_dim and axis == split else pad(x, axis)
 
         if data.dtype != torch.float8_e4m3fn:

@@ -66,4 +66,4 @@ class Mixture:
 
 
 def _own_width(loader: Loader, inner: int) -> int:
-    return aligned(len(range(inner)[loader.build.shard.share(inner)]))
+    return aligned(len(loader.share(inner)))

@@ -20,6 +20,13 @@ def pad(x: Tensor, axis: int | None = None) -> Tensor:
     return torch.nn.functional.pad(x, extra) if any(extra) else x
 
 
+def cut(x: Tensor, axis: int, own: range) -> Tensor:
+    """Zeros stand for what `own` names past the end."""
+    x = x[(slice(None),) * axis + (slice(own.start, own.stop),)]
+    missing = len(own) - x.shape[axis]
+    return torch.nn.functional.pad(x, [0, 0] * (x.dim() - 1 - axis) + [0, missing]) if missing else x
+
+
 def pad_heads(x: Tensor, axis: int, dim: int) -> Tensor:
     """Widens each half of each head apart, since the rotary step pairs element i with i + dim / 2."""
     if aligned_head(dim) == dim:

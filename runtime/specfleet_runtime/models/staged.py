@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 IN_FLIGHT = 8  # copies of one size that may be queued at once
 
@@ -23,9 +24,13 @@ class Staged:
             sizes = [1 << power for power in range(len(self._host).bit_length() + 1) for _ in range(IN_FLIGHT)]
             list(map(partial(torch.empty, dtype=torch.int32, pin_memory=True), sizes))
 
+    def words(self, unused: int) -> Tensor:
+        """The host's side of what `send` would copy."""
+        return self._host[: len(self._host) - unused]
+
     def send(self, unused: int = 0) -> None:
         """Copies all but the last `unused` words. The host's arrays may be written again at once."""
         if self._device is not self._host:
-            end = len(self._host) - unused
+            words = self.words(unused)
             # torch lends the pinned block from its cache, and takes it back only once the copy is done.
-            self._device[:end].copy_(self._host[:end].pin_memory(), non_blocking=True)
+            self._device[: len(words)].copy_(words.pin_memory(), non_blocking=True)

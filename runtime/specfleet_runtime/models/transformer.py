@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import SPAN, Batch, Cache
+from specfleet_api import layout
+from specfleet_kernels.interface import SPAN, Batch, Cache, Normed
 from specfleet_runtime.models.architecture import Architecture, Family
 from specfleet_runtime.models.attention import Attention
 from specfleet_runtime.models.buffers import Buffers, Norm
 from specfleet_runtime.models.checkpoint import Checkpoint
-from specfleet_runtime.models.head import EMBEDDINGS, Head
-from specfleet_runtime.models.interface import Build
+from specfleet_runtime.models.head import Head
+from specfleet_runtime.models.interface import Build, Shard
 from specfleet_runtime.models.loader import Loader
 from specfleet_runtime.models.mlp import Dense, Mixture
-from specfleet_runtime.models.padding import aligned, aligned_head, pad
+from specfleet_runtime.models.padding import aligned, aligned_head
 from specfleet_runtime.models.rotary import Rotary
+from specfleet_runtime.models.sums import Sums
+from specfleet_runtime.models.table import Table
 
 # What a model reads at start, to find the typical size of its activations. More text changes little.
 SAMPLE = """The harbour opened in 1874. "Why so late?" asked Maria.
@@ -38,61 +41,83 @@ class Layer:
 
 class Transformer:
     def __init__(self, family: Family, checkpoint: Checkpoint, build: Build) -> None:
-        shape, loader = Architecture(family, checkpoint), Loader(checkpoint, build)
+        shape, loader, shard = Architecture(family, checkpoint), Loader(checkpoint, build), build.shard
+        if refusal := layout.refusal(shape.heads, shape.layers, shard.ranks, shard.stages):
+            raise checkpoint.fault(refusal)
         buffers = Buffers(replace(build, rows=max(build.rows, SAMPLE_TOKENS)))
         _check_room(loader, shape)
-        self.build, self._kernels = replace(build, fp8=build.fp8 or loader.format.fp8), build.kernels
+        self.build = replace(build, fp8=build.fp8 or loader.format.fp8, shard=Shard())
+        self._kernels, self._shard, self.sharded = build.kernels, shard, shard.ranks * shard.stages > 1
         self.context = min(build.context or shape.context, shape.context)
         self.vocab = min(shape.vocab, checkpoint.token_count)
-        self.width, self.logit_width = aligned(shape.hidden), aligned(shape.vocab)
-        self.kv_heads, self.head_dim = shape.kv_heads // build.shard.ranks, aligned_head(shape.head_dim)
-        self.layers = build.shard.layers or range(shape.layers)
+        self.layers, self.width = shape.own_layers(shard, self.build.fp8, build.fp8), aligned(shape.hidden)
+        self.logit_width = len(shape.own_tokens(shard)) * shard.ranks if shape.layers - 1 in self.layers else 0
+        self.kv_heads, self.head_dim = len(shape.own_heads(shard)["k"]) // shape.head_dim, aligned_head(shape.head_dim)
+        self._sums = Sums(build, buffers, self.width) if shard.ranks > 1 else None
 
         # The largest tensors come first, while there is room to spare for their copies.
-        if shape.layers - 1 in self.layers:
+        if self.logit_width:
             self._head = Head(loader, shape, buffers)
             loader.release()
         if 0 in self.layers:
-            self._table = _load_table(loader, shape)
-        rotary = Rotary(shape, self.context, build.kernels)
-        layers: Iterator[Layer] = (_load_layer(loader, shape, index, rotary, buffers) for index in self.layers)
-        loader.sampling = build.shard.ranks == 1 and len(self.layers) == shape.layers  # a part cannot run by itself
-        if loader.sampling:
-            layers = self._calibrated(layers, [*checkpoint.tokenizer.encode(SAMPLE).ids, *range(SAMPLE_TOKENS)])
-        self._layers = dict(enumerate(layers, self.layers.start))
+            self._table = Table(loader, shape, buffers, self._sums)
+        rotary, loader.sampling = Rotary(shape, self.context, build.kernels), True
+        layers = (_load_layer(loader, shape, index, rotary, buffers) for index in self.layers)
+        sample = [*checkpoint.tokenizer.encode(SAMPLE).ids, *range(SAMPLE_TOKENS)]
+        self._layers = dict(enumerate(self._calibrated(layers, sample), self.layers.start))
         loader.release()
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None:
-        self._kernels.embed(self._table, tokens, residual)
+        self._table(tokens, residual)
 
     def layer(self, index: int, residual: Tensor, batch: Batch, cache: Cache) -> None:
         layer, rows = self._layers[index], len(residual)
-        for_attention, for_mlp = layer.attention_norm(rows), layer.mlp_norm(rows)
         for_next = self._layers[index + 1].attention_norm(rows) if index + 1 in self.layers else None
         if index == self.layers.start:  # the others find it left by the layer before
-            self._kernels.norm(residual, for_attention)
-        layer.attention(for_attention, residual, for_mlp, batch, cache, index - self.layers.start)
-        layer.mlp(for_mlp, residual, for_next, batch)
+            self._kernels.norm(residual, layer.attention_norm(rows))
+        self._run(layer, residual, for_next, batch, cache, index - self.layers.start)
 
     def head(self, residual: Tensor, picks: Tensor, logits: Tensor) -> None:
         self._head(residual, picks, logits)
 
+    def _run(
+        self, layer: Layer, residual: Tensor, for_next: Normed | None, batch: Batch, cache: Cache, place: int
+    ) -> None:
+        rows = len(residual)
+        for_attention, for_mlp = layer.attention_norm(rows), layer.mlp_norm(rows)
+        if (sums := self._sums) is None:
+            layer.attention(for_attention, residual, for_mlp, batch, cache, place)
+            layer.mlp(for_mlp, residual, for_next, batch)
+        else:
+            layer.attention(for_attention, sums.part[:rows], None, batch, cache, place)
+            sums.add(residual, for_mlp)
+            layer.mlp(for_mlp, sums.part[:rows], None, batch)
+            sums.add(residual, for_next)
+
     def _calibrated(self, layers: Iterator[Layer], tokens: list[int]) -> Iterator[Layer]:
-        """Takes the sample through each layer as it is loaded. What this finds depends on the weights alone."""
+        """Takes the sample through each layer as it is loaded, on every rank and from stage to stage.
+
+        What this finds depends on the weights and the number of tensor ranks alone.
+        """
         kernels, rows = self._kernels, SAMPLE_TOKENS
         cache = kernels.allocate(1, 1, self.kv_heads, self.head_dim, False)
         places = torch.arange(rows, dtype=torch.int32, device=kernels.device)
         starts = places.new_tensor([*range(0, rows, SPAN), rows])
         batch = Batch(places, torch.ones_like(places), places, starts, places.new_zeros(len(starts) - 1, 1))
         residual = torch.zeros(rows, self.width, device=kernels.device)
-        self.embed(places.new_tensor(tokens[:rows]) % self.vocab, residual)
-        for layer in layers:
+        if 0 in self.layers:
+            self.embed(places.new_tensor(tokens[:rows]) % self.vocab, residual)
+        for index, layer in zip(self.layers, layers, strict=True):
+            if 0 < index == self.layers.start:  # only now, so that all stages download at once
+                self._shard.others.receive(residual)
             kernels.norm(residual, layer.attention_norm(rows))
-            layer.attention(layer.attention_norm(rows), residual, layer.mlp_norm(rows), batch, cache, 0)
+            self._run(layer, residual, None, batch, cache, 0)
             layer.attention.calibrate(rows)
-            layer.mlp(layer.mlp_norm(rows), residual, None, batch)
             yield layer
-        self._head.calibrate(residual[1:].cpu())
+        if self.logit_width:
+            self._head.calibrate(residual[1:].cpu())
+        else:
+            self._shard.others.send(residual)
 
 
 def _check_room(loader: Loader, shape: Architecture) -> None:
@@ -108,16 +133,8 @@ def _check_room(loader: Loader, shape: Architecture) -> None:
     )
 
 
-def _load_table(loader: Loader, shape: Architecture) -> Tensor:
-    stored = loader.checkpoint.read(f"{EMBEDDINGS}.weight", (shape.vocab, shape.hidden))
-    if stored.dtype == torch.float8_e4m3fn:
-        raise loader.checkpoint.fault("its embedding table is quantised, for which there is no support")
-    table = pad(stored).to(loader.build.kernels.device, torch.bfloat16, copy=True)
-    return table if shape.embedding_gain == 1 else table.mul_(shape.embedding_gain)
-
-
 def _load_layer(loader: Loader, shape: Architecture, index: int, rotary: Rotary, buffers: Buffers) -> Layer:
-    prefix, layout = f"model.layers.{index}", shape.family.experts
+    prefix, experts = f"model.layers.{index}", shape.family.experts
 
     def norm(name: str) -> Norm:
         return Norm(loader.vector(f"{prefix}.{name}.weight", shape.hidden), shape.eps, buffers)
@@ -126,7 +143,7 @@ def _load_layer(loader: Loader, shape: Architecture, index: int, rotary: Rotary,
         norm("input_layernorm"),
         Attention(loader, f"{prefix}.self_attn", shape, rotary, buffers, shape.window(index)),
         norm("post_attention_layernorm"),
-        Mixture(loader, f"{prefix}.{layout.block}", shape, buffers, layout)
-        if layout and shape.has_experts(index)
+        Mixture(loader, f"{prefix}.{experts.block}", shape, buffers, experts)
+        if experts and shape.has_experts(index)
         else Dense(loader, f"{prefix}.mlp", shape, buffers),
     )

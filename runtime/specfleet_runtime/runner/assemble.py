@@ -7,52 +7,54 @@ import torch
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineInfo, EngineStats
-from specfleet_kernels.interface import PAGE, SPAN, Kernels
+from specfleet_kernels.interface import PAGE, SPAN, Cache, Kernels
 from specfleet_runtime.drafters.interface import Target
 from specfleet_runtime.drafters.kinds import KINDS
 from specfleet_runtime.models import families
 from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.checkpoint import Checkpoint
-from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.models.costs import Costs, clear_for_timing
 from specfleet_runtime.models.decoder import Decoder, Limits, page_bytes
-from specfleet_runtime.models.interface import Build
+from specfleet_runtime.models.interface import Build, Model, Shard
 from specfleet_runtime.runner import machine
 from specfleet_runtime.runner.grammar import Grammars
+from specfleet_runtime.runner.leader import LeadingRunner
+from specfleet_runtime.runner.orders import LeadingDecoder, LeadingSwap, ObeyingDecoder
 from specfleet_runtime.runner.planner import ForcedPlanner, Planner
 from specfleet_runtime.runner.runner import Runner
 from specfleet_runtime.runner.speculator import Speculator
 from specfleet_runtime.runner.swap import Swap
+from specfleet_runtime.runner.world import World
 
 LIMITS = {
     "cpu": Limits(rows=96, sequences=32, picks=64, shared_prefill=24),
     "cuda": Limits(rows=2048, sequences=128, picks=256, shared_prefill=512, reaches=(16, 64)),
 }
+HEADS = {"medusa", "eagle3"}
 GPU_SWAP = 4 << 30  # the most that is pinned unasked
 
 
-def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> tuple[Runner, EngineInfo]:
+def assemble(
+    settings: EngineSettings, kernels: Kernels, stats: EngineStats, world: World | None = None
+) -> tuple[Runner, EngineInfo]:
+    """With a `world`, this is its rank 0, and the others must be in `assemble_shard`."""
     limits, fp8_cache = LIMITS[kernels.device.type], settings.kv_cache == "fp8"
-    checkpoint = Checkpoint(settings.model, settings.revision)
-    room = partial(machine.room, kernels.device)
-    build = Build(kernels, settings.weights == "fp8", kernels.bucket(limits.rows), settings.max_context, room=room)
-    model = families.load(checkpoint, build)
-    if (settings.max_context or 0) > model.context:
-        raise StartError(
-            f"The context of {settings.max_context} tokens is beyond the {model.context} of model {settings.model!r}."
-        )
+    checkpoint, model = _load(settings, kernels, world)
     target = Target(checkpoint, model, Board(kernels.device), limits, fp8_cache)
+    target.board.blind &= settings.pipeline_parallel == 1  # a board holds one step's guesses
     drafters = [KINDS[drafter.type](drafter, target) for drafter in settings.drafters]
 
     page_size = page_bytes(model, fp8_cache) + sum(drafter.page_bytes for drafter in drafters)
-    pages = _count_pages(settings, kernels.device, page_size, limits.sequences * -(-(model.context + SPAN) // PAGE))
+    pages = _count_pages(settings, model, page_size, world)
     taps = {layer for drafter in drafters for layer in drafter.reads_layers}
-    decoder = Decoder(model, target.board, limits, pages, fp8_cache, model.vocab, taps=taps)
+    layout = model, target.board, limits, pages, fp8_cache, model.vocab
+    decoder = LeadingDecoder(world, *layout, taps=taps) if world else Decoder(*layout, taps=taps)
     decoder.warm()
     caches = [decoder.cache, *filter(None, (drafter.allocate(pages, decoder.features) for drafter in drafters))]
+    swap = _make_swap(settings, decoder, caches, pages * page_size, world)
     planner = (ForcedPlanner if settings.force_k else Planner)(Costs.measure(decoder, pages))
-    speculator = Speculator(drafters, planner, stats)
-    swap = Swap(caches, _swap_size(settings, kernels.device, pages * page_size))
-    runner = Runner(decoder, speculator, swap, Grammars(checkpoint.folder / "tokenizer.json"), stats)
+    parts = decoder, Speculator(drafters, planner, stats), swap, Grammars(checkpoint.folder / "tokenizer.json"), stats
+    runner = LeadingRunner(world, *parts) if world else Runner(*parts)
     runner.warm()
 
     commits = {name: commit for drafter in drafters for name, commit in drafter.commits.items()}
@@ -69,10 +71,53 @@ def assemble(settings: EngineSettings, kernels: Kernels, stats: EngineStats) -> 
     return runner, info
 
 
-def _swap_size(settings: EngineSettings, device: torch.device, cache_size: int) -> int:
+def assemble_shard(settings: EngineSettings, world: World) -> tuple[ObeyingDecoder, Swap]:
+    """What any rank but the first consists of."""
+    device, fp8_cache = world.kernels.device, settings.kv_cache == "fp8"
+    _, model = _load(settings, world.kernels, world)
+    pages = _count_pages(settings, model, page_size := page_bytes(model, fp8_cache), world)
+    decoder = ObeyingDecoder(world, model, Board(device), LIMITS[device.type], pages, fp8_cache, model.vocab)
+    decoder.warm()
+    clear_for_timing(decoder)
+    return decoder, _make_swap(settings, decoder, [decoder.cache], pages * page_size, world)
+
+
+def _load(settings: EngineSettings, kernels: Kernels, world: World | None) -> tuple[Checkpoint, Model]:
+    if settings.pipeline_parallel > 1 and (heads := HEADS & {drafter.type for drafter in settings.drafters}):
+        raise StartError(
+            f"A drafter of type {min(heads)!r} reads the target's layers, and cannot be used with several pipeline "
+            "stages: use a draft model or the suffix drafter."
+        )
+    checkpoint, rows = Checkpoint(settings.model, settings.revision), kernels.bucket(LIMITS[kernels.device.type].rows)
+    shard, room = world.shard if world else Shard(), partial(machine.room, kernels.device, _neighbours(world))
+    model = families.load(
+        checkpoint, Build(kernels, settings.weights == "fp8", rows, settings.max_context, shard, room)
+    )
+    if (settings.max_context or 0) > model.context:
+        raise StartError(
+            f"The context of {settings.max_context} tokens is beyond the {model.context} of model {settings.model!r}."
+        )
+    return checkpoint, model
+
+
+def _neighbours(world: World | None) -> int:
+    return world.neighbours if world else 1
+
+
+def _make_swap(
+    settings: EngineSettings, decoder: Decoder, caches: list[Cache], cache_size: int, world: World | None
+) -> Swap:
+    size = _swap_size(settings, decoder.residual.device, cache_size, machine.spare_memory(ranks=_neighbours(world)))
+    swap = LeadingSwap(decoder, caches, size) if isinstance(decoder, LeadingDecoder) else Swap(caches, size)
+    if world:
+        swap.count = world.least(swap.count)
+    return swap
+
+
+def _swap_size(settings: EngineSettings, device: torch.device, cache_size: int, memory: int) -> int:
     if settings.swap_size is None:  # a CPU's memory serves better as more cache
-        return min(GPU_SWAP, cache_size, machine.spare_memory() // 4) if device.type == "cuda" else 0
-    if settings.swap_size > (spare := max(machine.spare_memory() - cache_size * (device.type == "cpu"), 0)):
+        return min(GPU_SWAP, cache_size, memory // 4) if device.type == "cuda" else 0
+    if settings.swap_size > (spare := max(memory - cache_size * (device.type == "cpu"), 0)):
         raise StartError(
             f"A swap pool of {settings.swap_size / 2**30:.2f} GiB does not fit in the {spare / 2**30:.2f} GiB "
             "of memory that are left: make it smaller."
@@ -80,9 +125,13 @@ def _swap_size(settings: EngineSettings, device: torch.device, cache_size: int) 
     return settings.swap_size
 
 
-def _count_pages(settings: EngineSettings, device: torch.device, page_size: int, most_useful: int) -> int:
-    size = settings.kv_cache_size or min(machine.cache_budget(device), most_useful * page_size)
-    if device.type == "cpu" and size > (spare := machine.spare_memory()):  # or it would be killed once the cache filled
+def _count_pages(settings: EngineSettings, model: Model, page_size: int, world: World | None) -> int:
+    """A page has the same number on every rank, so the one with room for fewest decides."""
+    device, ranks = model.build.kernels.device, _neighbours(world)
+    most_useful = LIMITS[device.type].sequences * -(-(model.context + SPAN) // PAGE)
+    size = settings.kv_cache_size or min(machine.cache_budget(device, ranks=ranks), most_useful * page_size)
+    spare = machine.spare_memory(ranks=ranks)
+    if device.type == "cpu" and size > spare:  # or it would be killed once the cache filled
         raise StartError(
             f"A KV cache of {size / 2**30:.2f} GiB does not fit in the {spare / 2**30:.2f} GiB of memory that the "
             "model leaves: make it smaller."
@@ -93,4 +142,4 @@ def _count_pages(settings: EngineSettings, device: torch.device, page_size: int,
             f"The KV cache has {max(size, 0) / 2**20:.2f} MiB, but a context of {context} tokens needs "
             f"{needed / 2**20:.2f} MiB: give it more memory, or shorten the context."
         )
-    return size // page_size
+    return world.least(size // page_size) if world else size // page_size

@@ -16,15 +16,22 @@ GPU_SPARE_SHARE, GPU_SPARE = 0.1, 4 << 30  # the smaller is left for graphs and 
 CPU_CACHE = 4 << 30  # the most that is taken unasked
 
 
-def choose_kernels(device: Device) -> Kernels:
-    """Imports only the back end in use: a GPU host needs no numba, and macOS has no Triton."""
-    torch.set_num_threads(threads())
+def choose_kernels(device: Device, local: int = 0, ranks: int = 1) -> Kernels:
+    """Imports only the back end in use: a GPU host needs no numba, and macOS has no Triton.
+
+    Here and below, the machine has that many `ranks`, which share its cores and memory equally.
+    """
+    torch.set_num_threads(max(threads() // ranks, 1))
     if device == "cuda" and not torch.cuda.is_available():
         raise StartError(f"A GPU was asked for, but torch {torch.__version__} finds none.")
     if device != "cpu" and torch.cuda.is_available():
         from specfleet_kernels.gpu.backend import TritonKernels
 
+        if ranks > (found := torch.cuda.device_count()) and ranks > 1:
+            raise StartError(f"{ranks} ranks need a GPU each, but torch finds {found}.")
         try:
+            if ranks > 1:
+                torch.cuda.set_device(local)
             return TritonKernels()
         except RuntimeError as error:  # too old, taken by another process, or full
             cause = str(error).partition("\n")[0].rstrip(".")
@@ -47,24 +54,24 @@ def memory(cgroup: Path = CGROUP) -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
 
 
-def spare_memory(cgroup: Path = CGROUP) -> int:
-    """What this process, at its largest so far, leaves of `memory`."""
+def spare_memory(cgroup: Path = CGROUP, ranks: int = 1) -> int:
+    """What this process, at its largest so far, leaves of its share of `memory`."""
     used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return max(memory(cgroup) - used, 0)
+    return max(memory(cgroup) // ranks - used, 0)
 
 
-def room(device: torch.device) -> int:
+def room(device: torch.device, ranks: int = 1) -> int:
     """Bytes that weights may still take."""
-    return spare_memory() if device.type == "cpu" else torch.cuda.mem_get_info()[0]
+    return spare_memory(ranks=ranks) if device.type == "cpu" else torch.cuda.mem_get_info()[0]
 
 
-def cache_budget(device: torch.device, cgroup: Path = CGROUP) -> int:
+def cache_budget(device: torch.device, cgroup: Path = CGROUP, ranks: int = 1) -> int:
     """Bytes for the KV cache when the user names no size, once the weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return int(free - min(total * GPU_SPARE_SHARE, GPU_SPARE))
-    return min(spare_memory(cgroup) // 2, CPU_CACHE)  # the other half is for the server and for safety
+    return min(spare_memory(cgroup, ranks) // 2, CPU_CACHE // ranks)  # the other half is for the server and for safety
 
 
 def _numbers(cgroup: Path, *files: str) -> list[int]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from specfleet_api.stats import EngineStats, StepTime
@@ -35,6 +36,8 @@ class _Step:
 
 
 class Runner:
+    stages = 1  # and so plans that it can have in hand
+
     def __init__(
         self, decoder: Decoder, speculator: Speculator, swap: Swap, grammars: Grammars, stats: EngineStats
     ) -> None:
@@ -49,7 +52,7 @@ class Runner:
             part.warm()
 
     def submit(self, plan: Plan) -> Callable[[], Result]:
-        """Starts a step. Call the handle, which waits for the device, before submitting the next."""
+        """Starts a step. Its handle waits for the device. In a pipeline, it also runs our own stage, which is last."""
         started, decoding = time.perf_counter(), self._follow(plan)
         if not (decoding or plan.prefills):
             return Result
@@ -58,12 +61,22 @@ class Runner:
         self._speculator.catch_up(plan.k > 0)
         # Only the target's time is recorded, so that revisions at different K can be compared at equal work.
         started = started + self._speculator.drafting_seconds * bool(trees) if self.board.blind else time.perf_counter()
-        void, logprob = self._verify(plan, sequences, trees)
-        guessed = any(len(tree.tokens) > 1 for tree in trees)
-        paths = self.board.post(self.committer.commit(sequences, trees)) if guessed else None
-        choices = self.board.post(self.decoder.chosen)
-        self._speculator.learn()  # from earlier steps, while the device works
-        return lambda: self._collect(_Step(decoding, trees, plan.prefills, void, logprob, paths, choices, started))
+        rows, parts = self._arrange(plan, sequences, trees)
+
+        def verify() -> _Step:
+            known = self._shaper.reveal(parts)
+            self.decoder.launch(rows)
+            void, logprob = self._shaper.apply(known), self._scorer.apply(rows)
+            guessed = any(len(tree.tokens) > 1 for tree in trees)
+            paths = self.board.post(self.committer.commit(sequences, trees)) if guessed else None
+            choices = self.board.post(self.decoder.chosen)
+            self._speculator.learn()  # from earlier steps, while the device works
+            return _Step(decoding, trees, plan.prefills, void, logprob, paths, choices, started)
+
+        if self.stages > 1:
+            self.decoder.announce(rows)
+            return lambda: self._collect(verify())
+        return partial(self._collect, verify())
 
     def _follow(self, plan: Plan) -> dict[int, Sequence]:
         self._speculator.recycle(plan.blank)
@@ -91,7 +104,7 @@ class Runner:
         load = Load(len(asks), rows, sum(ask.length for ask in asks))
         return self._speculator.draft(asks, load, plan.node_budget, plan.min_acceptance, plan.seconds)
 
-    def _verify(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> tuple[set[int], Reader | None]:
+    def _arrange(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> tuple[Rows, list[Picks]]:
         rows, parts = Rows(), []
         for sequence, tree in zip(sequences, trees, strict=True):
             parts.append(Picks(sequence, tree, len(rows.picks)))
@@ -101,9 +114,7 @@ class Runner:
             rows.add_run(sequence, prefill.start, prefill.end, prefill.picks)
             if prefill.end == len(sequence.tokens):
                 parts.append(Picks(sequence, Tree(sequence.tokens[-1:]), len(rows.picks) - 1))
-        parts = self._shaper.reveal(parts)
-        self.decoder.launch(rows)
-        return self._shaper.apply(parts), self._scorer.apply(rows)
+        return rows, parts
 
     def _collect(self, step: _Step) -> Result:
         entries, result, reads = self.board.read(), Result(), []

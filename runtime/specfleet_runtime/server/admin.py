@@ -27,7 +27,7 @@ class Admin:
     async def _health(self, _: web.Request) -> web.Response:
         if self._state.stopping:
             return _verdict("stopping")
-        if not self._state.service:
+        if not (self._state.service or self._state.joined):
             return _verdict("loading")
         response = _verdict("ok")
         if "HTTP" in self._state.ports:

@@ -61,15 +61,10 @@ class EngineProcess(asyncio.Protocol):
     async def death(self) -> str:
         """Waits for the engine to end, and says how it did."""
         await self._ended.wait()
-        code = self._process.exitcode
-        if code == -signal.SIGKILL:
-            return "The engine was killed (SIGKILL, which usually means that memory ran out)"
-        if code is not None and code < 0:
-            return f"The engine was killed ({signal.Signals(-code).name})"
-        return f"The engine stopped (exit code {code})"
+        return f"The engine {how_it_ended(self._process.exitcode)}"
 
-    async def close(self) -> None:
-        if not isinstance(self._first, Ready):
+    async def close(self, at_once: bool = False) -> None:
+        if at_once or not isinstance(self._first, Ready):
             self._process.kill()  # it would not look at the pipe until it had loaded
         await self._connecting
         self._pipe.abort()
@@ -114,6 +109,14 @@ class EngineProcess(asyncio.Protocol):
         await asyncio.to_thread(self._process.join)
         self._spoke.set()
         self._ended.set()
+
+
+def how_it_ended(code: int | None) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed (SIGKILL, which usually means that memory ran out)"
+    if code is not None and code < 0:
+        return f"was killed ({signal.Signals(-code).name})"
+    return f"stopped (exit code {code})"
 
 
 def _run(engine: EngineMain, settings: EngineSettings, connection: Connection) -> None:

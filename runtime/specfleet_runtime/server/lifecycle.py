@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import uvloop
 from prometheus_client import disable_created_metrics
@@ -29,6 +29,7 @@ from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
 from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import STACK_BYTES, EngineMain, EngineProcess
+from specfleet_runtime.server.group import Group
 from specfleet_runtime.server.grpc_listener import GrpcListener
 from specfleet_runtime.server.grpc_port import GrpcPort
 from specfleet_runtime.server.http_listener import HttpListener
@@ -39,6 +40,7 @@ from specfleet_runtime.server.state import State
 from specfleet_runtime.server.vocabulary import Vocabulary
 
 LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
+PARTING_SECONDS = 5  # that a later stage allows the first, beyond its time to drain
 SWITCH_SECONDS = 0.0002  # the loop waits this long for the GIL after each system call while a thread is templating
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,8 @@ def serve(
     disable_created_metrics()
     threading.stack_size(STACK_BYTES)
     sys.setswitchinterval(SWITCH_SECONDS)
+    if options.placement and options.placement.stage:
+        kind, options = _LaterStage, replace(options, port=None, grpc_port=None, tls=None)
     try:
         uvloop.run(_run(kind or Runtime, settings, options, engine))
         return 0
@@ -87,6 +91,7 @@ class Runtime:
             options.annotations, Orders(settings.k, settings.min_acceptance, settings.time_per_token)
         )
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        self._group = Group(options.placement, self._hear)
         api, admin = OpenAIApi(state), Admin(state)
         self._admin = HttpListener(state, admin.routes())
         guards = [state.keys.guard] if state.keys else []
@@ -102,8 +107,18 @@ class Runtime:
         await self._listen()
         if self._certificate:
             self._cleanup.callback(asyncio.create_task(self._certificate.follow()).cancel)
-        if isinstance(engine := await _first(self._load(main), self._signals.get()), EngineProcess):
-            await _first(self._watch(engine), self._obey(engine), self._serve_and_drain())
+        self._cleanup.push_async_exit(self._group.close)
+        await self._work(main)
+
+    async def _work(self, main: EngineMain) -> None:
+        if isinstance(engine := await _first(self._load(main), self._signals.get(), self._group.end()), EngineProcess):
+            self._group.tell("ready")
+            await _first(self._watch(engine), self._watch_group(), self._obey(engine), self._serve_and_drain())
+
+    def _hear(self, news: str) -> None:
+        """From another stage. A group stops as one."""
+        if news == "stopping":
+            self._signals.put_nowait(signal.SIGTERM)
 
     async def _listen(self) -> None:
         """Ports come first, so that probes are answered and a clash shows before a long download."""
@@ -138,8 +153,11 @@ class Runtime:
             min_acceptance=orders.min_acceptance,
             time_per_token=orders.time_per_token,
         )
-        engine = EngineProcess(main, settings, self._deliver)
-        self._cleanup.push_async_callback(engine.close)
+        if settings.tensor_parallel * settings.pipeline_parallel > 1:
+            engine = await self._group.lead(settings, snapshot.folder, self._deliver)
+        else:
+            engine = EngineProcess(main, settings, self._deliver)
+            self._cleanup.push_async_callback(engine.close)
         vocabulary = await _in_background(lambda: Vocabulary(settings.model, snapshot.folder))
         template = await _in_background(lambda: ChatTemplate(vocabulary.templates))
         ready = await engine.ready()
@@ -169,7 +187,15 @@ class Runtime:
         await asyncio.Future()  # there is no file to watch
 
     async def _watch(self, engine: EngineProcess) -> None:
-        reason = f"{await engine.death()}."
+        self._crash(f"{await engine.death()}.")
+
+    async def _watch_group(self) -> None:
+        try:
+            await self._group.end()
+        except StartError as failure:
+            self._crash(failure.message)
+
+    def _crash(self, reason: str) -> NoReturn:
         self._state.dead = self._state.stopping = True
         self._state.warm().end(reason, HTTPStatus.INTERNAL_SERVER_ERROR)
         raise StartError(reason, Exit.CRASHED)
@@ -177,6 +203,7 @@ class Runtime:
     async def _serve_and_drain(self) -> None:
         number = await self._signals.get()
         self._state.stopping = True
+        self._group.tell("stopping")
         await self._grpc.set_serving(False)
         timeout = self._options.drain_timeout
         log.info("%s: finishing requests for up to %g s; Ctrl-C stops at once", number.name, timeout)
@@ -192,6 +219,31 @@ class Runtime:
     async def _drain(self, linger: float) -> None:
         await asyncio.sleep(linger)
         await asyncio.gather(self._http.drain(), self._grpc.drain())
+
+
+class _LaterStage(Runtime):
+    """Has no engine and no API. It works for as long as the first stage does."""
+
+    async def _work(self, main: EngineMain) -> None:
+        await _first(self._follow(), self._leave())
+
+    def _hear(self, news: str) -> None:
+        if news == "ready":
+            self._state.joined = True
+            log.info("Ready in a pipeline of %d stages", self._settings.pipeline_parallel)
+        super()._hear(news)
+
+    async def _follow(self) -> None:
+        await self._group.follow(self._settings)
+        await self._group.end()
+
+    async def _leave(self) -> None:
+        await self._signals.get()
+        self._state.stopping = True
+        if self._group.joined:
+            log.info("Stopping once stage 0 has finished its requests; Ctrl-C stops at once")
+            self._group.tell("stopping")
+            await _first(asyncio.sleep(self._options.drain_timeout + PARTING_SECONDS), self._interrupted())
 
 
 async def _first(*rivals: Coroutine[Any, Any, Any]) -> Any:

@@ -5,10 +5,20 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Of a process that runs one stage of a pipeline."""
+
+    stage: int
+    leader: str  # the name by which later stages find stage 0
+    host: str  # on which stage 0 waits for them
+    port: int
+
+
+@dataclass(frozen=True)
 class ServerOptions:
     host: str
     port: int | None  # here and below, 0 picks a free port; a draft pool has no HTTP API
-    grpc_port: int
+    grpc_port: int | None  # a later stage of a pipeline has neither
     admin_port: int | None
     names: tuple[str, ...]  # the first labels the metrics
     max_queue: int
@@ -17,3 +27,4 @@ class ServerOptions:
     termination_log: Path | None
     send_timeout: float = 60  # seconds for which a client may take none of its answer
     tls: tuple[Path, Path] | None = None  # the certificate chain and its key
+    placement: Placement | None = None  # by default, every stage runs here

@@ -18,6 +18,7 @@ class State:
     keys: ApiKeys | None
     send_timeout: float
     service: Service | None = None  # set once the engine is warm
+    joined: bool = False  # of a later stage, which has no service: its whole group is warm
     draining: bool = False  # by annotation: healthy, but clients should reconnect
     stopping: bool = False
     dead: bool = False

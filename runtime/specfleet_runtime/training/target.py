@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.formats import Format
-from specfleet_runtime.models.head import EMBEDDINGS
+from specfleet_runtime.models.table import EMBEDDINGS
 
 
 class Target:

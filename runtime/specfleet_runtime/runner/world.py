@@ -1,0 +1,121 @@
+"""The ranks of one model, as each of them sees the others. Rank r of stage s is number `s * ranks + r`.
+
+Activations travel over NCCL, or gloo on a CPU. Rank 0's orders always go over gloo, as plain integers.
+"""
+
+import math
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from specfleet_api.settings import EngineSettings
+from specfleet_runtime.models.buffers import Scratch
+from specfleet_runtime.models.interface import Shard
+from specfleet_runtime.runner import machine
+from specfleet_runtime.runner.seat import Seat
+
+FOREVER = timedelta(days=3650)  # ranks wait for orders and downloads; it is for their supervisor to notice a failure
+SHARED_MEMORY = "/dev/shm"
+ORDERS_AHEAD = 8  # for each stage; rank 0 then waits for the oldest to be taken
+
+
+class World:
+    """Implements `Peers`. Making one waits for every other rank."""
+
+    def __init__(self, settings: EngineSettings, seat: Seat) -> None:
+        ranks, stages = settings.tensor_parallel, settings.pipeline_parallel
+        self.size, self.neighbours = ranks * stages, seat.neighbours
+        self.shard = Shard(seat.rank % ranks, ranks, seat.rank // ranks, stages, self)
+        self.kernels = machine.choose_kernels(settings.device, seat.local, seat.neighbours)
+        self.patience = math.inf  # seconds that the work in hand may still take
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, seat.interface)
+        listener = seat.listener and seat.listener.detach()  # left to itself, the store would listen on every address
+        self._store = dist.TCPStore(*seat.store, self.size, not seat.rank, FOREVER, master_listen_fd=listener)
+        dist.init_process_group("gloo", timeout=FOREVER, world_size=self.size, rank=seat.rank, store=self._store)
+        device = self.kernels.device
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        self._stage, _ = dist.new_subgroups(ranks, timeout=FOREVER, backend=backend)
+        self._flow = dist.new_group(timeout=FOREVER, backend=backend)
+        self._before, self._after = (seat.rank - ranks) % self.size, (seat.rank + ranks) % self.size
+        self._gathered = Scratch(device)
+        self._sent: deque[tuple[Scratch, Any]] = deque((Scratch(device), None) for _ in range(stages))
+        self._orders: deque[list[Any]] = deque()
+        self._shared = self._share_memory() if device.type == "cpu" and ranks > 1 and _may_share() else None
+
+    def gather(self, part: Tensor, out: Tensor) -> None:
+        if self._shared is not None:
+            return self.kernels.gather(part, out, self._shared, self.shard.rank)  # type: ignore[attr-defined, no-any-return]
+        gathered = self._gathered(self.shard.ranks, *part.shape)
+
+        def collective() -> None:
+            dist.all_gather_into_tensor(gathered.flatten(0, 1), part, self._stage)
+            out.copy_(gathered.transpose(0, 1))
+            part.zero_()
+
+        self.kernels.call(collective)
+
+    def receive(self, residual: Tensor) -> None:
+        dist.recv(residual, self._before, self._flow)
+
+    def send(self, residual: Tensor) -> None:
+        """From a copy, so that the next pass can begin. There is one for each pass that can be in flight."""
+        scratch, earlier = self._sent.popleft()
+        if earlier:
+            earlier.wait()
+        self._sent.append((scratch, dist.isend(scratch(*residual.shape).copy_(residual), self._after, self._flow)))
+
+    def least(self, number: int) -> int:
+        """Of what every rank gives."""
+        numbers = torch.tensor([number])
+        dist.all_reduce(numbers, dist.ReduceOp.MIN)
+        return int(numbers)
+
+    def order(self, ranks: Iterable[int], words: Tensor) -> None:
+        """Sends int32 `words`, which must not be written again, and does not wait for them to arrive."""
+        length = words.new_tensor([len(words)])
+        self._orders.append([dist.isend(message, rank) for rank in ranks for message in (length, words)])
+        if len(self._orders) > ORDERS_AHEAD * self.shard.stages:
+            for work in self._orders.popleft():
+                work.wait()
+
+    def next_order(self) -> Tensor:
+        dist.recv(length := torch.zeros(1, dtype=torch.int32), 0)
+        dist.recv(words := length.new_empty(int(length)), 0)
+        return words
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Work that takes longer is taken to hang."""
+        self.patience = seconds
+        try:
+            yield
+        finally:
+            self.patience = math.inf
+
+    def _share_memory(self) -> Tensor:
+        """A stage's ranks are on one machine. The file loses its name as soon as all have mapped it."""
+        from specfleet_kernels.cpu.exchange import SLOT
+
+        key, floats = f"memory of stage {self.shard.stage}", self.shard.ranks * SLOT
+        with ExitStack() as stack:
+            if not self.shard.rank:
+                file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="specfleet-", dir=SHARED_MEMORY))
+                file.write(bytes(4 * floats))
+                file.flush()
+                self._store.set(key, file.name)
+            shared = torch.from_file(self._store.get(key).decode(), shared=True, size=floats, dtype=torch.float32)
+            dist.barrier(self._stage)
+        return shared.view(-1, SLOT)
+
+
+def _may_share() -> bool:
+    return os.environ.get("SPECFLEET_SHARED_MEMORY") != "0" and os.access(SHARED_MEMORY, os.W_OK)

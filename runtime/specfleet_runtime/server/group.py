@@ -1,0 +1,170 @@
+"""Starts this machine's ranks, and watches them and the other stages. Whatever ends one process ends them all."""
+
+import asyncio
+import ipaddress
+import json
+import logging
+import multiprocessing
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from specfleet_api import layout
+from specfleet_api.pod import Exit, StartError
+from specfleet_api.settings import EngineSettings
+from specfleet_runtime.engine import rank
+from specfleet_runtime.engine.messages import Report
+from specfleet_runtime.runner.seat import Seat
+from specfleet_runtime.server.engine_process import EngineProcess, how_it_ended
+from specfleet_runtime.server.link import SILENCE_SECONDS, Link, Silent
+from specfleet_runtime.server.meeting import Reception, call_first_stage
+from specfleet_runtime.server.options import Placement
+
+LOOPBACK = "127.0.0.1"
+
+log = logging.getLogger(__name__)
+
+
+class Group:
+    """Without a `placement`, every stage is on this machine. `on_news` hears another stage's "ready" or "stopping"."""
+
+    def __init__(self, placement: Placement | None, on_news: Callable[[str], None]) -> None:
+        self._placement, self._on_news = placement, on_news
+        self._stages: dict[int, Link] = {}  # the first stage has a link to each of the others, and they to it alone
+        self._ranks: dict[int, Link] = {}
+        self._processes: dict[int, BaseProcess] = {}  # all but rank 0's
+        self._engine: EngineProcess | None = None
+        self._watchers: list[asyncio.Task[None]] = []
+        self._ends: asyncio.Queue[StartError | None] = asyncio.Queue()
+
+    @property
+    def joined(self) -> bool:
+        return bool(self._stages)
+
+    async def lead(self, settings: EngineSettings, folder: Path, on_report: Callable[[Report], None]) -> EngineProcess:
+        """Starts the first stage, once the others have called. `folder` has the model's description."""
+        _check(settings, folder)
+        if self._placement and settings.pipeline_parallel > 1:
+            self._stages = await Reception(settings).gather(self._placement)
+        address = self._stages[1].address("sock") if self._stages else LOOPBACK
+        count = settings.tensor_parallel * (1 if self._stages else settings.pipeline_parallel)
+        with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as store:
+            seat = Seat(0, 0, count, _interface(address), (address, store.getsockname()[1]))
+            for link in self._stages.values():
+                link.send(store=seat.store[1], revision=settings.revision)
+            with await self._lifeline(0) as lifeline:
+                main = partial(rank.run, replace(seat, listener=store), lifeline)
+                self._engine = EngineProcess(main, settings, on_report)
+        await self._start(settings, [replace(seat, rank=local, local=local) for local in range(1, count)])
+        return self._engine
+
+    async def follow(self, settings: EngineSettings) -> None:
+        """Starts a later stage, once the first says so."""
+        assert self._placement
+        link, word = await call_first_stage(settings, self._placement)
+        self._stages, count = {0: link}, settings.tensor_parallel
+        place = _interface(link.address("sock")), (link.address("peer"), int(word["store"]))
+        seats = [Seat(self._placement.stage * count + local, local, count, *place) for local in range(count)]
+        await self._start(replace(settings, revision=word["revision"]), seats)
+
+    def tell(self, news: str) -> None:
+        for link in self._stages.values():
+            link.send(news=news)
+        self._hear(news)
+
+    async def end(self) -> None:
+        """Raises the first failure anywhere, or returns when the first stage has finished."""
+        if failure := await self._ends.get():
+            raise failure
+
+    async def close(self, _: object, error: BaseException | None, *__: object) -> None:
+        """An `__aexit__`. Ranks keep nothing that is worth an orderly exit, and a stopped one could not make it."""
+        for watcher in self._watchers:
+            watcher.cancel()
+        if error and not isinstance(error, StartError):
+            error = StartError(f"A stage crashed with {type(error).__name__}.", Exit.CRASHED)
+        for link in self._stages.values():
+            link.send(end=error.code if error else 0, message=str(error))
+        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await asyncio.gather(*(link.close() for link in self._stages.values()))
+        for process in self._processes.values():
+            process.kill()
+        if self._engine:
+            await self._engine.close(at_once=True)
+        await asyncio.gather(*map(_exit_code, self._processes.values()))
+        await asyncio.gather(*(link.close() for link in self._ranks.values()))
+
+    async def _lifeline(self, number: int) -> socket.socket:
+        """Returns the rank's end."""
+        ours, theirs = socket.socketpair()
+        self._ranks[number] = Link(*await asyncio.open_unix_connection(sock=ours))
+        return theirs
+
+    async def _start(self, settings: EngineSettings, seats: list[Seat]) -> None:
+        context = multiprocessing.get_context("spawn")
+        for seat in seats:
+            with await self._lifeline(seat.rank) as lifeline:
+                process = context.Process(target=rank.run, args=(seat, lifeline, settings), name=f"rank {seat.rank}")
+                process.start()
+            self._processes[seat.rank] = process
+            log.info("Started rank %d as process %s", seat.rank, process.pid)
+        for kind, links in (("Rank", self._ranks), ("Stage", self._stages)):
+            self._watchers += [asyncio.create_task(self._watch(kind, *pair)) for pair in links.items()]
+
+    async def _watch(self, kind: str, number: int, link: Link) -> None:
+        name = f"{kind} {number}"
+        try:
+            while (message := await link.receive()) and "end" not in message:
+                self._hear(news := str(message.get("news")))
+                self._on_news(news)
+        except Silent:
+            message = {"end": Exit.CRASHED, "message": f"{name} has not responded for {link.patience:g} seconds."}
+        if message:
+            self._ends.put_nowait(_failure(message, name))
+        elif kind == "Stage":
+            self._ends.put_nowait(StartError(f"{name} has gone.", Exit.CRASHED))
+        elif number:  # rank 0's death is for its `EngineProcess` to tell
+            code = await _exit_code(self._processes[number])
+            self._ends.put_nowait(StartError(f"{name} {how_it_ended(code)}.", Exit.CRASHED))
+
+    def _hear(self, news: str) -> None:
+        for link in (*self._stages.values(), *self._ranks.values()) if news == "ready" else ():
+            link.patience = SILENCE_SECONDS
+
+
+def _failure(message: dict[str, Any], name: str) -> StartError | None:
+    if message["end"]:
+        return StartError(str(message["message"]), Exit(message["end"]))
+    return None if name == "Stage 0" else StartError(f"{name} was stopped.", Exit.CRASHED)
+
+
+def _check(settings: EngineSettings, folder: Path) -> None:
+    """Before the ranks start, since a mistyped number of them could take all the memory."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        sizes = int(config["num_attention_heads"]), int(config["num_hidden_layers"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return  # the ranks will say what is wrong with it
+    if refusal := layout.refusal(*sizes, settings.tensor_parallel, settings.pipeline_parallel):
+        raise StartError(f"Model {settings.model!r} cannot be loaded: {refusal}.")
+
+
+def _interface(address: str) -> str:
+    """gloo and NCCL are told where to listen by the name of an interface."""
+    wanted = LOOPBACK if ipaddress.ip_address(address).is_loopback else address
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == wanted for entry in entries):
+            return name
+    raise StartError(f"No network interface has the address {address}, by which the stages met.")
+
+
+async def _exit_code(process: BaseProcess) -> int:
+    while process.exitcode is None:  # noqa: ASYNC110 (a thread that joined it could not be cancelled)
+        await asyncio.sleep(0.01)
+    return process.exitcode

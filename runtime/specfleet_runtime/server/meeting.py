@@ -1,0 +1,105 @@
+"""How the stages of a pipeline find each other: each later one calls the first, until all are there at once."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+from specfleet_api.pod import StartError
+from specfleet_api.settings import EngineSettings
+from specfleet_runtime.server.link import Link, Silent
+from specfleet_runtime.server.options import Placement
+
+TERMS = ("model", "device", "weights", "kv_cache", "max_context", "tensor_parallel", "pipeline_parallel")
+RETRY_SECONDS = 0.5
+GREETING_SECONDS = 5  # to connect, and then to say which stage is calling
+
+log = logging.getLogger(__name__)
+
+
+async def call_first_stage(settings: EngineSettings, placement: Placement) -> tuple[Link, dict[str, Any]]:
+    """Also returns that stage's word to start. Its name may not resolve yet, and it may restart meanwhile."""
+    where, told = f"{placement.leader}:{placement.port}", None
+    while True:
+        try:
+            async with asyncio.timeout(GREETING_SECONDS):
+                link = Link(*await asyncio.open_connection(placement.leader, placement.port))
+        except UnicodeError:
+            raise StartError(f"{placement.leader!r} is not a host's name or address; change --leader.") from None
+        except OSError as error:
+            if told != (told := error.strerror or "no answer"):
+                log.info("Waiting for stage 0 at %s (%s)", where, told)
+        else:
+            link.send(stage=placement.stage, terms=_terms(settings))
+            answer = None
+            with contextlib.suppress(Silent):
+                answer = await link.receive()
+            if answer and "store" in answer:
+                log.info("Joined stage 0 at %s", where)
+                return link, answer
+            await link.close()
+            if answer and "refused" in answer:
+                raise StartError(str(answer["refused"]))
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+class Reception:
+    """The first stage's side. A stage that leaves before the last has come is waited for again."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._terms, self._stages = _terms(settings), range(1, settings.pipeline_parallel)
+        self._guests: dict[int, tuple[Link, asyncio.Task[Any]]] = {}
+        self._full = asyncio.Event()
+
+    async def gather(self, placement: Placement) -> dict[int, Link]:
+        try:
+            server = await asyncio.start_server(self._greet, placement.host, placement.port)
+        except OSError as error:
+            raise StartError(
+                f"Cannot listen on {placement.host}:{placement.port} for the other stages: {error.strerror}; "
+                "change --group-port or --host."
+            ) from None
+        log.info("Waiting for the other stages on %s:%d", placement.host, server.sockets[0].getsockname()[1])
+        try:
+            await self._full.wait()
+        finally:
+            server.close()
+        await asyncio.wait(waiting for _, waiting in self._guests.values())
+        return {stage: link for stage, (link, _) in self._guests.items()}
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link(reader, writer)
+        with contextlib.suppress(Silent, TimeoutError):
+            async with asyncio.timeout(GREETING_SECONDS):
+                hello = await link.receive() or {}
+            if type(stage := hello.get("stage")) is int and isinstance(terms := hello.get("terms"), dict):
+                if refusal := self._refusal(stage, terms):
+                    log.warning("%s", refusal)
+                    link.send(refused=refusal)
+                elif stage in self._stages and stage not in self._guests and await self._host(stage, link):
+                    return
+        await link.close()
+
+    async def _host(self, stage: int, link: Link) -> bool:
+        """Returns whether the stage stayed until all had come."""
+        log.info("Stage %d has joined from %s", stage, link.address("peer"))
+        self._guests[stage] = link, (leaving := asyncio.create_task(link.receive()))
+        if len(self._guests) == len(self._stages):
+            for _, waiting in self._guests.values():
+                waiting.cancel()
+            self._full.set()
+        await asyncio.gather(leaving, return_exceptions=True)
+        if not self._full.is_set():
+            del self._guests[stage]
+        return self._full.is_set()
+
+    def _refusal(self, stage: int, terms: dict[str, Any]) -> str | None:
+        for name, ours in self._terms.items():
+            if (theirs := terms.get(name)) != ours:
+                flag = "the model" if name == "model" else f"--{name.replace('_', '-')}"
+                return f"Stage {stage} has {theirs!r:.200} for {flag}, but stage 0 has {ours!r}."
+        return None
+
+
+def _terms(settings: EngineSettings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in TERMS}
