@@ -9,9 +9,10 @@ from specfleet_api.stats import EngineInfo
 from specfleet_protocol.pool import MAX_AHEAD, SPARE_TOKENS
 from specfleet_protocol.v1 import pool_pb2 as pb
 from specfleet_runtime.engine.messages import Cancel, Command, Follow, Output, Submit
-from specfleet_runtime.sampling import Sampling
+from specfleet_runtime.sampling import GREEDY_BELOW, Sampling
 
 MAX_REQUESTS = 1024  # of one target, whose batch is far smaller
+MAX_TEMPERATURE = 100
 ID_BITS = 64
 
 
@@ -75,7 +76,8 @@ class Client:
         if not opens:
             return Follow(self._id(id), tokens, progress.ahead)
         _require(len(self._texts) < MAX_REQUESTS, f"a stream carries at most {MAX_REQUESTS} requests")
-        _require(0 <= opening.temperature < 1e30 and 0 < opening.top_p <= 1, "temperature or top_p is out of range")
+        _require(0 <= opening.temperature <= MAX_TEMPERATURE, f"temperature is from 0 to {MAX_TEMPERATURE}")
+        _require(GREEDY_BELOW <= opening.top_p <= 1, f"top_p is from {GREEDY_BELOW} to 1")
         self._texts[id] = text
         sampling = Sampling(opening.temperature, opening.top_p, opening.seed, opening.choice, logprobs=0)
         return Submit(
