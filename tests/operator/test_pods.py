@@ -5,7 +5,8 @@ import typer.main
 
 from specfleet_api.resource import Spec
 from specfleet_cli.main import app
-from specfleet_operator.act import children
+from specfleet_operator.act import children, groups
+from specfleet_operator.act.blueprint import blueprint as draw
 from specfleet_operator.act.template import template
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.faults import fault
@@ -25,10 +26,11 @@ def pod(spec, findings=None, name="chat", **settings):
 
 
 def flags(made):
-    """As `specfleet serve` itself parses them."""
+    """As the command itself parses them."""
     command, *arguments = made["spec"]["containers"][0]["args"]
     serve = typer.main.get_command(app).commands[command]
-    serve.make_context(command, [*arguments, f"--annotations={__file__}"])  # a file that exists here
+    here = [f"--annotations={__file__}"] if command == "serve" else []  # a file that exists
+    serve.make_context(command, [*arguments, *here])
     return arguments
 
 
@@ -74,6 +76,18 @@ def test_each_field_of_the_model_reaches_the_runtime():
         "--drafter=suffix",
         "--drain-timeout=90",
     } <= set(flags(pod({"model": model | {"kvCache": {"dtype": "bf16", "size": "2Gi"}}} | DRAFTERS)))
+
+
+def test_the_runtime_and_the_pool_take_the_flags_of_their_stages():
+    layout = {"gpus": 0, "tensorParallel": 2, "pipelineParallel": 3}
+    pool = layout | {"model": {"name": "org/small", "revision": "v1", "kvCacheSize": "1Mi", "maxContext": 64}}
+    spec = Spec.model_validate(MODEL | layout | {"speculation": {"pool": pool}})
+    drawn = draw("chat", spec, RuntimeConfig(image="a", cpu_image="b"), None)
+    resource = {"metadata": {"name": "chat", "namespace": "team", "uid": "1"}}
+    made = children.pod(resource, "0123456789", Record(name="r", blueprint=drawn), {}, 90)
+    target, drafter = (set(flags(groups.members(one, 3)[2])) for one in (made, children.pool_pod(resource, drawn.pool)))
+    assert {"--tensor-parallel=2", "--pipeline-parallel=3", "--stage=2"} <= target & drafter
+    assert {"org/small", "--revision=v1", "--kv-cache-size=1048576", "--max-context=64"} <= drafter - target
 
 
 def test_secrets_and_the_cache_claim_reach_the_pod_by_reference_and_displace_the_charts():
