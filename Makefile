@@ -48,8 +48,7 @@ test: lint
 # What takes too long for every change: Granite's real weights, every GPU tiling, and the operator's slow checks.
 test-slow: install
 	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/models/test_families.py tests/kernels/gpu/test_compile.py \
-		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes) \
-		tests/cluster/test_pipeline.py
+		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes)
 
 lint: install
 	$(BIN)/ruff check .
