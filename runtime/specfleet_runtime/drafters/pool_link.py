@@ -109,8 +109,7 @@ class Link:
             found = await self._loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError, RuntimeError):  # the last, when the process is exiting
             return set()
-        hosts = (str(address[0]) for *_, address in found)
-        return {f"[{host}]:{self._port}" if ":" in host else f"{host}:{self._port}" for host in hosts}
+        return {("[{}]:{}" if family == socket.AF_INET6 else "{}:{}").format(*address) for family, *_, address in found}
 
     async def _call(self, address: str) -> None:
         async with grpc.aio.insecure_channel(address, OPTIONS) as channel:

@@ -1,0 +1,93 @@
+"""A real `specfleet pool`, and a target in this process that can wait for it."""
+
+import os
+import signal
+import socket
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from engine_harness import Harness
+from launcher import SPECFLEET, Launched
+from serving import fetch, until
+from specfleet_api.stats import PoolStats
+from specfleet_runtime.drafters import pool_link
+from specfleet_runtime.drafters.pool import PoolDrafter
+from specfleet_runtime.models.checkpoint import Checkpoint
+
+NAME = "pool.invalid"
+
+
+class Pool(Launched):
+    """It keeps the checkpoint's weights, so on the target's own model it is never wrong."""
+
+    patience = 500
+
+    def __init__(self, model, *flags, port=0):
+        shape = ["--device", "cpu", "--weights", "checkpoint", "--kv-cache-size", "8Mi"]
+        command = [SPECFLEET, "pool", model, *shape, "--grpc-port", port, "--admin-port", 0, *flags]
+        super().__init__(command, os.environ | {"OMP_NUM_THREADS": "1"}, own_session=True)
+
+    def __exit__(self, *_):
+        self.signal(signal.SIGKILL)
+        super().__exit__()
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(fetch(f"{self.admin}/metrics")[1])
+        [value] = [sample.value for family in families for sample in family.samples if sample.name == name]
+        return value
+
+
+class Target(Harness):
+    """While `patient`, each of its passes lasts until the pool has finished, however loaded the machine is."""
+
+    def __init__(self, kernels, model, addresses):
+        self.stats, self.patient, self.before_step = PoolStats(), True, lambda: None
+        checkpoint = Checkpoint(str(model))
+        self.addresses = addresses
+        self.drafter = PoolDrafter((NAME, 1), checkpoint.words_digest, checkpoint.token_count, self.stats)
+        super().__init__(kernels, model, [self.drafter])
+        launch = self.engine.runner.decoder.launch
+        self.engine.runner.decoder.launch = lambda rows: (until(self._overtaken, 120), launch(rows))
+
+    def connected(self, pods=1):
+        until(lambda: self.stats.connected == pods, 120)
+        return self
+
+    def _step(self, answers):
+        self.before_step()
+        super()._step(answers)
+
+    def _overtaken(self):
+        self.drafter._receive()
+        return not self.patient or all(map(_is_ahead, self.drafter._lines.values()))
+
+
+def _is_ahead(line):
+    wanted = min(7, min(line.sequence.limit, line.stream.context) - 1 - line.sent)
+    return not line.stream.open or len(line.guesses(line.sent, wanted)) == wanted
+
+
+@contextmanager
+def target(kernels, model, *addresses):
+    """Its pool's name leads to whatever is in `addresses` at the time."""
+    addresses, resolve = list(addresses), socket.getaddrinfo
+
+    def look_up(host, *more, **options):
+        if host != NAME:
+            return resolve(host, *more, **options)
+        if not addresses:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [found for address in addresses for found in resolve(*address.split(":"), type=socket.SOCK_STREAM)]
+
+    with mock.patch.object(socket, "getaddrinfo", look_up), mock.patch.object(pool_link, "RETRY_SECONDS", 0.1):
+        made = Target(kernels, model, addresses)
+        try:
+            yield made
+        finally:
+            made.drafter.link.close()
