@@ -43,8 +43,17 @@ def test_at_k_0_the_pool_mostly_rests_and_probes_show_what_it_is_worth(kernels, 
     with target(kernels, model, pool.grpc) as pooled:
         pooled.connected().generate(PROMPTS, steps, 0, HOT)
     probes = pooled.engine.stats().probes
-    assert probes.matched == probes.count > 0 and probes.cost[3] < probes.tokens[3] / 2
+    assert probes.matched >= probes.count - 1 > 0  # an answer's last token is never guessed
+    assert probes.cost[3] < probes.tokens[3] / 2
     assert pool.metric(GUESSED) - before < 3 * BURST  # of nine times as many tokens
+
+
+def test_at_k_0_short_answers_do_not_drag_acceptance_down(kernels, model, pool):
+    with target(kernels, model, pool.grpc) as pooled:
+        for seed in range(30):
+            pooled.connected().generate([[seed]], 16, 0, HOT)
+    probes = pooled.engine.stats().probes
+    assert probes.matched > 0.8 * probes.count
 
 
 def test_with_no_pool_probes_go_on_for_the_local_drafters(kernels, model):

@@ -76,7 +76,7 @@ class PoolDrafter(Drafter):
 
     def ready(self, sequence: Sequence) -> bool:
         """With no pool to ask, probes go on, and tell what the local drafters are worth."""
-        return self._drafting or self._sample.sequence is None or self._sample.ready(sequence)
+        return self._drafting or not self.link.streams or self._sample.ready(sequence)
 
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         start = time.thread_time()
@@ -147,11 +147,12 @@ class PoolDrafter(Drafter):
             stream.send(pb.PoolUpdate(progress=progress))
 
     def _wanted(self, context: int) -> dict[Sequence, None]:
-        wanted = [sequence for sequence in self._sequences if _fits(sequence, context)]
-        if not self._drafting:
-            self._sample.choose(wanted)
-            wanted = [self._sample.sequence] if self._sample.sequence else []
-        return dict.fromkeys(wanted)
+        wanted = [sequence for sequence in self._sequences if not sequence.finish]
+        if not self._drafting and wanted:
+            wanted = [self._sample.choose(wanted)]
+            if not _fits(wanted[0], context):  # there is nothing to wait for
+                self._sample.hear(wanted[0])
+        return dict.fromkeys(sequence for sequence in wanted if _fits(sequence, context))
 
     def _open(self, sequence: Sequence, streams: list[Stream]) -> Line:
         """At the pod that has the fewest of ours. Ties go round, or idle targets would all choose the same one."""
@@ -168,7 +169,7 @@ class PoolDrafter(Drafter):
 
 
 def _fits(sequence: Sequence, context: int) -> bool:
-    return not sequence.finish and len(sequence.tokens) <= min(sequence.limit, context) - SPARE_TOKENS
+    return len(sequence.tokens) <= min(sequence.limit, context) - SPARE_TOKENS
 
 
 def _progress(line: Line) -> pb.Progress:

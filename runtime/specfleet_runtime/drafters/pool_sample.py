@@ -1,7 +1,5 @@
 """At K = 0 a pool drafts only for the probes: for one request of each target, in short bursts."""
 
-from collections.abc import Iterable
-
 from specfleet_runtime.sequence import Sequence
 
 BURST = 32  # steps that may be probed
@@ -19,11 +17,11 @@ class Sample:
     def resting(self) -> bool:
         return self._rest > 0
 
-    def choose(self, sequences: Iterable[Sequence]) -> None:
+    def choose(self, sequences: list[Sequence]) -> Sequence:
         """Keeps to one for as long as it can, since the pool has to read each from its start."""
-        candidates = list(sequences)
-        if self.sequence not in candidates:
-            self.sequence, self._heard = min(candidates, key=lambda one: len(one.tokens), default=None), False
+        if self.sequence is None or self.sequence not in sequences:
+            self.sequence, self._heard = min(sequences, key=lambda one: len(one.tokens)), False
+        return self.sequence
 
     def hear(self, sequence: Sequence) -> None:
         self._heard |= sequence is self.sequence and not self.resting
