@@ -30,17 +30,21 @@ _ISSUED = {
 _BEGIN, _END = (rf"-{{4,5}} ?{word} [A-Z0-9 ]{{0,30}}PRIVATE KEY(?: BLOCK)? ?-{{4,5}}" for word in ("BEGIN", "END"))
 _BASE64_LINES = r"(?:\s*[A-Za-z0-9+/=]{16,})+"
 
-_PASSWORD = r"pass(?:word|wd|phrase|code)|pwd|[_.-]pass|\bpass"
+_PASSWORD = r"pass(?:word|wd|phrase|code)|pwd|[_.-]pass"
+_BEFORE_PASSWORD = r"""\bpass["']?[:=] ?|--password |identified by |with password """
 _TOKEN = r"secret|token|key|credentials?|auth|signature|\bsig|secret_key_base"
 _IS = r"""["'`*\]]{0,2}[ \t]{0,8}(?::=|=>|[:=>]|: ?str ?=|[ \t](?:is|was|to):?[ \t])\*{0,2}[ \t]{0,8}"""
 _VALUE = r"""(?:b?"([^"\n]{4,256})"|b?'([^'\n]{4,256})'|`([^`\n]{4,256})`|([^\s"'`<>=][^\s"'`<]{3,}))"""
 
 # What people write where a secret would go.
 _STAND_IN = re.compile(
-    r"(?i)^(?:\$[{(]|\$[A-Z_]+$|<[\w -]+>|\{[\w.\[\]]*\}|\{\{|%[(s]|%\w+%$|\[\w+\]$)|\*{3}|x{4}|\.{3}|your|example"
-    r"|^(?:pass(?:word|wd)?|pwd|secret|none|null|true|false|string|required|redacted)$"
+    r"^(?:\$\{[\w:.-]+\}|\$\([a-z]+(?: .*)?\)?|\$[A-Z_]+|<[\w -]+>|\{[\w.\[\]]*\}|%(?:\(\w+\))?s|%\w+%|\[\w+\]|\$?\{\{)$"
+    r"|^\$?\{\{.*\}\}$|\*{4}|\.\.$|^\*+$|(?i:x{5}|^your[_ -]|example"
+    r"|^(?:pass(?:word|wd)?|pwd|secret|none|null|true|false|string|required|redacted)$)"
 )
-_CODE = re.compile(r"[A-Za-z_][a-z_.]*[a-z_]{2}[(\[].*|[A-Za-z_.]+[(\[][\w.,]*[)\]]*|\w+\.[a-z_]\w{2,}(?:\.\w+)*")
+_CODE = re.compile(
+    r"[A-Za-z_][a-z_.]*[a-z_]{3}[(\[].*|[A-Za-z_.]{3,}[(\[][\w.,]*[)\]]*|[a-z_]\w*(?:\.[A-Za-z_][A-Za-z_]+\d*)+(?:[()\[].*)?"
+)
 _WORDS = re.compile(r"[(\[{]*[A-Za-z_/-]+[.,:;?)\]}]*")
 _NEXT_FIELD = re.compile(r"[&;,][\w-]+=|[,;]$|\.$")
 
@@ -60,6 +64,8 @@ def _quoted(candidate: Candidate) -> bool:
 
 def _bare(candidate: Candidate) -> str:
     """Without quotes, a value runs on into whatever follows it in a sentence or a query."""
+    if candidate.before.endswith(">") and not candidate.before.endswith("=>") and candidate.after != "</":
+        return ""  # after a tag that is never closed, as in <password>@host
     return candidate.value if _quoted(candidate) else _NEXT_FIELD.split(candidate.value, 1)[0]
 
 
@@ -86,7 +92,7 @@ def _names_a_secret(candidate: Candidate) -> bool:
 
 
 def _in_url(candidate: Candidate) -> bool:
-    return not _STAND_IN.search(candidate.value[:64]) and not re.match(r"\d+[?#,]", candidate.value)  # or a port
+    return not _STAND_IN.search(candidate.value[:64]) and not re.match(r"\d{2,5}\?\w+=", candidate.value)  # or a port
 
 
 def _aws_secret(candidate: Candidate) -> bool:
@@ -112,12 +118,12 @@ SECRETS = (
         rf"Private-Lines: \d+\s+({_BASE64_LINES})"
         r"|(?:hooks\.slack\.com/(?:services|workflows|triggers)|discord(?:app)?\.com/api/webhooks)/([\w/-]{20,})"
         r"""|(?i:authorization)["']?[:=] ?["']?(?i:basic|bearer|token) ([\w.~+/-]{8,}=*)""",
-        lambda candidate: not _STAND_IN.search(candidate.value[:24]) or _random(candidate.value),
+        lambda candidate: not re.fullmatch(r"[a-z_.-]{,20}|[A-Z_]{,30}", candidate.value),
     ),
     Rule(Kind.SECRET, r"(?i:bearer|basic|token|key|secret) ([\w.~+/-]{15,}[\w+/]=*)", lambda c: _random(c.value)),
     Rule(Kind.SECRET, r"[A-Za-z0-9+/]{40,}", _aws_secret),
     IN_URL,
     Rule(Kind.SECRET, r"""curl [^\n]{0,40}?(?:-u|--user) ["']?[\w.@-]+:([^\s"']{4,})""", _in_url),
-    Rule(Kind.SECRET, rf"(?i:(?:{_PASSWORD}){_IS}|--password |identified by |with password ){_VALUE}", _password),
+    Rule(Kind.SECRET, rf"(?i:(?:{_PASSWORD}){_IS}|{_BEFORE_PASSWORD}){_VALUE}", _password),
     Rule(Kind.SECRET, rf"(?i:(?:{_TOKEN}){_IS}){_VALUE}", _token),
 )

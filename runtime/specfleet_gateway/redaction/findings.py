@@ -49,8 +49,9 @@ class Budget:
             raise RequestError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
-def longest_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: finding.start - finding.end)
+def surest_first(findings: Iterable[Finding]) -> list[Finding]:
+    """The looser forms come last, and otherwise the longer first."""
+    return sorted(findings, key=lambda found: (found.kind in (Kind.NATIONAL_ID, Kind.PHONE), found.start - found.end))
 
 
 def settled(text: str, ranked: list[Finding]) -> list[Finding]:

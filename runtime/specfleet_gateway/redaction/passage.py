@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
 from specfleet_gateway.redaction.credentials import IN_URL
-from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind, longest_first, settled
+from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind, surest_first, settled
 from specfleet_gateway.redaction.placeholders import KnownValues, Placeholders
 from specfleet_gateway.redaction.reading import Reading
 from specfleet_gateway.redaction.rules import CONTEXT, Rule, search
@@ -27,7 +27,7 @@ class Passage:
         self._plain = "".join(reading.plain for reading in self._readings)
         self._found = [f.moved(start) for start, part in self.parts() for f in _search(rules, part, text.label, budget)]
         if len(self._readings) > 1:
-            self._found += self._across_parts(rules, budget)
+            self._found += list(self._across_parts(rules, budget))
         for start, reading in zip(self._starts, self._readings, strict=False):
             if reading.plain != reading.written and "://" in reading.written:
                 for finding in search([IN_URL], reading.written, budget):
@@ -57,7 +57,7 @@ class Passage:
     def _settled(self, known: KnownValues, age: int) -> list[Finding]:
         if not (self._found or self.prose):
             return []
-        found = settled(self._plain, longest_first(self._found))
+        found = settled(self._plain, surest_first(self._found))
         for start, end, kind in found + self.names:
             known.learn(self._plain[start:end], kind, age)
         again = [(age, name) for name in self.names]
@@ -69,12 +69,10 @@ class Passage:
 
     def _across_parts(self, rules: Sequence[Rule], budget: Budget) -> Iterator[Finding]:
         """An address that ends one part is not lengthened by the word that starts the next."""
-        whole = {(self._part_at(f.start), f.kind, edge) for f in self._found for edge in (f.start, f.end)}
-        for finding in list(search(rules, self._plain, budget)):
-            first, last = self._part_at(finding.start), self._part_at(finding.end - 1)
-            complete = (first, finding.kind, self._starts[first + 1]) in whole
-            complete |= (last, finding.kind, self._starts[last]) in whole
-            if first != last and (finding.kind is Kind.SECRET or not complete):
+        edges = {(found.kind, edge) for found in self._found for edge in (found.start, found.end)}
+        for finding in search(rules, self._plain, budget):
+            joins = self._starts[self._part_at(finding.start) + 1 : self._part_at(finding.end - 1) + 1]
+            if joins and (finding.kind is Kind.SECRET or edges.isdisjoint((finding.kind, join) for join in joins)):
                 yield finding
 
     def _part_at(self, position: int) -> int:

@@ -28,6 +28,7 @@ _CARD_WORDS = re.compile(r"(?i)card|visa|amex|maestro")
 _PHONE_WORDS = re.compile(
     r"(?i)phone|mobile|whatsapp|(?<![a-z])(?:tel|cell|fax|sms|call(?:ed|ing)?|dial|ring|text|reach(?:ed)?|contact)(?![a-z])"
 )
+_OTHER_NUMBER = re.compile(r"(?i)(?:size\w*|bytes|count|total|order|invoice|[\W_]id)\W{1,3}$|\w[#/-]$|[$\u20ac\xa3]$")
 _ID_WORDS = re.compile(
     r"(?i)social.(?:security|insurance)|national.?id|tax.?(?:payer.)?id|identity|id.(?:card|number)|passport|aadhaa?r"
     r"|personnummer|steuer|(?<![a-z])(?:ssn|sin|i?tin|bsn|pesel|cpf|nir)(?![a-z])"
@@ -79,7 +80,7 @@ def _iban(candidate: Candidate) -> int:
 
 
 def _international(candidate: Candidate) -> int:
-    if candidate.before[-1:].isdigit() or re.fullmatch(r"\+\d+\.\d{1,8}", candidate.value):  # a sum, or a decimal
+    if candidate.before[-1:].isdigit() or re.match(r"\+ \d{4}|\+\d+\.\d{1,8}$", candidate.value):  # a sum, or a decimal
         return 0
     starts = [start for start in _starts(candidate.value) if 8 <= len(digits_of(start.partition("x")[0])) <= 16]
     # Where several lengths could be meant, the country's own plan decides.
@@ -91,6 +92,8 @@ def _national(candidate: Candidate) -> int:
     if not _alone(candidate) or _DATE.match(candidate.value):
         return 0
     named = _PHONE_WORDS.search(candidate.before[-32:])
+    if not named and candidate.value.isdigit() and _OTHER_NUMBER.search(candidate.before):
+        return 0
     for start in _starts(candidate.value):
         if _dialled(re.split("[xe]", start)[0].strip(), bool(named)):
             return len(start)
@@ -99,8 +102,10 @@ def _national(candidate: Candidate) -> int:
 
 def _dialled(number: str, named: bool) -> bool:
     digits = digits_of(number)
-    if not 7 <= len(digits) <= 14 or number.count("(") != number.count(")") or re.fullmatch(r"\d+\.\d+", number):
+    if not 7 <= len(digits) <= 14 or number.count("(") != number.count(")"):
         return False
+    if number.count(".") == 1 and digits == number.replace(".", ""):  # a decimal
+        return named and len(digits) == 8
     if number.count(".") == 3 and max(map(len, number.split("."))) <= 3:  # an IP address
         return False
     if re.fullmatch(r"(?:(?:00)?1[ .-]?)?(?:\(\d{3}\)[ -]?\d{3}[ .-]?|\d{3}[.-]\d{3}[.-])\d{4}", number):
@@ -110,6 +115,8 @@ def _dialled(number: str, named: bool) -> bool:
     groups = re.findall(r"\d+", number)
     if named or (digits[0] == "0" and digits[:3] != "000" and len(digits) >= 9 and min(map(len, groups)) > 1):
         return True
+    if re.fullmatch(r"[2-9]\d\d(?: \d{3} \d{3}|(?: \d\d){3})|[2-9]\d \d{3} \d\d \d\d|[6-9]\d{4}[ -]\d{5}", number):
+        return digits[-3:] != "000"  # where no 0 is dialled first, as in Spain, Poland and India
     if number[0] == "(" and len(digits) >= 8 and len(groups) > 1:
         return len(groups[0]) <= 3 and len(groups[-1]) >= 3
     return bool(_NORTH_AMERICAN.fullmatch(digits)) and len(groups[-1]) >= 4
@@ -148,5 +155,5 @@ PERSONAL = (
     Rule(Kind.CARD, r"\b\d{4}(?:[\s.-]{0,2}\d{4,6}){2,3}(?:[ .-]?\d{1,3})?\b", _card, numeric=True),
     *(Rule(Kind.NATIONAL_ID, rf"\b(?:{form})\b", check, numeric=True) for form, check in _NATIONAL_IDS.values()),
     Rule(Kind.PHONE, rf"(?:\(\+|\+ ?\(?)[1-9](?:[ ().-]{{0,3}}\d){{7,15}}{_EXTENSION}", _international, numeric=True),
-    Rule(Kind.PHONE, rf"(?:\(|\b)\d(?:(?:\) ?-?| ?\(|[ ./-])?\d){{6,13}}{_EXTENSION}\b", _national, numeric=True),
+    Rule(Kind.PHONE, rf"(?:\(|\b)\d(?:(?:\)[ .-]?| ?\(|[ ./-])?\d){{6,13}}{_EXTENSION}\b", _national, numeric=True),
 )

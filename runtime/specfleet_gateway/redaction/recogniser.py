@@ -19,6 +19,7 @@ _UNUSED = ["tagger", "parser", "senter", "attribute_ruler", "lemmatizer"]
 _WORD = r"[^\W\d_](?:[^\W\d_]|[\u0300-\u036f]|[.-](?=[^\W\d_])|['\u2019](?!s\b)(?=[^\W\d_]))*"
 # A name has no quote, backslash or line break, so it can go back into JSON as it is.
 _NAME = re.compile(rf"(?<!\w)(?>{_WORD})(?:\.? (?>{_WORD}))*(?!\w)")
+_IDENTIFIER = re.compile(r"[a-z]{2}(?<!Mac)(?<!Van)(?<!Fitz)[A-Z]|[A-Z]{2}[a-z]|\w\w\.[a-z]")
 
 
 def prepare_process() -> None:
@@ -67,8 +68,14 @@ def recognise(model: Path, texts: list[str]) -> list[list[Finding]]:
 def _names(text: str, entity: Finding) -> Iterator[Finding]:
     """The model's spans take in punctuation, and it sees names in much of any program."""
     for name in _NAME.finditer(text, entity.start, entity.end):
-        around = text[max(name.start() - 1, 0) : name.start()], text[name.end() : name.end() + 1]
-        one_word = " " not in name[0]
-        in_code = "_" in around or (one_word and (name[0][0].islower() or "." in name[0][2:-2] or around[1] == "("))
-        if len(name[0]) > 1 and not in_code:
-            yield Finding(*name.span(), entity.kind)
+        start, end = name.span()
+        attached = text[start - 1 : start] in ("_", ".") and " " not in name[0]
+        if end - start > 1 and not attached and not _in_code(name[0], text[end : end + 1], entity.kind):
+            yield Finding(start, end, entity.kind)
+
+
+def _in_code(name: str, after: str, kind: Kind) -> bool:
+    if " " in name:
+        return False
+    acronym = kind is Kind.PERSON and name.isupper() and len(name) <= 4
+    return name[0].islower() or after in ("_", "(", "[", "=") or acronym or bool(_IDENTIFIER.search(name))

@@ -1,0 +1,1 @@
+"""What redaction finds, what it alters needlessly, and how long it takes."""

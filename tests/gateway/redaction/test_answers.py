@@ -1,0 +1,102 @@
+import json
+
+import pytest
+
+from specfleet_gateway.redaction import Restorer
+from specfleet_protocol.v1 import inference_pb2 as pb
+from specfleet_protocol.wire import framed, take_messages
+
+VALUES = {"<EMAIL_1>": "ada@example.com", "<PERSON_12>": "Zoë"}
+SAID = "<<EMAIL_1>> a<b <SECRET_1> <EMAIL_2> <PERSON_12>é <EMAIL_1"
+MEANT = "<ada@example.com> a<b <SECRET_1> <EMAIL_2> Zoëé <EMAIL_1"
+ARGUMENTS = r'{"to": "<EMAIL_1>", "by": "\u003cPERSON_12\u003e", "not": "\\u003cEMAIL_1>"}'
+MEANT_ARGUMENTS = {"to": "ada@example.com", "by": "Zoë", "not": r"\u003cEMAIL_1>"}
+SIZES = pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
+
+
+def cut(whole, size):
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+
+def restore(content_type, body, size):
+    restorer = Restorer(VALUES, {"content-type": content_type})
+    return b"".join(restorer.feed(chunk, False) for chunk in cut(body, size)) + restorer.feed(b"", True)
+
+
+def stream(choices, size, newline="\n"):
+    events = [f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}" for choice in choices]
+    body = (newline * 2).join([": hello", *events, "data: [DONE]", ""]).encode()
+    first, *events, done, _ = restore("text/event-stream; charset=utf-8", body, size).decode().split(newline * 2)
+    assert (first, done) == (": hello", "data: [DONE]")
+    return [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
+
+
+@SIZES
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_interleaved_answers_are_restored_however_they_are_cut(size, newline):
+    choices = [{"index": index, "delta": {"content": piece}} for piece in cut(SAID, size) for index in (0, 1)]
+    choices += [{"index": index, "delta": {}, "finish_reason": "length"} for index in (0, 1)]
+    restored = stream(choices, size, newline)
+    for index in (0, 1):
+        assert "".join(c["delta"].get("content", "") for c in restored if c["index"] == index) == MEANT
+
+
+@SIZES
+def test_streamed_tool_calls_stay_json(size):
+    calls = [{"index": index, "function": {"arguments": piece}} for piece in cut(ARGUMENTS, size) for index in (0, 1)]
+    restored = [c["delta"]["tool_calls"][0] for c in stream([{"delta": {"tool_calls": [c]}} for c in calls], size)]
+    for index in (0, 1):
+        assert (
+            json.loads("".join(c["function"]["arguments"] for c in restored if c["index"] == index)) == MEANT_ARGUMENTS
+        )
+
+
+def test_text_that_cannot_start_a_placeholder_is_not_held_back():
+    assert stream([{"text": "a < b <EM"}], 1000) == [{"text": "a < b "}]
+
+
+@SIZES
+def test_a_whole_answer_is_restored(size):
+    message = {"content": SAID, "tool_calls": [{"function": {"arguments": ARGUMENTS}}]}
+    body = json.dumps({"choices": [{"message": message, "stop_reason": "<EMAIL_1>"}, {"text": SAID}]}).encode()
+    chat, completion = json.loads(restore("application/json", body, size))["choices"]
+    assert chat["message"]["content"] == completion["text"] == MEANT
+    assert json.loads(chat["message"]["tool_calls"][0]["function"]["arguments"]) == MEANT_ARGUMENTS
+    assert chat["stop_reason"] == "ada@example.com"
+
+
+TOKENS = ["To", " <", "EMAIL", "_1", ">", " <", "B", " now"]
+OFFSETS = [len("".join(TOKENS[:count])) for count in range(len(TOKENS))]
+MEANT_OFFSETS = [0, 2, 3, 3, 3, 18, 20, 21]  # in "To ada@example.com <B now"
+
+
+def test_offsets_of_tokens_point_into_the_restored_text():
+    choices = [
+        {"text": token, "logprobs": {"tokens": [token], "token_logprobs": [-offset], "text_offset": [offset]}}
+        for token, offset in zip(TOKENS, OFFSETS, strict=True)
+    ]
+    columns = [choice["logprobs"] for choice in stream(choices, 1000)]
+    assert [token for column in columns for token in column["tokens"]] == TOKENS
+    assert [-logprob for column in columns for logprob in column["token_logprobs"]] == OFFSETS
+    assert [offset for column in columns for offset in column["text_offset"]] == MEANT_OFFSETS
+
+
+@SIZES
+def test_grpc_replies_are_restored(size):
+    replies = [pb.GenerateReply(text=piece) for piece in cut(SAID, size)]
+    replies += [pb.GenerateReply(tool_calls=[{"arguments": piece}]) for piece in cut(ARGUMENTS, size)]
+    for token, offset in zip(TOKENS, OFFSETS, strict=True):
+        replies.append(pb.GenerateReply(index=1, text=token, logprobs=[{"text_offset": offset}]))
+    replies.append(pb.GenerateReply(finish_reason=pb.FINISH_REASON_STOP, stop_string="<PERSON_12>"))
+    body = restore("application/grpc", b"".join(map(framed, replies)), size)
+    restored = list(map(pb.GenerateReply.FromString, take_messages(bytearray(body), "")))
+    assert "".join(reply.text for reply in restored if reply.index == 0) == MEANT
+    assert json.loads("".join(call.arguments for reply in restored for call in reply.tool_calls)) == MEANT_ARGUMENTS
+    assert [token.text_offset for reply in restored for token in reply.logprobs] == MEANT_OFFSETS
+    assert restored[-1].stop_string == "Zoë"
+
+
+@pytest.mark.parametrize("content_type", ["application/json", "text/html", "text/event-stream"])
+@pytest.mark.parametrize("body", [b'{"error": {"message": "<EMAIL_1>"}}', b"data: <EMAIL_1>\ndata:\n\xff"])
+def test_what_is_no_answer_passes_unchanged(content_type, body):
+    assert restore(content_type, body, 5) == body

@@ -1,0 +1,87 @@
+import asyncio
+import json
+import multiprocessing
+
+import pytest
+from typer.testing import CliRunner
+
+from redacting import contents, redact, user
+from specfleet_cli.main import app
+from specfleet_gateway.redaction import NameModelError, Redactor, name_model
+from specfleet_protocol.errors import RequestError
+
+INTRODUCTION = "My name is Margaret Thompson and I live in Chicago."
+
+
+@pytest.fixture(scope="module")
+def redactor():
+    name_model.fetch()
+    with asyncio.Runner() as runner:
+        redactor = runner.run(Redactor(personal_data=True).__aenter__())
+    yield redactor
+    redactor.names.close()
+
+
+async def test_names_and_places_keep_their_placeholders_through_a_conversation(redactor):
+    turns = [INTRODUCTION, "x = [Margaret Thompson's, Chicago]", "David Miller flew from Chicago to Berlin."]
+    assert await contents(redactor, *turns) == [
+        "My name is <PERSON_1> and I live in <PLACE_1>.",
+        "x = [<PERSON_1>'s, <PLACE_1>]",
+        "<PERSON_2> flew from <PLACE_1> to <PLACE_2>.",
+    ]
+
+
+async def test_names_are_found_in_tools_and_behind_escapes_but_not_in_the_protocols_words(redactor):
+    arguments = json.dumps({"note": INTRODUCTION.replace("g", "\u200bg")})
+    call = {"id": "Chicago", "function": {"name": "Chicago", "arguments": arguments}}
+    chat = {"model": "Chicago", "messages": [{"role": "assistant", "tool_calls": [call]}, user("Chicago")]}
+    redacted = await redact(redactor, chat)
+    assert redacted.values == {"<PERSON_1>": "Margaret Thompson", "<PLACE_1>": "Chicago"}
+    assert redacted.body.count(b"Chicago") == 3 and redacted.request["messages"][1] == user("<PLACE_1>")
+
+
+async def test_a_name_at_the_end_of_a_long_paragraph_is_found(redactor):
+    [text] = await contents(redactor, "It rained all day. " * 300 + INTRODUCTION)
+    assert text.endswith("day. My name is <PERSON_1> and I live in <PLACE_1>.")
+
+
+async def test_earlier_turns_are_analysed_once_for_each_key(redactor):
+    async def analysed(turns, key):
+        before = redactor.names.analysed
+        await contents(redactor, *(f"This is turn {turn}." for turn in range(turns)), headers={"authorization": key})
+        return redactor.names.analysed - before
+
+    assert [await analysed(5, "a"), await analysed(6, "a"), await analysed(6, "b")] == [5, 1, 6]
+
+
+async def test_too_much_text_is_refused_before_any_is_analysed(redactor):
+    before = redactor.names.analysed
+    with pytest.raises(RequestError, match="more new text"):
+        await contents(redactor, "\n\n".join(f"line {number}" for number in range(9000)))
+    assert redactor.names.analysed == before
+
+
+async def test_a_dead_recogniser_refuses_the_request_and_is_replaced():
+    name_model.fetch()
+    others = set(multiprocessing.active_children())
+    async with Redactor(personal_data=True) as redactor:
+        [process] = set(multiprocessing.active_children()) - others
+        process.kill()
+        with pytest.raises(RequestError) as refusal:
+            await contents(redactor, INTRODUCTION)
+        assert refusal.value.status == 503
+        assert "<PERSON_1>" in (await contents(redactor, INTRODUCTION))[0]
+
+
+def test_a_missing_model_says_how_to_get_one(monkeypatch, tmp_path):
+    monkeypatch.setenv(name_model.VARIABLE, str(tmp_path))
+    with pytest.raises(NameModelError, match="specfleet fetch-name-model"):
+        Redactor(personal_data=True)
+
+
+def test_a_download_with_another_digest_is_not_installed(monkeypatch, tmp_path):
+    monkeypatch.setenv(name_model.VARIABLE, str(tmp_path / "model"))
+    monkeypatch.setattr(name_model, "SHA256", "0" * 64)
+    result = CliRunner().invoke(app, ["fetch-name-model"])
+    assert result.exit_code == 1 and "SHA-256" in result.output
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,39 @@
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from redacting import contents, redact, user
+from specfleet_gateway.redaction import Redactor
+from specfleet_gateway.redaction.restoring import Stream
+
+PERSONAL = ["ada@example.com", "bob@example.com", "call 555-0132", "555-0132", "4111111111111111"]
+LOOKALIKES = ["<EMAIL_1>", "<EMAIL_2>", "<PHONE_1>", "<SECRET_1>", "<EMAIL_", "<", ">", "é"]
+TEXTS = st.lists(st.sampled_from(PERSONAL + LOOKALIKES), max_size=5).map(" ; ".join)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(st.lists(TEXTS, min_size=2, max_size=5))
+async def test_any_replica_keeps_the_prefix_and_restores_what_was_written(texts):
+    async with Redactor(True, names=False) as one, Redactor(True, names=False) as other:
+        earlier = await contents(one, *texts[:-1])
+        redacted = await redact(other, {"stop": "cy@example.com", "messages": list(map(user, texts))})
+    sent = [message["content"] for message in redacted.request["messages"]]
+    assert sent[:-1] == earlier
+    assert b"@" not in redacted.body
+    assert [Stream(redacted.values).push(text, last=True) for text in sent] == texts
+
+
+async def test_a_placeholder_is_the_same_whatever_the_value(redactor):
+    assert await contents(redactor, "ada@example.com") == await contents(redactor, "someone.else@example.org")
+
+
+async def test_a_value_is_found_again_without_the_words_that_gave_it_away(redactor):
+    texts = "My password is hunter22! Call 555-0132", "So hunter22! and 555-0132, not 555-01321?"
+    assert (await contents(redactor, *texts))[1] == "So <SECRET_1> and <PHONE_1>, not 555-01321?"
+
+
+async def test_a_secret_is_never_put_back_and_its_placeholder_survives_the_next_turn(redactor):
+    redacted = await redact(redactor, {"messages": [user("password: hunter22"), user("password: <SECRET_1>")]})
+    assert [message["content"] for message in json.loads(redacted.body)["messages"]] == ["password: <SECRET_1>"] * 2
+    assert not redacted.restores and redacted.found == {"SECRET": 1}
