@@ -38,8 +38,8 @@ _VALUE = r"""(?:b?"([^"\n]{4,256})"|b?'([^'\n]{4,256})'|`([^`\n]{4,256})`|([^\s"
 
 # What people write where a secret would go.
 _STAND_IN = re.compile(
-    r"^(?:\$\{[\w:.-]+\}|\$\([a-z]+(?: .*)?\)?|\$[A-Z_]+|<[\w -]+>|\{[\w.\[\]]*\}|%(?:\(\w+\))?s|%\w+%|\[\w+\]|\$?\{\{)$"
-    r"|^\$?\{\{.*\}\}$|\*{4}|\.\.$|^\*+$|(?i:x{5}|^your[_ -]|example"
+    r"^(?:\$\{[\w:.-]+\}|\$\([a-z]+(?: .*)?\)?|\$[A-Z_]+|<[\w -]+>|\{[\w.\[\]]*\}|%(?:\(\w+\))?s|%\w+%|\[\w+\])$"
+    r"|^\$?\{\{$|^\$?\{\{.*\}\}$|\*{4}|\.\.$|^\*+$|(?i:x{5}|^your[_ -]|example"
     r"|^(?:pass(?:word|wd)?|pwd|secret|none|null|true|false|string|required|redacted)$)"
 )
 _CODE = re.compile(
@@ -112,7 +112,7 @@ IN_URL = Rule(Kind.SECRET, r"""://[^\s/:"<>\\]*:([^\s/"<>\\]+)@[\w\[]""", _in_ur
 SECRETS = (
     Rule(Kind.SECRET, rf"(?:\b|_)({'|'.join(_ISSUED.values())})"),
     # A key that was cut short has no last line.
-    Rule(Kind.SECRET, rf"{_BEGIN}(?:(?:[^-]|-{{1,3}}[^-])*{_END}|(?:\s*[\w-]+: .*)*{_BASE64_LINES})"),
+    Rule(Kind.SECRET, rf"{_BEGIN}(?:(?:[^-]|-{{1,3}}[^-])*{_END}|(?:\s*[\w-]+: .*){{0,4}}{_BASE64_LINES})"),
     Rule(
         Kind.SECRET,
         rf"Private-Lines: \d+\s+({_BASE64_LINES})"

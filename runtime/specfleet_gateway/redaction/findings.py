@@ -36,17 +36,22 @@ class Finding(NamedTuple):
         return Finding(self.start + by, self.end + by, self.kind)
 
 
+class OverBudget(RequestError):
+    def __init__(self) -> None:
+        message = f"The request has more than {MAX_CHECKS} strings, escapes and possible values to check for redaction."
+        super().__init__(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
 class Budget:
     """Searching is linear and quick, but each candidate is then checked in Python."""
 
-    def __init__(self) -> None:
-        self._left = MAX_CHECKS
+    def __init__(self, checks: int = MAX_CHECKS) -> None:
+        self._left = checks
 
     def spend(self, checks: int = 1) -> None:
         self._left -= checks
         if self._left < 0:
-            message = f"The request has more than {MAX_CHECKS} strings, escapes and possible values to redact."
-            raise RequestError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            raise OverBudget
 
 
 def surest_first(findings: Iterable[Finding]) -> list[Finding]:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
 from specfleet_gateway.redaction.credentials import IN_URL
-from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind, surest_first, settled
+from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind, settled, surest_first
 from specfleet_gateway.redaction.placeholders import KnownValues, Placeholders
 from specfleet_gateway.redaction.reading import Reading
 from specfleet_gateway.redaction.rules import CONTEXT, Rule, search

@@ -94,6 +94,8 @@ def _national(candidate: Candidate) -> int:
     named = _PHONE_WORDS.search(candidate.before[-32:])
     if not named and candidate.value.isdigit() and _OTHER_NUMBER.search(candidate.before):
         return 0
+    if not named and not re.match(r"[(0]|.{0,3}\d{3}", candidate.value):  # quickly past lists of small numbers
+        return 0
     for start in _starts(candidate.value):
         if _dialled(re.split("[xe]", start)[0].strip(), bool(named)):
             return len(start)

@@ -33,7 +33,7 @@ class Placeholders:
             self._by_identity[identity] = placeholder = self._issue(kind, value)
             self._issued.add(placeholder)
             if kind is not Kind.SECRET and placeholder != value:
-                self.values[placeholder] = value
+                self.values[placeholder] = " ".join(value.split())  # a line break would spoil JSON
         return self._by_identity[identity]
 
     def _issue(self, kind: Kind, value: str) -> str:

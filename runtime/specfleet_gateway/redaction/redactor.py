@@ -6,14 +6,16 @@ What is forwarded is always written from what was read, so no backend can read s
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, Self
 
 from specfleet_gateway.redaction.answers import Restorer
 from specfleet_gateway.redaction.credentials import SECRETS
-from specfleet_gateway.redaction.findings import Budget
+from specfleet_gateway.redaction.findings import Budget, OverBudget
 from specfleet_gateway.redaction.names import Names, Piece, pieces_of
 from specfleet_gateway.redaction.passage import Passage
 from specfleet_gateway.redaction.personal import PERSONAL
@@ -23,12 +25,12 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.texts import Text, edited, text_of_part
 from specfleet_protocol.wire import ANSWERING_PATHS, endpoint, is_compressed, read_request, write_request
 
-INLINE_BYTES = 2**13  # searched in about a millisecond, which a trip to a thread would only add to
+# A request within both takes a few milliseconds at most, which a trip to a thread would only add to.
+INLINE_BYTES = 2**14
+INLINE_CHECKS = 400
 HUGE_BYTES = 2**18  # these take turns in a thread of their own, so that none keeps an ordinary request waiting
 
 _ENCODED = ("tokens", "prompt_token_ids", "input_ids", "prompt_embeds")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,24 +70,28 @@ class Redactor:
         """Raises `RequestError` for a request that must not be sent on."""
         if not body:
             return Redacted(body)
-        size = max(len(body) * 8, INLINE_BYTES + 1) if is_compressed(headers, body) else len(body)
-        draft = await self._run(size, lambda: _Draft(path, headers, body, self._rules, bool(self.names)))
+        read = partial(_Draft, path, headers, body, self._rules, bool(self.names))
+        if len(body) <= INLINE_BYTES and not is_compressed(headers, body):
+            with suppress(OverBudget):
+                return (await self._named(read(Budget(INLINE_CHECKS)))).finish()
+        threads = self._threads if len(body) <= HUGE_BYTES else self._for_huge
+        run = asyncio.get_running_loop().run_in_executor
+        draft = await self._named(await run(threads, read, Budget()))
+        return await run(threads, draft.finish)
+
+    async def _named(self, draft: "_Draft") -> "_Draft":
         if self.names:
             await self.names.mark(draft.pieces)
-        return await self._run(size, draft.finish)
-
-    async def _run(self, size: int, work: Callable[[], T]) -> T:
-        if size <= INLINE_BYTES:
-            return work()
-        threads = self._threads if size <= HUGE_BYTES else self._for_huge
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return draft
 
 
 class _Draft:
     """A request whose patterns have been searched."""
 
-    def __init__(self, path: str, headers: Mapping[str, str], body: bytes, rules: Sequence[Rule], names: bool) -> None:
-        self._path, self._budget = path, Budget()
+    def __init__(
+        self, path: str, headers: Mapping[str, str], body: bytes, rules: Sequence[Rule], names: bool, budget: Budget
+    ) -> None:
+        self._path, self._budget = path, budget
         self._request = read_request(path, headers, body)
         if param := next(_unreadable(self._request), None):
             message = f"{param!r} must be text: this gateway redacts prompts, and cannot read token ids or media."

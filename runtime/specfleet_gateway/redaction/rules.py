@@ -51,11 +51,13 @@ def search(rules: Iterable[Rule], text: str, budget: Budget) -> Iterator[Finding
 def _matches(rule: Rule, text: str, data: bytes, budget: Budget) -> Iterator[Finding]:
     position = 0
     while match := rule.pattern.search(data, position):
-        budget.spend()
+        budget.spend(1 + (match.end() - match.start()) // 1024)
         start, end = next(span for group in rule.groups if (span := match.span(group))[0] >= 0)
         verdict = rule.check(Candidate(text[start:end], text[max(start - CONTEXT, 0) : start], text[end : end + 2]))
         if verdict:
             position = end if verdict is True else start + verdict
             yield Finding(start, position, rule.kind)
+        elif rule.numeric or start > match.start():  # a value may lie within, as in ?key=a&token=...
+            position = max(start, match.start() + 1)
         else:
-            position = start + 1 if rule.numeric else end
+            position = end

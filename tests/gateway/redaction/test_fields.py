@@ -6,7 +6,6 @@ import zlib
 import pytest
 
 from redacting import CHAT, contents, redact, user
-from specfleet_protocol.conversion import to_request
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest
 from specfleet_protocol.v1 import inference_pb2 as pb
@@ -68,8 +67,7 @@ async def test_every_string_of_the_grpc_request_is_covered(redactor):
 async def test_a_grpc_request_keeps_its_options(redactor):
     options = {"seed": CARD, "temperature": 0.1, "logit_bias": {7: -1.5}, "stop_token_ids": [2], "echo": False}
     redacted = await redactor.redact(GENERATE, {}, framed(pb.GenerateRequest(prompt=EMAIL, **options)))
-    assert redacted.body == framed(expected := pb.GenerateRequest(prompt="<EMAIL_1>", **options))
-    to_request(expected)
+    assert redacted.body == framed(pb.GenerateRequest(prompt="<EMAIL_1>", **options))
 
 
 @pytest.mark.parametrize(

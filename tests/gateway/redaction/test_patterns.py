@@ -24,7 +24,7 @@ FOUND = [
     ("SECRET", '{{"password": "{}"}}', "correct horse battery"),
     ("SECRET", "<password>{}</password>", "hunter22"),
     ("SECRET", "My password is {}.", "hunter22"),
-    ("SECRET", "/v2?token={}&page=2", NOISE[:20]),
+    ("SECRET", "/v2?key=name&token={}&page=2", NOISE[:20]),
     ("EMAIL", "Write to {}.", "o'neil+news@mail.example.co.uk"),
     ("EMAIL", "'{}'", "łukasz@żółć.pl"),
     ("EMAIL", "请发到{}谢谢", "li@example.cn"),

@@ -37,3 +37,13 @@ async def test_a_secret_is_never_put_back_and_its_placeholder_survives_the_next_
     redacted = await redact(redactor, {"messages": [user("password: hunter22"), user("password: <SECRET_1>")]})
     assert [message["content"] for message in json.loads(redacted.body)["messages"]] == ["password: <SECRET_1>"] * 2
     assert not redacted.restores and redacted.found == {"SECRET": 1}
+
+
+async def test_a_value_that_spanned_lines_can_go_into_json(redactor):
+    redacted = await redact(redactor, {"prompt": "4111 1111\r\n1111 1111"})
+    assert redacted.values == {"<CARD_1>": "4111 1111 1111 1111"}
+
+
+async def test_a_request_with_too_many_values_for_the_event_loop_is_still_redacted(redactor):
+    [text] = await contents(redactor, " ".join(f"u{number}@example.com" for number in range(500)))
+    assert text == " ".join(f"<EMAIL_{number + 1}>" for number in range(500))
