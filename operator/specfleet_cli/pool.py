@@ -1,15 +1,13 @@
 """The command that runs a draft pool, and the flag by which `serve` uses one."""
 
-import logging
 import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from specfleet_api import pod
-from specfleet_api.settings import CacheType, Device, EngineSettings, Weights
-from specfleet_cli import extras, quantities
+from specfleet_api.settings import EngineSettings
+from specfleet_cli import engine, parallel
 
 app = typer.Typer()
 
@@ -32,34 +30,28 @@ def address(text: str | None) -> tuple[str, int] | None:
 @app.command()
 def pool(
     model: Annotated[str, typer.Argument(help="The draft model: a name on the Hugging Face hub, or a folder.")],
-    revision: Annotated[str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For targets; 0 picks a free one.")] = pod.POOL_PORT,
-    admin_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="For /live, /health, /metrics and /stats; off by default.")
-    ] = None,
-    device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = "auto",
-    weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "fp8",
-    kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
-    kv_cache_size: Annotated[
-        int | None,
-        typer.Option(parser=quantities.size, metavar="SIZE", help="Such as 512Mi. Default: sized from memory."),
-    ] = None,
-    max_context: Annotated[
-        int | None, typer.Option(min=2, help="Longer texts get no drafts. Default: the model's own.")
-    ] = None,
-    termination_log: Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")] = None,
+    revision: engine.Revision = None,
+    host: engine.Host = "127.0.0.1",
+    grpc_port: engine.GrpcPort = pod.POOL_PORT,
+    admin_port: engine.AdminPort = None,
+    device: engine.Device = "auto",
+    weights: engine.Weights = "fp8",
+    kv_cache: engine.CacheType = "fp8",
+    kv_cache_size: engine.CacheSize = None,
+    max_context: engine.Context = None,
+    tensor_parallel: parallel.Ranks = 1,
+    pipeline_parallel: parallel.Stages = 1,
+    stage: parallel.Stage = None,
+    leader: parallel.Leader = None,
+    group_port: parallel.GroupPort = pod.GROUP_PORT,
+    termination_log: engine.TerminationLog = None,
 ) -> None:
     """Run a draft model for any number of `specfleet serve --draft-pool`. Its port has no key and no TLS."""
-    extras.require(
-        "runtime", "torch", "transformers", "numba", "grpc", "grpc_health", "grpc_reflection", "llguidance", "uvloop"
-    )
+    engine.prepare()
     from specfleet_runtime.pool.lifecycle import Pool
     from specfleet_runtime.server import lifecycle
     from specfleet_runtime.server.options import ServerOptions
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("specfleet_runtime").setLevel(logging.INFO)
     settings = EngineSettings(
         model=model,
         revision=revision,
@@ -70,6 +62,8 @@ def pool(
         swap_size=0,
         max_context=max_context,
         drafters=(),
+        tensor_parallel=tensor_parallel,
+        pipeline_parallel=pipeline_parallel,
         k=0,
     )
     options = ServerOptions(
@@ -82,5 +76,6 @@ def pool(
         annotations=None,
         drain_timeout=0,
         termination_log=termination_log,
+        placement=parallel.placement(pipeline_parallel, stage, leader, host, group_port),
     )
     raise typer.Exit(lifecycle.serve(settings, options, kind=Pool))

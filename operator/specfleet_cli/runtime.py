@@ -1,6 +1,5 @@
 """Commands that run a model, or load one that is running."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, cast, get_args
 
@@ -11,14 +10,11 @@ from specfleet_api.settings import (
     DEFAULT_K,
     DEFAULT_MIN_ACCEPTANCE,
     MAX_K,
-    CacheType,
-    Device,
     DrafterSettings,
     DrafterType,
     EngineSettings,
-    Weights,
 )
-from specfleet_cli import extras, parallel, quantities
+from specfleet_cli import engine, parallel, pool, quantities
 
 app = typer.Typer()
 
@@ -38,23 +34,18 @@ def _drafter(text: str) -> DrafterSettings:
 @app.command()
 def serve(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
-    revision: Annotated[str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    revision: engine.Revision = None,
+    host: engine.Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP; 0 picks a free one.")] = pod.HTTP_PORT,
-    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC; 0 picks a free one.")] = pod.GRPC_PORT,
-    admin_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="For /live, /health, /metrics and /stats; off by default.")
-    ] = None,
+    grpc_port: engine.GrpcPort = pod.GRPC_PORT,
+    admin_port: engine.AdminPort = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="What requests call the model; repeats. Default: MODEL.")
     ] = None,
-    device: Annotated[Device, typer.Option(help="auto takes a GPU if there is one.")] = "auto",
-    weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "checkpoint",
-    kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
-    kv_cache_size: Annotated[
-        int | None,
-        typer.Option(parser=quantities.size, metavar="SIZE", help="Such as 512Mi. Default: sized from memory."),
-    ] = None,
+    device: engine.Device = "auto",
+    weights: engine.Weights = "checkpoint",
+    kv_cache: engine.CacheType = "fp8",
+    kv_cache_size: engine.CacheSize = None,
     swap_size: Annotated[
         int | None,
         typer.Option(
@@ -63,9 +54,7 @@ def serve(
             help="For preempted requests. Default: 4Gi with a GPU, else 0.",
         ),
     ] = None,
-    max_context: Annotated[
-        int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
-    ] = None,
+    max_context: engine.Context = None,
     tensor_parallel: parallel.Ranks = 1,
     pipeline_parallel: parallel.Stages = 1,
     stage: parallel.Stage = None,
@@ -90,6 +79,7 @@ def serve(
             help="suffix (default), or model, medusa or eagle3 with :NAME[@COMMIT]; repeats.",
         ),
     ] = None,
+    draft_pool: pool.DraftPool = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Answers that may wait for a first token; then 429.")] = 256,
     send_timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds for which a client may read nothing before it is cut off.")
@@ -103,20 +93,15 @@ def serve(
         Path | None, typer.Option(exists=True, dir_okay=False, help="The pod's annotations, which set K while running.")
     ] = None,
     drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")] = 300,
-    termination_log: Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")] = None,
+    termination_log: engine.TerminationLog = None,
 ) -> None:
     """Serve one model over OpenAI's API and gRPC, with no cluster."""
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
-    extras.require(
-        "runtime", "torch", "transformers", "numba", "grpc", "grpc_health", "grpc_reflection", "llguidance", "uvloop"
-    )
+    engine.prepare()
     from specfleet_runtime.server import lifecycle
     from specfleet_runtime.server.options import ServerOptions
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("specfleet_runtime", "specfleet_protocol"):
-        logging.getLogger(package).setLevel(logging.INFO)
     settings = EngineSettings(
         model=model,
         revision=revision,
@@ -127,6 +112,7 @@ def serve(
         swap_size=swap_size,
         max_context=max_context,
         drafters=tuple(drafter or EngineSettings.drafters),
+        draft_pool=pool.address(draft_pool),
         tensor_parallel=tensor_parallel,
         pipeline_parallel=pipeline_parallel,
         k=k,

@@ -43,7 +43,7 @@ def test_at_k_0_the_pool_mostly_rests_and_probes_show_what_it_is_worth(kernels, 
     with target(kernels, model, pool.grpc) as pooled:
         pooled.connected().generate(PROMPTS, steps, 0, HOT)
     probes = pooled.engine.stats().probes
-    assert probes.matched >= probes.count - 1 > 0  # an answer's last token is never guessed
+    assert probes.matched >= probes.count - len(PROMPTS) > 0  # an answer's last token is never guessed
     assert probes.cost[3] < probes.tokens[3] / 2
     assert pool.metric(GUESSED) - before < 3 * BURST  # of nine times as many tokens
 
@@ -60,6 +60,16 @@ def test_with_no_pool_probes_go_on_for_the_local_drafters(kernels, model):
     with target(kernels, model) as alone:
         alone.generate(PROMPTS, 20, 0)
     assert alone.engine.stats().probes.count > 0 == alone.stats.connected
+
+
+def test_a_pipeline_of_two_stages_drafts_and_rewinds_and_stops_cleanly(kernels, model, plain):
+    samplings = [HOT, PENALISED, PENALISED]
+    with Pool(model, "--pipeline-parallel", 2) as pool, target(kernels, model, pool.ready().grpc) as pooled:
+        answers = pooled.connected().generate(PROMPTS, 80, 3, samplings)
+        pool.process.terminate()
+        assert pool.process.wait(120) == 0 and "Traceback" not in pool.log
+    assert_same_bits(answers, plain.generate(PROMPTS, 80, 0, samplings))
+    assert pooled.accepted > 60 and pooled.stats.right < pooled.stats.in_time
 
 
 def test_requests_spread_over_the_pods_and_move_when_one_is_stopped_killed_or_comes_back(kernels, model, pool, plain):

@@ -1,12 +1,12 @@
 """A pool from start to exit. It lives as any runtime does, but has no answers to finish before it stops."""
 
 import asyncio
+from contextlib import suppress
 
-from specfleet_api.pod import Exit, StartError
 from specfleet_runtime.engine.messages import Report
 from specfleet_runtime.pool.service import PoolService
 from specfleet_runtime.server.engine_process import EngineMain, EngineProcess
-from specfleet_runtime.server.lifecycle import Runtime, _first
+from specfleet_runtime.server.lifecycle import Runtime
 
 HUNG_SECONDS = 30
 
@@ -30,12 +30,9 @@ class Pool(Runtime):
         super()._deliver(report)
 
     async def _watch(self, engine: EngineProcess) -> None:
-        await _first(super()._watch(engine), self._notice_hang())
-
-    async def _notice_hang(self) -> None:
-        """No client waits for a pool, so nobody else would."""
+        """For a hang too: no client waits for a pool, so nobody else would notice one."""
         while self._silence < HUNG_SECONDS:
-            await asyncio.sleep(1)
             self._silence += 1
-        self._state.dead = self._state.stopping = True
-        raise StartError(f"The engine has been silent for {HUNG_SECONDS} seconds.", Exit.CRASHED)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(super()._watch(engine), 1)
+        self._crash(f"The engine has been silent for {HUNG_SECONDS} seconds.")

@@ -6,7 +6,7 @@ import torch
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
-from specfleet_api.stats import EngineInfo, EngineStats
+from specfleet_api.stats import EngineInfo, EngineStats, PoolStats
 from specfleet_kernels.interface import PAGE, SPAN, Cache, Kernels
 from specfleet_runtime.drafters.interface import Target
 from specfleet_runtime.drafters.kinds import KINDS
@@ -43,6 +43,11 @@ def assemble(
     target = Target(checkpoint, model, Board(kernels.device), limits, fp8_cache)
     target.board.blind &= settings.pipeline_parallel == 1  # a board holds one step's guesses
     drafters = [KINDS[drafter.type](drafter, target) for drafter in settings.drafters]
+    if settings.draft_pool:
+        from specfleet_runtime.drafters.pool import PoolDrafter  # it needs grpc, which a bare GPU host lacks
+
+        stats.pool = PoolStats()
+        drafters.append(PoolDrafter(settings.draft_pool, checkpoint.words_digest, model.vocab, stats.pool))
 
     page_size = page_bytes(model, fp8_cache) + sum(drafter.page_bytes for drafter in drafters)
     pages = _count_pages(settings, model, page_size, world)

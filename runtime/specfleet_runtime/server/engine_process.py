@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
+from specfleet_runtime import logs
 from specfleet_runtime.engine.messages import Command, Ready, Report
 
 EngineMain = Callable[[EngineSettings, Connection], None]  # what the engine's process runs
@@ -123,4 +124,5 @@ def _run(engine: EngineMain, settings: EngineSettings, connection: Connection) -
     """Runs in the child, the only process that imports torch."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches both processes, perhaps mid-import
     threading.stack_size(STACK_BYTES)
+    logs.start()
     engine(settings, connection)

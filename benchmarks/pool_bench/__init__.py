@@ -1,0 +1,1 @@
+"""A target with no draft pool, a dead one and a live one."""
