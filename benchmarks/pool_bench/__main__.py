@@ -92,7 +92,7 @@ def main() -> None:
     for side in SIDES:
         low, ratio, high = interval(times["none"], times[side])
         print(
-            f"{side}: {1 / geometric_mean(times[side]):.1f} tokens/s, {ratio:.3f}x (95% interval {low:.3f}-{high:.3f})"
+            f"{side}: {1 / geometric_mean(times[side]):.1f} tokens/s, {ratio:.3f}x (95%: {low:.3f}-{high:.3f})"
         )
     dead = interval(times["none"], times["dead"])[1]
     conclude(dead >= NEVER_UNDER, f"against a target of {NEVER_UNDER}x, speed with a dead pool is {dead:.3f}x")

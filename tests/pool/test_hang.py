@@ -6,7 +6,7 @@ import pytest
 from pooling import Pool
 from specfleet_api.pod import Exit
 
-pytestmark = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="`make test-slow` runs it")
+pytestmark = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it is slow: make test-slow")
 
 
 def test_a_pool_whose_engine_hangs_exits_and_says_so(model, tmp_path):
