@@ -30,8 +30,10 @@ _ISSUED = {
 _BEGIN, _END = (rf"-{{4,5}} ?{word} [A-Z0-9 ]{{0,30}}PRIVATE KEY(?: BLOCK)? ?-{{4,5}}" for word in ("BEGIN", "END"))
 _BASE64_LINES = r"(?:\s*[A-Za-z0-9+/=]{16,})+"
 
-_PASSWORD = r"pass(?:word|wd|phrase|code)|pwd|[_.-]pass"
-_BEFORE_PASSWORD = r"""\bpass["']?[:=] ?|--password |identified by |with password """
+_PASSWORD = r"pass(?:word|wd|phrase|code)|passwort|pwd|\bpw|[_.-]pass"
+_BEFORE_PASSWORD = (
+    r"""\bpass["']?[:=] ?|identified by |password (?:(?:for|of|on) (?:\S+ ){0,3}?\S+(?: is|:) |is now )"""
+)
 _TOKEN = r"secret|token|key|credentials?|auth|signature|\bsig|secret_key_base"
 _IS = r"""["'`*\]]{0,2}[ \t]{0,8}(?::=|=>|[:=>]|: ?str ?=|[ \t](?:is|was|to):?[ \t])\*{0,2}[ \t]{0,8}"""
 _VALUE = r"""(?:b?"([^"\n]{4,256})"|b?'([^'\n]{4,256})'|`([^`\n]{4,256})`|([^\s"'`<>=][^\s"'`<]{3,}))"""
@@ -80,6 +82,12 @@ def _password(candidate: Candidate) -> int:
     return 0 if len(value) < 6 or _CODE.fullmatch(value[:64]) or _WORDS.fullmatch(value[:64]) else len(value)
 
 
+def _after_the_word(candidate: Candidate) -> int:
+    """With no colon or verb between, what follows "password" is mostly the rest of a sentence."""
+    odd = re.search(r"\d", candidate.value) and re.search(r"[A-Za-z]", candidate.value)
+    return _password(candidate) if odd or re.search(r"""(?i)(?:--|with )password ["']?$""", candidate.before) else 0
+
+
 def _token(candidate: Candidate) -> int:
     value = _bare(candidate).rstrip(")]}")
     opaque = len(value) >= 12 and re.fullmatch(r"[\w.~+/=:%!@#$^&*-]+", value) and _random(value)
@@ -125,5 +133,6 @@ SECRETS = (
     IN_URL,
     Rule(Kind.SECRET, r"""curl [^\n]{0,40}?(?:-u|--user) ["']?[\w.@-]+:([^\s"']{4,})""", _in_url),
     Rule(Kind.SECRET, rf"(?i:(?:{_PASSWORD}){_IS}|{_BEFORE_PASSWORD}){_VALUE}", _password),
+    Rule(Kind.SECRET, rf"(?i:password) {_VALUE}", _after_the_word),
     Rule(Kind.SECRET, rf"(?i:(?:{_TOKEN}){_IS}){_VALUE}", _token),
 )

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from specfleet_gateway.redaction.digits import compact
 from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind
 from specfleet_gateway.redaction.rules import Rule
 
@@ -56,7 +57,7 @@ def _identity(kind: Kind, value: str) -> tuple[str, str]:
         return "name", value  # the recogniser may take one word for a person here and a place there
     if kind is Kind.EMAIL:
         return kind, value.lower()
-    return kind, value if kind in (Kind.SECRET, Kind.LOOKALIKE) else re.sub(r"\W", "", value).upper()
+    return kind, value if kind in (Kind.SECRET, Kind.LOOKALIKE) else compact(value)
 
 
 class KnownValues:

@@ -48,7 +48,7 @@ def _analyzer(model: Path) -> tuple[Any, Any]:
     language = spacy.load(model, exclude=_UNUSED)
     if "tok2vec" in language.pipe_names and not language.get_pipe("tok2vec").listening_components:  # type: ignore[attr-defined]
         language.remove_pipe("tok2vec")
-    engine = SpacyNlpEngine()
+    engine: Any = SpacyNlpEngine()
     engine.nlp = {"en": language}
     registry = RecognizerRegistry([SpacyRecognizer(supported_entities=list(_KINDS))])
     return AnalyzerEngine(registry, engine), language

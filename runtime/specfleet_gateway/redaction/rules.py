@@ -22,19 +22,26 @@ class Candidate(NamedTuple):
     before: str
     after: str
 
+    def follows(self, words: str, within: int = CONTEXT) -> bool:
+        return re.search(words, self.before[-within:].replace("_", " ")) is not None
+
 
 # Returns whether the candidate is a value, or else how much of its start is.
 Check = Callable[[Candidate], bool | int]
 
 
 class Rule:
-    def __init__(self, kind: Kind, pattern: str, check: Check = lambda _: True, *, numeric: bool = False) -> None:
+    def __init__(
+        self, kind: Kind, pattern: str, check: Check = lambda _: True, *, numeric: bool = False, needs: str = ""
+    ) -> None:
         """The value is the last group that took part in the match, or else the whole match.
 
         A `numeric` pattern is of bounded length. So it can be tried again inside a match that failed its check.
+        A text in which the pattern `needs` is not found is not searched.
         """
         self.kind, self.check, self.numeric = kind, check, numeric
         self.pattern = re2.compile(pattern.encode(), _OPTIONS)
+        self.needs = re2.compile(needs.encode(), _OPTIONS) if needs else None
         self.groups = range(self.pattern.groups, -1, -1)
 
 
@@ -44,7 +51,7 @@ def search(rules: Iterable[Rule], text: str, budget: Budget) -> Iterator[Finding
     numbers = data.replace(b"_", b"*")  # RE2 takes an underscore for part of a word
     has_digit = any(digit in data for digit in b"0123456789")
     for rule in rules:
-        if has_digit or not rule.numeric:
+        if (has_digit or not rule.numeric) and (not rule.needs or rule.needs.search(numbers)):
             yield from _matches(rule, text, numbers if rule.numeric else data, budget)
 
 

@@ -24,6 +24,8 @@ FOUND = [
     ("SECRET", '{{"password": "{}"}}', "correct horse battery"),
     ("SECRET", "<password>{}</password>", "hunter22"),
     ("SECRET", "My password is {}.", "hunter22"),
+    ("SECRET", "The password for the old box is {}", "hunter22"),
+    ("SECRET", "mysql --password {} -h db", "swordfish"),
     ("SECRET", "/v2?key=name&token={}&page=2", NOISE[:20]),
     ("EMAIL", "Write to {}.", "o'neil+news@mail.example.co.uk"),
     ("EMAIL", "'{}'", "łukasz@żółć.pl"),
@@ -54,6 +56,7 @@ async def test_a_value_is_replaced_and_nothing_around_it(redactor, kind, templat
     [
         "4111111111111112, DE89370400440532013001 and 12345678A fail their checksums",
         "On 2024-03-15 10:30:00, or 01.02.2024, at 1710498600 from 192.168.100.200",
+        "Sort 234 567 891 345 and 12 45 78 23 56 89",
         "0.4111111111111111 + 2147483647 = 3,500,000.25",
         "commit 2fd4e1c67a2d28fced849ee1bb76e7391b93eb12 of 550e8400-e29b-41d4-a716-446655440000",
         'password = os.environ["PASSWORD"]; token = lexer.next_token(); api_key=self.api_key',
