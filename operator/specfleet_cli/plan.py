@@ -1,0 +1,96 @@
+"""Sizing."""
+
+import json
+import re
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+import typer
+
+from specfleet_api.settings import CacheType, Weights
+from specfleet_cli import extras, quantities
+from specfleet_runtime.sizing.devices import CARDS, Card, device
+
+app = typer.Typer()
+
+DEFAULT_CONTEXT = 2048
+_LOAD, _HARDWARE, _DRAFTING, _MANIFEST = "The load on one replica", "Other hardware", "Drafting", "The manifest"
+
+
+def _in(panel: str, help: str, **more: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel, **more)
+
+
+def _gpu(text: str) -> str:
+    name = re.sub(r"^nvidia-|-sxm\d?", "", re.sub(r"[\s_]+", "-", text.lower()))
+    if (name := re.sub(r"^h100-80gb(-hbm3)?$", "h100", name)) not in CARDS:
+        raise typer.BadParameter(f"use {', '.join(CARDS)}; or the nearest, with --memory, --bandwidth and --tflops.")
+    return name
+
+
+def _layout(text: str | None) -> tuple[int, int] | None:
+    if text and not re.fullmatch(r"[1-9][0-9]?x[1-9][0-9]?", text):
+        raise typer.BadParameter("write GPUs in a pod, x, and pods in a replica, as in 8x2.", param_hint="--layout")
+    return (int(text.split("x")[0]), int(text.split("x")[1])) if text else None
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="A name on the hub, a folder, or a config.json.")],
+    gpu: Annotated[str, typer.Option(parser=_gpu, metavar="TYPE", help=f"{', '.join(CARDS)}.")],
+    revision: Annotated[str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
+    weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "checkpoint",
+    kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
+    max_context: Annotated[int | None, typer.Option(min=2, help="The longest request, which must fit.")] = None,
+    layout: Annotated[str | None, typer.Option(metavar="GPUSxPODS", help="Consider only this one, such as 8x2.")] = None,
+    output: Annotated[Literal["text", "yaml", "json"], typer.Option("--output", "-o", help="yaml can go to kubectl.")] = "text",
+    streams: Annotated[int, _in(_LOAD, "Requests that decode at once.", min=1)] = 16,
+    context: Annotated[int | None, _in(_LOAD, f"Tokens in each. Default: {DEFAULT_CONTEXT}.", min=1)] = None,
+    time_per_token: Annotated[
+        float | None, _in(_LOAD, "A limit to meet without speculation.", parser=quantities.seconds, metavar="TIME")
+    ] = None,
+    draft: Annotated[str | None, _in(_DRAFTING, "A draft model. Default: suffix alone.", metavar="MODEL")] = None,
+    pool: Annotated[bool, typer.Option("--pool", help="Put it on a pod of its own.", rich_help_panel=_DRAFTING)] = False,
+    acceptance: Annotated[float, _in(_DRAFTING, "What the last column assumes.", min=0, max=1)] = 0.7,
+    gpus_per_node: Annotated[int, _in(_HARDWARE, "The most in one pod.", min=1, max=16)] = 8,
+    memory: Annotated[int | None, _in(_HARDWARE, "Such as 94Gi.", parser=quantities.size, metavar="SIZE")] = None,
+    bandwidth: Annotated[float | None, _in(_HARDWARE, "Its memory's peak, in GB/s.", min=1)] = None,
+    tflops: Annotated[float | None, _in(_HARDWARE, "Its peak in dense BF16.", min=0.01)] = None,
+    network: Annotated[float, _in(_HARDWARE, "Between nodes, in Gbit/s.", min=0.01)] = 100,
+    name: Annotated[str | None, _in(_MANIFEST, "Default: from the model's.")] = None,
+    replicas: Annotated[int, _in(_MANIFEST, "Copies of the layout.", min=0)] = 1,
+) -> None:
+    """Predict which layouts of GPUs hold a model and how fast it decodes, and print a manifest. Exits with 1 if none does."""
+    if pool and not draft:
+        raise typer.BadParameter("it needs --draft.", param_hint="--pool")
+    only, known = _layout(layout), CARDS[gpu]
+    card = Card(
+        memory >> 20 if memory else known.mebibytes, bandwidth or known.gigabytes_a_second, tflops or known.teraflops, known.link
+    )
+    extras.require("runtime", "torch", "transformers", "llguidance")
+    from specfleet_api.pod import StartError
+    from specfleet_runtime.sizing import layouts, report
+    from specfleet_runtime.sizing.footprint import Described
+    from specfleet_runtime.sizing.manifest import manifest
+    from specfleet_runtime.sizing.roofline import Load
+
+    try:
+        target = Described(model, revision, weights == "fp8")
+        load = Load(streams, context or min(DEFAULT_CONTEXT, max_context or target.shape.context), kv_cache == "fp8")
+        drafting = Described(draft, fp8=True) if draft else None, pool, acceptance
+        hardware = device(gpu if card == known else f"a GPU like {gpu}", card, network)
+        question = layouts.Question(target, hardware, load, max_context, gpus_per_node, *drafting, time_per_token)
+        layouts.check(question)
+        predictions = [layouts.predict(question, *only)] if only else layouts.survey(question)
+        chosen = layouts.choose(question, predictions)
+        resource = chosen and manifest(question, chosen, name, replicas, revision)
+    except StartError as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(2) from None
+    if output == "json":
+        typer.echo(json.dumps({"layouts": [asdict(p) | {"chosen": p is chosen} for p in predictions], "manifest": resource}, indent=2))
+    else:
+        typer.echo(report.text(question, predictions, chosen, resource, commented=output == "yaml"), nl=False)
+    if not chosen:
+        typer.echo(report.why_none(question, predictions), err=True)
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Predicts, from config.json alone, what a model needs and how fast it decodes."""
