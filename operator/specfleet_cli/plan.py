@@ -42,15 +42,21 @@ def plan(
     weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "checkpoint",
     kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
     max_context: Annotated[int | None, typer.Option(min=2, help="The longest request, which must fit.")] = None,
-    layout: Annotated[str | None, typer.Option(metavar="GPUSxPODS", help="Consider only this one, such as 8x2.")] = None,
-    output: Annotated[Literal["text", "yaml", "json"], typer.Option("--output", "-o", help="yaml can go to kubectl.")] = "text",
+    layout: Annotated[
+        str | None, typer.Option(metavar="GPUSxPODS", help="Consider only this one, such as 8x2.")
+    ] = None,
+    output: Annotated[
+        Literal["text", "yaml", "json"], typer.Option("--output", "-o", help="yaml can go to kubectl.")
+    ] = "text",
     streams: Annotated[int, _in(_LOAD, "Requests that decode at once.", min=1)] = 16,
     context: Annotated[int | None, _in(_LOAD, f"Tokens in each. Default: {DEFAULT_CONTEXT}.", min=1)] = None,
     time_per_token: Annotated[
         float | None, _in(_LOAD, "A limit to meet without speculation.", parser=quantities.seconds, metavar="TIME")
     ] = None,
     draft: Annotated[str | None, _in(_DRAFTING, "A draft model. Default: suffix alone.", metavar="MODEL")] = None,
-    pool: Annotated[bool, typer.Option("--pool", help="Put it on a pod of its own.", rich_help_panel=_DRAFTING)] = False,
+    pool: Annotated[
+        bool, typer.Option("--pool", help="Put it on a pod of its own.", rich_help_panel=_DRAFTING)
+    ] = False,
     acceptance: Annotated[float, _in(_DRAFTING, "What the last column assumes.", min=0, max=1)] = 0.7,
     gpus_per_node: Annotated[int, _in(_HARDWARE, "The most in one pod.", min=1, max=16)] = 8,
     memory: Annotated[int | None, _in(_HARDWARE, "Such as 94Gi.", parser=quantities.size, metavar="SIZE")] = None,
@@ -65,7 +71,10 @@ def plan(
         raise typer.BadParameter("it needs --draft.", param_hint="--pool")
     only, known = _layout(layout), CARDS[gpu]
     card = Card(
-        memory >> 20 if memory else known.mebibytes, bandwidth or known.gigabytes_a_second, tflops or known.teraflops, known.link
+        memory >> 20 if memory else known.mebibytes,
+        bandwidth or known.gigabytes_a_second,
+        tflops or known.teraflops,
+        known.link,
     )
     extras.require("runtime", "torch", "transformers", "llguidance")
     from specfleet_api.pod import StartError
@@ -88,7 +97,11 @@ def plan(
         typer.echo(error, err=True)
         raise typer.Exit(2) from None
     if output == "json":
-        typer.echo(json.dumps({"layouts": [asdict(p) | {"chosen": p is chosen} for p in predictions], "manifest": resource}, indent=2))
+        typer.echo(
+            json.dumps(
+                {"layouts": [asdict(p) | {"chosen": p is chosen} for p in predictions], "manifest": resource}, indent=2
+            )
+        )
     else:
         typer.echo(report.text(question, predictions, chosen, resource, commented=output == "yaml"), nl=False)
     if not chosen:

@@ -20,7 +20,7 @@ class Format:
         self._checkpoint, config = checkpoint, checkpoint.config.get("quantization_config")
         self.fp8 = bool(config)
         try:
-            self._tiles = _tiles(config) if config else []
+            self.tiles = _tiles(config) if config else []
         except ValueError as error:
             raise checkpoint.fault(f"it is already quantised with {error}, and only FP8 e4m3 is supported") from error
         except (AttributeError, KeyError, TypeError) as error:
@@ -32,7 +32,7 @@ class Format:
         grid = self._checkpoint.read(key).float()
         grid = grid if expert is None or grid.numel() == 1 else grid[expert]
         grid = grid if grid.dim() == 2 else grid.reshape(-1, 1)
-        for height, width in (*self._tiles, shape, (1, shape[1])):
+        for height, width in (*self.tiles, shape, (1, shape[1])):
             if grid.shape == (-(-shape[0] // height), -(-shape[1] // width)):
                 return grid, height, width
         raise self._checkpoint.fault(f"{key} has the shape {list(grid.shape)}, which fits no tiling of {list(shape)}")

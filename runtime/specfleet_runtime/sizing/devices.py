@@ -53,4 +53,6 @@ CARDS = {
 def device(name: str, card: Card, gigabits: float = 100) -> Device:
     link = Link(card.link * 1e9 * LINK_SHARE, NVLINK_LATENCY if card.link > 64 else PCIE_LATENCY)
     rates = card.gigabytes_a_second * 1e9 * BANDWIDTH_SHARE, card.teraflops * 1e12 * COMPUTE_SHARE
-    return Device(name, card.mebibytes << 20, *rates, LAUNCH, link, Link(gigabits / 8 * 1e9 * LINK_SHARE, NETWORK_LATENCY))
+    return Device(
+        name, card.mebibytes << 20, *rates, LAUNCH, link, Link(gigabits / 8 * 1e9 * LINK_SHARE, NETWORK_LATENCY)
+    )

@@ -109,7 +109,9 @@ class Described(Checkpoint):
     def _mlp(self, shard: Shard, inner: int, experts: int = 1, chosen: int = 1) -> list[Product]:
         own = aligned(len(share_of(shard.rank, shard.ranks, inner, RUN if self.format.fp8 else ALIGN)))
         width = aligned(self.shape.hidden)
-        return [self._linear(*size)._replace(experts=experts, chosen=chosen) for size in ((2 * own, width), (width, own))]
+        return [
+            self._linear(*size)._replace(experts=experts, chosen=chosen) for size in ((2 * own, width), (width, own))
+        ]
 
     def _linear(self, outputs: int, inputs: int) -> Product:
         if not self.fp8_layers:

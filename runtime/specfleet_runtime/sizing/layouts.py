@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from specfleet_api import layout
-from specfleet_api.parts import MAX_STAGES
 from specfleet_api.pod import StartError
 from specfleet_kernels.interface import PAGE, SPAN
 from specfleet_runtime.models.interface import Shard
@@ -14,6 +13,7 @@ from specfleet_runtime.sizing.devices import RESERVED, Device
 from specfleet_runtime.sizing.footprint import Described, Footprint
 from specfleet_runtime.sizing.roofline import Load, Stage, batch_of, pass_seconds, step_seconds
 
+MOST_STAGES = 32  # that a survey tries
 DEPTHS = 0, 1, 3, 5  # the resource's default `allowedK`
 
 
@@ -70,10 +70,12 @@ def survey(question: Question) -> list[Prediction]:
     """Within one node, and then over whole nodes, up to one more than the load needs."""
     shape = question.model.shape
     widest = min(question.gpus_per_node, shape.heads)
-    found = [predict(question, ranks, 1) for ranks in sorted({min(2**n, widest) for n in range(widest.bit_length() + 1)})]
+    found = [
+        predict(question, ranks, 1) for ranks in sorted({min(2**n, widest) for n in range(widest.bit_length() + 1)})
+    ]
     for stages in count(2):
         enough = found[-1].loaded and (stages == 2 or found[-2].loaded)
-        if enough or stages > min(shape.layers, MAX_STAGES):
+        if enough or stages > min(shape.layers, MOST_STAGES):
             break
         found.append(predict(question, widest, stages))
     return found
@@ -103,7 +105,9 @@ def predict(question: Question, ranks: int, stages: int) -> Prediction:
     return found if pages < load.streams * _pages(load.context) else _under_load(found, question, parts, draft)
 
 
-def _under_load(found: Prediction, question: Question, parts: list[list[Footprint]], draft: Footprint | None) -> Prediction:
+def _under_load(
+    found: Prediction, question: Question, parts: list[list[Footprint]], draft: Footprint | None
+) -> Prediction:
     """Drafts are chains, each of whose tokens is as likely to be accepted. A pool's work overlaps the target's."""
     device, load = question.device, question.load
     batch = batch_of(load, len(parts))

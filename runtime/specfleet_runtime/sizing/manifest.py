@@ -11,13 +11,15 @@ from specfleet_runtime.sizing.footprint import Described
 from specfleet_runtime.sizing.layouts import Prediction, Question
 
 CLAIM, MOUNT = "models", "/models"
-LONGEST_NAME = 40
+LONGEST_NAME = 63  # a Service's
 
 
 def manifest(question: Question, chosen: Prediction, name: str | None, replicas: int, revision: str | None) -> Any:
     """A checkpoint that is not on the hub is expected on the claim `CLAIM`, in a folder of its own name."""
     target, draft = question.model, question.draft
-    model: dict[str, Any] = {"name": _source(target)} | ({"revision": revision} if revision and not target.local else {})
+    model: dict[str, Any] = {"name": _source(target)} | (
+        {"revision": revision} if revision and not target.local else {}
+    )
     model |= {"weights": "fp8"} if target.fp8 else {}
     model |= {} if question.load.fp8_cache else {"kvCache": {"dtype": "bf16"}}
     model |= {"maxContext": question.max_context} if question.max_context else {}
@@ -32,7 +34,9 @@ def manifest(question: Question, chosen: Prediction, name: str | None, replicas:
         Spec.model_validate(spec)
     except ValidationError as error:
         first = error.errors()[0]
-        raise StartError(f"No manifest can hold this: spec.{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise StartError(
+            f"No manifest can hold this: spec.{'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from None
     metadata = {"name": _name(name, _source(target))}
     return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec}
 

@@ -54,7 +54,16 @@ def _table(question: Question, predictions: list[Prediction], chosen: Prediction
     streams = question.load.streams
     rows = [
         ["GPUs x", "GiB of", "KV", "ms/token", "ms/token", "Tokens", "Break-even", "ms/token at"],
-        ["pods", "weights", "tokens", "alone", f"with {streams}", "a second", "acceptance", f"{question.acceptance:g} (K)"],
+        [
+            "pods",
+            "weights",
+            "tokens",
+            "alone",
+            f"with {streams}",
+            "a second",
+            "acceptance",
+            f"{question.acceptance:g} (K)",
+        ],
     ]
     for p in predictions:
         row = [f"{'* ' * (p is chosen)}{p.name}", f"{p.weight_bytes / 2**30:.1f}", f"{p.kv_tokens:,}"]

@@ -1,0 +1,69 @@
+"""Predicted bytes and parameters, beside those of models that were really loaded."""
+
+import json
+from itertools import product
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import tiny_model
+from fp8_checkpoints import quantise
+from oracle import load
+from roofline import loaded_bytes
+from specfleet_runtime.models.interface import Shard
+from specfleet_runtime.sizing.footprint import Described
+
+ODD = {"hidden_size": 48, "intermediate_size": 200, "head_dim": 12, "num_attention_heads": 6, "num_key_value_heads": 2}
+CASES = {
+    "llama": {"tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
+}
+
+
+class Absent:
+    """Sizes do not depend on what the other ranks send."""
+
+    def gather(self, part, out):
+        out.copy_(part[:, None])
+        part.zero_()
+
+    def receive(self, residual):
+        residual.normal_()
+
+    def send(self, residual):
+        pass
+
+
+def assert_exact(folder, fp8, ranks, stages):
+    for rank, stage in product(range(ranks), range(stages)):
+        shard = Shard(rank, ranks, stage, stages, Absent())
+        model, part = load(folder, fp8, threads=1, shard=shard), Described(str(folder), fp8=fp8).footprint(shard)
+        assert part.weight_bytes == loaded_bytes(model)
+        for fp8_cache in False, True:
+            cache = model.build.kernels.allocate(len(model.layers), 1, model.kv_heads, model.head_dim, fp8_cache)
+            assert part.page_bytes(fp8_cache) == sum(x.nbytes for x in vars(cache).values() if x is not None)
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_every_rank_holds_exactly_the_predicted_bytes(tmp_path, family):
+    folder = tiny_model.write(tmp_path, family=family, num_hidden_layers=3, **ODD, **CASES[family])
+    for fp8, ranks, stages in (False, 1, 1), (True, 1, 1), (False, 2, 1), (True, 3, 2):
+        assert_exact(folder, fp8, ranks, stages)
+
+
+@pytest.mark.parametrize("form", ["fp8-tiles", "compressed-channel"])
+def test_so_does_one_of_an_fp8_checkpoint_with_its_scales(tmp_path, form):
+    sizes = {"hidden_size": 256, "intermediate_size": 640, "head_dim": 128, "num_key_value_heads": 2}
+    folder = quantise(tiny_model.write(tmp_path / "model", **sizes), form)
+    assert_exact(folder, False, 1, 1)
+    assert_exact(folder, True, 2, 2)
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_parameters_are_those_of_transformers_matrices(tmp_path, family):
+    config = AutoConfig.for_model(family, **tiny_model.CONFIG | CASES[family])
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+    total, active = Described(str(tmp_path)).parameters()
+    assert total == sum(x.numel() for x in AutoModelForCausalLM.from_config(config).parameters() if x.dim() > 1)
+    assert (active < total) == (family != "llama")
