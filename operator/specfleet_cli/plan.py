@@ -66,7 +66,7 @@ def plan(
     name: Annotated[str | None, _in(_MANIFEST, "Default: from the model's.")] = None,
     replicas: Annotated[int, _in(_MANIFEST, "Copies of the layout.", min=0)] = 1,
 ) -> None:
-    """Predict which layouts of GPUs hold a model and how fast it decodes, and print a manifest. Exits with 1 if none does."""
+    """Predict which layouts of GPUs hold a model, and how fast, and print a manifest. Exits with 1 if none does."""
     if pool and not draft:
         raise typer.BadParameter("it needs --draft.", param_hint="--pool")
     only, known = _layout(layout), CARDS[gpu]

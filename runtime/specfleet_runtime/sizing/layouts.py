@@ -61,9 +61,9 @@ def check(question: Question) -> None:
         raise StartError(f"Streams of {load.context} tokens are beyond the longest context, {longest}.")
     if load.streams > (most := LIMITS["cuda"].sequences):
         raise StartError(f"A replica decodes at most {most} streams at once: plan for that many, and add replicas.")
-    if question.draft and question.pooled:
-        if not predict(replace(question, model=question.draft, draft=None, max_context=None), 1, 1).alone:
-            raise StartError("The pool's draft model does not fit on one GPU: plan for it as a model of its own.")
+    pool = question.draft if question.pooled else None
+    if pool and not predict(replace(question, model=pool, draft=None, max_context=None), 1, 1).alone:
+        raise StartError("The pool's draft model does not fit on one GPU: plan for it as a model of its own.")
 
 
 def survey(question: Question) -> list[Prediction]:

@@ -22,7 +22,8 @@ def text(
 def _describe(question: Question, predictions: list[Prediction], chosen: Prediction | None) -> Iterator[str]:
     model, load, device = question.model, question.load, question.device
     total, active = map(_count, model.parameters())
-    yield f"{total} parameters{f', {active} for each token' if model.shape.experts else ''}, in {model.shape.layers} layers."
+    sparse = f", {active} for each token" if model.shape.experts else ""
+    yield f"{total} parameters{sparse}, in {model.shape.layers} layers."
     yield (
         f"{'FP8' if model.fp8_layers else 'BF16'} weights and {'FP8' if load.fp8_cache else 'BF16'} cache "
         f"on {device.name} ({device.memory / 2**30:.1f} GiB), for streams of {load.context:,} tokens."
