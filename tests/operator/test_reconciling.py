@@ -1,15 +1,11 @@
 """The operator's process against a real API server, with no more rights than the chart gives it."""
 
 import asyncio
-import contextlib
 import json
-import time
-from dataclasses import dataclass
 
 import pytest
-from typer.testing import CliRunner
 
-from control_plane import NAMESPACE, ControlPlane, StandIns, is_serving, manifest, process
+from control_plane import NAMESPACE, is_serving, process
 from pod_model import Behaviour
 from specfleet_api.pod import (
     DRAIN_ANNOTATION,
@@ -19,89 +15,11 @@ from specfleet_api.pod import (
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_api.resource import PLURAL
-from specfleet_api.status import Status
-from specfleet_cli.plugin.commands import app as plugin
-from specfleet_operator.kube import Kube
 from specfleet_operator.labels import SERVING_LABEL
 from specfleet_operator.revisions import FINDINGS_ANNOTATION
 
 SLO = {"timePerToken": {"percentile": 99, "limit": "50ms"}}
 QUICK = {"steps": [50, 100], "stepDuration": "1s"}
-
-
-@dataclass
-class Tenant:
-    plane: ControlPlane
-    namespace: str
-    kube: Kube
-    pods: StandIns
-    may_be_refused: bool = False
-    name: str = "chat"
-
-    async def plugin(self, *arguments, code=0):
-        aim = ["-n", self.namespace, f"--kubeconfig={self.plane.folder}/admin"]
-        result = await asyncio.to_thread(CliRunner().invoke, plugin, [*arguments, *aim], catch_exceptions=False)
-        assert result.exit_code == code, result.output
-        return result.output
-
-    async def kubectl(self, *arguments, stdin=""):
-        return await asyncio.to_thread(self.plane.kubectl, "-n", self.namespace, *arguments, stdin=stdin)
-
-    async def apply(self, *arguments, **spec):
-        await self.kubectl("apply", "-f-", stdin=manifest(*arguments, **spec))
-
-    async def eventually(self, probe):
-        deadline = time.monotonic() + 60
-        while not (found := await probe()):
-            assert time.monotonic() < deadline, await self.kubectl("get", "specdep,pods", "-oyaml")
-            await asyncio.sleep(0.2)
-        return found
-
-    async def status(self, reached):
-        async def probe():
-            resource = await self.kube.get(f"{PLURAL}/{self.name}")
-            status = Status.model_validate(resource["status"])
-            return status.observed_generation == resource["metadata"]["generation"] and reached(status) and status
-
-        return await self.eventually(probe)
-
-    async def condition(self, kind):
-        return await self.status(lambda status: status.condition(kind) and status.condition(kind).status == "True")
-
-    async def listed(self, plural, reached):
-        async def probe():
-            items = await self.kube.select(plural, "")
-            return reached(items) and [items]
-
-        return (await self.eventually(probe))[0]
-
-    async def event(self, reason):
-        events = await self.listed("events", lambda events: any(event["reason"] == reason for event in events))
-        return next(event["message"] for event in events if event["reason"] == reason)
-
-
-@pytest.fixture(scope="module")
-def operator(plane):
-    """Holds the running operator, so that a test can end it and start another."""
-    with contextlib.ExitStack() as stack:
-        running = [stack.enter_context(plane.operator())]
-        yield running, lambda identity: running.append(stack.enter_context(plane.operator(identity)))
-
-
-@pytest.fixture
-async def tenant(plane, operator, api, namespace):
-    logged, pods = plane.log.stat().st_size, StandIns(Kube(api, namespace))
-    kubelet = asyncio.create_task(pods.run())
-    tenant = Tenant(plane, namespace, pods.kube, pods)
-    yield tenant
-    await tenant.kube.delete(PLURAL)
-    kubelet.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await kubelet
-    log = plane.log.read_text()[logged:]
-    print(log)
-    assert " ERROR " not in log
-    assert tenant.may_be_refused or "403: " not in log
 
 
 def has_findings(records):
