@@ -14,6 +14,7 @@ from specfleet_runtime.sizing.devices import CARDS, Card, device
 app = typer.Typer()
 
 DEFAULT_CONTEXT = 2048
+MODEL_ACCEPTANCE, SUFFIX_ACCEPTANCE = 0.7, 0.25  # about what SmolLM2-1.7B shows
 _LOAD, _HARDWARE, _DRAFTING, _MANIFEST = "The load on one replica", "Other hardware", "Drafting", "The manifest"
 
 
@@ -57,7 +58,9 @@ def plan(
     pool: Annotated[
         bool, typer.Option("--pool", help="Put it on a pod of its own.", rich_help_panel=_DRAFTING)
     ] = False,
-    acceptance: Annotated[float, _in(_DRAFTING, "What the last column assumes.", min=0, max=1)] = 0.7,
+    acceptance: Annotated[
+        float | None, _in(_DRAFTING, "For the last column. Default: 0.7 with --draft, else 0.25.", min=0, max=1)
+    ] = None,
     gpus_per_node: Annotated[int, _in(_HARDWARE, "The most in one pod.", min=1, max=16)] = 8,
     memory: Annotated[int | None, _in(_HARDWARE, "Such as 94Gi.", parser=quantities.size, metavar="SIZE")] = None,
     bandwidth: Annotated[float | None, _in(_HARDWARE, "Its memory's peak, in GB/s.", min=1)] = None,
@@ -76,6 +79,8 @@ def plan(
         tflops or known.teraflops,
         known.link,
     )
+    if acceptance is None:
+        acceptance = MODEL_ACCEPTANCE if draft else SUFFIX_ACCEPTANCE
     extras.require("runtime", "torch", "transformers", "llguidance")
     from specfleet_api.pod import StartError
     from specfleet_runtime.sizing import layouts, report

@@ -87,7 +87,7 @@ def test_the_choice_is_the_fewest_gpus_that_hold_the_load_in_time():
 
 
 def test_a_local_draft_model_costs_cache_and_time_and_a_pooled_one_neither():
-    flags = SMALL, "--gpu", "h100", "--layout", "1x1"
+    flags = SMALL, "--gpu", "h100", "--layout", "1x1", "--acceptance", 0.7
     plain, local, pooled = (
         layouts(*flags, *more)[1, 1] for more in ([], ["--draft", SMALL], ["--draft", SMALL, "--pool"])
     )
@@ -119,7 +119,7 @@ def closed(schema):
 def test_the_manifest_is_a_valid_resource_of_the_chosen_layout(flags):
     [manifest] = yaml.safe_load_all(plan(*flags, "-oyaml").stdout)
     schema = definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
-    jsonschema.validate(manifest["spec"], closed(schema))
+    jsonschema.validate(manifest["spec"], closed(schema), jsonschema.Draft4Validator)
     spec = Spec.model_validate(manifest["spec"])
     assert layouts(*flags)[spec.gpus, spec.pipeline_parallel]["chosen"]
     assert (spec.model.weights == "fp8", bool(spec.speculation.pool)) == ("--weights=fp8" in flags, "--pool" in flags)
