@@ -157,4 +157,5 @@ def test_the_docs_show_what_the_command_prints(monkeypatch):
     )
     assert len(shown) >= 2
     for command, output in shown:
+        assert "Chosen" in output
         assert plan(*shlex.split(command.replace("\\\n", ""))).stdout.startswith(output)

@@ -69,9 +69,12 @@ def cache_budget(device: torch.device, cgroup: Path = CGROUP, ranks: int = 1) ->
     """Bytes for the KV cache when the user names no size, once the weights are loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        return int(free - min(total * GPU_SPARE_SHARE, GPU_SPARE))
+        return gpu_cache_budget(*torch.cuda.mem_get_info())
     return min(spare_memory(cgroup, ranks) // 2, CPU_CACHE // ranks)  # the other half is for the server and for safety
+
+
+def gpu_cache_budget(free: int, total: int) -> int:
+    return int(free - min(total * GPU_SPARE_SHARE, GPU_SPARE))
 
 
 def _numbers(cgroup: Path, *files: str) -> list[int]:

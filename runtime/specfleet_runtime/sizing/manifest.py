@@ -26,10 +26,11 @@ def manifest(question: Question, chosen: Prediction, name: str | None, replicas:
     spec: dict[str, Any] = {"replicas": replicas, "gpus": chosen.ranks}
     spec |= ({"pipelineParallel": chosen.stages} if chosen.stages > 1 else {}) | {"model": model}
     if draft and question.pooled:
-        spec["speculation"] = {"pool": {"model": {"name": _source(draft)}} | _mounting(draft.local)}
+        spec["speculation"] = {"pool": {"model": {"name": _source(draft)}}}
     elif draft:
         spec["speculation"] = {"drafters": [{"type": "model", "name": _source(draft)}, {"type": "suffix"}]}
-    spec |= _mounting(target.local or bool(draft and draft.local and not question.pooled))
+    if target.local or (draft and draft.local):
+        spec["podTemplate"] = _mounting()  # a pool's pods follow it too
     try:
         Spec.model_validate(spec)
     except ValidationError as error:
@@ -54,7 +55,7 @@ def _name(given: str | None, source: str) -> str:
     return given
 
 
-def _mounting(needed: bool) -> dict[str, Any]:
+def _mounting() -> dict[str, Any]:
     volume = {"name": CLAIM, "persistentVolumeClaim": {"claimName": CLAIM, "readOnly": True}}
     container = {"name": CONTAINER, "volumeMounts": [{"name": CLAIM, "mountPath": MOUNT}]}
-    return {"podTemplate": {"spec": {"volumes": [volume], "containers": [container]}}} if needed else {}
+    return {"spec": {"volumes": [volume], "containers": [container]}}
