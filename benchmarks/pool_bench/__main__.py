@@ -44,7 +44,7 @@ def _start(stack: ExitStack, model: str, draft: str) -> dict[str, Server]:
     with _on(cores[1]):
         command = [launcher.SPECFLEET, "pool", draft, *FLAGS, "--grpc-port", 0]
         pool = stack.enter_context(launcher.Launched(command, launcher.keyless() | one_thread))
-    flags = [], [f"--draft-pool=127.0.0.1:{refusing.getsockname()[1]}"], [f"--draft-pool={pool.grpc}"]
+    flags = list[str](), [f"--draft-pool=127.0.0.1:{refusing.getsockname()[1]}"], [f"--draft-pool={pool.grpc}"]
     servers = {}
     for side, own in zip(SIDES, flags, strict=True):
         with _on(cores[0]):  # one at a time, since each measures its costs as it starts

@@ -132,9 +132,9 @@ class PoolDrafter(Drafter):
         self._receive()
         streams = [stream for stream in self.link.streams if stream.open]
         wanted = self._wanted(max((stream.context for stream in streams), default=0))
-        for line in list(self._lines.values()):
-            if not (line.sequence in wanted and line.stream.open and _fits(line.sequence, line.stream.context)):
-                self._close(line.sequence)
+        for old in list(self._lines.values()):
+            if not (old.sequence in wanted and old.stream.open and _fits(old.sequence, old.stream.context)):
+                self._close(old.sequence)
         if not self._drafting and self._sample.resting:
             return
         news, room = defaultdict(list), STEP_TOKENS
