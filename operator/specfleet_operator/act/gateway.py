@@ -1,0 +1,128 @@
+"""The gateway's Deployment, and the routes that its pods are given."""
+
+from collections.abc import Mapping, Sequence
+
+from specfleet_api import routes
+from specfleet_api.gates import Fallback, Gateway
+from specfleet_api.pod import ADMIN_PORT, GRPC_PORT
+from specfleet_api.resource import Spec
+from specfleet_api.status import Status
+from specfleet_operator.act import jobs, telemetry, template
+from specfleet_operator.act.children import grace_period
+from specfleet_operator.act.merge import merge
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.gates import EDITION_ANNOTATION, GATEWAY_LABEL, digest, gateway_selector
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import PROBE_LABEL, child_metadata, label_value, short_name
+from specfleet_operator.revisions import Blueprint, Record
+
+REDACT = {"Secrets": "secrets", "PersonalData": "personal-data", "None": "none"}
+MOUNTS = {name: path for name, path in template.MOUNTS.items() if name != "cache"}
+KEYS_ANNOTATION = "specfleet.dev/keys-of"
+
+
+def name_of(resource: Body) -> str:
+    return short_name(f"{resource['metadata']['name']}.gateway")
+
+
+def clients(resource: Body) -> list[Body]:
+    """Who may still send requests to the runtime's pods."""
+    value = label_value(resource["metadata"]["name"])
+    return [{"podSelector": {"matchLabels": {label: value}}} for label in (GATEWAY_LABEL, PROBE_LABEL)]
+
+
+def _key_variable(fallback: Fallback) -> str | None:
+    """Named after the Secret, so that a pod with an earlier list of fallbacks cannot send one of them another's key."""
+    secret = fallback.api_key_secret_ref
+    return f"SPECFLEET_FALLBACK_KEY_{digest(secret.name, secret.key).upper()}" if secret else None
+
+
+def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
+    arguments = template.flags(
+        *template.listeners(stable.tls_secret is not None),
+        ("redact", REDACT[gateway.redaction]),
+        ("routes", f"{MOUNTS['podinfo']}/routes"),
+        ("drain-timeout", f"{spec.rollout.drain_timeout:g}"),
+        ("termination-log", template.TERMINATION_LOG),
+        *telemetry.flags(spec.telemetry),
+    )
+    secrets = {_key_variable(fallback): fallback.api_key_secret_ref for fallback in gateway.fallbacks}
+    keys = jobs.keys(stable)
+    keys["env"] += [template.from_secret(name, secret) for name, secret in secrets.items() if name and secret]
+    requests = {"cpu": "250m", "memory": "768Mi" if gateway.redaction == "PersonalData" else "256Mi"}
+    return template.SERVING | {
+        "name": "gateway",
+        "image": gateway.image or config.gateway_image,
+        "imagePullPolicy": config.image_pull_policy,
+        "args": ["gateway", *arguments],
+        "env": [{"name": "HOME", "value": "/tmp"}, *keys["env"], *telemetry.environment(spec.telemetry)],
+        "envFrom": keys["envFrom"],
+        "resources": gateway.resources.model_dump(exclude_defaults=True) or {"requests": requests},
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in MOUNTS.items()],
+    }
+
+
+def _pod(name: str, spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
+    file = {"path": "routes", "fieldRef": {"fieldPath": f"metadata.annotations['{routes.ROUTES_ANNOTATION}']"}}
+    pod = template.hardened(config, gateway_selector(name), file) | {
+        "containers": [_container(spec, gateway, config, stable)],
+        "terminationGracePeriodSeconds": grace_period(spec.rollout.drain_timeout),
+        "nodeSelector": gateway.node_selector,
+        "tolerations": [toleration.model_dump(exclude_none=True) for toleration in gateway.tolerations],
+    }
+    return template.with_tls(pod, stable.tls_secret)
+
+
+def pod_template(name: str, spec: Spec, status: Status, records: Mapping[str, Record], config: RuntimeConfig) -> Body:
+    """To clients it speaks as the stable revision does, with the same certificate and keys. Empty until that is known."""
+    front = status.stable_revision or status.latest_revision or ""
+    if spec.gateway is None or front not in records:
+        return {}
+    stable = records[front].blueprint
+    revisions = (front, status.previous_revision, status.canary_revision)
+    trust = jobs.trusting(records[each].blueprint.tls_secret for each in revisions if each in records)
+    for volume in trust["volumes"]:
+        volume["secret"]["optional"] = True  # a canary's mistake must not keep the gateway from starting
+    mounts = {"volumes": trust["volumes"], "containers": [{"name": "gateway", "volumeMounts": trust["volumeMounts"]}]}
+    pod = merge(_pod(name, spec, spec.gateway, config, stable), mounts)
+    # Keys are read at start, and a new revision is how changed ones are rolled out.
+    annotations = {KEYS_ANNOTATION: front} if any(jobs.keys(stable).values()) else {}
+    annotations[EDITION_ANNOTATION] = digest(pod, annotations)
+    return {"metadata": {"labels": gateway_selector(name), "annotations": annotations}, "spec": pod}
+
+
+def deployment(resource: Body, gateway: Gateway, pods: Body) -> Body:
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": child_metadata(resource) | {"name": name_of(resource)},
+        "spec": {
+            "replicas": gateway.replicas,
+            "selector": {"matchLabels": pods["metadata"]["labels"]},
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"}},
+            "revisionHistoryLimit": 0,
+            "template": pods,
+        },
+    }
+
+
+def routes_for(pod: Body, spec: Spec, weights: dict[str, int], members: Mapping[str, Sequence[jobs.Endpoint]]) -> str:
+    """A pod from before a revision's certificate was mounted is not told of that revision."""
+    mounted = {volume.get("secret", {}).get("secretName") for volume in pod["spec"].get("volumes", ())}
+    revisions = [
+        routes.Revision(
+            name=revision,
+            weight=weights.get(revision, 0),
+            backends=tuple(routes.Backend(url=each.url, grpc_port=GRPC_PORT, admin_port=ADMIN_PORT) for each in pods),
+            certificate=pods[0].certificate,
+        )
+        for revision, pods in sorted(members.items())
+        if pods[0].tls_secret is None or pods[0].tls_secret in mounted
+    ]
+    fallbacks = [
+        routes.Fallback(url=each.url, model=each.model, grpc_port=each.grpc_port, key_variable=_key_variable(each))
+        for each in (spec.gateway.fallbacks if spec.gateway else ())
+    ]
+    limit = spec.slo.time_to_first_token.limit if spec.slo.time_to_first_token else routes.DEFAULT_LATENCY_LIMIT
+    made = routes.Routes(revisions=tuple(revisions), fallbacks=tuple(fallbacks), latency_limit=limit)
+    return made.model_dump_json(exclude_defaults=True)

@@ -1,0 +1,111 @@
+"""The Job and the CronJob that run `specfleet eval`."""
+
+import math
+from dataclasses import dataclass
+
+from specfleet_api.gates import Golden
+from specfleet_operator.act import jobs
+from specfleet_operator.act.merge import merge
+from specfleet_operator.act.template import API_KEY, TERMINATION_LOG, flags
+from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.gates import GOLDEN_LABEL, KEY_ANNOTATION, SUBJECT_ANNOTATION, Check, digest
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import child_metadata, label_value, short_name
+from specfleet_operator.revisions import Blueprint
+
+SET = "/etc/specfleet-golden"
+AGAINST_API_KEY = "SPECFLEET_AGAINST_API_KEY"
+KEPT = 24 * 3600  # seconds for which a Job's log can be read
+MAX_STEM = 35  # a CronJob's name has 52 characters at most
+
+
+@dataclass(frozen=True)
+class Asked:
+    blueprint: Blueprint
+    endpoint: jobs.Endpoint
+
+
+def edition(golden: Golden | None, config: RuntimeConfig) -> str:
+    """Of what decides a result. The image does, since it holds the starter set."""
+    return digest(golden.model_dump(exclude={"schedule", "concurrency"}), config.operator_image) if golden else ""
+
+
+def _arguments(golden: Golden, check: Check, asked: jobs.Endpoint, against: jobs.Endpoint | None) -> list[str]:
+    source = golden.config_map
+    given = flags(
+        ("set", source and f"{SET}/{source.key}"),
+        ("baseline", source and source.baseline_key and f"{SET}/{source.baseline_key}"),
+        ("pin-cert", asked.certificate),
+        ("against", against and against.url),
+        ("against-pin-cert", against and against.certificate),
+        ("tolerance", f"{math.ceil(check.tolerance * 1e6 - 1e-6) / 1e4:.4f}%"),  # up, or a third would exceed itself
+        ("min-similarity", golden.min_similarity),
+        ("max-tokens", golden.max_tokens),
+        ("concurrency", golden.concurrency),
+        ("summary", TERMINATION_LOG),
+    )
+    return ["eval", asked.url, *given, *(["--completions"] if golden.completions else [])]
+
+
+@dataclass(frozen=True)
+class Checker:
+    resource: Body
+    golden: Golden
+    config: RuntimeConfig
+    deadline: float  # seconds
+
+    def _name(self, kind: str, *parts: str) -> str:
+        metadata = self.resource["metadata"]
+        return f"{short_name(metadata['name'])[:MAX_STEM]}-{kind}-{digest(metadata['name'], *parts)}"
+
+    def _template(self, check: Check, asked: Asked, against: Asked | None) -> Body:
+        name, other = self.resource["metadata"]["name"], against.endpoint if against else None
+        container = {
+            "name": "golden",
+            "image": self.config.operator_image,  # small, and the same for every revision, however old
+            "imagePullPolicy": self.config.image_pull_policy,
+            "args": _arguments(self.golden, check, asked.endpoint, other),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }
+        # A key that comes through envFrom cannot be renamed, so stable is then asked with the canary's.
+        theirs = jobs.keys(against.blueprint)["env"] if against else []
+        if against and not theirs and against.blueprint.runtime.get("envFrom"):
+            theirs = [{"value": f"$({API_KEY})"}]
+        mine: Body = {"name": "golden", "env": [each | {"name": AGAINST_API_KEY} for each in theirs]}
+        pod: Body = {"containers": [mine], "restartPolicy": "Never", "imagePullSecrets": self.config.image_pull_secrets}
+        if source := self.golden.config_map:  # optional, so that a missing one ends the Job with its reason
+            pod["volumes"] = [{"name": "set", "configMap": {"name": source.name, "optional": True}}]
+            mine["volumeMounts"] = [{"name": "set", "mountPath": SET}]
+        made = jobs.template(name, asked.blueprint, container, [asked.endpoint, *([other] if other else [])])
+        return merge(made, {"metadata": {"labels": {GOLDEN_LABEL: label_value(name)}}, "spec": pod})
+
+    def _job(self, check: Check, asked: Asked, against: Asked | None) -> Body:
+        labels = child_metadata(self.resource)["labels"] | {GOLDEN_LABEL: label_value(self.resource["metadata"]["name"])}
+        return {
+            "metadata": {"labels": labels, "annotations": {SUBJECT_ANNOTATION: check.subject}},
+            "spec": {
+                "backoffLimit": 0,
+                "activeDeadlineSeconds": math.ceil(self.deadline),
+                "ttlSecondsAfterFinished": KEPT,
+                "template": self._template(check, asked, against),
+            },
+        }
+
+    def job(self, check: Check, asked: Asked, against: Asked | None) -> Body:
+        name = self._name("golden", self.resource["metadata"]["uid"], check.key)
+        metadata = merge(child_metadata(self.resource), {"name": name, "annotations": {KEY_ANNOTATION: check.key}})
+        return merge(self._job(check, asked, against), {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata})
+
+    def nightly(self, check: Check, asked: Asked) -> Body:
+        """It asks a pod and not the Service, where a canary, a fallback or redaction could change the answers."""
+        return {
+            "apiVersion": "batch/v1",
+            "kind": "CronJob",
+            "metadata": child_metadata(self.resource) | {"name": self._name("nightly")},
+            "spec": {
+                "schedule": self.golden.schedule,
+                "timeZone": "Etc/UTC",
+                "concurrencyPolicy": "Forbid",
+                "jobTemplate": self._job(check, asked, None),
+            },
+        }

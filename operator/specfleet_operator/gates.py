@@ -1,0 +1,61 @@
+"""What a decision knows of the gateway and the golden checks, and how their objects are marked."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from specfleet_api.golden import GoldenSummary
+from specfleet_operator.labels import label_value
+
+# On pods, instead of the deployment's label: they are not its replicas.
+GATEWAY_LABEL, GOLDEN_LABEL = "specfleet.dev/gateway", "specfleet.dev/golden"
+EDITION_ANNOTATION = "specfleet.dev/edition"  # a digest of the spec that it was made from
+SUBJECT_ANNOTATION, KEY_ANNOTATION = "specfleet.dev/subject", "specfleet.dev/key"  # of a Check
+GATEWAY, GOLDEN, NIGHTLY = "gateway", "golden", "nightly"  # among the refusals
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def gateway_selector(name: str) -> dict[str, str]:
+    return {GATEWAY_LABEL: label_value(name)}
+
+
+@dataclass(frozen=True)
+class Front:
+    """The gateway as it is."""
+
+    exists: bool = False
+    leads: bool = False  # the Service selects its pods
+    ready: int = 0
+    current: int = 0  # ready pods that run the spec's settings
+    outdated: int = 0  # pods that run others, though they may only be finishing their streams
+    trouble: str | None = None  # why a pod cannot be made or started
+
+
+@dataclass(frozen=True)
+class Check:
+    """One run of `specfleet eval` that is wanted."""
+
+    subject: str  # runs that answer the same question share it
+    revision: str
+    pod: str
+    tolerance: float
+    against: str | None = None  # a pod of the stable revision
+
+    @property
+    def key(self) -> str:
+        return digest(self.subject, self.pod, self.against, self.tolerance)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A golden Job."""
+
+    name: str
+    subject: str
+    key: str | None  # the CronJob's have none
+    ended: float | None = None
+    summary: GoldenSummary | None = None
+    trouble: str | None = None  # why it has not started, or why it ended with no summary

@@ -1,0 +1,97 @@
+"""Reads the gateway's Deployment and the golden Jobs."""
+
+import contextlib
+
+from pydantic import TypeAdapter, ValidationError
+
+from specfleet_api.golden import GoldenSummary
+from specfleet_api.units import parse_time
+from specfleet_operator.gates import (
+    EDITION_ANNOTATION,
+    GATEWAY_LABEL,
+    GOLDEN_LABEL,
+    KEY_ANNOTATION,
+    SUBJECT_ANNOTATION,
+    Front,
+    Run,
+)
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import owns
+from specfleet_operator.observe.pods import MAX_MESSAGE, exited, is_ready, obstacle
+
+SUMMARY = TypeAdapter(GoldenSummary)
+
+
+def leads(service: Body | None) -> bool:
+    return GATEWAY_LABEL in (service["spec"].get("selector", {}) if service else {})
+
+
+def pods_of(deployment: Body | None, pods: list[Body]) -> list[Body]:
+    """A Deployment owns them through ReplicaSets, which are named after it."""
+    stem = deployment and f"{deployment['metadata']['name']}-"
+    return [
+        pod
+        for pod in pods
+        if stem
+        and any(owner["name"].startswith(stem) for owner in pod["metadata"].get("ownerReferences", ()))
+        and pod["status"].get("phase") not in ("Failed", "Succeeded")
+    ]
+
+
+def _condition(child: Body, *kinds: str) -> Body | None:
+    conditions = child.get("status", {}).get("conditions", ())
+    return next((c for c in conditions if c["type"] in kinds and c["status"] == "True"), None)
+
+
+def _container(pod: Body) -> Body:
+    """Ours, among any that were injected."""
+    names = ("gateway", "golden")
+    return next((c for c in pod["status"].get("containerStatuses", ()) if c["name"] in names), {})
+
+
+def _trouble(pod: Body) -> str | None:
+    name = pod["metadata"]["name"]
+    if end := exited(name, _container(pod)):
+        return f"pod {name}: {end.message or end.reason} (exit code {end.code})"
+    return f"pod {name}: {cause.message}" if (cause := obstacle(pod)) else None
+
+
+def front(service: Body | None, deployment: Body | None, pods: list[Body], edition: str | None) -> Front:
+    staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    outdated = [pod for pod in pods if pod["metadata"].get("annotations", {}).get(EDITION_ANNOTATION) != edition]
+    current = [pod for pod in staying if pod not in outdated]
+    troubles = [found for pod in current if not is_ready(pod) and (found := _trouble(pod))]
+    if refused := _condition(deployment or {}, "ReplicaFailure"):
+        troubles.append("a pod " + refused.get("message", "").split('" ', 1)[-1][:MAX_MESSAGE])  # less its random name
+    return Front(
+        exists=deployment is not None,
+        leads=leads(service),
+        ready=sum(map(is_ready, staying)),
+        current=sum(map(is_ready, current)),
+        outdated=len(outdated),
+        trouble=min(troubles, default=None),
+    )
+
+
+def is_golden(job: Body) -> bool:
+    return GOLDEN_LABEL in job["metadata"].get("labels", {})
+
+
+def _summary(pod: Body) -> GoldenSummary | None:
+    """Only this says that answers drifted: a crash has the same exit code."""
+    with contextlib.suppress(KeyError, ValidationError):
+        return SUMMARY.validate_json(_container(pod)["state"]["terminated"]["message"])
+    return None
+
+
+def run(job: Body, pods: list[Body]) -> Run:
+    annotations, end = job["metadata"].get("annotations", {}), _condition(job, "Complete", "Failed")
+    pod = next((pod for pod in pods if owns(job, pod)), None)
+    return Run(
+        name=job["metadata"]["name"],
+        subject=annotations.get(SUBJECT_ANNOTATION, ""),
+        key=annotations.get(KEY_ANNOTATION),
+        ended=parse_time(end["lastTransitionTime"]) if end else None,
+        summary=_summary(pod) if pod else None,
+        trouble=(_trouble(pod) if pod else None) or (end.get("message") if end else None),
+    )
