@@ -1,4 +1,4 @@
-# Three targets: operator, runtime-cpu and runtime (CUDA).
+# Four targets: operator, gateway, runtime-cpu and runtime (CUDA).
 #   docker build --file Containerfile --target runtime .
 # BASE is any Debian or Ubuntu image with Python 3.11 or later and its venv module.
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
@@ -8,7 +8,7 @@ FROM ${BASE} AS lists
 COPY pyproject.toml /
 RUN python3 -c 'import tomllib; project = tomllib.load(open("/pyproject.toml", "rb"))["project"]; \
 print(*project["dependencies"], sep="\n", file=open("/base.txt", "w")); \
-print(*project["optional-dependencies"]["runtime"], sep="\n", file=open("/runtime.txt", "w"))' \
+[print(*project["optional-dependencies"][name], sep="\n", file=open(f"/{name}.txt", "w")) for name in ("runtime", "gateway")]' \
     && grep -Ev '^(py-rattler|huggingface-hub)' /base.txt > /operator.txt \
     && grep -Ev '^triton' /runtime.txt > /runtime-cpu.txt
 
@@ -36,6 +36,19 @@ COPY --from=wheel /wheel /opt/specfleet/wheel
 RUN pip install --no-index --no-deps /opt/specfleet/wheel/*.whl
 USER 65532:65532
 CMD ["operator"]
+
+FROM libraries AS gateway-libraries
+COPY --from=lists /gateway.txt /opt/specfleet/
+RUN pip install --constraint /opt/specfleet/constraints.txt --requirement /opt/specfleet/gateway.txt
+
+FROM gateway-libraries AS gateway
+COPY --from=wheel /wheel /opt/specfleet/wheel
+# Presidio's language model is baked in, so that a pod downloads nothing. It is fetched with pip's CA bundle, if any.
+RUN pip install --no-index --no-deps /opt/specfleet/wheel/*.whl \
+    && SSL_CERT_FILE="$(pip config get global.cert 2>/dev/null || echo /etc/ssl/certs/ca-certificates.crt)" \
+       specfleet fetch-name-model
+EXPOSE 8000 9000
+USER 65532:65532
 
 FROM libraries AS runtime-base
 ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/triton

@@ -38,7 +38,7 @@ def operator(
     ] = None,
     runtime: Annotated[
         str,
-        typer.Option(envvar="SPECFLEET_RUNTIME", help="JSON: the chart's `runtime` values, `image` and `cpuImage`."),
+        typer.Option(envvar="SPECFLEET_RUNTIME", help="JSON: the chart's `runtime` values, and the images' names."),
     ] = "{}",
     health_host: Annotated[str, typer.Option(help="Where /live and /metrics listen.")] = "127.0.0.1",
     health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Off unless given.")] = None,
@@ -57,8 +57,9 @@ def operator(
     from specfleet_operator.process import Stopped, run
 
     image = f"{REGISTRY}/specfleet-runtime:{_version()}"
+    images = {f"{kind}Image": f"{REGISTRY}/specfleet-{kind}:{_version()}" for kind in ("gateway", "operator")}
     try:
-        config = RuntimeConfig.model_validate({"image": image, "cpuImage": f"{image}-cpu"} | json.loads(runtime))
+        config = RuntimeConfig.model_validate(images | {"image": image, "cpuImage": f"{image}-cpu"} | json.loads(runtime))
     except (ValueError, TypeError) as error:
         raise typer.BadParameter(str(error), param_hint="--runtime") from error
     logs.configure(log_format, verbose)

@@ -1,4 +1,4 @@
-"""What the installation, and not the resource, decides about runtime pods."""
+"""What the installation, and not the resource, decides about the pods that the operator makes."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ class RuntimeConfig(Part):
 
     image: str
     cpu_image: str
+    gateway_image: str = "localhost/specfleet-gateway"
+    operator_image: str = "localhost/specfleet-operator"  # for golden Jobs
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[dict[str, str]] = Field(default=[])
     runtime_class_name: str = ""

@@ -16,6 +16,7 @@ LOCAL_REGISTRY = "localhost/specfleet"
 PAUSE_IMAGE = f"{LOCAL_REGISTRY}/pause:1"
 TARGETS = {
     "operator": f"specfleet-operator:{source.VERSION}",
+    "gateway": f"specfleet-gateway:{source.VERSION}",
     "runtime-cpu": f"specfleet-runtime:{source.VERSION}-cpu",
     "runtime": f"specfleet-runtime:{source.VERSION}",
 }

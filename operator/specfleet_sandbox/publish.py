@@ -1,4 +1,4 @@
-"""Builds the three images for a registry, and pushes them there with the chart."""
+"""Builds the images for a registry, and pushes them there with the chart."""
 
 import re
 import shutil

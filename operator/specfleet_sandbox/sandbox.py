@@ -24,6 +24,7 @@ from specfleet_sandbox.shell import SandboxError, succeeds, wait_for
 OPERATOR_NAMESPACE = "specfleet-system"
 OPERATOR_IMAGE = images.name(images.LOCAL_REGISTRY, "operator")
 RUNTIME_IMAGE = images.name(images.LOCAL_REGISTRY, "runtime-cpu")
+TARGETS = ("operator", "runtime-cpu", "gateway")
 
 # Pods have no way out of the sandbox, so they read the host's models.
 CHART_VALUES = {
@@ -40,7 +41,7 @@ def is_up() -> bool:
     return keeper.pid() is not None
 
 
-def up(models: Sequence[str], display: Display, *, owned: bool = False) -> Cluster:
+def up(models: Sequence[str], display: Display, *, owned: bool = False, targets: Sequence[str] = TARGETS) -> Cluster:
     """On a sandbox that is up already, this adds the models and brings the images and the chart up to date."""
     hub_cache = Path(HF_HUB_CACHE).resolve()
     with exclusive(), _stopped_on_failure():
@@ -53,12 +54,13 @@ def up(models: Sequence[str], display: Display, *, owned: bool = False) -> Clust
             programs.fetch()
         if not is_up():
             keeper.start(hub_cache, owned=owned)  # it boots while the images build
-        _build_images(display)
+        _build_images(targets, display)
         with display.step("Starting Kubernetes"):
             wait_for_node()
         with display.step("Loading the images"):
             socket = Path(f"/proc/{_node_pid()}/root/run/containerd/containerd.sock")
-            changed = image_store.load([images.PAUSE_IMAGE, OPERATOR_IMAGE, RUNTIME_IMAGE], socket)
+            built = [images.name(images.LOCAL_REGISTRY, target) for target in targets]
+            changed = image_store.load([images.PAUSE_IMAGE, *built], socket)
         with display.step("Installing the chart"):
             _install_chart(new_operator=OPERATOR_IMAGE in changed)
         return connect()
@@ -73,11 +75,11 @@ def down(*, purge: bool = False) -> None:
 
 
 @contextmanager
-def running(models: Sequence[str], display: Display) -> Iterator[Cluster]:
+def running(models: Sequence[str], display: Display, targets: Sequence[str] = TARGETS) -> Iterator[Cluster]:
     """A sandbox that was up stays up. Otherwise it ends with the block, or with this process if that is killed."""
     host.require()
     was_up = is_up()
-    cluster = up(models, display, owned=True)
+    cluster = up(models, display, owned=True, targets=targets)
     try:
         yield cluster
     finally:
@@ -138,12 +140,12 @@ def _fetch_models(models: Sequence[str]) -> None:
             raise SandboxError(str(error)) from error
 
 
-def _build_images(display: Display) -> None:
+def _build_images(targets: Sequence[str], display: Display) -> None:
     builder = images.Buildah()
     with display.step("Making the base image"):
         builder.make_pause()
         builder.make_base()
-    for target in ("operator", "runtime-cpu"):
+    for target in targets:
         with display.step(f"Building {images.TARGETS[target]}"):
             builder.build(images.LOCAL_REGISTRY, target)
 

@@ -16,7 +16,7 @@ def operator(metric, labels=""):
 
 
 def chat(metric, labels="", pod="a"):
-    job = "specfleet-operator" if metric.startswith("specfleet_operator") else "specfleet-runtime"
+    job = next((f"specfleet-{kind}" for kind in ("operator", "gateway") if f"_{kind}_" in metric), "specfleet-runtime")
     return f'{metric}{{job="{job}", namespace="models", deployment="chat", pod="{pod}", {labels}}}'
 
 
@@ -62,6 +62,18 @@ CASES = {
         "a is short of CPU, so its decisions are late.",
         lag(10, 50),
         lag(240, 2),
+    ),
+    "SpecfleetGoldenDrift": (
+        {"severity": "warning", **CHAT},
+        "The answers of models/chat fail their golden check.",
+        {condition("GoldenPassed"): "1x29 0"},
+        {condition("GoldenPassed"): "0x20 1x10"},
+    ),
+    "SpecfleetCircuitOpen": (
+        {"severity": "warning", **CHAT},
+        "The gateway of models/chat finds a route failing or slow.",
+        {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x20 1x10"},
+        {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x27 1x3"},
     ),
     "SpecfleetUnavailable": (
         {"severity": "critical", **CHAT},

@@ -37,4 +37,4 @@ def test_a_malformed_registry_is_refused_before_any_build(registry):
 
 
 def test_an_unknown_image_is_refused_with_the_choices():
-    assert "operator, runtime-cpu, runtime" in specfleet("images", "build", "--engine=false", "gateway").stderr
+    assert "operator, gateway, runtime-cpu, runtime" in specfleet("images", "build", "--engine=false", "envoy").stderr

@@ -68,6 +68,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The operator cannot read {{ $value }} of the pods of {{ $labels.namespace }}/{{ $labels.deployment }}."
+      - alert: SpecfleetGoldenDrift
+        expr: max by (namespace, deployment) (specfleet_operator_condition{type="GoldenPassed"}) == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The answers of {{ $labels.namespace }}/{{ $labels.deployment }} fail their golden check."
+
+  - name: specfleet-gateways
+    rules:
+      - alert: SpecfleetCircuitOpen
+        expr: max by (namespace, deployment) (specfleet_gateway_circuit_open{job="specfleet-gateway"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway of {{ $labels.namespace }}/{{ $labels.deployment }} finds a route failing or slow."
 
   - name: specfleet-runtimes
     rules:

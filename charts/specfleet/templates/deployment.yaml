@@ -5,6 +5,9 @@
 {{- end }}
 {{- $image := printf "%s/specfleet-runtime:%s" .Values.registry $tag }}
 {{- $images := dict "image" $image "cpuImage" (printf "%s-cpu" $image) "imagePullPolicy" .Values.imagePullPolicy "imagePullSecrets" $secrets }}
+{{- range $kind := list "gateway" "operator" }}
+{{- $_ := set $images (printf "%sImage" $kind) (printf "%s/specfleet-%s:%s" $.Values.registry $kind $tag) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -44,7 +47,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
-          image: {{ printf "%s/specfleet-operator:%s" .Values.registry $tag | quote }}
+          image: {{ $images.operatorImage | quote }}
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           args:
             - operator

@@ -14,28 +14,34 @@ spec:
       honorLabels: true
       relabelings:
         - {action: replace, targetLabel: job, replacement: specfleet-operator}
+{{- range $kind, $label := dict "runtime" "revision" "gateway" "gateway" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-metadata: {{- include "specfleet.monitoringMetadata" (list . "runtime" $monitoring.labels) | nindent 2 }}
+metadata: {{- include "specfleet.monitoringMetadata" (list $ $kind $monitoring.labels) | nindent 2 }}
 spec:
   namespaceSelector:
-    {{- with .Values.watchNamespaces }}
+    {{- with $.Values.watchNamespaces }}
     matchNames: {{ toJson . }}
     {{- else }}
     any: true
     {{- end }}
   selector:
     matchExpressions:
-      - {key: specfleet.dev/revision, operator: Exists}
+      - {key: specfleet.dev/{{ $label }}, operator: Exists}
   podMetricsEndpoints:
     - port: admin
       interval: {{ $monitoring.interval }}
       relabelings:
-        - {action: replace, targetLabel: job, replacement: specfleet-runtime}
+        - {action: replace, targetLabel: job, replacement: specfleet-{{ $kind }}}
+        {{- if eq $kind "gateway" }}
+        - {action: replace, targetLabel: deployment, sourceLabels: [__meta_kubernetes_pod_label_specfleet_dev_gateway]}
+        {{- else }}
         # The owner's name is whole, whereas a pod's label shortens a long one.
         - {action: replace, targetLabel: deployment, sourceLabels: [__meta_kubernetes_pod_controller_name]}
         - {action: replace, targetLabel: revision, sourceLabels: [__meta_kubernetes_pod_label_specfleet_dev_revision]}
+        {{- end }}
+{{- end }}
 {{- end }}
 {{- if $monitoring.alerts }}
 {{- /* Another release's leader must not hide the loss of this one's. */}}
