@@ -156,11 +156,10 @@ def checks(ledger: Ledger) -> Checks:
         run = _run(ledger, check)
         if run and run.ended is not None and not _verdict(run) and ledger.now - run.ended >= GATE_RETRY:
             stop.append(run.name)
-    if stable and (known is None or known.verdict == "NotRun"):
-        run = _run(ledger, stable)
-        if known is None or ledger.now - known.time >= STABLE_RETRY or (run and run.ended is None):
-            wanted.append(stable)
-            stop += [run.name] if run and run.ended is not None else []
+    if stable and (known is None or (known.verdict == "NotRun" and ledger.now - known.time >= STABLE_RETRY)):
+        wanted.append(stable)
+        if (run := _run(ledger, stable)) and run.ended is not None:
+            stop.append(run.name)
     keys = {check.key for check in wanted}
     stop += [run.name for run in runs if run.key and run.key not in keys and not (run.ended or run.summary)]
     start = tuple(check for check in wanted if not _run(ledger, check))

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from specfleet_api.status import Status
+from specfleet_api.resource import Spec
+from specfleet_api.status import Progress, Status
 from specfleet_operator.decide import clients
 from specfleet_operator.snapshot import Snapshot
+
+NOT_RUN = "GoldenNotRun"
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,30 @@ class Intent:
     min_serving: int
     condemned: frozenset[str] = frozenset()  # revisions that serve only in need
     barred_node: str | None = None  # the lead's pods leave it, and none is put there
+    withheld: frozenset[str] = frozenset()  # revisions that never serve, since no golden check has passed them
 
 
-def canary_pods(replicas: int, weight: int) -> int:
+def is_unrun(progress: Progress) -> bool:
+    return progress.hold is not None and progress.hold.reason == NOT_RUN
+
+
+def _withheld(snapshot: Snapshot, status: Status) -> frozenset[str]:
+    if snapshot.spec.golden is None:
+        return frozenset()
+    progress = status.rollout
+    cleared = {replica.revision for replica in snapshot.replicas if replica.serving or replica.left is not None}
+    cleared |= {each for each in (status.stable_revision, status.previous_revision) if each}
+    if progress:
+        cleared = cleared - {progress.revision} if progress.unchecked else cleared | {progress.revision}
+    return frozenset(replica.revision for replica in snapshot.replicas) - cleared
+
+
+def canary_pods(spec: Spec, weight: int) -> int:
+    replicas = spec.replicas
     if weight == 100 or replicas <= 1:
         return replicas
+    if spec.gateway:  # its share does not follow from its pods, so they must be enough to carry it
+        return min(math.ceil(replicas * weight / 100), replicas if spec.rollout.max_surge else replicas - 1)
     return min(max(math.floor(replicas * weight / 100 + 0.5), 1), replicas - 1)
 
 
@@ -50,24 +72,27 @@ def intent(snapshot: Snapshot, status: Status, now: float) -> Intent:
     size = stable_size(snapshot, status) if stable else spec.replicas
     surge, unavailable = spec.rollout.max_surge, spec.rollout.max_unavailable
     condemned = frozenset(ending.revision for ending in status.history if ending.outcome == "RolledBack")
-    if progress is None or stable is None or progress.phase in ("Paused", "Watching") or clients.holds(progress):
+    withheld = _withheld(snapshot, status)
+    out = progress is not None and (progress.phase == "Paused" or clients.holds(progress) or is_unrun(progress))
+    if progress is None or stable is None or progress.phase == "Watching" or out:
         parked = status.previous_revision if status.warm_until else None
-        if progress and (progress.phase == "Paused" or clients.holds(progress)):
+        if progress and out:
             parked = progress.revision
             condemned |= {parked}
         other = Share(parked, size, 0, parked=True) if parked else None
         lead = Share(stable or snapshot.revision, size, 100, proven=True)
-        return Intent(lead, other, size, size + surge, size - unavailable, condemned)
+        return Intent(lead, other, size, size + surge, size - unavailable, condemned, withheld=withheld)
 
     weight = spec.rollout.steps[min(progress.step, len(spec.rollout.steps) - 1)]
-    pods, canaries = canary_pods(spec.replicas, weight), snapshot.of(progress.revision)
+    pods, canaries = 1 if progress.unchecked else canary_pods(spec, weight), snapshot.of(progress.revision)
     if progress.hold:
         pods, unavailable = min(pods, len(canaries)), 0
     elif past_deadline(snapshot, status, now):
         # Give back the capacity that a canary which never came has borrowed.
         pods, unavailable = min(pods, sum(replica.ready for replica in canaries) + surge), 0
     # A held cut applies at the last step, which is what shows whether the new revision can carry it.
-    capacity = spec.replicas if weight == 100 and sum(r.ready for r in canaries) >= spec.replicas > 0 else size
+    alone = weight == 100 and not progress.unchecked and sum(r.ready for r in canaries) >= spec.replicas > 0
+    capacity = spec.replicas if alone else size
     lead, other = Share(progress.revision, pods, weight), Share(stable, size, 100 - weight, proven=True)
     barred = progress.doubt.node if progress.doubt else None
-    return Intent(lead, other, capacity, size + surge, size - unavailable, condemned, barred)
+    return Intent(lead, other, capacity, size + surge, size - unavailable, condemned, barred, withheld)

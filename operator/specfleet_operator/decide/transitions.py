@@ -18,7 +18,7 @@ def promote(ledger: Ledger, progress: Progress, cause: Cause) -> None:
     if status.previous_revision:
         status.warm_until = ledger.now + rollout.keep_warm
     enter(progress, "Watching", ledger.now)
-    progress.forced = progress.probing = False
+    progress.forced = progress.probing = progress.unchecked = False
     progress.doubt = None
     if progress.breach_accepted or not (status.previous_revision and rollout.watch_window):
         status.rollout = None
