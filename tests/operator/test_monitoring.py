@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import tiny_model
-from chart import ROOT, rendered
+from chart import ROOT, relabelling, rendered
 from control_plane import StandIns, free_port, manifest, process
 from serving import Server, fetch
 from specfleet_operator.kube import Kube
@@ -30,13 +30,12 @@ def scrape_config(monitor, pod, namespace, address):
     found = {f"__meta_kubernetes_pod_label_{re.sub(r'[^a-z]', '_', key)}": value for key, value in labels.items()}
     for owner in pod["metadata"].get("ownerReferences", ()):
         found["__meta_kubernetes_pod_controller_name"] = owner["name"]
-    snake = {"targetLabel": "target_label", "sourceLabels": "source_labels"}
     return {
         "job_name": f"podMonitor/{monitor['metadata']['name']}",
         "scrape_interval": endpoint["interval"],
         "honor_labels": endpoint.get("honorLabels", False),
         "static_configs": [{"targets": [address], "labels": found | {"namespace": namespace, "pod": address}}],
-        "relabel_configs": [{snake.get(k, k): v for k, v in rule.items()} for rule in endpoint["relabelings"]],
+        "relabel_configs": relabelling(endpoint),
     }
 
 
@@ -48,9 +47,9 @@ def queries(objects, namespace):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         found.append(f'{series} and on ({label}) label_replace(vector(1), "{label}", "${label}", "", "")')
     for group in objects["PrometheusRule", "alerts"]["spec"]["groups"]:
-        for rule in group["rules"]:
+        for rule in group["rules"] if group["name"] != "specfleet-gateways" else ():  # tests/cluster asks for those
             selectors = re.findall(r"[\w:]+\{[^}]*\}", rule["expr"])
-            found += [re.sub(r'type="(Stalled|Reconciling)"[^}]*', 'type="Ready", reason!=""', s) for s in selectors]
+            found += [re.sub(r'type="(Stalled|Reconciling|GoldenPassed)"[^}]*', 'type="Ready", reason!=""', s) for s in selectors]
     _, scaled = yaml.safe_load_all((ROOT / "examples/keda/autoscaled.yaml").read_text())
     found.append(scaled["spec"]["triggers"][0]["metadata"]["query"].replace('"models"', '"$namespace"'))
     variables = {"$namespace": namespace, "$deployment": "chat", "$__rate_interval": "2m"}

@@ -23,6 +23,12 @@ def helm_template(programs, values):
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 
+def relabelling(endpoint):
+    """A PodMonitor's, in Prometheus's own words."""
+    snake = {"targetLabel": "target_label", "sourceLabels": "source_labels"}
+    return [{snake.get(key, key): value for key, value in rule.items()} for rule in endpoint["relabelings"]]
+
+
 def rendered(programs, kind=None, **values):
     result = helm_template(programs, values)
     assert not result.returncode, result.stderr

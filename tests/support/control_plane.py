@@ -19,7 +19,7 @@ from aiohttp import web
 from pydantic import TypeAdapter
 
 from pod_model import Behaviour, PodModel
-from specfleet_api.pod import ADMIN_PORT, Exit
+from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, Exit
 from specfleet_api.stats import PodStats
 from specfleet_operator import install
 from specfleet_operator.kube import ApiError
@@ -162,7 +162,7 @@ class StandIns:
     async def run(self):
         try:
             while True:
-                before, pods = time.monotonic(), await self.kube.select("pods", "")
+                before, pods = time.monotonic(), await self.kube.select("pods", DEPLOYMENT_LABEL)
                 await asyncio.sleep(0.2)
                 for pod in pods:
                     with contextlib.suppress(ApiError):  # it changed meanwhile, and is seen again
