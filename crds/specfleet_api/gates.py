@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from specfleet_api.parts import ObjectName, Part, Resources, SecretKey, default
+from specfleet_api.parts import ObjectName, Part, Resources, SecretKey, ServedName, default
 from specfleet_api.units import Percent, Time
 
 Redaction = Literal["Secrets", "PersonalData", "None"]
@@ -21,6 +21,10 @@ class Fallback(Part):
     """An OpenAI-compatible server: another deployment, cluster or region."""
     api_key_secret_ref: SecretKey | None = None
     """Its bearer key. A client's own key is never sent there."""
+    model: ServedName | None = None
+    """The model to ask it for. Unless given, the one that the client named."""
+    grpc_port: int | None = Field(default=None, ge=1, le=65535)
+    """Its gRPC port. Unless given, the one that its `/health` names; with neither, it gets no gRPC calls."""
 
 
 class Toleration(Part):

@@ -1,21 +1,16 @@
 """What a decision knows of the gateway and the golden checks, and how their objects are marked."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 
 from specfleet_api.golden import GoldenSummary
 from specfleet_operator.labels import label_value
+from specfleet_operator.revisions import digest
 
 # On pods, instead of the deployment's label: they are not its replicas.
 GATEWAY_LABEL, GOLDEN_LABEL = "specfleet.dev/gateway", "specfleet.dev/golden"
 EDITION_ANNOTATION = "specfleet.dev/edition"  # a digest of the spec that it was made from
 SUBJECT_ANNOTATION, KEY_ANNOTATION = "specfleet.dev/subject", "specfleet.dev/key"  # of a Check
-GATEWAY, GOLDEN, NIGHTLY = "gateway", "golden", "nightly"  # among the refusals
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+GOLDEN = "golden"  # among the refusals
 
 
 def gateway_selector(name: str) -> dict[str, str]:
@@ -28,6 +23,7 @@ class Front:
 
     exists: bool = False
     leads: bool = False  # the Service selects its pods
+    closed: bool = False  # a NetworkPolicy keeps other clients from the runtime's pods
     ready: int = 0
     current: int = 0  # ready pods that run the spec's settings
     outdated: int = 0  # pods that run others, though they may only be finishing their streams
@@ -46,7 +42,7 @@ class Check:
 
     @property
     def key(self) -> str:
-        return digest(self.subject, self.pod, self.against, self.tolerance)
+        return digest([self.subject, self.pod, self.against, self.tolerance])
 
 
 @dataclass(frozen=True)

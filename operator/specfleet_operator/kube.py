@@ -16,6 +16,8 @@ TIMEOUT = 15.0  # seconds
 PREFIXES = {
     PLURAL: f"/apis/{GROUP}/{VERSION}",
     "controllerrevisions": "/apis/apps/v1",
+    "deployments": "/apis/apps/v1",
+    "cronjobs": "/apis/batch/v1",
     "jobs": "/apis/batch/v1",
     "poddisruptionbudgets": "/apis/policy/v1",
     "networkpolicies": "/apis/networking.k8s.io/v1",

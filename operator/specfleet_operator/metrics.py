@@ -57,7 +57,7 @@ class Deployments(Collector):
         condition = gauge("condition", "1 if a condition is True, 0 if it is False.", "type", "reason")
         k = gauge("k", "The ceiling on draft depth on the stable revision.")
         acceptance = gauge("acceptance_rate", "The stable revision's acceptance, as in status.")
-        canary = gauge("canary_traffic_ratio", "The canary's share of the Service's pods.")
+        canary = gauge("canary_traffic_ratio", "The canary's share of the traffic.")
         replicas = gauge("replicas", "Pods that are desired, ready, and ready with readable statistics.", "state")
         events = CounterMetricFamily(f"{PREFIX}_events", "Events told.", labels=("namespace", "deployment", "reason"))
         for key, report in self.reports.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from specfleet_api.orders import Verb
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
+from specfleet_operator.gates import Front, Run
 from specfleet_operator.revisions import PoolBlueprint, Record
 from specfleet_operator.series import Series
 
@@ -64,6 +65,11 @@ class Snapshot:
     newer_images: dict[str, str] = field(default_factory=dict)  # by revision: the chart's image, where it has moved on
     name: str = ""
     pool: tuple[Replica, ...] = ()  # of every draft pool
+    refused_changes: dict[str, str] = field(default_factory=dict)  # by plural: what the API server said
+    front: Front = field(default_factory=Front)
+    golden_runs: tuple[Run, ...] = ()
+    golden_edition: str = ""  # a digest of the golden check's settings
+    golden_scheduled: bool = False  # its CronJob exists
 
     def of(self, revision: str | None) -> list[Replica]:
         return [replica for replica in self.replicas if replica.revision == revision]

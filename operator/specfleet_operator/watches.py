@@ -25,6 +25,9 @@ CHILDREN = (
     ("", "v1", "services"),
     ("policy", "v1", "poddisruptionbudgets"),
     ("networking.k8s.io", "v1", "networkpolicies"),
+    ("apps", "v1", "deployments"),
+    ("batch", "v1", "cronjobs"),
+    ("batch", "v1", "jobs"),
 )
 AUDIT = 45.0  # seconds
 

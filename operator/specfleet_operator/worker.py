@@ -5,14 +5,15 @@ import contextlib
 import logging
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import aiohttp
 from kubernetes.aio.client import ApiClient
 
 from specfleet_api.status import NewerFormat
 from specfleet_operator import logs, metrics
-from specfleet_operator.act.actor import Actor, Refusals
+from specfleet_operator.act.actor import Actor
+from specfleet_operator.act.writer import Refusals, Writer
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import FAST, decide
 from specfleet_operator.kube import FAILURES, ApiError, Kube
@@ -106,10 +107,11 @@ class Worker:
             self._read_at = time.time()
             await self._observer.read(self._objects)
         now = time.time()
-        decision = decide(self._observer.snapshot(self._objects, self._refusals.causes, now), now)
-        actor = Actor(self._kube, self._shared.config, self._objects, decision, self._refusals, now)
-        await actor.act()
-        if actor.wrote:
+        snapshot = self._observer.snapshot(self._objects, self._refusals.causes, now)
+        decision = decide(replace(snapshot, refused_changes=self._refusals.changes), now)
+        writer = Writer(self._kube, self._objects, self._refusals, now)
+        await Actor(writer, self._shared.config, decision).act()
+        if writer.wrote:
             self.wake()
         status = self.report.status = decision.status
         self.report.desired = self._objects.spec.replicas

@@ -108,12 +108,9 @@ class Fleet:
         for pod in self.pods.values():
             pod.replica = replace(pod.replica, series=Series(), left=pod.replica.left and self.now)
 
-    def tick(self):
-        self.now += self.step
-        for pod in self.pods.values():
-            self.live(pod)
+    def snapshot(self):
         replicas = tuple(pod.replica for pod in self.pods.values())
-        snapshot = Snapshot(
+        return Snapshot(
             self.generation,
             self.spec,
             self.revision,
@@ -124,7 +121,12 @@ class Fleet:
             name="chat",
             pool=tuple(self.pool_replicas()),
         )
-        self.act(decide(snapshot, self.now))
+
+    def tick(self):
+        self.now += self.step
+        for pod in self.pods.values():
+            self.live(pod)
+        self.act(decide(self.snapshot(), self.now))
         self.most_pods = max(self.most_pods, len(self.pods))
         if self.fewest_serving is not None:
             self.fewest_serving = min(self.fewest_serving, len(self.serving()))

@@ -66,6 +66,8 @@ async def why(session: Session, output: str) -> None:
         "lastDecision": known.last_decision and views.data(known.last_decision),
         "lastRollout": last and views.data(last),
         "slo": (slo := known.condition("SLOMet")) and views.data(slo),
+        "gateway": (front := known.condition("GatewayReady")) and views.data(front),
+        "golden": (checked := known.condition("GoldenPassed")) and views.data(checked),
     }
     views.show(output, document, views.why(deployment))
 

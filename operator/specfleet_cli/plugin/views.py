@@ -87,6 +87,15 @@ def _notes(known: Status, said: str = "") -> Iterator[tuple[str, str]]:
         yield "Breach", slo.message
     if pool := known.condition("PoolReady"):
         yield "Draft pool", pool.message
+    if (front := known.condition("GatewayReady")) and front.message not in said:
+        yield "Gateway", front.message
+    if known.gateway and known.gateway.in_front_since and len(weights := known.gateway.weights) > 1:
+        roles = {known.canary_revision: "canary", known.stable_revision: "stable"}
+        shares = sorted((roles.get(revision, revision), weight) for revision, weight in weights.items())
+        yield "Requests", ", ".join(f"{weight}% {role}" for role, weight in shares)
+    if checked := known.condition("GoldenPassed"):
+        dated = known.golden and known.golden.message in checked.message
+        yield "Golden", f"{checked.message} ({_ago(known.golden.time)})" if known.golden and dated else checked.message
     if known.pin:
         yield "Pinned", f"K is {known.pin.k} until {format_time(known.pin.until)[:19]}Z"
     if outdated := known.condition("Outdated"):

@@ -14,11 +14,14 @@ from specfleet_api.pod import (
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Cause, Status
 from specfleet_api.units import format_time
-from specfleet_operator.act import children, groups, network, probes
+from specfleet_operator.act import children, gateway, groups, network, probes
+from specfleet_operator.act.gates import Gates, endpoint
+from specfleet_operator.act.writer import MAX_MESSAGE, Writer
 from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import Decision
 from specfleet_operator.decide.ledger import Event
+from specfleet_operator.gates import gateway_selector
 from specfleet_operator.kube import MANAGER, ApiError, Body, Kube
 from specfleet_operator.labels import FOLLOWING, SERVING_LABEL, child_metadata, reference, serving_selector, short_name
 from specfleet_operator.observe.groups import stages
@@ -26,9 +29,6 @@ from specfleet_operator.observe.observer import PROBES, Objects
 from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION, Blueprint, Record
 from specfleet_operator.snapshot import Replica
 
-REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
-REFUSAL_PAUSE = 10.0  # seconds
-MAX_MESSAGE = 1000
 
 log = logging.getLogger(__name__)
 
@@ -38,35 +38,25 @@ def _json(status: Status) -> Body:
 
 
 @dataclass
-class Refusals:
-    """Why the API server last refused each revision's pod or the probe Job, and when to ask again."""
-
-    causes: dict[str, Cause] = field(default_factory=dict)
-    retry_at: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass
 class Actor:
-    kube: Kube
+    writer: Writer
     config: RuntimeConfig
-    objects: Objects
     decision: Decision
-    refusals: Refusals
-    now: float
-    wrote: bool = False
+
+    @property
+    def objects(self) -> Objects:
+        return self.writer.objects
 
     @property
     def _name(self) -> str:
         return self.objects.resource["metadata"]["name"]
 
-    def _writing(self) -> Kube:
-        self.wrote = True
-        return self.kube
-
     async def act(self) -> None:
+        gates = Gates(self.writer, self.config, self.decision)
         await self._write_status()
         try:
             await self._route()
+            await gates.route()
         finally:  # traffic moves first, but a transition that is recorded must be told whatever happens
             for event in self.decision.events:
                 await self._tell(event)
@@ -77,20 +67,22 @@ class Actor:
         await self._annotate_records()
         # Last, so that a policy which refuses one of these cannot keep pods from being made.
         await self._keep_service()
+        await gates.keep_gateway()
+        await gates.keep_checks()
         await self._keep_probes()
         await self._keep_budget()
         for path in self.objects.inherited:
-            await self._writing().patch(path, {"metadata": child_metadata(self.objects.resource)})
+            await self.writer.writing().patch(path, {"metadata": child_metadata(self.objects.resource)})
 
     async def _write_status(self) -> None:
         """The only writer. The resourceVersion that it sends refuses a decision made on an outdated resource."""
         selector = ",".join(f"{key}={value}" for key, value in serving_selector(self._name).items())
         status = _json(self.decision.status) | {"selector": selector, "serviceName": short_name(self._name)}
         if status != _json(self.objects.status):
-            await self._writing().replace(f"{PLURAL}/{self._name}/status", self.objects.resource | {"status": status})
+            await self.writer.writing().replace(f"{PLURAL}/{self._name}/status", self.objects.resource | {"status": status})
 
     async def _tell(self, event: Event) -> None:
-        namespace, time = self.objects.resource["metadata"]["namespace"], format_time(self.now)
+        namespace, time = self.objects.resource["metadata"]["namespace"], format_time(self.writer.now)
         log.info("%s", event.message, extra={"reason": event.reason})
         body = {
             "metadata": {"name": f"{short_name(self._name)}.{time_ns():x}"},  # sorts in order within a second
@@ -104,7 +96,7 @@ class Actor:
             "count": 1,
         }
         try:
-            await self.kube.create("events", body)
+            await self.writer.kube.create("events", body)
         except ApiError as error:
             log.warning("The event was not stored: %s", error)
 
@@ -132,33 +124,7 @@ class Actor:
         annotations = {TIME_PER_TOKEN_ANNOTATION: None, **wanted, **drain}
         if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
             patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
-            await self._writing().patch(f"pods/{metadata['name']}", {"metadata": patch})
-
-    async def _keep(self, plural: str, wanted: Body, live: Body | None) -> None:
-        if live is not None and not (self.objects.is_ours(live) and children.has_drifted(live, wanted)):
-            return
-        path = f"{plural}/{wanted['metadata']['name']}"
-        if live is not None and (patch := children.obstruction(live, wanted)):
-            await self._writing().patch(path, patch)
-        await self._writing().apply(path, wanted)
-
-    async def _keep_all(self, plural: str, wanted: list[Body], live: dict[str, Body]) -> None:
-        """Makes these, and deletes our others. A refusal is only logged: back-off would slow the rollbacks too."""
-        if self.now < self.refusals.retry_at.get(plural, 0):
-            return
-        named = {body["metadata"]["name"]: body for body in wanted}
-        try:
-            for name, body in named.items():
-                found = live.get(name) or await self.kube.get(f"{plural}/{name}")  # a stranger's has not our label
-                await self._keep(plural, body, found)
-            for name, body in live.items():
-                if name not in named and self.objects.is_ours(body) and "deletionTimestamp" not in body["metadata"]:
-                    await self._writing().delete(f"{plural}/{name}")
-        except ApiError as error:
-            if error.status not in REFUSED:
-                raise
-            log.warning("A change to %s was refused: %s", plural, error)
-            self.refusals.retry_at[plural] = self.now + 6 * REFUSAL_PAUSE
+            await self.writer.writing().patch(f"pods/{metadata['name']}", {"metadata": patch})
 
     def _blueprints(self) -> list[Blueprint]:
         """Of each revision that has pods, or is about to."""
@@ -168,20 +134,24 @@ class Actor:
 
     async def _keep_network(self) -> None:
         objects, blueprints = self.objects, self._blueprints()
-        policies = network.policies(objects.resource, blueprints) if objects.spec.network_policy.enabled else []
+        front = self.decision.status.gateway
+        clients = gateway.clients(objects.resource) if front and front.sealed else None
+        policies = network.policies(objects.resource, blueprints, clients) if objects.spec.network_policy.enabled else []
         services = network.services(objects.resource, blueprints, self.decision.pools.wanted.values())
         for plural, wanted in (("networkpolicies", policies), ("services", services)):
             live = {name: body for name, body in objects.listed[plural].items() if network.is_part(body)}
             if objects.terminating:  # pods that are draining still need theirs
                 live = {name: live[name] for body in wanted if (name := body["metadata"]["name"]) in live}
-            await self._keep_all(plural, wanted, live)
+            await self.writer.keep_all(plural, wanted, live)
 
     async def _keep_service(self) -> None:
         """It names the protocol that the stable revision speaks, whatever the spec has moved on to."""
         objects = self.objects
         stable = objects.records.get(self.decision.status.stable_revision or "")
         tls = stable.blueprint.tls_secret if stable else objects.spec.tls_secret_ref
-        await self._keep("services", children.service(objects.resource, bool(tls)), objects.service)
+        selector = gateway_selector if self.decision.gateway_leads else serving_selector
+        wanted = children.service(objects.resource, bool(tls), selector(self._name))
+        await self.writer.keep("services", wanted, objects.service)
 
     async def _keep_budget(self) -> None:
         objects, decision = self.objects, self.decision
@@ -190,36 +160,35 @@ class Actor:
             sizes += [stable.blueprint.stages] * (decision.capacity - len(sizes))
         limits, live = objects.spec.disruption_budget, objects.budget
         wanted = [children.budget(objects.resource, limits, sizes)] if limits.enabled else []
-        await self._keep_all("poddisruptionbudgets", wanted, {live["metadata"]["name"]: live} if live else {})
-
-    def _endpoint(self, pod: Body) -> probes.Endpoint:
-        record = self.objects.records.get(pod["metadata"]["labels"][REVISION_LABEL])
-        return probes.Endpoint(pod["status"]["podIP"], record.blueprint.tls_secret if record else None)
+        if limits.enabled and objects.spec.gateway:
+            wanted.append(gateway.budget(objects.resource))
+        found = objects.listed.get("poddisruptionbudgets", {}) | ({live["metadata"]["name"]: live} if live else {})
+        await self.writer.keep_all("poddisruptionbudgets", wanted, found)
 
     async def _keep_probes(self) -> None:
         objects, wanted = self.objects, {}
-        endpoints = [self._endpoint(objects.pods[name]) for name in self.decision.probed]
+        endpoints = [endpoint(objects, name) for name in self.decision.probed]
         if endpoints and objects.spec.rollout.probes:
             canary = objects.records[objects.revision].blueprint
             body = probes.job(objects.resource, canary, objects.spec.rollout.probes, endpoints)
             wanted[body["metadata"]["name"]] = body
         else:
-            self.refusals.causes.pop(PROBES, None)
+            self.writer.refusals.causes.pop(PROBES, None)
         for name in objects.jobs - wanted.keys():
-            await self._writing().delete(f"jobs/{name}", propagationPolicy="Background")
+            await self.writer.writing().delete(f"jobs/{name}", propagationPolicy="Background")
         for name in wanted.keys() - objects.jobs:
-            await self._try_to_create("jobs", [wanted[name]], PROBES, "ProbesFailed", "The probe Job")
+            await self.writer.try_to_create("jobs", [wanted[name]], PROBES, "ProbesFailed", "The probe Job")
 
     async def _keep_records(self) -> None:
         objects, records = self.objects, self.objects.records
         for revision in self.decision.forget:
-            await self._writing().delete(f"controllerrevisions/{records[revision].name}")
+            await self.writer.writing().delete(f"controllerrevisions/{records[revision].name}")
         if objects.revision not in records:
             drawn = blueprint(self._name, objects.spec, self.config, self.decision.status.retry_token)
             body = children.record(objects.resource, objects.revision, drawn)
             records[objects.revision] = record = Record(name=body["metadata"]["name"], blueprint=drawn)
             # Applied, so that the data is stored in the server's own spelling: it is compared byte by byte on a patch.
-            await self._writing().apply(f"controllerrevisions/{record.name}", body)
+            await self.writer.writing().apply(f"controllerrevisions/{record.name}", body)
 
     async def _annotate_records(self) -> None:
         notes: dict[str, Body] = {}
@@ -228,12 +197,12 @@ class Actor:
                 notes.setdefault(revision, {})[key] = value and value.model_dump_json(by_alias=True, exclude_none=True)
         for revision, annotations in notes.items():
             path = f"controllerrevisions/{self.objects.records[revision].name}"
-            await self._writing().patch(path, {"metadata": {"annotations": annotations}})
+            await self.writer.writing().patch(path, {"metadata": {"annotations": annotations}})
 
     async def _delete(self, pods: list[Body], seconds: float) -> None:
         for pod in pods:
             path = f"pods/{pod['metadata']['name']}"
-            await self._writing().delete(path, gracePeriodSeconds=children.grace_period(seconds))
+            await self.writer.writing().delete(path, gracePeriodSeconds=children.grace_period(seconds))
 
     async def _keep_replicas(self) -> None:
         placement = self.decision.placement
@@ -249,33 +218,15 @@ class Actor:
         for name, forerunner in groups.successions(placement.create, placement.forerunners):
             pool = placement.wanted[name]
             pods = groups.members(children.pool_pod(self.objects.resource, pool), pool.stages, forerunner)
-            await self._try_to_create("pods", pods, name, "PodRefused", f"A pod of draft pool {name}")
+            await self.writer.try_to_create("pods", pods, name, "PodRefused", f"A pod of draft pool {name}")
 
     async def _create(self, revision: str, forerunner: Replica | None) -> None:
         what, record = f"A pod of revision {revision}", self.objects.records.get(revision)
         if record is None:
-            return self._refuse(revision, "RecordMissing", what, "its ControllerRevision was deleted")
+            return self.writer.refuse(revision, "RecordMissing", what, "its ControllerRevision was deleted")
         drain_timeout = self.objects.spec.rollout.drain_timeout
         body = children.pod(self.objects.resource, revision, record, self._annotations(revision), drain_timeout)
         if (node := self.decision.placement.barred_node) and revision == self.decision.status.canary_revision:
             body = children.kept_off(body, node)
         pods = groups.members(body, record.blueprint.stages, forerunner)
-        await self._try_to_create("pods", pods, revision, "PodRefused", what)
-
-    async def _try_to_create(self, plural: str, bodies: list[Body], key: str, reason: str, what: str) -> None:
-        """A group that is left half made is deleted in the next round, like any other that lacks a pod."""
-        if self.now < self.refusals.retry_at.get(key, 0):
-            return
-        try:
-            for body in bodies:
-                await self._writing().create(plural, body)
-        except ApiError as error:
-            if error.status not in REFUSED:
-                raise
-            # Each attempt's pod has a new name, which would make each refusal a new status.
-            return self._refuse(key, reason, what, error.message.split('" ', 1)[-1])
-        self.refusals.causes.pop(key, None)
-
-    def _refuse(self, key: str, reason: str, what: str, why: str) -> None:
-        self.refusals.causes[key] = Cause(reason=reason, message=f"{what} cannot be made: {why}"[:MAX_MESSAGE])
-        self.refusals.retry_at[key] = self.now + REFUSAL_PAUSE
+        await self.writer.try_to_create("pods", pods, revision, "PodRefused", what)

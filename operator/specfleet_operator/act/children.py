@@ -8,6 +8,7 @@ from specfleet_api.resource import CONTAINER, DisruptionBudget
 from specfleet_api.settings import DrafterType
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import PRE_STOP
+from specfleet_operator.gates import EDITION_ANNOTATION
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import (
     FOLLOWING,
@@ -22,7 +23,7 @@ from specfleet_operator.labels import (
     serving_selector,
     short_name,
 )
-from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record
+from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record, digest
 
 SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests
 # A pod template that set these could put a canary straight into traffic, or a pod into another's group.
@@ -100,7 +101,7 @@ def record(resource: Body, revision: str, blueprint: Blueprint) -> Body:
     }
 
 
-def service(resource: Body, tls: bool) -> Body:
+def service(resource: Body, tls: bool, selector: dict[str, str]) -> Body:
     name = resource["metadata"]["name"]
     http, grpc = ("https", "https") if tls else ("http", "kubernetes.io/h2c")
     ports = (("http", HTTP_PORT, http), ("grpc", GRPC_PORT, grpc))
@@ -109,7 +110,7 @@ def service(resource: Body, tls: bool) -> Body:
         "kind": "Service",
         "metadata": child_metadata(resource) | {"name": short_name(name)},
         "spec": {
-            "selector": serving_selector(name),
+            "selector": selector,
             "ports": [
                 {"name": key, "port": port, "targetPort": key, "protocol": "TCP", "appProtocol": protocol}
                 for key, port, protocol in ports
@@ -132,19 +133,38 @@ def budget(resource: Body, wanted: DisruptionBudget, sizes: list[int]) -> Body:
             "selector": {"matchLabels": {DEPLOYMENT_LABEL: label_value(name)}, "matchExpressions": [serving]},
             "minAvailable": max(sum(sizes) - wanted.max_unavailable, 0),
         }
+    return disruption_budget(resource, short_name(name), limit)
+
+
+def disruption_budget(resource: Body, name: str, limit: Body) -> Body:
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
-        "metadata": child_metadata(resource) | {"name": short_name(name)},
+        "metadata": child_metadata(resource) | {"name": name},
         "spec": limit | {"unhealthyPodEvictionPolicy": "AlwaysAllow"},  # or a broken revision would block every drain
     }
+
+
+def stamped(child: Body) -> Body:
+    """For one that holds a pod template, which the server fills in and respells, so that it cannot be compared."""
+    return merge(child, {"metadata": {"annotations": {EDITION_ANNOTATION: digest(child["spec"])}}})
+
+
+def _gist(spec: Body, stamped: bool) -> Body:
+    """Of a stamped child, what a person might change by hand to the worst effect."""
+    if not stamped:
+        return spec
+    containers = spec.get("template", {}).get("spec", {}).get("containers", ())
+    arguments = [container.get("args") for container in containers if container["name"] == "gateway"]
+    return {name: spec.get(name) for name in ("replicas", "schedule", "suspend")} | {"args": arguments}
 
 
 def has_drifted(live: Body, wanted: Body) -> bool:
     """Looks only at the fields that we set: a Service's type, node ports and the rest may be someone else's."""
     ports = live["spec"].get("ports", ())
+    found, ours = (_gist(each["spec"], EDITION_ANNOTATION in wanted["metadata"]["annotations"]) for each in (live, wanted))
     return (
-        any(live["spec"].get(name) != value for name, value in wanted["spec"].items() if name != "ports")
+        any(found.get(name) != value for name, value in ours.items() if name != "ports")
         or any(
             not wanted["metadata"][kind].items() <= live["metadata"].get(kind, {}).items()
             for kind in ("labels", "annotations")

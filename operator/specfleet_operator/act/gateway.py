@@ -8,16 +8,15 @@ from specfleet_api.pod import ADMIN_PORT, GRPC_PORT
 from specfleet_api.resource import Spec
 from specfleet_api.status import Status
 from specfleet_operator.act import jobs, telemetry, template
-from specfleet_operator.act.children import grace_period
+from specfleet_operator.act.children import disruption_budget, grace_period
 from specfleet_operator.act.merge import merge
 from specfleet_operator.config import RuntimeConfig
-from specfleet_operator.gates import EDITION_ANNOTATION, GATEWAY_LABEL, digest, gateway_selector
+from specfleet_operator.gates import EDITION_ANNOTATION, GATEWAY_LABEL, gateway_selector
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import PROBE_LABEL, child_metadata, label_value, short_name
-from specfleet_operator.revisions import Blueprint, Record
+from specfleet_operator.revisions import Blueprint, Record, digest
 
 REDACT = {"Secrets": "secrets", "PersonalData": "personal-data", "None": "none"}
-MOUNTS = {name: path for name, path in template.MOUNTS.items() if name != "cache"}
 KEYS_ANNOTATION = "specfleet.dev/keys-of"
 
 
@@ -34,47 +33,46 @@ def clients(resource: Body) -> list[Body]:
 def _key_variable(fallback: Fallback) -> str | None:
     """Named after the Secret, so that a pod with an earlier list of fallbacks cannot send one of them another's key."""
     secret = fallback.api_key_secret_ref
-    return f"SPECFLEET_FALLBACK_KEY_{digest(secret.name, secret.key).upper()}" if secret else None
+    return f"SPECFLEET_FALLBACK_KEY_{digest(secret.model_dump()).upper()}" if secret else None
 
 
 def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
-    arguments = template.flags(
-        *template.listeners(stable.tls_secret is not None),
+    flags = [
+        ("host", "0.0.0.0"),
+        ("admin-port", ADMIN_PORT),
+        *template.listener_flags(stable.tls_secret is not None),
         ("redact", REDACT[gateway.redaction]),
-        ("routes", f"{MOUNTS['podinfo']}/routes"),
+        ("routes", f"{template.MOUNTS['podinfo']}/routes"),
         ("drain-timeout", f"{spec.rollout.drain_timeout:g}"),
         ("termination-log", template.TERMINATION_LOG),
         *telemetry.flags(spec.telemetry),
-    )
+    ]
     secrets = {_key_variable(fallback): fallback.api_key_secret_ref for fallback in gateway.fallbacks}
     keys = jobs.keys(stable)
     keys["env"] += [template.from_secret(name, secret) for name, secret in secrets.items() if name and secret]
     requests = {"cpu": "250m", "memory": "768Mi" if gateway.redaction == "PersonalData" else "256Mi"}
-    return template.SERVING | {
+    return template.server(config) | {
         "name": "gateway",
         "image": gateway.image or config.gateway_image,
-        "imagePullPolicy": config.image_pull_policy,
-        "args": ["gateway", *arguments],
+        "args": ["gateway", *template.options(flags)],
         "env": [{"name": "HOME", "value": "/tmp"}, *keys["env"], *telemetry.environment(spec.telemetry)],
         "envFrom": keys["envFrom"],
         "resources": gateway.resources.model_dump(exclude_defaults=True) or {"requests": requests},
-        "volumeMounts": [{"name": name, "mountPath": path} for name, path in MOUNTS.items()],
     }
 
 
 def _pod(name: str, spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
     file = {"path": "routes", "fieldRef": {"fieldPath": f"metadata.annotations['{routes.ROUTES_ANNOTATION}']"}}
-    pod = template.hardened(config, gateway_selector(name), file) | {
-        "containers": [_container(spec, gateway, config, stable)],
+    container = _container(spec, gateway, config, stable)
+    return template.hardened(container, config, gateway_selector(name), file, stable.tls_secret) | {
         "terminationGracePeriodSeconds": grace_period(spec.rollout.drain_timeout),
         "nodeSelector": gateway.node_selector,
         "tolerations": [toleration.model_dump(exclude_none=True) for toleration in gateway.tolerations],
     }
-    return template.with_tls(pod, stable.tls_secret)
 
 
 def pod_template(name: str, spec: Spec, status: Status, records: Mapping[str, Record], config: RuntimeConfig) -> Body:
-    """To clients it speaks as the stable revision does, with the same certificate and keys. Empty until that is known."""
+    """To clients it has the stable revision's certificate and keys, so it is empty until that has a record."""
     front = status.stable_revision or status.latest_revision or ""
     if spec.gateway is None or front not in records:
         return {}
@@ -87,7 +85,7 @@ def pod_template(name: str, spec: Spec, status: Status, records: Mapping[str, Re
     pod = merge(_pod(name, spec, spec.gateway, config, stable), mounts)
     # Keys are read at start, and a new revision is how changed ones are rolled out.
     annotations = {KEYS_ANNOTATION: front} if any(jobs.keys(stable).values()) else {}
-    annotations[EDITION_ANNOTATION] = digest(pod, annotations)
+    annotations[EDITION_ANNOTATION] = digest([pod, annotations])
     return {"metadata": {"labels": gateway_selector(name), "annotations": annotations}, "spec": pod}
 
 
@@ -104,6 +102,11 @@ def deployment(resource: Body, gateway: Gateway, pods: Body) -> Body:
             "template": pods,
         },
     }
+
+
+def budget(resource: Body) -> Body:
+    selector = {"matchLabels": gateway_selector(resource["metadata"]["name"])}
+    return disruption_budget(resource, name_of(resource), {"selector": selector, "maxUnavailable": 1})
 
 
 def routes_for(pod: Body, spec: Spec, weights: dict[str, int], members: Mapping[str, Sequence[jobs.Endpoint]]) -> str:

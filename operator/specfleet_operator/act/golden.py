@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from specfleet_api.gates import Golden
 from specfleet_operator.act import jobs
 from specfleet_operator.act.merge import merge
-from specfleet_operator.act.template import API_KEY, TERMINATION_LOG, flags
+from specfleet_operator.act.template import API_KEY, TERMINATION_LOG, Flags, options
 from specfleet_operator.config import RuntimeConfig
-from specfleet_operator.gates import GOLDEN_LABEL, KEY_ANNOTATION, SUBJECT_ANNOTATION, Check, digest
+from specfleet_operator.gates import GOLDEN_LABEL, KEY_ANNOTATION, SUBJECT_ANNOTATION, Check
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import child_metadata, label_value, short_name
-from specfleet_operator.revisions import Blueprint
+from specfleet_operator.revisions import Blueprint, digest
 
 SET = "/etc/specfleet-golden"
 AGAINST_API_KEY = "SPECFLEET_AGAINST_API_KEY"
 KEPT = 24 * 3600  # seconds for which a Job's log can be read
-MAX_STEM = 35  # a CronJob's name has 52 characters at most
+MAX_STEM = 33  # a CronJob's name has 52 characters at most
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Asked:
 
 def edition(golden: Golden | None, config: RuntimeConfig) -> str:
     """Of what decides a result. The image does, since it holds the starter set."""
-    return digest(golden.model_dump(exclude={"schedule", "concurrency"}), config.operator_image) if golden else ""
+    return digest([golden.model_dump(exclude={"schedule", "concurrency"}), config.operator_image]) if golden else ""
 
 
 def _arguments(golden: Golden, check: Check, asked: jobs.Endpoint, against: jobs.Endpoint | None) -> list[str]:
     source = golden.config_map
-    given = flags(
+    flags: Flags = [
         ("set", source and f"{SET}/{source.key}"),
         ("baseline", source and source.baseline_key and f"{SET}/{source.baseline_key}"),
         ("pin-cert", asked.certificate),
@@ -42,9 +42,10 @@ def _arguments(golden: Golden, check: Check, asked: jobs.Endpoint, against: jobs
         ("min-similarity", golden.min_similarity),
         ("max-tokens", golden.max_tokens),
         ("concurrency", golden.concurrency),
+        ("completions", golden.completions or None),
         ("summary", TERMINATION_LOG),
-    )
-    return ["eval", asked.url, *given, *(["--completions"] if golden.completions else [])]
+    ]
+    return ["eval", asked.url, *options(flags)]
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Checker:
 
     def _name(self, kind: str, *parts: str) -> str:
         metadata = self.resource["metadata"]
-        return f"{short_name(metadata['name'])[:MAX_STEM]}-{kind}-{digest(metadata['name'], *parts)}"
+        return f"{short_name(metadata['name'])[:MAX_STEM]}-{kind}-{digest([metadata['name'], *parts])}"
 
     def _template(self, check: Check, asked: Asked, against: Asked | None) -> Body:
         name, other = self.resource["metadata"]["name"], against.endpoint if against else None
@@ -104,6 +105,7 @@ class Checker:
             "metadata": child_metadata(self.resource) | {"name": self._name("nightly")},
             "spec": {
                 "schedule": self.golden.schedule,
+                "suspend": False,
                 "timeZone": "Etc/UTC",
                 "concurrencyPolicy": "Forbid",
                 "jobTemplate": self._job(check, asked, None),

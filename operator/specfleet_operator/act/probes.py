@@ -2,10 +2,9 @@
 
 from specfleet_api.resource import SyntheticProbes
 from specfleet_operator.act import jobs
-from specfleet_operator.gates import digest
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import child_metadata, short_name
-from specfleet_operator.revisions import Blueprint
+from specfleet_operator.revisions import Blueprint, digest
 
 LIFETIME = 3600  # seconds: it ends by itself if the operator is gone, and is made again if it is still wanted
 
@@ -24,7 +23,7 @@ def job(resource: Body, blueprint: Blueprint, probes: SyntheticProbes, endpoints
     }
     template = jobs.template(metadata["name"], blueprint, container, endpoints)
     template["spec"]["restartPolicy"] = "OnFailure"
-    name = f"{short_name(metadata['name'])[:42]}-probe-{digest(metadata['uid'], template)}"
+    name = f"{short_name(metadata['name'])[:42]}-probe-{digest([metadata['uid'], template])}"
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

@@ -1,15 +1,18 @@
 """Derives the conditions from the state. Reconciling and Stalled are present only while true, as kstatus expects."""
 
+from typing import Literal
+
 from specfleet_api.resource import RETRY_ANNOTATION
 from specfleet_api.status import Cause, Condition, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import clients, objectives, pools
+from specfleet_operator.decide import clients, gateway, golden, objectives, pools
 from specfleet_operator.decide.faults import fault
 from specfleet_operator.decide.intent import Intent, past_deadline
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.placement import Placement
 
-OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet", "Outdated", "PoolReady")
+OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet", "Outdated", "PoolReady", "GatewayReady", "GoldenPassed")
+WORDS: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
 NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."
 
@@ -50,6 +53,7 @@ def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | No
         message = f"Revision {progress.revision} is out of traffic: {progress.hold.message}. {RETRY}"
         return Cause(reason="PausedOnBreach", message=message)
     cause = snapshot.conflict or _cannot_start(ledger, intent, placement) or _unprobed(ledger)
+    cause = cause or golden.stalled(ledger) or gateway.stalled(ledger)
     stuck = intent.lead.proven and any(
         not replica.ready and now - replica.ready_changed >= deadline for replica in snapshot.of(intent.lead.revision)
     )
@@ -59,11 +63,17 @@ def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | No
     return cause
 
 
+def _share(ledger: Ledger, progress: Progress) -> str:
+    return f"{progress.traffic_percent}% of the {'requests' if gateway.in_front(ledger.status) else 'pods'}"
+
+
 def _canary(ledger: Ledger, progress: Progress) -> Cause:
     steps = ledger.snapshot.spec.rollout.steps
     where = f"Revision {progress.revision} is at step {progress.step + 1} of {len(steps)}"
     if progress.hold:
         return Cause(reason=progress.hold.reason, message=f"{where}, held: {progress.hold.message}")
+    if checking := golden.checking(ledger, progress):
+        return checking
     if progress.doubt and progress.phase == "Waiting":
         return Cause(reason="Loading", message=f"{where}, waiting for a pod off node {progress.doubt.node}.")
     if progress.phase == "Waiting":
@@ -73,7 +83,7 @@ def _canary(ledger: Ledger, progress: Progress) -> Cause:
     evidence = "" if progress.had_traffic else " It has had no traffic, so there is no evidence yet."
     if ledger.suspect and ledger.now - progress.since >= ledger.snapshot.spec.rollout.step_duration:
         evidence = " A breach is suspected, so the step goes on until that is settled."
-    return Cause(reason="Analysing", message=f"{where}, with {progress.traffic_percent}% of the pods.{evidence}")
+    return Cause(reason="Analysing", message=f"{where}, with {_share(ledger, progress)}.{evidence}")
 
 
 def _reconciling(ledger: Ledger, intent: Intent) -> Cause | None:
@@ -90,7 +100,7 @@ def _paused(ledger: Ledger) -> Cause | None:
     progress = ledger.status.rollout
     if not (progress and progress.paused):
         return None
-    where = f"at step {progress.step + 1}, with {progress.traffic_percent}% of the pods"
+    where = f"at step {progress.step + 1}, with {_share(ledger, progress)}"
     return Cause(reason="Paused", message=f"A person paused revision {progress.revision} {where}.")
 
 
@@ -125,20 +135,23 @@ def _slo_met(ledger: Ledger) -> tuple[bool, Cause] | None:
     return None
 
 
-def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, tuple[bool, Cause] | None]:
+def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, tuple[bool | None, Cause] | None]:
     stalled, paused, outdated = _stalled(ledger, intent, placement), _paused(ledger), _outdated(ledger)
-    reconciling = None if stalled or paused else _reconciling(ledger, intent)
+    reconciling = None if stalled or paused else _reconciling(ledger, intent) or gateway.reconciling(ledger)
     unready = stalled or paused or reconciling
-    conflict, serving = ledger.snapshot.conflict, ledger.status.ready_replicas
+    serving = ledger.status.ready_replicas
+    cut_off = ledger.snapshot.conflict or (gateway.outage(ledger) if serving else None)
     pods = Cause(reason="PodsServing" if serving else "NoPodServing", message=f"Replicas that serve: {serving}.")
     return {
         "Ready": (not unready, unready or _steady(ledger)),
         "Reconciling": (True, reconciling) if reconciling else None,
         "Stalled": (True, stalled) if stalled else None,
-        "Available": (serving > 0 and not conflict, conflict or pods),
+        "Available": (serving > 0 and not cut_off, cut_off or pods),
         "SLOMet": _slo_met(ledger),
         "Outdated": (True, outdated) if outdated else None,
         "PoolReady": pools.health(ledger),
+        "GatewayReady": gateway.state(ledger),
+        "GoldenPassed": golden.state(ledger),
     }
 
 
@@ -148,14 +161,15 @@ def settle(ledger: Ledger, intent: Intent, placement: Placement) -> None:
         if state is None:
             continue
         (holds, cause), old = state, before.condition(kind)
+        word = WORDS[holds]
         conditions.append(
             Condition(
                 type=kind,
-                status="True" if holds else "False",
+                status=word,
                 reason=cause.reason,
                 message=cause.message,
                 observed_generation=ledger.snapshot.generation,
-                last_transition_time=old.last_transition_time if old and old.status == str(holds) else ledger.now,
+                last_transition_time=old.last_transition_time if old and old.status == word else ledger.now,
             )
         )
         rejected = ledger.status.rejection(ledger.snapshot.revision)  # RolledBack has said so

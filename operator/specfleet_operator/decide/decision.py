@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from specfleet_api.status import Cause, Pin, Precision, Status
-from specfleet_operator.decide import ceiling, conditions, memory, objectives, pools, records, rollout
+from specfleet_operator.decide import ceiling, conditions, gateway, golden, memory, objectives, pools, records, rollout
 from specfleet_operator.decide.intent import Intent, intent
 from specfleet_operator.decide.ledger import Event, Ledger
 from specfleet_operator.decide.placement import Placement, place
@@ -28,6 +28,12 @@ class Decision:
     probed: tuple[str, ...]  # pods to send synthetic probes to
     pools: pools.PoolPlacement
     capacity: int  # replicas that should serve
+    checks: golden.Checks
+    gateway_unneeded: bool  # its clients have gone, so its pods may
+
+    @property
+    def gateway_leads(self) -> bool:
+        return gateway.in_front(self.status)
 
 
 def _series(ledger: Ledger, revision: str | None) -> list[Series]:
@@ -106,7 +112,11 @@ def _count(ledger: Ledger, wish: Intent, placement: Placement) -> None:
         or (replica.revision == wish.lead.revision and replica.name not in placement.retiring)
         for replica in snapshot.replicas
     )
-    if progress := status.rollout:
+    if status.gateway:
+        status.gateway.weights = gateway.weights(snapshot, wish, placement)
+    if (progress := status.rollout) and status.gateway and gateway.in_front(status):
+        progress.traffic_percent = status.gateway.weights.get(progress.revision, 0)
+    elif progress:
         ours = sum(replica.revision == progress.revision for replica in serving)
         progress.traffic_percent = round(100 * ours / max(len(serving), 1))
     if info := next((one.latest.info for one in _series(ledger, status.stable_revision) if one.latest), None):
@@ -147,6 +157,8 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     ledger = Ledger(snapshot, now, snapshot.status.model_copy(deep=True))
     status = ledger.status
     rollout.advance(ledger)
+    gateway.follow(ledger)
+    golden.follow(ledger)
     _judge_stable(ledger)
     _steer(ledger)
     _report_acceptance(ledger)
@@ -167,5 +179,17 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     memories = {key: value for key, value in memory.changes(snapshot, status).items() if key not in forget}
     pause, probed = _pause(ledger, placement), _probed(ledger, placement)
     return Decision(
-        status, ledger.events, placement, ceilings, findings, forget, pause, memories, probed, drafting, wish.capacity
+        status=status,
+        events=ledger.events,
+        placement=placement,
+        ceilings=ceilings,
+        findings=findings,
+        forget=forget,
+        pause=pause,
+        memories=memories,
+        probed=probed,
+        pools=drafting,
+        capacity=wish.capacity,
+        checks=golden.checks(ledger),
+        gateway_unneeded=gateway.is_unneeded(snapshot, status, now),
     )

@@ -12,7 +12,6 @@ from specfleet_api.status import Cause, Status
 from specfleet_operator.decide.intent import Intent
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.placement import Placement
-from specfleet_operator.gates import GATEWAY
 from specfleet_operator.snapshot import Snapshot
 
 HANDOVER = 15.0  # seconds for kube-proxy to follow the Service, and for kept-alive connections to reach their age
@@ -39,7 +38,10 @@ def _arrive(ledger: Ledger, wanted: Gateway) -> None:
 
 def _leave(ledger: Ledger, known: GatewayStatus) -> None:
     seen, now = ledger.snapshot.front, ledger.now
-    known.sealed, known.leaving_since = False, known.leaving_since or now
+    known.sealed = False
+    if seen.closed:
+        return
+    known.leaving_since = known.leaving_since or now
     if known.in_front_since is not None and now - known.leaving_since >= OPENING:
         known.in_front_since, known.leaving_since = None, now  # the handover's clock starts
         ledger.tell("GatewayRemoved", "The Service leads straight to the pods, and prompts are not redacted")
@@ -79,7 +81,8 @@ def weights(snapshot: Snapshot, intent: Intent, placement: Placement) -> dict[st
 def _trouble(snapshot: Snapshot) -> Cause | None:
     if trouble := snapshot.front.trouble:
         return Cause(reason="GatewayFailed", message=f"The gateway cannot start: {trouble}.")
-    return snapshot.refusals.get(GATEWAY)
+    said = snapshot.refused_changes.get("deployments") or snapshot.refused_changes.get("networkpolicies")
+    return Cause(reason="GatewayFailed", message=f"The API server refused part of the gateway: {said}.") if said else None
 
 
 def stalled(ledger: Ledger) -> Cause | None:
@@ -99,7 +102,7 @@ def reconciling(ledger: Ledger) -> Cause | None:
     elif seen.current < wanted.replicas or seen.outdated:
         earlier = f"; {seen.outdated} with earlier settings remain" if seen.outdated else ""
         message = f"{seen.current} of {wanted.replicas} gateway pods serve{earlier}."
-    elif not (seen.leads and known.sealed):
+    elif not (seen.leads and known.sealed and (seen.closed or not ledger.snapshot.spec.network_policy.enabled)):
         message = "Clients are moving from the pods to the gateway."
     else:
         return None

@@ -11,7 +11,8 @@ from specfleet_api.status import Cause, Progress
 from specfleet_operator.decide.intent import NOT_RUN, is_unrun
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.transitions import enter, roll_back
-from specfleet_operator.gates import GOLDEN, NIGHTLY, Check, Run, digest
+from specfleet_operator.gates import GOLDEN, Check, Run
+from specfleet_operator.revisions import digest
 
 GATE_RETRY, STABLE_RETRY = 30.0, 300.0  # seconds before a check that could not run is tried again
 DRIFT = "GoldenDrift"
@@ -26,7 +27,9 @@ class Checks:
 
 
 def _pod(ledger: Ledger, revision: str | None, serving: bool) -> str | None:
-    return min((r.name for r in ledger.snapshot.of(revision) if r.ready and (r.serving or not serving)), default=None)
+    """None without the revision's record too, which says how its pods are to be asked."""
+    replicas = ledger.snapshot.of(revision) if revision in ledger.snapshot.records else []
+    return min((r.name for r in replicas if r.ready and (r.serving or not serving)), default=None)
 
 
 def _standing(ledger: Ledger) -> GoldenStatus | None:
@@ -49,7 +52,7 @@ def _of_canary(ledger: Ledger, golden: Golden, progress: Progress) -> Check | No
     tolerance = golden.tolerance if against else _tolerance(ledger, golden)
     if (pod := _pod(ledger, progress.revision, serving=False)) is None or tolerance is None:
         return None
-    subject = digest(progress.revision, ledger.snapshot.golden_edition, round(progress.evidence_since, 2))
+    subject = digest([progress.revision, ledger.snapshot.golden_edition, round(progress.evidence_since, 2)])
     return Check(subject, progress.revision, pod, tolerance, against)
 
 
@@ -57,7 +60,7 @@ def _of_stable(ledger: Ledger, golden: Golden) -> Check | None:
     stable, tolerance = ledger.status.stable_revision, _tolerance(ledger, golden)
     if stable is None or (pod := _pod(ledger, stable, serving=True)) is None:
         return None
-    subject = digest(stable, ledger.snapshot.golden_edition, tolerance)
+    subject = digest([stable, ledger.snapshot.golden_edition, tolerance])
     return Check(subject, stable, pod, 1.0 if tolerance is None else tolerance)
 
 
@@ -188,10 +191,12 @@ def state(ledger: Ledger) -> tuple[bool | None, Cause] | None:
     """Of the stable revision. It has no bearing on Ready: there is nothing for the operator to do about it."""
     if ledger.snapshot.spec.golden is None:
         return None
-    known, refusals = _standing(ledger), ledger.snapshot.refusals
+    known = _standing(ledger)
     if known and known.verdict == "Drifted":
         return False, _cause(known)
-    if refusal := refusals.get(NIGHTLY) or refusals.get(GOLDEN):
+    if said := ledger.snapshot.refused_changes.get("cronjobs"):
+        return None, Cause(reason=NOT_RUN, message=f"The nightly check was refused: {said}")
+    if refusal := ledger.snapshot.refusals.get(GOLDEN):
         return None, refusal
     if known is None:
         return None, Cause(reason="Checking", message="The stable revision has not been checked yet.")

@@ -33,6 +33,7 @@ def ranked(replicas: list[Replica]) -> list[Replica]:
 def _members(intent: Intent, kept: list[Replica], surplus: list[Replica]) -> list[Replica]:
     """The ready pods whose split comes nearest the weights. Where those are too few, traffic follows capacity."""
     lead, other = intent.lead, intent.other
+    kept, surplus = ([r for r in replicas if r.revision not in intent.withheld] for replicas in (kept, surplus))
     members = [r for r in kept if r.ready and r.revision == lead.revision]
     if other and other.weight:
         wanted = max(round(len(members) * other.weight / lead.weight), 1)
@@ -50,6 +51,7 @@ def _wanted(intent: Intent, replicas: list[Replica], room: int) -> dict[str, int
     if other is None:
         return {lead.revision: lead.pods}
     ready = min(sum(r.ready for r in replicas if r.revision == lead.revision), lead.pods)
+    ready = 0 if lead.revision in intent.withheld else ready
     needed = intent.min_serving - ready if other.proven else 0
     return {other.revision: min(other.pods, max(room - lead.pods, needed, 0)), lead.revision: lead.pods}
 

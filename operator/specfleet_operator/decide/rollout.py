@@ -2,7 +2,7 @@
 
 from specfleet_api.status import Cause, Doubt, Progress
 from specfleet_api.units import format_duration
-from specfleet_operator.decide import ceiling, clients, memory, orders, pools
+from specfleet_operator.decide import ceiling, clients, golden, memory, orders, pools
 from specfleet_operator.decide.analysis import POOL_UNAVAILABLE, Situation, Trial, examine
 from specfleet_operator.decide.faults import revision_fault
 from specfleet_operator.decide.intent import canary_pods
@@ -94,6 +94,7 @@ def _start(ledger: Ledger) -> None:
         evidence_since=ledger.now,
         capacity=min(serving, status.held_replicas or snapshot.spec.replicas),
         k=ceiling.highest(snapshot.spec.speculation),
+        unchecked=snapshot.spec.golden is not None and status.stable_revision is not None,
     )
     status.previous_revision = status.warm_until = None
     steps = ", ".join(f"{step}%" for step in snapshot.spec.rollout.steps)
@@ -109,12 +110,25 @@ def _force(ledger: Ledger, progress: Progress) -> None:
         promote(ledger, progress, Cause(reason="Ordered", message="a person ordered its promotion"))
 
 
+def _gate(ledger: Ledger, progress: Progress) -> bool:
+    """Returns whether there is still a gate. Behind it, a revision is judged only on whether it runs."""
+    if (wanted := ledger.snapshot.spec.golden) is None:
+        progress.unchecked, progress.hold = False, None
+        return False
+    found = revision_fault(ledger.snapshot.of(progress.revision), ledger.now)
+    if not (found and _react(ledger, progress, Situation("Breach", found.cause, onset=found.onset))):
+        golden.gate(ledger, progress, wanted)
+    return True
+
+
 def _try(ledger: Ledger, progress: Progress) -> None:
     status, watching = ledger.status, progress.phase == "Watching"
     stable = status.previous_revision if watching else status.stable_revision
     assert stable is not None
     if not watching and (dropped := clients.cut_off(ledger.snapshot, progress, ledger.now)):
         progress.hold = dropped
+        return
+    if progress.unchecked and _gate(ledger, progress):
         return
     awaited_pool = progress.hold and progress.hold.reason == POOL_UNAVAILABLE
     if awaited_pool and not pools.is_lacking(ledger.snapshot, progress.revision, ledger.now):
@@ -203,7 +217,7 @@ def _step(ledger: Ledger, progress: Progress) -> None:
     had_traffic = progress.had_traffic
     progress.had_traffic |= any(replica.series.since(progress.evidence_since) for replica in replicas)
     progress.probing &= spec.rollout.probes is not None
-    if len(ready) < canary_pods(spec.replicas, spec.rollout.steps[progress.step]):
+    if len(ready) < canary_pods(spec, spec.rollout.steps[progress.step]):
         if progress.phase != "Waiting" or len(ready) > progress.ready_replicas:
             enter(progress, "Waiting", now)
     elif progress.phase == "Waiting":

@@ -22,18 +22,21 @@ from specfleet_operator.observe.pods import MAX_MESSAGE, exited, is_ready, obsta
 SUMMARY = TypeAdapter(GoldenSummary)
 
 
-def leads(service: Body | None) -> bool:
+def _closes(policy: Body) -> bool:
+    peers = (peer for rule in policy["spec"].get("ingress", ()) for peer in rule.get("from", ()))
+    return any(GATEWAY_LABEL in peer.get("podSelector", {}).get("matchLabels", {}) for peer in peers)
+
+
+def _leads(service: Body | None) -> bool:
     return GATEWAY_LABEL in (service["spec"].get("selector", {}) if service else {})
 
 
-def pods_of(deployment: Body | None, pods: list[Body]) -> list[Body]:
+def pods_of(deployment: str, pods: list[Body]) -> list[Body]:
     """A Deployment owns them through ReplicaSets, which are named after it."""
-    stem = deployment and f"{deployment['metadata']['name']}-"
     return [
         pod
         for pod in pods
-        if stem
-        and any(owner["name"].startswith(stem) for owner in pod["metadata"].get("ownerReferences", ()))
+        if any(owner["name"].startswith(f"{deployment}-") for owner in pod["metadata"].get("ownerReferences", ()))
         and pod["status"].get("phase") not in ("Failed", "Succeeded")
     ]
 
@@ -56,7 +59,7 @@ def _trouble(pod: Body) -> str | None:
     return f"pod {name}: {cause.message}" if (cause := obstacle(pod)) else None
 
 
-def front(service: Body | None, deployment: Body | None, pods: list[Body], edition: str | None) -> Front:
+def front(service: Body | None, policies: list[Body], deployment: Body | None, pods: list[Body], edition: str | None) -> Front:
     staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     outdated = [pod for pod in pods if pod["metadata"].get("annotations", {}).get(EDITION_ANNOTATION) != edition]
     current = [pod for pod in staying if pod not in outdated]
@@ -65,7 +68,8 @@ def front(service: Body | None, deployment: Body | None, pods: list[Body], editi
         troubles.append("a pod " + refused.get("message", "").split('" ', 1)[-1][:MAX_MESSAGE])  # less its random name
     return Front(
         exists=deployment is not None,
-        leads=leads(service),
+        leads=_leads(service),
+        closed=any(map(_closes, policies)),
         ready=sum(map(is_ready, staying)),
         current=sum(map(is_ready, current)),
         outdated=len(outdated),

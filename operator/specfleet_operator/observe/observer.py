@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -11,10 +11,12 @@ from specfleet_api.orders import ANNOTATIONS
 from specfleet_api.pod import DEPLOYMENT_LABEL, REVISION_LABEL
 from specfleet_api.resource import PLURAL, Spec
 from specfleet_api.status import Cause, Status
+from specfleet_operator.act import gateway, golden
 from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.gates import EDITION_ANNOTATION, GATEWAY_LABEL, GOLDEN_LABEL, Front
 from specfleet_operator.kube import Body, Kube
 from specfleet_operator.labels import POOL_LABEL, SERVING_LABEL, inherits, label_value, owns, short_name
-from specfleet_operator.observe import groups
+from specfleet_operator.observe import gates, groups
 from specfleet_operator.observe.pods import is_ready
 from specfleet_operator.observe.scraper import Scraper
 from specfleet_operator.revisions import (
@@ -54,9 +56,23 @@ class Objects:
     jobs: set[str]
     listed: dict[str, dict[str, Body]]  # by kind and name, with those that are not ours
     inherited: list[str]  # the paths of children that are still to be adopted
+    gateway_pods: list[Body] = field(default_factory=list)  # terminating ones too
+    golden_pods: list[Body] = field(default_factory=list)
 
     def is_ours(self, child: Body) -> bool:
         return _is_ours(self.resource, child)
+
+    def ours(self, plural: str) -> list[Body]:
+        return [child for child in self.listed.get(plural, {}).values() if self.is_ours(child)]
+
+    def golden_jobs(self) -> list[Body]:
+        return [
+            job
+            for job in self.listed.get("jobs", {}).values()
+            if gates.is_golden(job)
+            and "deletionTimestamp" not in job["metadata"]
+            and (self.is_ours(job) or any(owns(nightly, job) for nightly in self.ours("cronjobs")))
+        ]
 
 
 def _is_ours(resource: Body, child: Body) -> bool:
@@ -95,6 +111,18 @@ def _by_name(children: list[Body]) -> dict[str, Body]:
     return {child["metadata"]["name"]: child for child in children}
 
 
+def _optional(spec: Spec, status: Status) -> list[str]:
+    """The kinds that are listed only for a deployment that uses them, or has until now."""
+    checked = spec.golden or status.golden or status.condition("GoldenPassed")
+    uses = {
+        "deployments": spec.gateway or status.gateway,
+        "poddisruptionbudgets": spec.gateway or status.gateway,
+        "cronjobs": checked,
+        "jobs": checked or spec.rollout.probes or (status.rollout and status.rollout.probing),
+    }
+    return [plural for plural, used in uses.items() if used]
+
+
 async def fetch(kube: Kube, name: str) -> Objects | None:
     """Asks the API server and no cache, so a decision sees the last one's writes and no missed event can mislead it."""
     selector = f"{DEPLOYMENT_LABEL}={label_value(name)}"
@@ -107,12 +135,16 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
     if resource is None or "deletionTimestamp" in resource["metadata"]:
         return None
     spec, status = Spec.model_validate(resource["spec"]), Status.model_validate(resource.get("status", {}))
-    may_probe = spec.rollout.probes or (status.rollout and status.rollout.probing)
-    jobs = await kube.select("jobs", selector) if may_probe else []
+    listed = dict(zip(LISTED, lists, strict=True))
+    listed |= {plural: await kube.select(plural, selector) for plural in _optional(spec, status)}
+    gateway_pods, golden_pods = [
+        await kube.select("pods", f"{label}={label_value(name)}") if listed.get(plural) else []
+        for plural, label in (("deployments", GATEWAY_LABEL), ("jobs", GOLDEN_LABEL))
+    ]
+    probes = [job for job in listed.get("jobs", ()) if _is_ours(resource, job) and not gates.is_golden(job)]
     ours = [pod for pod in pods if _is_ours(resource, pod)]
     staying = [_essentials(pod) for pod in ours if "deletionTimestamp" not in pod["metadata"]]
     targets = [pod for pod in staying if POOL_LABEL not in pod["metadata"]["labels"]]
-    listed = dict(zip(LISTED, lists, strict=True))
     found = {"pods": pods, "controllerrevisions": records, "poddisruptionbudgets": [budget] if budget else []} | listed
     return Objects(
         resource=resource,
@@ -127,15 +159,17 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
         service=service,
         budget=budget,
         jobs={
-            j["metadata"]["name"] for j in jobs if _is_ours(resource, j) and "deletionTimestamp" not in j["metadata"]
+job["metadata"]["name"] for job in probes if "deletionTimestamp" not in job["metadata"]
         },
         listed={plural: _by_name(children) for plural, children in listed.items()},
         inherited=[
             f"{plural}/{child['metadata']['name']}"
             for plural, children in found.items()
             for child in children
-            if inherits(resource, child)
+            if inherits(resource, child) and plural != "jobs"
         ],
+        gateway_pods=gates.pods_of(gateway.name_of(resource), gateway_pods),
+        golden_pods=[_essentials(pod) for pod in golden_pods],
     )
 
 
@@ -153,6 +187,13 @@ def _newer_images(records: dict[str, Record], config: RuntimeConfig) -> dict[str
         if (source := record.blueprint.chart_image)
         and (image := getattr(config, source)) != record.blueprint.runtime["image"]
     }
+
+
+def _front(objects: Objects, config: RuntimeConfig) -> Front:
+    pods = gateway.pod_template(objects.resource["metadata"]["name"], objects.spec, objects.status, objects.records, config)
+    edition = pods["metadata"]["annotations"][EDITION_ANNOTATION] if pods else None
+    service, deployment = None if _conflict(objects) else objects.service, next(iter(objects.ours("deployments")), None)
+    return gates.front(service, objects.ours("networkpolicies"), deployment, objects.gateway_pods, edition)
 
 
 class Observer:
@@ -191,6 +232,10 @@ class Observer:
             probe_refusal=refusals.get(PROBES),
             newer_images=_newer_images(objects.records, self._config),
             name=metadata["name"],
+            front=_front(objects, self._config),
+            golden_runs=tuple(gates.run(job, objects.golden_pods) for job in objects.golden_jobs()),
+            golden_edition=golden.edition(objects.spec.golden, self._config),
+            golden_scheduled=bool(objects.ours("cronjobs")),
         )
 
     def close(self) -> None:

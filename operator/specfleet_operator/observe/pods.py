@@ -28,7 +28,7 @@ def is_disrupted(pod: Body) -> bool:
     return turned_out or _condition(pod, "DisruptionTarget").get("status") == "True"
 
 
-def _obstacle(pod: Body) -> Cause | None:
+def obstacle(pod: Body) -> Cause | None:
     scheduled, status = _condition(pod, "PodScheduled"), pod["status"]
     if scheduled.get("reason") == "Unschedulable":
         return Cause(reason="Unschedulable", message=scheduled.get("message", "")[:MAX_MESSAGE])
@@ -44,7 +44,7 @@ def _obstacle(pod: Body) -> Cause | None:
     return None
 
 
-def _exited(pod: str, container: Body) -> Exited | None:
+def exited(pod: str, container: Body) -> Exited | None:
     ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get("terminated")
     if not ended:
         return None
@@ -71,9 +71,9 @@ def replica(pod: Body, series: Series, left: float | None) -> Replica:
         serving=metadata["labels"].get(SERVING_LABEL) == "true",
         left=left,
         finished=status.get("phase") in ("Failed", "Succeeded"),
-        obstacle=_obstacle(pod),
+        obstacle=obstacle(pod),
         restarts=container.get("restartCount", 0),
-        exited=_exited(metadata["name"], container) or _exited(metadata["name"], _failed_start(pod)),
+        exited=exited(metadata["name"], container) or exited(metadata["name"], _failed_start(pod)),
         series=series,
         node=pod.get("spec", {}).get("nodeName"),
     )
