@@ -365,6 +365,10 @@ spec:
                           required: [name, key]
                           type: object
                           description: Its bearer key. A client's own key is never sent there.
+                        model: {maxLength: 253, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$', type: string, description: 'The
+                            model to ask it for. Unless given, the one that the client named.'}
+                        grpcPort: {maximum: 65535, minimum: 1, type: integer, description: 'Its gRPC port. Unless given, the
+                            one that its `/health` names; with neither, it gets no gRPC calls.'}
                       required: [url]
                       type: object
                     maxItems: 8

@@ -21,7 +21,8 @@ app.add_typer(images_app, name="images")
 
 Registry = Annotated[str, typer.Option(metavar="HOST/PATH", help="Where the images go, such as ghcr.io/team.")]
 Targets = Annotated[
-    list[str] | None, typer.Argument(metavar="[IMAGE]...", help="operator, gateway, runtime-cpu or runtime. All by default.")
+    list[str] | None,
+    typer.Argument(metavar="[IMAGE]...", help="operator, gateway, runtime-cpu or runtime. All by default."),
 ]
 Engine = Annotated[
     str | None, typer.Option(metavar="PROGRAM", help="docker or podman. By default, the sandbox's own builder.")

@@ -41,7 +41,13 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list, create, delete]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [batch]
+    resources: [cronjobs]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -152,7 +158,7 @@ spec:
             - name: SPECFLEET_IDENTITY
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: SPECFLEET_RUNTIME
-              value: "{\"cacheVolume\":{},\"cpuImage\":\"placeholder-registry/specfleet-runtime:placeholder-tag-cpu\",\"env\":[],\"gpuResource\":\"nvidia.com/gpu\",\"image\":\"placeholder-registry/specfleet-runtime:placeholder-tag\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"runtimeClassName\":\"\"}"
+              value: "{\"cacheVolume\":{},\"cpuImage\":\"placeholder-registry/specfleet-runtime:placeholder-tag-cpu\",\"env\":[],\"gatewayImage\":\"placeholder-registry/specfleet-gateway:placeholder-tag\",\"gpuResource\":\"nvidia.com/gpu\",\"image\":\"placeholder-registry/specfleet-runtime:placeholder-tag\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"operatorImage\":\"placeholder-registry/specfleet-operator:placeholder-tag\",\"runtimeClassName\":\"\"}"
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:

@@ -15,10 +15,10 @@ from collections import Counter
 from pathlib import Path
 
 import yaml
+from collector import PROMPTLY, Collector
 
 import tiny_model
 from chart import relabelling, rendered
-from collector import PROMPTLY, Collector
 from control_plane import process
 from specfleet_operator.gates import GATEWAY_LABEL
 from specfleet_sandbox import programs
@@ -45,7 +45,10 @@ GATEWAY = {
 def in_the_sandboxs_network():
     """For this thread, and the threads and processes that it starts."""
     libc = ctypes.CDLL(None)
-    with Path("/proc/thread-self/ns/net").open() as own, Path(f"/proc/{int(keeper.NODE_PID.read_text())}/ns/net").open() as its:
+    with (
+        Path("/proc/thread-self/ns/net").open() as own,
+        Path(f"/proc/{int(keeper.NODE_PID.read_text())}/ns/net").open() as its,
+    ):
         assert libc.setns(its.fileno(), 0) == 0
         try:
             yield
@@ -55,7 +58,9 @@ def in_the_sandboxs_network():
 
 def call(address, path, body=None):
     with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            "POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"}
+        )
         response = connection.getresponse()
         text = response.read()
         assert response.status == 200, text
@@ -90,7 +95,9 @@ class Story:
         runtime["env"] = [{"name": key, "value": value} for key, value in PROMPTLY.items() if "BSP" in key]
         pod = {"volumes": [{"name": "models", "hostPath": {"path": f"{self.folder}/models"}}], "containers": [runtime]}
         template = {"metadata": {"labels": {"edition": edition}}, "spec": pod}
-        made = workload.deployment(name, podTemplate=template, resources={"limits": {"cpu": 1}, "requests": {"cpu": "50m"}}, **spec)
+        made = workload.deployment(
+            name, podTemplate=template, resources={"limits": {"cpu": 1}, "requests": {"cpu": "50m"}}, **spec
+        )
         made["spec"]["model"] = {"name": f"/models/{model}", "kvCache": {"size": "16Mi"}}
         return made
 
@@ -130,7 +137,9 @@ class Story:
         self.cluster.kubectl("create", "secret", "generic", "west", "--from-literal=key=sesame")
         self.cluster.apply(self.manifest("west", apiKeySecretRef={"name": "west", "key": "key"}))
         self.apply()
-        self.stable = self.until("stable passed its check", lambda status: holds(status, "GoldenPassed")).stable_revision
+        self.stable = self.until(
+            "stable passed its check", lambda status: holds(status, "GoldenPassed")
+        ).stable_revision
         self.address = f"{self.cluster.get('service', 'chat')['spec']['clusterIP']}:8000"
         assert self.ask(PRIVATE) == (len(PRIVATE), None)
 
@@ -184,14 +193,21 @@ class Story:
 
     def the_nightly_check_notices_a_wrong_answer(self):
         def aimed():
-            (nightly,), addresses = self.cluster.items("cronjobs"), [pod["status"].get("podIP") for pod in self.watch.pods()]
+            (nightly,), addresses = (
+                self.cluster.items("cronjobs"),
+                [pod["status"].get("podIP") for pod in self.watch.pods()],
+            )
             is_aimed = len(addresses) == 1 and f"//{addresses[0]}:" in json.dumps(nightly["spec"])
             return is_aimed and nightly["metadata"]["name"]
 
         self.set_cases([{"id": "capital", "prompt": "What is the capital of France?", "exact": "Paris"}])
         self.cluster.kubectl("create", "job", "tonight", f"--from=cronjob/{wait_for('the CronJob', aimed, PATIENCE)}")
         self.until("it drifted", lambda status: status.golden and status.golden.verdict == "Drifted")
-        wait_for("its event", lambda: [e for e in self.watch.events() if e.reason == "GoldenDrift" and "capital" in e.message], PATIENCE)
+        wait_for(
+            "its event",
+            lambda: [e for e in self.watch.events() if e.reason == "GoldenDrift" and "capital" in e.message],
+            PATIENCE,
+        )
 
     def the_gateway_is_switched_off(self):
         self.apply()

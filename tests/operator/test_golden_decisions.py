@@ -127,7 +127,8 @@ def test_a_canary_that_cannot_start_is_rejected_without_a_check(fleet):
 
 
 @pytest.mark.parametrize(
-    ("golden", "against"), [({}, True), (OWN_SET, True), ({"configMap": OWN_SET["configMap"] | {"baselineKey": "b"}}, False)]
+    ("golden", "against"),
+    [({}, True), (OWN_SET, True), ({"configMap": OWN_SET["configMap"] | {"baselineKey": "b"}}, False)],
 )
 def test_stable_is_asked_too_unless_its_answers_were_recorded(fleet, golden, against):
     fleet.settle(golden=golden)
@@ -139,7 +140,11 @@ def test_stable_is_asked_too_unless_its_answers_were_recorded(fleet, golden, aga
 def test_the_nightly_result_is_a_condition_and_an_event_and_rolls_nothing_back(fleet):
     fleet.settle(golden={})
     assert standing(fleet) == ("True", "GoldenPassed") and "15 of the starter set's 20" in fleet.status.golden.message
-    for failures, expected in ((5, ("True", "GoldenPassed")), (6, ("False", "GoldenDrift")), (5, ("True", "GoldenPassed"))):
+    for failures, expected in (
+        (5, ("True", "GoldenPassed")),
+        (6, ("False", "GoldenDrift")),
+        (5, ("True", "GoldenPassed")),
+    ):
         fleet.failures["good"], fleet.events = failures, []
         fleet.pass_a_night()
         fleet.run(30)

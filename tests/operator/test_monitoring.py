@@ -49,7 +49,10 @@ def queries(objects, namespace):
     for group in objects["PrometheusRule", "alerts"]["spec"]["groups"]:
         for rule in group["rules"] if group["name"] != "specfleet-gateways" else ():  # tests/cluster asks for those
             selectors = re.findall(r"[\w:]+\{[^}]*\}", rule["expr"])
-            found += [re.sub(r'type="(Stalled|Reconciling|GoldenPassed)"[^}]*', 'type="Ready", reason!=""', s) for s in selectors]
+            found += [
+                re.sub(r'type="(Stalled|Reconciling|GoldenPassed)"[^}]*', 'type="Ready", reason!=""', s)
+                for s in selectors
+            ]
     _, scaled = yaml.safe_load_all((ROOT / "examples/keda/autoscaled.yaml").read_text())
     found.append(scaled["spec"]["triggers"][0]["metadata"]["query"].replace('"models"', '"$namespace"'))
     variables = {"$namespace": namespace, "$deployment": "chat", "$__rate_interval": "2m"}

@@ -29,7 +29,11 @@ def container(owner):
 
 
 def secret_names(container):
-    return {each["name"]: each["valueFrom"]["secretKeyRef"]["name"] for each in container["env"] if "secretKeyRef" in each.get("valueFrom", {})}
+    return {
+        each["name"]: each["valueFrom"]["secretKeyRef"]["name"]
+        for each in container["env"]
+        if "secretKeyRef" in each.get("valueFrom", {})
+    }
 
 
 async def make_pod(tenant, owner, status):
@@ -57,7 +61,9 @@ async def start_gateway(tenant, deployment, **status):
 
 async def touch(tenant, deployment):
     condition = {"type": "Progressing", "status": "True", "message": secrets.token_hex()}
-    await tenant.kube.patch(f"deployments/{deployment['metadata']['name']}/status", {"status": {"conditions": [condition]}})
+    await tenant.kube.patch(
+        f"deployments/{deployment['metadata']['name']}/status", {"status": {"conditions": [condition]}}
+    )
 
 
 async def routes_of(tenant, name, reached):
@@ -75,7 +81,9 @@ async def finish(tenant, job, verdict, message="", **counts):
     await make_pod(tenant, job, {"containerStatuses": container_status("golden", state=ended)})
     kinds = ("FailureTarget", "Failed") if code else ("SuccessCriteriaMet", "Complete")
     status = {"startTime": now, "conditions": [{"type": k, "status": "True", "lastTransitionTime": now} for k in kinds]}
-    await tenant.kube.patch(f"jobs/{job['metadata']['name']}/status", {"status": status | ({} if code else {"completionTime": now})})
+    await tenant.kube.patch(
+        f"jobs/{job['metadata']['name']}/status", {"status": status | ({} if code else {"completionTime": now})}
+    )
 
 
 async def next_job(tenant):
@@ -93,8 +101,13 @@ async def test_a_gateway_is_routed_live_closes_the_way_round_and_gives_the_servi
     (service,) = await tenant.listed("services", bool)
     assert service["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
     (policy,) = await tenant.listed("networkpolicies", bool)
-    (requests,) = (rule for rule in policy["spec"]["ingress"] if {"port": 8000, "protocol": "TCP"} in rule.get("ports", ()))
-    assert [peer["podSelector"]["matchLabels"] for peer in requests["from"]] == [{GATEWAY_LABEL: "chat"}, {PROBE_LABEL: "chat"}]
+    (requests,) = (
+        rule for rule in policy["spec"]["ingress"] if {"port": 8000, "protocol": "TCP"} in rule.get("ports", ())
+    )
+    assert [peer["podSelector"]["matchLabels"] for peer in requests["from"]] == [
+        {GATEWAY_LABEL: "chat"},
+        {PROBE_LABEL: "chat"},
+    ]
     assert {"ports": [{"port": 8001, "protocol": "TCP"}]} in policy["spec"]["ingress"]
 
     pod = await start_gateway(tenant, deployment)
@@ -102,7 +115,10 @@ async def test_a_gateway_is_routed_live_closes_the_way_round_and_gives_the_servi
     routes = await routes_of(tenant, pod, lambda routes: routes.revisions)
     (runtime,) = await tenant.kube.select("pods", SERVING_LABEL)
     assert [backend.url for backend in routes.revisions[0].backends] == [f"http://{runtime['status']['podIP']}:8000"]
-    assert secret_names(container(deployment)) == {"SPECFLEET_API_KEY": "keys", routes.fallbacks[0].key_variable: "west"}
+    assert secret_names(container(deployment)) == {
+        "SPECFLEET_API_KEY": "keys",
+        routes.fallbacks[0].key_variable: "west",
+    }
     assert (routes.fallbacks[0].url, routes.fallbacks[0].model) == ("https://west.example", "other")
     await tenant.listed("poddisruptionbudgets", lambda budgets: len(budgets) == 2)
 
@@ -113,7 +129,9 @@ async def test_a_gateway_is_routed_live_closes_the_way_round_and_gives_the_servi
     assert routes.latency_limit == 3
     assert "5% canary, 95% stable" in await tenant.plugin("status")
     await tenant.plugin("abort")
-    await routes_of(tenant, pod, lambda routes: [(each.name, each.weight) for each in routes.revisions] == [(stable, 100)])
+    await routes_of(
+        tenant, pod, lambda routes: [(each.name, each.weight) for each in routes.revisions] == [(stable, 100)]
+    )
     (unchanged,) = await tenant.kube.select("deployments", "")
     assert unchanged["metadata"]["generation"] == 1
 
@@ -138,7 +156,9 @@ async def test_the_service_moves_only_to_a_gateway_that_runs_and_edits_to_it_are
     await tenant.listed("services", lambda services: services[0]["spec"]["selector"] == {GATEWAY_LABEL: "chat"})
 
     edited = [container(deployment) | {"args": ["gateway", "--redact=none"]}]
-    await tenant.kube.patch(f"deployments/{deployment['metadata']['name']}", {"spec": {"template": {"spec": {"containers": edited}}}})
+    await tenant.kube.patch(
+        f"deployments/{deployment['metadata']['name']}", {"spec": {"template": {"spec": {"containers": edited}}}}
+    )
     await tenant.listed("deployments", lambda found: container(found[0])["args"] == container(deployment)["args"])
     await tenant.kube.patch("services/chat", {"spec": {"selector": {GATEWAY_LABEL: None, SERVING_LABEL: "true"}}})
     await tenant.listed("services", lambda services: services[0]["spec"]["selector"] == {GATEWAY_LABEL: "chat"})
@@ -158,7 +178,9 @@ async def test_telemetry_and_tls_reach_both_kinds_of_pod_and_then_nothing_is_wri
     assert "--no-risk-score" in runtime["spec"]["containers"][0]["args"]
     routes = await routes_of(tenant, await start_gateway(tenant, deployment), lambda routes: routes.revisions)
     assert routes.revisions[0].backends[0].url.startswith("https://")
-    assert routes.revisions[0].certificate in [f"{m['mountPath']}/tls.crt" for m in container(deployment)["volumeMounts"]]
+    assert routes.revisions[0].certificate in [
+        f"{m['mountPath']}/tls.crt" for m in container(deployment)["volumeMounts"]
+    ]
     await finish(tenant, await next_job(tenant), "Passed", passed=3)
     await tenant.listed("cronjobs", bool)
     await tenant.status(lambda status: status.precision and status.condition("Ready").status == "True")
@@ -172,7 +194,9 @@ async def test_telemetry_and_tls_reach_both_kinds_of_pod_and_then_nothing_is_wri
         return [line for line in counted if any(kind in line for kind in wanted)]
 
     before = writes(await asyncio.to_thread(requests))
-    await tenant.apply(gateway=gateway, telemetry=telemetry, tlsSecretRef={"name": "certificate"}, golden={}, rollout=HELD)
+    await tenant.apply(
+        gateway=gateway, telemetry=telemetry, tlsSecretRef={"name": "certificate"}, golden={}, rollout=HELD
+    )
     await tenant.condition("Ready")
     assert before and writes(await asyncio.to_thread(requests)) == before
 
@@ -184,7 +208,9 @@ async def test_a_canary_is_held_by_a_crashed_check_and_rejected_by_drift(tenant)
     await tenant.condition("GoldenPassed")
     await tenant.apply(model="org/next", **spec | {"apiKeySecretRef": KEYS | {"name": "newer"}})
     job = await next_job(tenant)
-    pods = {is_serving(pod): pod["status"]["podIP"] for pod in await tenant.kube.select("pods", "specfleet.dev/revision")}
+    pods = {
+        is_serving(pod): pod["status"]["podIP"] for pod in await tenant.kube.select("pods", "specfleet.dev/revision")
+    }
     arguments = container(job)["args"]
     assert arguments[:3] == ["eval", f"http://{pods[False]}:8000", "--set=/etc/specfleet-golden/set.csv"]
     assert {f"--against=http://{pods[True]}:8000", "--tolerance=5.0000%"} <= set(arguments)

@@ -40,7 +40,14 @@ class GatedFleet(Fleet):
             self.made, self.settings, self.outdated = self.now, wanted, self.front.ready
         current = self.settings.replicas if self.now - self.made >= START and not self.gateway_trouble else 0
         self.outdated = 0 if current else self.outdated
-        return replace(self.front, exists=True, ready=current + self.outdated, current=current, outdated=self.outdated, trouble=self.gateway_trouble)
+        return replace(
+            self.front,
+            exists=True,
+            ready=current + self.outdated,
+            current=current,
+            outdated=self.outdated,
+            trouble=self.gateway_trouble,
+        )
 
     def summary(self, check):
         failed = self.failures.get(self.pods[check.pod].model, 0)
@@ -64,7 +71,11 @@ class GatedFleet(Fleet):
         self.run(RUN + 1)
 
     def act(self, decision):
-        self.front = replace(self.gateway(), leads=decision.gateway_leads, closed=bool(decision.status.gateway and decision.status.gateway.sealed))
+        self.front = replace(
+            self.gateway(),
+            leads=decision.gateway_leads,
+            closed=bool(decision.status.gateway and decision.status.gateway.sealed),
+        )
         if self.spec.gateway and self.made is None:
             self.made, self.settings = self.now, self.spec.gateway
         if decision.gateway_unneeded:

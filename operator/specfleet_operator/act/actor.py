@@ -1,7 +1,7 @@
 """Writes a decision: status first, so that nothing is done which a new leader could not find out about."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import time_ns
 
 from specfleet_api.pod import (
@@ -12,23 +12,22 @@ from specfleet_api.pod import (
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_api.resource import PLURAL
-from specfleet_api.status import Cause, Status
+from specfleet_api.status import Status
 from specfleet_api.units import format_time
 from specfleet_operator.act import children, gateway, groups, network, probes
+from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.act.gates import Gates, endpoint
 from specfleet_operator.act.writer import MAX_MESSAGE, Writer
-from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import Decision
 from specfleet_operator.decide.ledger import Event
 from specfleet_operator.gates import gateway_selector
-from specfleet_operator.kube import MANAGER, ApiError, Body, Kube
+from specfleet_operator.kube import MANAGER, ApiError, Body
 from specfleet_operator.labels import FOLLOWING, SERVING_LABEL, child_metadata, reference, serving_selector, short_name
 from specfleet_operator.observe.groups import stages
 from specfleet_operator.observe.observer import PROBES, Objects
 from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION, Blueprint, Record
 from specfleet_operator.snapshot import Replica
-
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +78,9 @@ class Actor:
         selector = ",".join(f"{key}={value}" for key, value in serving_selector(self._name).items())
         status = _json(self.decision.status) | {"selector": selector, "serviceName": short_name(self._name)}
         if status != _json(self.objects.status):
-            await self.writer.writing().replace(f"{PLURAL}/{self._name}/status", self.objects.resource | {"status": status})
+            await self.writer.writing().replace(
+                f"{PLURAL}/{self._name}/status", self.objects.resource | {"status": status}
+            )
 
     async def _tell(self, event: Event) -> None:
         namespace, time = self.objects.resource["metadata"]["namespace"], format_time(self.writer.now)
@@ -136,7 +137,9 @@ class Actor:
         objects, blueprints = self.objects, self._blueprints()
         front = self.decision.status.gateway
         clients = gateway.clients(objects.resource) if front and front.sealed else None
-        policies = network.policies(objects.resource, blueprints, clients) if objects.spec.network_policy.enabled else []
+        policies = (
+            network.policies(objects.resource, blueprints, clients) if objects.spec.network_policy.enabled else []
+        )
         services = network.services(objects.resource, blueprints, self.decision.pools.wanted.values())
         for plural, wanted in (("networkpolicies", policies), ("services", services)):
             live = {name: body for name, body in objects.listed[plural].items() if network.is_part(body)}

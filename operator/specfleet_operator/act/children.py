@@ -162,7 +162,9 @@ def _gist(spec: Body, stamped: bool) -> Body:
 def has_drifted(live: Body, wanted: Body) -> bool:
     """Looks only at the fields that we set: a Service's type, node ports and the rest may be someone else's."""
     ports = live["spec"].get("ports", ())
-    found, ours = (_gist(each["spec"], EDITION_ANNOTATION in wanted["metadata"]["annotations"]) for each in (live, wanted))
+    found, ours = (
+        _gist(each["spec"], EDITION_ANNOTATION in wanted["metadata"]["annotations"]) for each in (live, wanted)
+    )
     return (
         any(found.get(name) != value for name, value in ours.items() if name != "ports")
         or any(

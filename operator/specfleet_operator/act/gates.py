@@ -42,7 +42,10 @@ class Gates:
         members: dict[str, list[Endpoint]] = {}
         for name in sorted(self.decision.placement.serving):
             status = objects.pods.get(name, {}).get("status", {})
-            if "podIP" in status and status.get("phase") not in ("Failed", "Succeeded"):  # or another may have its address
+            if "podIP" in status and status.get("phase") not in (
+                "Failed",
+                "Succeeded",
+            ):  # or another may have its address
                 members.setdefault(_revision(objects, name), []).append(endpoint(objects, name))
         for pod in objects.gateway_pods:
             metadata, routes = pod["metadata"], gateway.routes_for(pod, objects.spec, front.weights, members)
@@ -72,11 +75,15 @@ class Gates:
             return await self.writer.keep_all("cronjobs", [], live)
         checker = Checker(objects.resource, objects.spec.golden, self.config, objects.spec.rollout.progress_deadline)
         for check in checks.start:
-            job = checker.job(check, _asked(objects, check.pod), _asked(objects, check.against) if check.against else None)
+            job = checker.job(
+                check, _asked(objects, check.pod), _asked(objects, check.against) if check.against else None
+            )
             await self.writer.try_to_create("jobs", [job], GOLDEN, NOT_RUN, "The golden Job")
         if checks.nightly:
             wanted = checker.nightly(checks.nightly, _asked(objects, checks.nightly.pod))
             return await self.writer.keep_all("cronjobs", [stamped(wanted)], live)
         for nightly in objects.ours("cronjobs"):  # it has no pod to ask, and would send the key to a stale address
             if not nightly["spec"].get("suspend"):
-                await self.writer.writing().patch(f"cronjobs/{nightly['metadata']['name']}", {"spec": {"suspend": True}})
+                await self.writer.writing().patch(
+                    f"cronjobs/{nightly['metadata']['name']}", {"spec": {"suspend": True}}
+                )

@@ -81,7 +81,9 @@ class Checker:
         return merge(made, {"metadata": {"labels": {GOLDEN_LABEL: label_value(name)}}, "spec": pod})
 
     def _job(self, check: Check, asked: Asked, against: Asked | None) -> Body:
-        labels = child_metadata(self.resource)["labels"] | {GOLDEN_LABEL: label_value(self.resource["metadata"]["name"])}
+        labels = child_metadata(self.resource)["labels"] | {
+            GOLDEN_LABEL: label_value(self.resource["metadata"]["name"])
+        }
         return {
             "metadata": {"labels": labels, "annotations": {SUBJECT_ANNOTATION: check.subject}},
             "spec": {

@@ -135,7 +135,9 @@ def server(config: RuntimeConfig) -> Body:
     }
 
 
-def hardened(container: Body, config: RuntimeConfig, peers: dict[str, str], podinfo: Body, tls_secret: str | None) -> Body:
+def hardened(
+    container: Body, config: RuntimeConfig, peers: dict[str, str], podinfo: Body, tls_secret: str | None
+) -> Body:
     """A server's pod, which is spread apart from those with the labels `peers`."""
     pod: Body = {
         "containers": [container],
@@ -179,7 +181,9 @@ def _container(name: str, spec: Spec, config: RuntimeConfig) -> Body:
 def template(name: str, spec: Spec, config: RuntimeConfig) -> Body:
     annotations = {"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}}
     tls_secret = spec.tls_secret_ref.name if spec.tls_secret_ref else None
-    pod = hardened(_container(name, spec, config), config, {DEPLOYMENT_LABEL: label_value(name)}, annotations, tls_secret)
+    pod = hardened(
+        _container(name, spec, config), config, {DEPLOYMENT_LABEL: label_value(name)}, annotations, tls_secret
+    )
     pod["volumes"].insert(0, {"name": "cache", **_cache(spec, config)})
     if spec.gpus and config.runtime_class_name:
         pod["runtimeClassName"] = config.runtime_class_name

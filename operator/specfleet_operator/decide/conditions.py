@@ -11,7 +11,17 @@ from specfleet_operator.decide.intent import Intent, past_deadline
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.placement import Placement
 
-OURS = ("Ready", "Reconciling", "Stalled", "Available", "SLOMet", "Outdated", "PoolReady", "GatewayReady", "GoldenPassed")
+OURS = (
+    "Ready",
+    "Reconciling",
+    "Stalled",
+    "Available",
+    "SLOMet",
+    "Outdated",
+    "PoolReady",
+    "GatewayReady",
+    "GoldenPassed",
+)
 WORDS: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
 NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."

@@ -82,7 +82,9 @@ def _trouble(snapshot: Snapshot) -> Cause | None:
     if trouble := snapshot.front.trouble:
         return Cause(reason="GatewayFailed", message=f"The gateway cannot start: {trouble}.")
     said = snapshot.refused_changes.get("deployments") or snapshot.refused_changes.get("networkpolicies")
-    return Cause(reason="GatewayFailed", message=f"The API server refused part of the gateway: {said}.") if said else None
+    return (
+        Cause(reason="GatewayFailed", message=f"The API server refused part of the gateway: {said}.") if said else None
+    )
 
 
 def stalled(ledger: Ledger) -> Cause | None:

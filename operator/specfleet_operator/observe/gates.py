@@ -59,7 +59,9 @@ def _trouble(pod: Body) -> str | None:
     return f"pod {name}: {cause.message}" if (cause := obstacle(pod)) else None
 
 
-def front(service: Body | None, policies: list[Body], deployment: Body | None, pods: list[Body], edition: str | None) -> Front:
+def front(
+    service: Body | None, policies: list[Body], deployment: Body | None, pods: list[Body], edition: str | None
+) -> Front:
     staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     outdated = [pod for pod in pods if pod["metadata"].get("annotations", {}).get(EDITION_ANNOTATION) != edition]
     current = [pod for pod in staying if pod not in outdated]

@@ -158,9 +158,7 @@ async def fetch(kube: Kube, name: str) -> Objects | None:
         records=_records([record for record in records if _is_ours(resource, record)]),
         service=service,
         budget=budget,
-        jobs={
-job["metadata"]["name"] for job in probes if "deletionTimestamp" not in job["metadata"]
-        },
+        jobs={job["metadata"]["name"] for job in probes if "deletionTimestamp" not in job["metadata"]},
         listed={plural: _by_name(children) for plural, children in listed.items()},
         inherited=[
             f"{plural}/{child['metadata']['name']}"
@@ -190,7 +188,9 @@ def _newer_images(records: dict[str, Record], config: RuntimeConfig) -> dict[str
 
 
 def _front(objects: Objects, config: RuntimeConfig) -> Front:
-    pods = gateway.pod_template(objects.resource["metadata"]["name"], objects.spec, objects.status, objects.records, config)
+    pods = gateway.pod_template(
+        objects.resource["metadata"]["name"], objects.spec, objects.status, objects.records, config
+    )
     edition = pods["metadata"]["annotations"][EDITION_ANNOTATION] if pods else None
     service, deployment = None if _conflict(objects) else objects.service, next(iter(objects.ours("deployments")), None)
     return gates.front(service, objects.ours("networkpolicies"), deployment, objects.gateway_pods, edition)
