@@ -18,6 +18,7 @@ Outcome = Literal["Promoted", "RolledBack", "Superseded"]
 FORMAT = 2
 FIRST_FORMAT = 1
 GROUPS_FORMAT = 2  # only for records with several ranks or a draft pool, so that others survive a downgrade
+GATES_FORMAT = 2  # only for a status with a gateway or an unchecked canary, which an earlier release would go round
 
 
 class NewerFormat(Exception):

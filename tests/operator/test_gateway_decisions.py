@@ -5,7 +5,7 @@ import pytest
 from fleet_simulator import Start
 from gated_fleet import GatedFleet
 from pod_model import Behaviour
-from specfleet_api.status import Status
+from specfleet_api.status import FIRST_FORMAT, Status
 from specfleet_operator.decide.gateway import HANDOVER, OPENING
 
 GATEWAY = {"redaction": "Secrets"}
@@ -25,10 +25,11 @@ def test_a_new_deployment_is_never_reached_but_through_its_gateway(fleet):
     fleet.apply(gateway=GATEWAY)
     fleet.tick()
     assert fleet.front.leads and fleet.status.gateway.sealed and not fleet.serving()
-    fleet.until(fleet.serving)
+    fleet.until(lambda: fleet.status.ready_replicas)
     assert (fleet.holds("Available"), fleet.reason("Available")) == (False, "NoGatewayServing")
     fleet.until(lambda: fleet.holds("Ready"))
     assert fleet.holds("GatewayReady") and fleet.holds("Available")
+    assert fleet.status.format > FIRST_FORMAT  # an earlier release would lead the Service past it
 
 
 def test_switching_it_on_waits_for_a_pod_then_for_the_clients_and_restarts_nothing(fleet):
@@ -41,6 +42,8 @@ def test_switching_it_on_waits_for_a_pod_then_for_the_clients_and_restarts_nothi
     fleet.until(lambda: fleet.front.leads)
     assert fleet.front.ready and not fleet.status.gateway.sealed and not fleet.holds("GatewayReady")
     assert fleet.until(lambda: fleet.status.gateway.sealed) >= HANDOVER
+    assert not fleet.holds("GatewayReady")  # until the policy has been seen
+    fleet.tick()
     assert fleet.holds("GatewayReady") and fleet.holds("Ready") and set(fleet.pods) == pods
     assert [event.reason for event in fleet.events] == ["GatewayInFront"]
 
@@ -85,6 +88,7 @@ def test_switching_it_off_opens_the_pods_then_moves_the_service_then_ends_the_ga
     assert fleet.until(lambda: fleet.made is None) >= HANDOVER
     fleet.tick()
     assert fleet.status.gateway is None and fleet.status.condition("GatewayReady") is None and fleet.holds("Ready")
+    assert fleet.status.format == FIRST_FORMAT
 
 
 @pytest.mark.parametrize("after", [1, OPENING + 1])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from specfleet_api.status import Cause, Pin, Precision, Status
+from specfleet_api.status import FIRST_FORMAT, GATES_FORMAT, Cause, Pin, Precision, Status
 from specfleet_operator.decide import ceiling, conditions, gateway, golden, memory, objectives, pools, records, rollout
 from specfleet_operator.decide.intent import Intent, intent
 from specfleet_operator.decide.ledger import Event, Ledger
@@ -159,6 +159,7 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     rollout.advance(ledger)
     gateway.follow(ledger)
     golden.follow(ledger)
+    status.format = GATES_FORMAT if status.gateway or (status.rollout and status.rollout.unchecked) else FIRST_FORMAT
     _judge_stable(ledger)
     _steer(ledger)
     _report_acceptance(ledger)
