@@ -63,18 +63,6 @@ CASES = {
         lag(10, 50),
         lag(240, 2),
     ),
-    "SpecfleetGoldenDrift": (
-        {"severity": "warning", **CHAT},
-        "The answers of models/chat fail their golden check.",
-        {condition("GoldenPassed"): "1x29 0"},
-        {condition("GoldenPassed"): "0x20 1x10"},
-    ),
-    "SpecfleetCircuitOpen": (
-        {"severity": "warning", **CHAT},
-        "The gateway of models/chat finds a route failing or slow.",
-        {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x20 1x10"},
-        {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x27 1x3"},
-    ),
     "SpecfleetUnavailable": (
         {"severity": "critical", **CHAT},
         "models/chat has no pod that serves.",
@@ -106,6 +94,18 @@ CASES = {
         "The operator cannot read 1 of the pods of models/chat.",
         {replicas("ready"): "3x30", replicas("scraped"): "2x30"},
         {replicas("ready"): "3x30", replicas("scraped"): "3x30", replicas("desired"): "5x30"},
+    ),
+    "SpecfleetGoldenDrift": (
+        {"severity": "warning", **CHAT},
+        "The answers of models/chat fail their golden check.",
+        {condition("GoldenPassed"): "1x29 0"},
+        {condition("GoldenPassed"): "0x20 1x10"},
+    ),
+    "SpecfleetCircuitOpen": (
+        {"severity": "warning", **CHAT},
+        "The gateway of models/chat finds a route failing or slow.",
+        {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x20 1x10"},
+        {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x27 1x3"},
     ),
     "SpecfleetEngineHung": (
         {"severity": "critical", "pod": "a", **CHAT},

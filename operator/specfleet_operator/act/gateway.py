@@ -77,7 +77,7 @@ def pod_template(name: str, spec: Spec, status: Status, records: Mapping[str, Re
     if spec.gateway is None or front not in records:
         return {}
     stable = records[front].blueprint
-    revisions = (front, status.previous_revision, status.canary_revision)
+    revisions = (front, status.previous_revision or front, status.canary_revision or front)
     trust = jobs.trusting(records[each].blueprint.tls_secret for each in revisions if each in records)
     for volume in trust["volumes"]:
         volume["secret"]["optional"] = True  # a canary's mistake must not keep the gateway from starting

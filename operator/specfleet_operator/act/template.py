@@ -167,7 +167,7 @@ def hardened(
 
 def _container(name: str, spec: Spec, config: RuntimeConfig) -> Body:
     resources = spec.resources.model_dump(exclude_defaults=True)
-    container = server(config) | {
+    container: Body = server(config) | {
         "name": CONTAINER,
         "image": spec.image or (config.image if spec.gpus else config.cpu_image),
         "args": _arguments(name, spec),
