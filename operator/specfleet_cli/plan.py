@@ -72,6 +72,8 @@ def plan(
     """Predict which layouts of GPUs hold a model, and how fast, and print a manifest. Exits with 1 if none does."""
     if pool and not draft:
         raise typer.BadParameter("it needs --draft.", param_hint="--pool")
+    if memory and memory < 2**30:
+        raise typer.BadParameter("give it a unit, as in 80Gi.", param_hint="--memory")
     only, known = _layout(layout), CARDS[gpu]
     card = Card(
         memory >> 20 if memory else known.mebibytes,

@@ -62,7 +62,6 @@ def _run(check: Check, golden: Sequence[Case]) -> Outcome:
     summary = conclude(results, check.tolerance)
     if not check.recording:
         return Outcome(summary, results)
-    results = [replace(result, reference=None, reason=result.reason.split(", but")[0]) for result in results]
     message = f"Recorded {len(answers)} answers, of which later checks will skip {summary.skipped}"
     recorded = baseline.dumps(model, questions, answers)
     return Outcome(replace(summary, verdict="Passed", message=message), results, recorded)

@@ -41,7 +41,7 @@ def judge(case: Case, answer: str, reference: str | None, min_similarity: float)
     if faults:
         return Result(case, answer, reference, "failed", f"The answer {', and '.join(faults)}.")
     if missed:
-        return Result(case, answer, reference, "skipped", f"The answer {missed[0]}, but the baseline's fails too.")
+        return Result(case, answer, reference, "skipped", f"The answer {missed[0]}, like the baseline's.")
     if not case.scorers and not comparison:
         return Result(case, answer, reference, "skipped", "It expects nothing, and is compared with no baseline.")
     return Result(case, answer, reference, "passed")

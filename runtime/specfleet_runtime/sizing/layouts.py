@@ -1,7 +1,6 @@
 """The ways to lay a model over GPUs, what each would give, and the one to choose."""
 
 from dataclasses import dataclass, replace
-from itertools import count
 
 from specfleet_api import layout
 from specfleet_api.pod import StartError
@@ -73,11 +72,13 @@ def survey(question: Question) -> list[Prediction]:
     found = [
         predict(question, ranks, 1) for ranks in sorted({min(2**n, widest) for n in range(widest.bit_length() + 1)})
     ]
-    for stages in count(2):
-        enough = found[-1].loaded and (stages == 2 or found[-2].loaded)
-        if enough or stages > min(shape.layers, MOST_STAGES):
-            break
+    if found[-1].loaded:
+        return found
+    fewest = question.model.footprint(Shard()).weight_bytes // (widest * question.device.memory)
+    for stages in range(max(fewest, 2), min(shape.layers, MOST_STAGES) + 1):
         found.append(predict(question, widest, stages))
+        if found[-2].loaded:
+            break
     return found
 
 
