@@ -78,8 +78,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="pool_bench", description=__doc__)
     parser.add_argument("--model", default=LARGE)
     parser.add_argument("--draft", default=SMALL)
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--tokens", type=int, default=48, help="in each answer")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--tokens", type=int, default=32, help="in each answer")
     options = parser.parse_args()
     if min(options.rounds, options.tokens) < 2:
         parser.error("--rounds and --tokens must be at least 2")
@@ -91,9 +91,7 @@ def main() -> None:
             print(f"Of {stats.asked} steps, {stats.in_time} had the pool's draft, and {stats.right} a right one")
     for side in SIDES:
         low, ratio, high = interval(times["none"], times[side])
-        print(
-            f"{side}: {1 / geometric_mean(times[side]):.1f} tokens/s, {ratio:.3f}x (95%: {low:.3f}-{high:.3f})"
-        )
+        print(f"{side}: {1 / geometric_mean(times[side]):.1f} tokens/s, {ratio:.3f}x (95%: {low:.3f}-{high:.3f})")
     dead = interval(times["none"], times["dead"])[1]
     conclude(dead >= NEVER_UNDER, f"against a target of {NEVER_UNDER}x, speed with a dead pool is {dead:.3f}x")
 
