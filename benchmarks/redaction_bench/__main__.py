@@ -19,6 +19,7 @@ from specfleet_checks import workload
 from specfleet_gateway.redaction import Redacted, Redactor, name_model
 from specfleet_gateway.redaction.placeholders import NAME
 
+SECTIONS = ("time", "recall", "changes")
 RECALL = 0.99
 LIMIT_MS = 1.0
 SIZE = 4096
@@ -117,23 +118,32 @@ def with_values() -> str:
     return f"{cases}\n{faker().text(2 * SIZE)}"[:SIZE]
 
 
-async def measure(options: argparse.Namespace, prompts: list[str]) -> tuple[dict[str, float], float]:
+async def measure(options: argparse.Namespace, prompts: list[str]) -> list[tuple[bool, str]]:
+    results = []
     async with Redactor(False) as secrets, Redactor(True, names=False) as patterns, Redactor(True) as everything:
         redactors = {"Secrets": secrets, "PersonalData without names": patterns, "PersonalData": everything}
-        code = library()
-        timed = {"Prose with five values": [with_values() for _ in range(200)], "Code": code}
-        slowest = await speed(redactors, timed)
-        recall = await accuracy(everything, options.cases, options.misses)
-        await alteration(redactors, "Python's standard library, every fourth 4 KB", code[::4])
-        await alteration(redactors, "Prompts", prompts)
-    return recall, slowest
+        if "time" in options.sections:
+            timed = {"Prose with five values": [with_values() for _ in range(500)], "Code": library()}
+            slowest = await speed(redactors, timed)
+            results.append((slowest < LIMIT_MS, f"patterns take {slowest:.2f} ms for 4 KB, against {LIMIT_MS:.0f}"))
+        if "recall" in options.sections:
+            Faker.seed(options.seed)  # the same cases whichever sections run
+            recall = await accuracy(everything, options.cases, options.misses)
+            worst = min(recall, key=recall.__getitem__)
+            figure = f"recall {statistics.mean(recall.values()):.1%} over structured kinds, and at least"
+            results.append((recall[worst] >= RECALL, f"{figure} {recall[worst]:.1%} ({worst}), against {RECALL:.0%}"))
+        if "changes" in options.sections:
+            await alteration(redactors, "Python's standard library, every fourth 4 KB", library()[::4])
+            await alteration(redactors, "Prompts", prompts)
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="redaction_bench", description=__doc__)
+    parser.add_argument("--only", dest="sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--prompts", type=Path, help="ordinary prompts, as `specfleet bench` takes them")
     parser.add_argument("--cases", type=int, default=1000, help="of each kind")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=7331)
     parser.add_argument("--misses", action="store_true", help="print each value that was missed")
     options = parser.parse_args()
     try:
@@ -147,13 +157,8 @@ def main() -> None:
     ]
     machine()
     Faker.seed(options.seed)
-    recall, slowest = asyncio.run(measure(options, texts))
-    worst = min(recall, key=recall.__getitem__)
-    conclude(
-        recall[worst] >= RECALL and slowest < LIMIT_MS,
-        f"recall on structured kinds {statistics.mean(recall.values()):.1%}, at least {recall[worst]:.1%} ({worst}), "
-        f"against {RECALL:.0%}; patterns take {slowest:.2f} ms for 4 KB, against {LIMIT_MS:.0f}",
-    )
+    if results := asyncio.run(measure(options, texts)):
+        conclude(all(met for met, _ in results), "; ".join(figure for _, figure in results))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from specfleet_gateway.redaction.rules import Candidate, Check, Rule
 
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
 _NEXT_DIGIT = r"(?:(?:\)[ .-]?| ?\(|[ ./-])?\d)"
-_PHONE_WORDS = r"(?i)phone|mobile|whatsapp|\b(?:tel|cell|fax|sms|call(?:ed|ing)?|dial|ring|text|reach(?:ed)?|contact)\b"
+_PHONE_WORDS = r"(?i)phone|mobile|whatsapp|\b(?:tel|cell|fax|sms|call(?:ed|ing)?|dial|ring|text me|reach(?:ed)?|contact)\b"
 _OTHER_WORDS = re.compile(r"(?i)(?:size\w*|bytes|count|total|order|invoice|[\W_]id)\W{1,3}$|\w[#/-]$|[$\u20ac\xa3]$")
 _LIMITS = {str(2**bits + step) for bits in (31, 32, 33) for step in (-2, -1, 0, 1)}
 
@@ -45,7 +45,7 @@ def _with_trunk_prefix(candidate: Candidate) -> bool:
 
 
 def _named(candidate: Candidate) -> bool:
-    decimal = re.fullmatch(r"\d+\.\d+", candidate.value) and len(candidate.value) != len("1234.5678")
+    decimal = re.fullmatch(r"\d+\.\d+", candidate.value) and not re.fullmatch(r"\d{4}\.\d{4}", candidate.value)
     return candidate.follows(_PHONE_WORDS, 32) and not decimal and _plausible(candidate)
 
 
