@@ -10,7 +10,9 @@ from specfleet_gateway.redaction.rules import Candidate, Check, Rule
 
 _EXTENSION = r"(?: ?(?:x|ext\.? ?)\d{1,6})?"
 _NEXT_DIGIT = r"(?:(?:\)[ .-]?| ?\(|[ ./-])?\d)"
-_PHONE_WORDS = r"(?i)phone|mobile|whatsapp|\b(?:tel|cell|fax|sms|call(?:ed|ing)?|dial|ring|text me|reach(?:ed)?|contact)\b"
+_PHONE_WORDS = (
+    r"(?i)phone|mobile|whatsapp|\b(?:tel|cell|fax|sms|call(?:ed|ing)?|dial|ring|text me|reach(?:ed)?|contact)\b"
+)
 _OTHER_WORDS = re.compile(r"(?i)(?:size\w*|bytes|count|total|order|invoice|[\W_]id)\W{1,3}$|\w[#/-]$|[$\u20ac\xa3]$")
 _LIMITS = {str(2**bits + step) for bits in (31, 32, 33) for step in (-2, -1, 0, 1)}
 
