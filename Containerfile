@@ -45,7 +45,7 @@ FROM gateway-libraries AS gateway
 COPY --from=wheel /wheel /opt/specfleet/wheel
 # Presidio's language model is baked in, so that a pod downloads nothing. It is fetched with pip's CA bundle, if any.
 RUN pip install --no-index --no-deps /opt/specfleet/wheel/*.whl \
-    && SSL_CERT_FILE="$(pip config get global.cert 2>/dev/null || echo /etc/ssl/certs/ca-certificates.crt)" \
+    && SSL_CERT_FILE="$(pip config --global get global.cert 2>/dev/null || echo /etc/ssl/certs/ca-certificates.crt)" \
        specfleet fetch-name-model
 EXPOSE 8000 9000
 USER 65532:65532
