@@ -1,0 +1,130 @@
+"""The command that runs Envoy and the router."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from specfleet_cli import extras, quantities
+from specfleet_cli.telemetry import OtlpEndpoint, TraceRatio
+from specfleet_gateway.options import DEFAULT_DEAD_AFTER, GatewayOptions, Redaction
+
+if TYPE_CHECKING:
+    from specfleet_api.routes import Routes
+
+app = typer.Typer()
+
+
+def _target(kind: Any, flag: str, text: str) -> Any:
+    """`URL,name=value,...`, in which the names are the fields of `kind`. Errors quote no value, as it may be a key."""
+    from pydantic import ValidationError
+
+    url, *options = text.split(",")
+    known = [name.replace("_", "-") for name in kind.model_fields if name != "url"]
+    fields = {"url": url}
+    for name, _, value in (option.partition("=") for option in options):
+        if name not in known or not value:
+            raise typer.BadParameter(f"a URL may be followed by ,{'=... or ,'.join(known)}=...", param_hint=flag)
+        fields[name.replace("-", "_")] = value
+    try:
+        return kind(**fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = first.get("ctx", {}).get("error") or f"{str(first['loc'][0]).replace('_', '-')}: {first['msg']}"
+        raise typer.BadParameter(f"{problem}.", param_hint=flag) from None
+
+
+def _routes(backends: list[str], fallbacks: list[str], latency_limit: float | None) -> "Routes":
+    from specfleet_api.routes import DEFAULT_LATENCY_LIMIT, Backend, Fallback, Revision, Routes
+
+    pods = tuple(_target(Backend, "--backend", text) for text in backends)
+    return Routes(
+        revisions=(Revision(name="primary", weight=1, backends=pods),),
+        fallbacks=tuple(_target(Fallback, "--fallback", text) for text in fallbacks),
+        latency_limit=latency_limit or DEFAULT_LATENCY_LIMIT,
+    )
+
+
+def _time(text: str) -> float:
+    if (seconds := quantities.seconds(text)) < 0.001:
+        raise typer.BadParameter("it must be 1ms or more.")
+    return seconds
+
+
+@app.command()
+def gateway(
+    redact: Annotated[Redaction, typer.Option(help="What to take out of prompts; personal-data includes secrets.")],
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A server of the model; repeats. May end in ,grpc-port=N and ,admin-port=N."),
+    ] = None,
+    fallback: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="Used when the backends are slow or fail; repeats. "
+            "May end in ,model=NAME and ,key-variable=VARIABLE and ,grpc-port=N.",
+        ),
+    ] = None,
+    latency_limit: Annotated[
+        float | None,
+        typer.Option(parser=_time, metavar="TIME", help="For the backends' first tokens, at P99. Default: 1200ms."),
+    ] = None,
+    routes: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="JSON in place of those three, with weights; it is followed."),
+    ] = None,
+    names: Annotated[bool, typer.Option(help="Whether personal data includes names and places.")] = True,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP and gRPC; 0 picks a free one.")] = 8080,
+    grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="A second port, like the first.")] = None,
+    admin_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="For /live, /health and /metrics; off by default.")
+    ] = None,
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM chain; changes are followed.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key, unencrypted.")] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="PEM certificates to trust besides the system's.")
+    ] = None,
+    dead_after: Annotated[
+        float | None,
+        typer.Option(parser=_time, metavar="TIME", help="How long a check may go unanswered. Default: 1250ms."),
+    ] = None,
+    otlp_endpoint: OtlpEndpoint = None,
+    trace_ratio: TraceRatio = None,
+    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")] = 300,
+    termination_log: Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")] = None,
+) -> None:
+    """Run Envoy and the router in front of servers and fallbacks, with no cluster."""
+    if (tls_cert is None) != (tls_key is None):
+        raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
+    if routes and (backend or fallback or latency_limit):
+        raise typer.BadParameter("it takes the place of --backend, --fallback and --latency-limit.", param_hint="--routes")
+    if not (routes or backend):
+        raise typer.BadParameter("give at least one, such as http://127.0.0.1:8000.", param_hint="--backend")
+    if port and port == grpc_port:
+        grpc_port = None
+    source = routes or _routes(backend or [], fallback or [], latency_limit)
+    extras.require("gateway", "grpc", "grpc_health", "grpc_reflection", "opentelemetry", "re2", "uvloop")
+    from specfleet_gateway import lifecycle
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("specfleet_gateway", "specfleet_protocol"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    options = GatewayOptions(
+        redact=redact,
+        names=names,
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        admin_port=admin_port,
+        tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        ca_file=ca_file,
+        dead_after=dead_after or DEFAULT_DEAD_AFTER,
+        drain_timeout=drain_timeout,
+        termination_log=termination_log,
+        otlp_endpoint=otlp_endpoint,
+        trace_ratio=trace_ratio,
+    )
+    raise typer.Exit(lifecycle.serve(options, source))

@@ -1,0 +1,51 @@
+"""Who may use a fallback. It never sees a client's key, so it cannot tell for itself."""
+
+import hashlib
+import time
+from collections import OrderedDict
+
+from specfleet_gateway.targets import Target
+from specfleet_protocol.api_key import ApiKeys, refusal
+
+REMEMBERED_SECONDS = 3600
+REMEMBERED_KEYS = 10_000
+
+
+class Access:
+    """A gateway with keys checks them. One without leaves that to the backends, and remembers what they said."""
+
+    def __init__(self, keys: ApiKeys | None, guarded: bool | None) -> None:
+        self.keys = keys
+        self.guarded = guarded  # whether the backends want a key; None until one has been asked
+        self._accepted: OrderedDict[bytes, float] = OrderedDict()
+
+    def check(self, authorization: str) -> None:
+        if self.keys and not self.keys.caller(authorization):
+            raise refusal()
+
+    def may_use(self, fallback: Target, authorization: str) -> bool:
+        if self.keys or self.guarded is False:
+            return True
+        if self.guarded is None:
+            return fallback.key is None
+        return self._accepted.get(_digest(authorization), 0) > time.monotonic()
+
+    def accepted(self, authorization: str) -> None:
+        """A backend generated an answer for it."""
+        if self.keys:
+            return
+        digest = _digest(authorization)
+        self._accepted[digest] = time.monotonic() + REMEMBERED_SECONDS
+        self._accepted.move_to_end(digest)
+        if len(self._accepted) > REMEMBERED_KEYS:
+            self._accepted.popitem(last=False)
+
+    def refused(self, authorization: str) -> None:
+        if not self.guarded:
+            self._accepted.clear()  # until now anything was accepted
+        self.guarded = True
+        self._accepted.pop(_digest(authorization), None)
+
+
+def _digest(authorization: str) -> bytes:
+    return hashlib.sha256(authorization.encode()).digest()

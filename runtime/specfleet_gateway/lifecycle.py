@@ -1,0 +1,205 @@
+"""A gateway from start to exit: start Envoy, learn the routes, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import ssl
+import tempfile
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import certifi
+import grpc
+from aiohttp import web
+
+from specfleet_api.pod import StartError
+from specfleet_api.routes import Routes
+from specfleet_gateway import envoy_config, exchange, ext_proc_pb2
+from specfleet_gateway.access import Access
+from specfleet_gateway.envoy import Envoy
+from specfleet_gateway.metrics import Metrics
+from specfleet_gateway.monitor import Caller, Monitor
+from specfleet_gateway.options import GatewayOptions
+from specfleet_gateway.probes import Prober, Sample
+from specfleet_gateway.redaction import NameModelError, Redactor
+from specfleet_gateway.router import Router
+from specfleet_gateway.routes_file import RoutesFile
+from specfleet_gateway.services import Services
+from specfleet_gateway.table import Table, key_of
+from specfleet_gateway.targets import address
+from specfleet_protocol import api_key, faults, life
+from specfleet_protocol.keys import first_key
+from specfleet_protocol.otlp import Telemetry
+from specfleet_protocol.tls import Certificate
+
+TICK_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+def serve(options: GatewayOptions, routes: Routes | Path) -> int:
+    """Returns the exit code."""
+
+    async def run() -> None:
+        async with AsyncExitStack() as cleanup:
+            await _Gateway(options, routes, cleanup).run()
+
+    return life.exit_code(run(), options.termination_log)
+
+
+class _Gateway:
+    def __init__(self, options: GatewayOptions, routes: Routes | Path, cleanup: AsyncExitStack) -> None:
+        self._options, self._cleanup = options, cleanup
+        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="specfleet-")))
+        self._file = RoutesFile(routes) if isinstance(routes, Path) else None
+        self._table = Table()
+        if isinstance(routes, Routes):
+            _check_keys(routes)
+            self._table.apply(routes, {})
+        # The operator gives a gateway its pods' keys, so one that it left with none guards nothing.
+        self._access = Access(api_key.from_environment(), guarded=False if self._file else None)
+        self._certificate = Certificate(*options.tls) if options.tls else None
+        self._sample = Sample(f"Bearer {key}" if (key := first_key()) else "")
+        self._metrics = Metrics(self._table)
+        self._envoy = Envoy(self._folder)
+        cleanup.push_async_callback(self._envoy.close)
+        self._services = Services(self._table, self._metrics, self._envoy)
+        self._watchers: dict[object, asyncio.Task[None]] = {}
+        self._signals = life.Signals()
+
+    async def run(self) -> None:
+        options, started = self._options, time.monotonic()
+        self._signals.listen()
+        roots = _roots(self._folder / "roots.pem", options.ca_file)
+        ports = [("HTTP", "--port", options.port)]
+        ports += [("gRPC", "--grpc-port", options.grpc_port)] if options.grpc_port is not None else []
+        self._write_files()
+        self._envoy.start(options.host, ports, tls=bool(self._certificate))
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+        caller = Caller(await self._cleanup.enter_async_context(session), roots)
+        self._cleanup.callback(lambda: [task.cancel() for task in self._watchers.values()])
+        monitor = Monitor(self._table, self._access, caller, options.dead_after, lambda: self._sample.authorization)
+        follow = self._follow(monitor, Prober(self._table, caller, self._sample))
+        certificates = [self._certificate.follow()] if self._certificate else []
+        await life.first(self._envoy.watch(), follow, self._serve_and_drain(started), *certificates)
+
+    async def _serve_and_drain(self, started: float) -> None:
+        if await life.first(self._start(), self._signals.get()):
+            return
+        log.info("Ready in %.1f s, with redaction of %s", time.monotonic() - started, self._options.redact)
+        number = await self._signals.get()
+        self._services.status = "stopping"
+        await self._signals.finish(number, self._envoy.drain, self._options.drain_timeout)
+
+    async def _start(self) -> None:
+        options, services = self._options, self._services
+        if options.admin_port is not None:
+            await self._open_admin(options.admin_port)
+        telemetry = Telemetry("specfleet-gateway", options.otlp_endpoint, options.trace_ratio)
+        self._cleanup.callback(telemetry.close)
+        redactor = await self._redactor()
+        router = Router(
+            self._table, self._access, redactor, self._metrics, telemetry.tracer, self._sample, services.pages()
+        )
+        await self._open_grpc("router", _processor(router))
+        await self._open_grpc("services", services.grpc_server(self._access.keys))
+        ports = await self._envoy.listening()
+        services.port = ports[0]
+        for name, port in (("HTTP", ports[0]), ("gRPC", ports[-1])):
+            log.info("Listening%s for %s on %s", " with TLS" if options.tls else "", name, address(options.host, port))
+        while not self._knows_its_targets():  # noqa: ASYNC110
+            await asyncio.sleep(TICK_SECONDS)
+        self._write_files()
+        await asyncio.sleep(TICK_SECONDS)  # for Envoy to read of the gRPC ports that the first checks found
+        gc.freeze()  # a full collection over the libraries' objects would pause every stream
+        services.status = "ok"
+        await services.publish_health()
+
+    def _knows_its_targets(self) -> bool:
+        has_routes = self._file is None or self._file.routes is not None
+        return has_routes and all(target.checked for target in self._table.targets)
+
+    async def _redactor(self) -> Redactor | None:
+        if self._options.redact == "none":
+            return None
+        try:
+            redactor = Redactor(self._options.redact == "personal-data", self._options.names)
+            return await self._cleanup.enter_async_context(redactor)
+        except NameModelError as error:
+            raise StartError(str(error)) from None
+
+    async def _open_admin(self, port: int) -> None:
+        runner, host = web.AppRunner(self._services.admin(), access_log=None, logger=faults.log), self._options.host
+        await runner.setup()
+        self._cleanup.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise life.cannot_listen(host, port, "admin", "--admin-port", error) from None
+        log.info("Listening for admin on %s", address(host, runner.addresses[0][1]))
+
+    async def _open_grpc(self, name: str, server: grpc.aio.Server) -> None:
+        server.add_insecure_port(f"unix:{self._folder / name}")
+        await server.start()
+        self._cleanup.push_async_callback(server.stop, None)
+
+    async def _follow(self, monitor: Monitor, prober: Prober) -> None:
+        """Keeps Envoy's files, and a watcher for each target and revision, in step with the routes."""
+        while True:
+            if self._file and self._file.refresh() and (routes := self._file.routes):
+                self._table.apply(routes, self._file.pins)
+                shares = (f"{one.name} weighs {one.weight:g} with {len(one.backends)} pods" for one in routes.revisions)
+                log.info("Routes: %s", "; ".join([*shares, f"{len(self._table.fallbacks)} fallbacks"]))
+            self._write_files()
+            self._watch(self._table.targets, monitor.watch)
+            self._watch(list(self._table.groups.values()), prober.watch)
+            await self._services.publish_health()
+            await asyncio.sleep(TICK_SECONDS)
+
+    def _watch(self, subjects: list[Any], watch: Callable[[Any], Coroutine[Any, Any, None]]) -> None:
+        for subject in [subject for subject, task in self._watchers.items() if task.done()]:
+            self._watchers.pop(subject).result()  # a watcher's fault must not go unseen
+        for subject in subjects:
+            if subject not in self._watchers:
+                self._watchers[subject] = asyncio.create_task(watch(subject))
+
+    def _write_files(self) -> None:
+        targets, roots = self._table.targets, self._folder / "roots.pem"
+        state = [(target.serial, target.grpc_port, target.pins) for target in targets]
+        self._envoy.write("clusters", state, lambda: envoy_config.clusters(targets, roots, self._options.dead_after))
+        if certificate := self._certificate:
+            self._envoy.write("certificate", certificate.pair, lambda: envoy_config.certificate(*certificate.pair))
+
+
+def _processor(router: Router) -> grpc.aio.Server:
+    handler = grpc.stream_stream_rpc_method_handler(
+        router.process, ext_proc_pb2.FromEnvoy.FromString, ext_proc_pb2.ToEnvoy.SerializeToString
+    )
+    service = grpc.method_handlers_generic_handler(exchange.SERVICE, {exchange.METHOD: handler})
+    return grpc.aio.server(handlers=[service], options=[("grpc.max_receive_message_length", -1)])
+
+
+def _check_keys(routes: Routes) -> None:
+    try:
+        for fallback in routes.fallbacks:
+            key_of(fallback)
+    except ValueError as error:
+        raise StartError(f"{error}.") from None
+
+
+def _roots(path: Path, ca_file: Path | None) -> ssl.SSLContext:
+    """Writes the certificates to trust into one file, which is how Envoy takes them."""
+    system = Path(ssl.get_default_verify_paths().cafile or certifi.where())
+    try:
+        if ca_file:
+            ssl.create_default_context(cafile=ca_file)
+        path.write_bytes(b"\n".join(file.read_bytes() for file in (system, ca_file) if file))
+    except OSError:
+        raise StartError(f"{ca_file} holds no PEM certificate that can be read; check --ca-file.") from None
+    context = ssl.create_default_context(cafile=path)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as Envoy does
+    return context

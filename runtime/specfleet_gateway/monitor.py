@@ -1,0 +1,187 @@
+"""Asks every target whether it is alive and how busy it is."""
+
+import asyncio
+import errno
+import logging
+import re
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+import aiohttp
+from pydantic import BaseModel
+
+from specfleet_api.pod import PORTS_HEADER
+from specfleet_api.routes import Backend
+from specfleet_gateway.access import Access
+from specfleet_gateway.table import Table
+from specfleet_gateway.targets import Load, Target, address
+
+PAUSE = 0.25  # seconds between checks
+METRICS_PAUSE = 1  # they cost a server more to write than /stats does
+FALLBACK_PAUSE, IDLE_FALLBACK_PAUSE = 0.5, 30  # it may be somebody else's
+STALL = 0.25  # a timeout that is this late shows that the router was not listening
+MAX_REPORT_BYTES = 2**22
+NO_ANSWER = (aiohttp.ClientError, OSError)
+
+_GAUGE = re.compile(
+    rb"^vllm:(num_requests_running|num_requests_waiting|kv_cache_usage_perc)(?:\{.*\})? (\d[\d.]*(?:e[-+]?\d+)?)",
+    re.MULTILINE,
+)
+
+log = logging.getLogger(__name__)
+
+
+class _Engine(BaseModel):
+    running: int
+    waiting: int
+    kv_usage: float
+
+
+class _Stats(BaseModel):
+    """The part of `PodStats` that routing needs; the rest would take longer to check than a request to route."""
+
+    engine: _Engine
+
+
+class Caller:
+    """The gateway's own requests. They go round Envoy, where they would hide a target's failures or add to them."""
+
+    def __init__(self, session: aiohttp.ClientSession, roots: ssl.SSLContext) -> None:
+        self._session = session
+        self._roots = roots
+
+    async def ask(
+        self, target: Target, url: str, authorization: str = "", body: object = None
+    ) -> aiohttp.ClientResponse:
+        trust = target.pins[-1] if target.pins else self._roots
+        headers = {"Authorization": authorization} if authorization else None
+        method = "POST" if body else "GET"
+        return await self._session.request(method, url, json=body, headers=headers, ssl=trust, allow_redirects=False)
+
+
+class Monitor:
+    def __init__(
+        self,
+        table: Table,
+        access: Access,
+        caller: Caller,
+        dead_after: float,
+        authorization: Callable[[], str],
+    ) -> None:
+        self._table = table
+        self._access = access
+        self._caller = caller
+        self._dead_after = dead_after
+        self._authorization = authorization
+
+    async def watch(self, target: Target) -> None:
+        """Until it is off the list and has answered its last request."""
+        trouble: str | None = None
+        metrics_due = 0.0
+        while target.listed or target.active:
+            was_up, before = target.up, trouble
+            trouble = await self._check(target)
+            if trouble is None and not target.is_fallback:
+                if not was_up:
+                    await self._ask_if_guarded(target)
+                if not _admin_port(target) and time.monotonic() >= metrics_due:
+                    await self._read_metrics(target)
+                    metrics_due = time.monotonic() + METRICS_PAUSE
+            target.up, target.checked = trouble is None, True
+            if trouble != before and target.listed:
+                log.info("%s of %s %s", target.spec.url, target.route, trouble or "is up")
+            await self._pause(target)
+
+    async def _pause(self, target: Target) -> None:
+        due = time.monotonic() + IDLE_FALLBACK_PAUSE
+        await asyncio.sleep(FALLBACK_PAUSE if target.is_fallback else PAUSE)
+        while target.is_fallback and target.up and not target.unanswered and time.monotonic() < due:  # noqa: ASYNC110
+            await asyncio.sleep(PAUSE)
+
+    async def _check(self, target: Target) -> str | None:
+        """What is wrong with it, if anything."""
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(self._dead_after):
+                status = await (self._read_stats(target) if _admin_port(target) else self._read_health(target))
+            return None if status < HTTPStatus.INTERNAL_SERVER_ERROR else f"answers {status}"
+        except TimeoutError:
+            if target.up and (target.heard > started or time.monotonic() - started > self._dead_after + STALL):
+                return None
+            return self._abandon(target, f"gave no sign of life for {self._dead_after:g} s")
+        except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
+            return "cannot be trusted: check its certificate, and --ca-file"
+        except NO_ANSWER as error:
+            if getattr(error, "errno", None) in (errno.EHOSTUNREACH, errno.ENETUNREACH):
+                return self._abandon(target, "cannot be reached")
+            return "takes no connections"  # but one that is draining still finishes what it has
+
+    def _abandon(self, target: Target, trouble: str) -> str:
+        """No reset will come from it, so requests that have had no answer would wait for ever."""
+        target.up = False
+        for move in list(target.unanswered):
+            move()
+        return trouble
+
+    async def _read_health(self, target: Target) -> int:
+        async with await self._caller.ask(target, f"{target.spec.url}/health") as response:
+            await _read(response)
+            ports = re.fullmatch(r"(\d{1,5}) (\d{1,5})", response.headers.get(PORTS_HEADER, ""))
+        # Behind a mapping of ports, the one that it names may be another program's.
+        if ports and int(ports[1]) == target.port and 0 < (port := int(ports[2])) < 2**16:
+            target.advertised_grpc_port = port
+        return response.status
+
+    async def _read_stats(self, target: Target) -> int:
+        if not (target.spec.grpc_port or target.advertised_grpc_port):
+            await self._read_health(target)
+        url = f"http://{address(target.host, _admin_port(target))}/stats"
+        ours = target.active
+        async with await self._caller.ask(target, url) as response:
+            with suppress(ValueError):
+                engine = _Stats.model_validate_json(await _read(response)).engine
+                target.load = _load(engine.running, engine.waiting, engine.kv_usage, max(ours, target.active))
+            return response.status
+
+    async def _read_metrics(self, target: Target) -> None:
+        """A server without vLLM's gauges is judged by the requests that this gateway has there."""
+        gauges: dict[bytes, list[float]] = {}
+        ours = target.active
+        with suppress(*NO_ANSWER, ValueError):
+            async with asyncio.timeout(PAUSE):  # the next check of its health must not wait
+                url = f"{target.spec.url}/metrics"
+                async with await self._caller.ask(target, url, self._authorization()) as response:
+                    for name, value in _GAUGE.findall(await _read(response)):
+                        gauges.setdefault(name, []).append(float(value))
+        running, waiting = (sum(gauges.get(b"num_requests_" + state, ())) for state in (b"running", b"waiting"))
+        kv_usage = max(gauges.get(b"kv_cache_usage_perc", [0]))
+        target.load = _load(running, waiting, kv_usage, max(ours, target.active))
+
+    async def _ask_if_guarded(self, target: Target) -> None:
+        if self._access.keys or self._access.guarded or not self._table.fallbacks:
+            return
+        with suppress(*NO_ANSWER):
+            async with asyncio.timeout(self._dead_after):
+                async with await self._caller.ask(target, f"{target.spec.url}/v1/models") as response:
+                    if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                        self._access.refused("")
+                    elif self._access.guarded is None and response.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                        self._access.guarded = False
+
+
+def _admin_port(target: Target) -> int:
+    return (isinstance(target.spec, Backend) and target.spec.admin_port) or 0
+
+
+def _load(running: float, waiting: float, kv_usage: float, ours: int) -> Load:
+    return Load(max(running + waiting - ours, 0), waiting, min(kv_usage, 1))
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(MAX_REPORT_BYTES)
+    except asyncio.IncompleteReadError as end:
+        return end.partial

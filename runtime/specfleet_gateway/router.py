@@ -1,0 +1,251 @@
+"""Envoy's external processor. Each stream is one try of a request, at one target."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+import grpc
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+
+from specfleet_gateway.access import Access
+from specfleet_gateway.affinity import Prefixes
+from specfleet_gateway.envoy_config import MAX_TRIES, RETRY_HEADER
+from specfleet_gateway.exchange import Ended, Exchange, Opening
+from specfleet_gateway.metrics import Metrics
+from specfleet_gateway.outgoing import CHAT, Outgoing, check_endpoint, path_of, prepare
+from specfleet_gateway.probes import Sample
+from specfleet_gateway.redaction import Redactor
+from specfleet_gateway.table import Table
+from specfleet_gateway.targets import Target
+from specfleet_protocol.errors import RequestError
+from specfleet_protocol.faults import internal_error
+from specfleet_protocol.otlp import headers_for, parent_of
+
+ROUTE_HEADER = "x-specfleet-route"
+OWN_ROUTE = "gateway"  # for the answers that the router gives itself
+RETRY_SECONDS = 5  # for which a request is remembered, should Envoy bring it back
+UNAUTHORISED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+Page = Callable[[Exchange], Awaitable[None]]
+
+
+@dataclass
+class Journey:
+    """A request, across its tries."""
+
+    outgoing: Outgoing
+    turn: str | None
+    prefixes: Prefixes
+    trace: Context
+    tried: list[Target] = field(default_factory=list)
+    judged: bool = True  # False while the last try has had no answer
+    trouble: str = "The gateway has no backend to send the request to."
+
+
+@dataclass
+class Router:
+    table: Table
+    access: Access
+    redactor: Redactor | None
+    metrics: Metrics
+    tracer: Tracer
+    sample: Sample
+    pages: Mapping[str, Page]  # paths that the gateway serves itself
+    _journeys: dict[str, Journey] = field(default_factory=dict)
+
+    async def process(self, _: object, context: grpc.aio.ServicerContext) -> None:
+        exchange = Exchange(context)
+        with suppress(Ended, grpc.aio.InternalError):  # the second is a write that found the stream closed
+            try:
+                await exchange.open()
+                await self._handle(exchange)
+            except (Ended, grpc.aio.InternalError):
+                raise
+            except Exception as fault:
+                error = fault if isinstance(fault, RequestError) else internal_error(fault)
+                if exchange.begun:  # an orderly end would tell Envoy to pass the rest on as it is
+                    await context.abort(grpc.StatusCode.INTERNAL, "The router failed.")
+                self.metrics.requests.labels(OWN_ROUTE, int(error.status)).inc()
+                await exchange.refuse(error)
+
+    async def _handle(self, exchange: Exchange) -> None:
+        headers, path = exchange.headers, path_of(exchange.headers)
+        if path != "/health":
+            self.access.check(headers.get("authorization", ""))
+        if path in self.pages:
+            return await self.pages[path](exchange)
+        check_endpoint(headers[":method"], path)
+        body, id = await exchange.body(), headers["x-request-id"]
+        journey = self._journeys.get(id)
+        span = self.tracer.start_span("route", journey.trace if journey else parent_of(headers), SpanKind.SERVER)
+        try:
+            if journey is None:
+                journey = self._journeys[id] = await self._set_out(headers, body, span)
+            await self._try(exchange, journey, span)
+        except RequestError as error:
+            _note_status(span, error.status)
+            raise
+        finally:
+            span.end()
+            if exchange.begun:
+                self._journeys.pop(id, None)
+            else:
+                asyncio.get_running_loop().call_later(RETRY_SECONDS, self._forget, id, len(journey.tried) if journey else 0)
+
+    def _forget(self, id: str, tries: int) -> None:
+        if id in self._journeys and len(self._journeys[id].tried) == tries:
+            del self._journeys[id]
+
+    async def _set_out(self, headers: Mapping[str, str], body: bytes, span: Span) -> Journey:
+        outgoing = await prepare(headers, body, self.redactor)
+        for kind, count in outgoing.redacted.found.items() if outgoing.redacted else ():
+            self.metrics.redactions.labels(kind).inc(count)
+        turn, prefixes = (self.table.turn(), outgoing.prefixes()) if outgoing.generates else (None, ())
+        return Journey(outgoing, turn, prefixes, set_span_in_context(span))
+
+    async def _try(self, exchange: Exchange, journey: Journey, span: Span) -> None:
+        target, outgoing = self._choose(journey), journey.outgoing
+        span.set_attributes(
+            {
+                "specfleet.route": target.route,
+                "server.address": target.host,
+                "server.port": target.port,
+                "http.request.resend_count": len(journey.tried) - 1,
+            }
+        )
+        headers, body = outgoing.to(target)
+        target.active += 1
+        try:
+            opening = await self._send(exchange, journey, headers | headers_for(span), body)
+            if reason := self._judge(journey, opening):
+                span.set_status(StatusCode.ERROR, reason)
+                return await exchange.answer(HTTPStatus.SERVICE_UNAVAILABLE, b"", {RETRY_HEADER: reason})
+            assert opening
+            _note_status(span, opening.status)
+            self.metrics.requests.labels(target.route, opening.status).inc()
+            restores = outgoing.redacted and outgoing.redacted.restores
+            edit = outgoing.redacted.restorer(opening.headers).feed if outgoing.redacted and restores else None
+            await exchange.relay(opening, {ROUTE_HEADER: target.route}, edit, target.hear)
+        finally:
+            target.active -= 1
+
+    def _choose(self, journey: Journey) -> Target:
+        broke = not journey.judged  # Envoy brought it back without showing an answer
+        if broke:
+            journey.tried[-1].up = False  # until its next check
+            self._give_up(journey, "broken", "closed the connection, or took none")
+        candidates = self._candidates(journey)
+        if not candidates and broke and len(journey.tried) == 1:
+            candidates = journey.tried  # a kept connection may have been closing just then
+        if not candidates:
+            raise RequestError(journey.trouble, HTTPStatus.SERVICE_UNAVAILABLE, code="no_backend")
+        journey.tried.append(self.table.pick(candidates, journey.prefixes))
+        journey.judged = False
+        return journey.tried[-1]
+
+    def _candidates(self, journey: Journey) -> list[Target]:
+        outgoing = journey.outgoing
+
+        def allowed(fallback: Target) -> bool:
+            speaks = bool(fallback.grpc_port) or not outgoing.is_grpc
+            return speaks and self.access.may_use(fallback, outgoing.authorization)
+
+        return self.table.candidates(journey.turn, journey.tried, allowed) if len(journey.tried) < MAX_TRIES else []
+
+    def _has_another(self, journey: Journey) -> bool:
+        return any(target.up for target in self._candidates(journey))
+
+    async def _send(
+        self, exchange: Exchange, journey: Journey, headers: Mapping[str, str], body: bytes
+    ) -> Opening | None:
+        """The start of the answer, or None if the target fell silent and another can be tried."""
+        target = journey.tried[-1]
+        await exchange.forward(headers, body)
+        patience = asyncio.timeout(None)
+
+        def move() -> None:
+            if self._has_another(journey) and not patience.expired():
+                patience.reschedule(0)
+
+        target.unanswered.add(move)
+        try:
+            with self._timed(target, journey.outgoing) as answered:
+                async with patience:
+                    opening = await exchange.opening()
+                answered(opening)
+                return opening
+        except TimeoutError:
+            return None
+        finally:
+            target.unanswered.discard(move)
+
+    @contextmanager
+    def _timed(self, target: Target, outgoing: Outgoing) -> Iterator[Callable[[Opening], None]]:
+        """A first token counts as late when the limit passes, since it may never come."""
+        group = self.table.groups.get(target.route) if outgoing.generates and self.table.fallbacks else None
+        started, in_time = time.monotonic(), True
+
+        def late() -> None:
+            nonlocal in_time
+            in_time = False
+            if group and outgoing.streams:
+                group.circuit.first_token(time.monotonic(), slow=True)
+            elif group:
+                group.doubts.append(target)
+
+        def answered(opening: Opening) -> None:
+            if opening.status == HTTPStatus.OK and outgoing.streams:
+                self.metrics.first_token.labels(target.route).observe(time.monotonic() - started)
+            if opening.status == HTTPStatus.OK and group and in_time:
+                group.circuit.first_token(time.monotonic(), slow=False)
+
+        timer = asyncio.get_running_loop().call_later(self.table.latency_limit, late)
+        try:
+            yield answered
+        finally:
+            timer.cancel()
+
+    def _judge(self, journey: Journey, opening: Opening | None) -> str | None:
+        """Why the request should be tried again, or None if the client gets this answer."""
+        target = journey.tried[-1]
+        if opening is None:
+            return self._give_up(journey, "silent", "gave no sign of life")
+        if RETRY_HEADER in opening.headers:
+            return "broken"  # Envoy's own reply. It does not show them all, so the next try deals with it.
+        status = opening.status
+        if target.is_fallback and status in UNAUTHORISED:  # the client's own key is not at fault
+            return self._give_up(journey, "refused", "refused the gateway's key")
+        failed, busy = status >= HTTPStatus.INTERNAL_SERVER_ERROR, status == HTTPStatus.TOO_MANY_REQUESTS
+        if (failed or busy) and self._has_another(journey):
+            return self._give_up(journey, "busy" if busy else "failed", f"answered {status}")
+        if not target.is_fallback:
+            self._learn(target, journey.outgoing, status)
+        return None
+
+    def _give_up(self, journey: Journey, reason: str, what: str) -> str:
+        target = journey.tried[-1]
+        journey.judged, journey.trouble = True, f"No backend could answer. The last, of {target.route}, {what}."
+        self.metrics.retries.labels(target.route, reason).inc()
+        if reason != "busy" and self.table.fallbacks and (group := self.table.groups.get(target.route)):
+            group.circuit.failed()
+        return reason
+
+    def _learn(self, pod: Target, outgoing: Outgoing, status: int) -> None:
+        if status in UNAUTHORISED:
+            self.access.refused(outgoing.authorization)
+        elif status == HTTPStatus.OK and outgoing.generates:
+            self.access.accepted(outgoing.authorization)
+            self.sample.authorization, self.sample.model = outgoing.authorization, outgoing.fields.get("model")
+            self.sample.chat = outgoing.path == CHAT
+            if group := self.table.groups.get(pod.route):
+                group.circuit.answered()
+
+
+def _note_status(span: Span, status: int) -> None:
+    span.set_attribute("http.response.status_code", int(status))
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        span.set_status(StatusCode.ERROR)

@@ -1,0 +1,81 @@
+"""What the gateway answers itself: health, metrics and gRPC's reflection. None of it reaches a pod."""
+
+from contextlib import suppress
+from http import HTTPStatus
+
+import aiohttp
+import grpc
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic_core import to_json
+
+from specfleet_api.pod import PORTS_HEADER
+from specfleet_gateway.envoy import Envoy
+from specfleet_gateway.exchange import Exchange
+from specfleet_gateway.metrics import Metrics
+from specfleet_gateway.router import Page
+from specfleet_gateway.table import Table
+from specfleet_protocol.api_key import ApiKeys
+from specfleet_protocol.v1 import inference_pb2
+
+SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+
+
+class Services:
+    def __init__(self, table: Table, metrics: Metrics, envoy: Envoy) -> None:
+        self._table, self._metrics, self._envoy = table, metrics, envoy
+        self._health = health.aio.HealthServicer()
+        self._serving: bool | None = None
+        self.status = "starting"  # then "ok", then "stopping"
+        self.port = 0
+
+    @property
+    def _public_status(self) -> str:
+        """A client wants to know of answers. The kubelet does not: a gateway with no pods still says why it has none."""
+        return "no backend" if self.status == "ok" and not self._table.can_answer else self.status
+
+    def pages(self) -> dict[str, Page]:
+        async def health_page(exchange: Exchange) -> None:
+            headers = {"content-type": "application/json", PORTS_HEADER: f"{self.port} {self.port}"}
+            await exchange.answer(*_verdict(self._public_status), headers)
+
+        async def metrics_page(exchange: Exchange) -> None:
+            await exchange.answer(HTTPStatus.OK, await self._figures(), {"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+        return {"/health": health_page, "/metrics": metrics_page}
+
+    def admin(self) -> web.Application:
+        async def verdict(request: web.Request) -> web.Response:
+            status, body = _verdict("ok" if request.path == "/live" else self.status)
+            return web.Response(status=status, body=body, content_type="application/json")
+
+        async def metrics(_: web.Request) -> web.Response:
+            return web.Response(body=await self._figures(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+        app = web.Application()
+        app.add_routes([web.get("/live", verdict), web.get("/health", verdict), web.get("/metrics", metrics)])
+        return app
+
+    def grpc_server(self, keys: ApiKeys | None) -> grpc.aio.Server:
+        server = grpc.aio.server(interceptors=[keys] if keys else [])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        return server
+
+    async def publish_health(self) -> None:
+        if self._serving != (serving := self._public_status == "ok"):
+            self._serving, statuses = serving, health_pb2.HealthCheckResponse
+            for service in ("", SERVICE):
+                await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    async def _figures(self) -> bytes:
+        figures = generate_latest(self._metrics.registry)
+        with suppress(aiohttp.ClientError):
+            figures += await self._envoy.metrics()
+        return figures
+
+
+def _verdict(status: str) -> tuple[int, bytes]:
+    return HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE, to_json({"status": status})

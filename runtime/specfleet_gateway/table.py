@@ -1,0 +1,116 @@
+"""The routes in force, and the order in which a request tries them."""
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from specfleet_api.routes import DEFAULT_LATENCY_LIMIT, Backend, Fallback, Routes
+from specfleet_gateway import picking
+from specfleet_gateway.affinity import Affinity, Prefixes
+from specfleet_gateway.circuit import Circuit
+from specfleet_gateway.targets import Pins, Target
+
+TRIES_A_REVISION = 2  # then the next route, since pods tend to fail together
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Group:
+    """A revision's pods."""
+
+    name: str
+    circuit: Circuit
+    weight: float = 0
+    pods: list[Target] = field(default_factory=list)
+    was_up: bool = False
+    doubts: list[Target] = field(default_factory=list)  # pods whose unstreamed answers have passed the limit
+
+
+def key_of(fallback: Fallback) -> str | None:
+    if fallback.key_variable is None:
+        return None
+    if not re.fullmatch(r"[!-~]+", key := os.environ.get(fallback.key_variable, "").strip()):
+        # The variable is not named: a key is easily pasted in its place.
+        raise ValueError(f"The key variable of {fallback.url} must be set, to printable ASCII with no spaces")
+    return key
+
+
+class Table:
+    def __init__(self) -> None:
+        self.groups: dict[str, Group] = {}
+        self.fallbacks: list[Target] = []
+        self.latency_limit = DEFAULT_LATENCY_LIMIT
+        self._turns = picking.Turns()
+        self._affinity = Affinity()
+        self._picks = itertools.count(1)
+
+    @property
+    def targets(self) -> list[Target]:
+        return [*(pod for group in self.groups.values() for pod in group.pods), *self.fallbacks]
+
+    @property
+    def can_answer(self) -> bool:
+        return any(target.up for tier in self._tiers(None, lambda _: True) for target in tier)
+
+    def apply(self, routes: Routes, pins: Mapping[str, Pins]) -> None:
+        """What is known of a target or a revision stays for as long as it is listed. `pins` are by file."""
+        known = {(target.route, target.spec): target for target in self.targets}
+
+        def kept(route: str, spec: Backend | Fallback, key: str | None = None) -> Target:
+            return known.pop((route, spec), None) or Target(route, spec, key)
+
+        groups = {}
+        for revision in routes.revisions:
+            name = revision.name
+            group = groups[name] = self.groups.get(name) or Group(name, Circuit(name))
+            group.weight, group.pods = revision.weight, [kept(name, pod) for pod in dict.fromkeys(revision.backends)]
+            for pod in group.pods:
+                pod.pins = pins.get(revision.certificate or "", ())
+        self.groups, self.fallbacks, self.latency_limit = groups, [], routes.latency_limit
+        for number, fallback in enumerate(routes.fallbacks, 1):
+            try:
+                self.fallbacks.append(kept(f"fallback-{number}", fallback, key_of(fallback)))
+            except ValueError as error:
+                log.error("%s; leaving that fallback out.", error)
+        for target in known.values():
+            target.listed = False
+
+    def turn(self) -> str | None:
+        """The revision whose turn it is."""
+        weights = {group.name: group.weight for group in self.groups.values() if group.weight and group.pods}
+        return self._turns.next(weights) if weights else None
+
+    def candidates(self, turn: str | None, tried: Sequence[Target], allowed: Callable[[Target], bool]) -> list[Target]:
+        """The best targets that are left, all of one route. Those that seem down are the last resort."""
+        tiers = [[target for target in tier if target not in tried] for tier in self._tiers(turn, allowed)]
+        tiers = [tier for tier in tiers if tier]
+        fresh = [tier for tier in tiers if sum(t.route == tier[0].route for t in tried) < TRIES_A_REVISION]
+        live = ([target for target in tier if target.up] for tier in (*fresh, *tiers))
+        return next(filter(None, itertools.chain(live, tiers)), [])
+
+    def pick(self, candidates: Sequence[Target], prefixes: Prefixes) -> Target:
+        if len(candidates) == 1:
+            target = candidates[0]
+        else:
+            target = picking.best(candidates, self._affinity.matched(prefixes), prefixes[-1][1] if prefixes else 0)
+        if prefixes and not target.is_fallback:
+            target.last_picked = next(self._picks)
+            self._affinity.remember(prefixes, target.serial)
+        return target
+
+    def _tiers(self, turn: str | None, allowed: Callable[[Target], bool]) -> Iterator[list[Target]]:
+        """A canary's trouble goes to the stable revision, but the stable revision's goes to a fallback first."""
+        groups = sorted((group for group in self.groups.values() if group.weight), key=lambda group: -group.weight)
+        fallbacks = [[fallback] for fallback in self.fallbacks if allowed(fallback)]
+        if (own := next((group for group in groups if group.name == turn), None)) is None:
+            first = groups
+        else:
+            groups = [own, *(group for group in groups if group is not own)]
+            first = [group for group in groups if group.weight >= own.weight and not (fallbacks and group.circuit.open)]
+        yield from (group.pods for group in first)
+        yield from fallbacks
+        yield from (group.pods for group in groups if group not in first)

@@ -1,0 +1,72 @@
+"""A pod or a fallback, and what the router knows of it now."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from urllib.parse import SplitResult, urlsplit
+
+import aiohttp
+
+from specfleet_api.routes import Backend, Fallback
+
+Pins = tuple[aiohttp.Fingerprint, ...]
+
+_serials = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Load:
+    others: float = 0  # its requests that did not come through this gateway
+    waiting: float = 0
+    kv_usage: float = 0  # 0 to 1
+
+
+@dataclass(eq=False)
+class Target:
+    route: str  # its revision's name, or fallback-N
+    spec: Backend | Fallback
+    key: str | None = None  # a fallback's own
+    pins: Pins = ()  # the certificates that it may show, the newest last
+    serial: int = field(default_factory=lambda: next(_serials))
+    listed: bool = True
+    checked: bool = False
+    up: bool = False
+    heard: float = 0.0  # when it last sent part of an answer
+    advertised_grpc_port: int | None = None
+    load: Load = Load()
+    active: int = 0  # requests from this gateway
+    last_picked: int = 0
+    unanswered: set[Callable[[], None]] = field(default_factory=set)  # each moves a request elsewhere, if it can
+
+    @cached_property
+    def url(self) -> SplitResult:
+        return urlsplit(self.spec.url)
+
+    @property
+    def is_fallback(self) -> bool:
+        return isinstance(self.spec, Fallback)
+
+    @property
+    def host(self) -> str:
+        return self.url.hostname or ""
+
+    @property
+    def port(self) -> int:
+        return self.url.port or (443 if self.url.scheme == "https" else 80)
+
+    @property
+    def grpc_port(self) -> int | None:
+        """A backend that names none may take both protocols on one port. A fallback is not tried on a guess."""
+        return self.spec.grpc_port or self.advertised_grpc_port or (None if self.is_fallback else self.port)
+
+    def hear(self) -> None:
+        self.heard = time.monotonic()
+
+    def cluster(self, grpc: bool) -> str:
+        return f"{'grpc' if grpc else 'http'}-{self.serial}"
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

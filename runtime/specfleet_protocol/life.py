@@ -1,0 +1,71 @@
+"""What every server here does alike: how it takes signals, and how it says why it stopped."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from prometheus_client import disable_created_metrics
+
+from specfleet_api.pod import Exit, StartError
+
+LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
+
+log = logging.getLogger(__name__)
+
+
+def exit_code(main: Coroutine[Any, Any, None], termination_log: Path | None) -> int:
+    disable_created_metrics()
+    try:
+        uvloop.run(main)
+        return 0
+    except StartError as error:
+        failure = error
+    except Exception as error:
+        log.exception("The server crashed")
+        failure = StartError(
+            f"The server crashed with {type(error).__name__}; its log has the traceback.", Exit.CRASHED
+        )
+    log.error("%s", failure)
+    if termination_log:
+        termination_log.write_text(failure.message)
+    return failure.code
+
+
+class Signals(asyncio.Queue[signal.Signals]):
+    def listen(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self.put_nowait, number)
+
+    async def finish(
+        self, number: signal.Signals, drain: Callable[[float], Coroutine[Any, Any, None]], timeout: float
+    ) -> None:
+        """`drain` is told for how long to go on taking connections."""
+        log.info("%s: finishing requests for up to %g s; Ctrl-C stops at once", number.name, timeout)
+        linger = LINGER_SECONDS if number == signal.SIGTERM else 0
+        await first(drain(linger), asyncio.sleep(timeout), self._interrupted())
+
+    async def _interrupted(self) -> None:
+        """A repeated SIGTERM does not count: a wrapper often passes on one that its whole group has had."""
+        while await self.get() != signal.SIGINT:
+            pass
+
+
+async def first(*rivals: Coroutine[Any, Any, Any]) -> Any:
+    """The outcome of whichever ends first. The rest are cancelled."""
+    tasks = [asyncio.create_task(rival) for rival in rivals]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def cannot_listen(host: str, port: int, name: str, flag: str, error: OSError) -> StartError:
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    return StartError(f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host.")
