@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import ssl
 import tempfile
 import time
@@ -32,7 +33,7 @@ from specfleet_gateway.services import Services
 from specfleet_gateway.table import Table, key_of
 from specfleet_gateway.targets import address
 from specfleet_protocol import api_key, faults, life
-from specfleet_protocol.keys import first_key
+from specfleet_protocol.keys import VARIABLE, split_keys
 from specfleet_protocol.otlp import Telemetry
 from specfleet_protocol.tls import Certificate
 
@@ -63,7 +64,7 @@ class _Gateway:
         # The operator gives a gateway its pods' keys, so one that it left with none guards nothing.
         self._access = Access(api_key.from_environment(), guarded=False if self._file else None)
         self._certificate = Certificate(*options.tls) if options.tls else None
-        self._sample = Sample(f"Bearer {key}" if (key := first_key()) else "")
+        self._sample = Sample(f"Bearer {split_keys(os.environ[VARIABLE])[0]}" if self._access.keys else "")
         self._metrics = Metrics(self._table)
         self._envoy = Envoy(self._folder)
         cleanup.push_async_callback(self._envoy.close)

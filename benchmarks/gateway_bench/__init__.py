@@ -1,0 +1,1 @@
+"""Measures the gateway against its three targets."""

@@ -1,0 +1,177 @@
+"""A real `specfleet gateway`, and a small server whose answers a test decides."""
+
+import asyncio
+import json
+import secrets
+import ssl
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection
+
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from gateway_bench.link import Background
+from launcher import SPECFLEET, Launched, keyless
+from serving import fetch, until
+from specfleet_api.routes import Backend, Fallback, Revision, Routes
+
+CHAT = "/v1/chat/completions"
+
+
+def chat(text="Hello", **options):
+    return {"model": "asked", "messages": [{"role": "user", "content": text}], **options}
+
+
+class Gateway(Launched):
+    patience = 120
+
+    def __init__(self, *flags, redact="none", dead_after="60s", environment=None):
+        """A check gets a minute, so that a busy machine is never taken for a dead pod."""
+        own = ["--port", 0, "--admin-port", 0, "--redact", redact, "--dead-after", dead_after, "--drain-timeout", 60]
+        super().__init__([SPECFLEET, "gateway", *own, *flags], keyless() | (environment or {}), own_session=True)
+
+    def __exit__(self, *_):
+        self.process.send_signal(2)  # Ctrl-C does not linger
+        super().__exit__()
+        assert "Traceback" not in self.log, self.log
+
+    def metric(self, name, **labels):
+        """None if there is no such series."""
+        families = text_string_to_metric_families(fetch(f"{self.admin}/metrics")[1])
+        names = (name, f"specfleet_gateway_{name}")
+        samples = (sample for family in families for sample in family.samples if sample.name in names)
+        values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+        return sum(values) if values else None
+
+    @contextmanager
+    def asking(self, body, headers=None, path=CHAT, method="POST"):
+        """The connection, with the request sent."""
+        with closing(HTTPConnection(self.address("HTTP"), timeout=120)) as connection:
+            connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+            yield connection
+
+    def ask(self, body=None, headers=None, path=CHAT, method="POST"):
+        with self.asking(body or (chat() if method == "POST" else None), headers, path, method) as connection:
+            response = connection.getresponse()
+            return Answer(response.status, response.headers["x-specfleet-route"], response.read().decode())
+
+
+class SteeredGateway(Gateway):
+    """It takes its routes from a file, as in a pod."""
+
+    def __init__(self, folder, *flags, **options):
+        self.file = folder / "routes"
+        self.file.write_text("")
+        super().__init__("--routes", self.file, *flags, **options)
+
+    def write(self, text):
+        self.file.with_suffix(".new").write_text(text)
+        self.file.with_suffix(".new").replace(self.file)
+
+    def route(self, *revisions, fallbacks=(), limit=600, up=True):
+        """Waits until the routes are in force, and unless told otherwise until all that they name is up."""
+        mark = revision(weight=0)
+        fallbacks = [one if isinstance(one, Fallback) else Fallback(url=one.url) for one in fallbacks]
+        self.write(Routes(revisions=(*revisions, mark), fallbacks=fallbacks, latency_limit=limit).model_dump_json())
+        self.ready()
+        counts = {mark.name: 0}
+        if up:
+            counts |= {one.name: len(one.backends) for one in revisions}
+            counts |= {f"fallback-{number}": 1 for number, _ in enumerate(fallbacks, 1)}
+        for route, count in counts.items():
+            until(lambda route=route, count=count: self.metric("targets_up", route=route) == count)
+        return revisions[0].name if revisions else None
+
+
+def revision(*servers, weight=1, **fields):
+    """Its name is new, so it shares no circuit or metric with another test's."""
+    backends = [one if isinstance(one, Backend) else Backend(url=one.url) for one in servers]
+    return Revision(name=f"r{secrets.token_hex(4)}", weight=weight, backends=backends, **fields)
+
+
+@dataclass
+class Answer:
+    status: int
+    route: str | None
+    text: str
+
+
+@dataclass
+class Seen:
+    path: str
+    headers: dict
+    body: dict
+    cancelled: bool = False
+
+
+class Stub(Background):
+    """Answers with the last message. A stream sends it a few characters at a time."""
+
+    def __init__(self, key=None, tls=None, host="127.0.0.1"):
+        self.seen, self.probes = [], []
+        self.status, self.gauges = 200, ""
+        self.holds = None  # "headers", "first token" or "second token": it waits before that, for as long as this is set
+        self.waiting = 0
+        self._key, self._tls, self._host = key, tls, host
+
+    async def open(self):
+        app = web.Application(client_max_size=2**23)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if self._tls else None
+        if context:
+            context.load_cert_chain(self._tls / "tls.crt", self._tls / "tls.key")
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=context).start()
+        self.url = f"{'https' if context else 'http'}://{self._host}:{self._runner.addresses[0][1]}"
+
+    async def close(self):
+        await self._runner.cleanup()
+
+    async def _handle(self, request):
+        if request.path.endswith(("/health", "/metrics")):
+            return web.Response(text=self.gauges)
+        if self._key and request.headers.get("Authorization") != f"Bearer {self._key}":
+            return web.json_response({"error": {"message": "Wrong key."}}, status=401)
+        if request.method == "GET":
+            return web.json_response({"data": []})
+        seen = Seen(request.path_qs, {k.lower(): v for k, v in request.headers.items()}, await request.json())
+        (self.probes if seen.body.get("max_tokens") == 1 else self.seen).append(seen)
+        try:
+            return await self._answer(request, seen.body)
+        except asyncio.CancelledError:
+            seen.cancelled = True
+            raise
+
+    async def _answer(self, request, body):
+        text = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
+        await self._wait("headers")
+        if self.status != 200:
+            return web.json_response({"error": {"message": "As told."}}, status=self.status)
+        if not body.get("stream"):
+            await self._wait("first token")
+            return web.json_response({"choices": [{"index": 0, "message": {"content": text}, "finish_reason": "stop"}]})
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        for start in range(0, len(text), 3):
+            await self._wait("second token" if start else "first token")
+            finish = "stop" if start + 3 >= len(text) else None
+            choice = {"index": 0, "delta": {"content": text[start : start + 3]}, "finish_reason": finish}
+            await stream.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+        await stream.write_eof(b"data: [DONE]\n\n")
+        return stream
+
+    async def _wait(self, place):
+        self.waiting += 1
+        try:
+            while self.holds == place:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        finally:
+            self.waiting -= 1
+
+
+def streamed(text):
+    events = [line.removeprefix("data: ") for line in text.splitlines() if line]
+    assert events.pop() == "[DONE]"
+    return "".join(choice["delta"].get("content", "") for event in events for choice in json.loads(event)["choices"])
