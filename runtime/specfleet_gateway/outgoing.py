@@ -23,7 +23,7 @@ POSTED = (*ANSWERING_PATHS, "/tokenize", "/detokenize", f"{GRPC}Tokenize", f"{GR
 INLINE_BYTES = 2**16  # a larger body is read in a thread
 MODELS = re.compile(r"/v1/models(/.+)?")
 # No other header is passed on: a key travels under many names, and no redactor reads headers.
-PASSED = ("accept", "user-agent", "grpc-timeout")
+PASSED = ("accept", "user-agent", "grpc-timeout", "x-forwarded-proto")  # Envoy sets the last, and routes by it
 
 
 @dataclass(frozen=True)
