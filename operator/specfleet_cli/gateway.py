@@ -100,7 +100,9 @@ def gateway(
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
     if routes and (backend or fallback or latency_limit):
-        raise typer.BadParameter("it takes the place of --backend, --fallback and --latency-limit.", param_hint="--routes")
+        raise typer.BadParameter(
+            "it takes the place of --backend, --fallback and --latency-limit.", param_hint="--routes"
+        )
     if not (routes or backend):
         raise typer.BadParameter("give at least one, such as http://127.0.0.1:8000.", param_hint="--backend")
     if port and port == grpc_port:

@@ -180,7 +180,10 @@ def _cluster(name: str, address: Config, protocol: Config, limit: int) -> Config
     limits = ("max_connections", "max_pending_requests", "max_requests", "max_retries")
     return {
         "name": name,
-        "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}]},
+        "load_assignment": {
+            "cluster_name": name,
+            "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}],
+        },
         "typed_extension_protocol_options": {"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options},
         "circuit_breakers": {"thresholds": [dict.fromkeys(limits, limit)]},
     }

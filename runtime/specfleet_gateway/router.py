@@ -94,7 +94,9 @@ class Router:
             if exchange.begun:
                 self._journeys.pop(id, None)
             else:
-                asyncio.get_running_loop().call_later(RETRY_SECONDS, self._forget, id, len(journey.tried) if journey else 0)
+                asyncio.get_running_loop().call_later(
+                    RETRY_SECONDS, self._forget, id, len(journey.tried) if journey else 0
+                )
 
     def _forget(self, id: str, tries: int) -> None:
         if id in self._journeys and len(self._journeys[id].tried) == tries:

@@ -111,7 +111,7 @@ class Stub(Background):
     def __init__(self, key=None, tls=None, host="127.0.0.1"):
         self.seen, self.probes = [], []
         self.status, self.gauges = 200, ""
-        self.holds = None  # "headers", "first token" or "second token": it waits before that, for as long as this is set
+        self.holds = None  # "headers", or "first token", "second token" or "last token": it waits there while set
         self.waiting = 0
         self._key, self._tls, self._host = key, tls, host
 
@@ -150,7 +150,7 @@ class Stub(Background):
         if self.status != 200:
             return web.json_response({"error": {"message": "As told."}}, status=self.status)
         if not body.get("stream"):
-            await self._wait("first token")
+            await self._wait("first token" if body.get("max_tokens") == 1 else "last token")
             return web.json_response({"choices": [{"index": 0, "message": {"content": text}, "finish_reason": "stop"}]})
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)

@@ -1,0 +1,137 @@
+"""The command: its flags, its certificates, its end."""
+
+import asyncio
+import os
+import signal
+import socket
+import ssl
+from http.client import HTTPConnection
+from pathlib import Path
+
+import psutil
+import pytest
+from google.protobuf import descriptor_pb2
+from grpc_tools import protoc
+from typer.testing import CliRunner
+
+from certificates import issue, mount
+from gateways import CHAT, Gateway, SteeredGateway, Stub, chat, revision, streamed
+from serving import fetch, until
+from specfleet_cli.main import app
+from specfleet_gateway import envoy_config, ext_proc_pb2
+from specfleet_gateway.envoy import Envoy
+from specfleet_gateway.targets import Target
+
+URL = "http://127.0.0.1:1"  # never reached: each of these commands is refused first
+
+
+def envoy_of(gateway):
+    [envoy] = [child for child in psutil.Process(gateway.process.pid).children() if child.name() == "envoy"]
+    return envoy
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (f"--backend {URL}", "--redact"),
+        ("--redact none", "--backend"),
+        ("--redact none --backend 127.0.0.1:8000", "not a URL"),
+        (f"--redact none --backend {URL}000000", "out of range"),
+        (f"--redact none --backend {URL},grpc-port=x", "grpc-port"),
+        (f"--redact none --backend {URL} --fallback {URL},key=sk-secret", "key-variable"),
+        (f"--redact none --backend {URL} --fallback https://me:sk-secret@localhost", "password"),
+        (f"--redact none --backend {URL} --latency-limit 0s", "1ms"),
+        (f"--redact none --backend {URL} --routes {os.devnull}", "takes the place"),
+    ],
+)
+def test_a_bad_flag_is_named_and_a_secret_is_not_repeated(flags, words):
+    result = CliRunner().invoke(app, ["gateway", *flags.split()], env={"COLUMNS": "300", "NO_COLOR": "1"})
+    assert (result.exit_code, words in result.output, "sk-secret" in result.output) == (2, True, False), result.output
+
+
+def test_a_port_in_use_or_a_missing_key_stops_it_with_a_sentence(tmp_path, pod):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, words in (
+            (["--port", taken.getsockname()[1]], "Address already in use; change --port"),
+            (["--fallback", f"{pod.url},key-variable=NO_SUCH_VARIABLE"], "must be set"),
+        ):
+            with Gateway("--backend", pod.url, "--termination-log", tmp_path / "last", *flags) as gateway:
+                assert gateway.process.wait(120) == 78
+                assert words in (tmp_path / "last").read_text()
+
+
+def test_sigterm_lets_a_stream_finish_and_takes_envoy_along(pod):
+    with Gateway("--backend", pod.url) as gateway:
+        envoy, pod.holds = envoy_of(gateway.ready()), "second token"
+        assert gateway.address("HTTP").startswith("127.0.0.1:")
+        with gateway.asking(chat(stream=True)) as connection:
+            response = connection.getresponse()
+            os.killpg(gateway.process.pid, signal.SIGTERM)
+            until(lambda: fetch(f"{gateway.admin}/health")[0] == 503)
+            until(lambda: not any(one.status == psutil.CONN_LISTEN for one in envoy.net_connections("tcp")))
+            pod.holds = None
+            assert streamed(response.read().decode()) == "Hello"
+        assert (gateway.process.wait(120), envoy.is_running()) == (0, False)
+
+
+@pytest.mark.parametrize("victim", ["router", "envoy"])
+def test_neither_half_outlives_the_other(pod, victim, tmp_path_factory):
+    with Gateway("--backend", pod.url, environment={"TMPDIR": str(tmp_path_factory.mktemp("t"))}) as gateway:
+        envoy = envoy_of(gateway.ready())
+        (envoy if victim == "envoy" else gateway.process).kill()
+        assert gateway.process.wait(120) == (1 if victim == "envoy" else -signal.SIGKILL)
+        until(lambda: not psutil.wait_procs([envoy], timeout=0)[1] or envoy.status() == psutil.STATUS_ZOMBIE)
+
+
+async def test_with_no_router_envoy_passes_nothing_on(pod, tmp_path_factory):
+    folder, target = tmp_path_factory.mktemp("e"), Target("stable", revision(pod).backends[0])
+    envoy = Envoy(folder)
+    try:
+        envoy.write("clusters", None, lambda: envoy_config.clusters([target], folder, 60))
+        envoy.start("127.0.0.1", [("HTTP", "--port", 0)], tls=False)
+        connection = HTTPConnection("127.0.0.1", *await asyncio.wait_for(envoy.listening(), 120))
+        connection.request("POST", CHAT, '{"prompt": "a"}', {envoy_config.TARGET_HEADER: target.cluster(False)})
+        assert (connection.getresponse().status, pod.seen) == (500, [])
+        connection.close()
+    finally:
+        await envoy.close()
+
+
+def test_a_target_must_show_the_right_certificate(tmp_path, start):
+    own, other = issue(tmp_path / "own", "DNS:localhost"), issue(tmp_path / "other", "DNS:localhost")
+    named, by_address, stranger = (
+        start(Stub(tls=tls, host=host)) for tls, host in ((own, "localhost"), (own, "127.0.0.1"), (other, "localhost"))
+    )
+    gateway = start(SteeredGateway(tmp_path, "--ca-file", own / "tls.crt"))
+    mount(secret := tmp_path / "secret", own)
+    pinned = {"certificate": str(secret / "tls.crt")}
+    for wrong in (revision(by_address), revision(stranger), revision(stranger, **pinned)):
+        gateway.route(wrong, up=False)
+        until(lambda wrong=wrong: f"of {wrong.name} cannot be trusted" in gateway.log)
+        assert gateway.ask().status == 503
+    assert by_address.seen == stranger.seen == []
+    mount(secret, other)
+    until(lambda: gateway.ask().route == wrong.name)
+    for right in (revision(by_address, **pinned), revision(named)):
+        gateway.route(right, up=False)
+        until(lambda right=right: gateway.ask().route == right.name)
+
+
+def test_new_connections_get_a_renewed_certificate(tmp_path, pod):
+    first, second = issue(tmp_path / "first"), issue(tmp_path / "second")
+    mount(secret := tmp_path / "secret", first)
+    with Gateway("--backend", pod.url, "--tls-cert", secret / "tls.crt", "--tls-key", secret / "tls.key") as gateway:
+        host, port = gateway.ready().address("HTTP").split(":")
+        assert ssl.get_server_certificate((host, port)) == (first / "tls.crt").read_text()
+        mount(secret, second)
+        until(lambda: ssl.get_server_certificate((host, port)) == (second / "tls.crt").read_text())
+
+
+def test_the_stubs_match_the_proto_file(tmp_path):
+    root, name = Path(ext_proc_pb2.__file__).parents[1], ext_proc_pb2.DESCRIPTOR.name
+    assert protoc.main(["protoc", f"-I{root}", f"-o{tmp_path / 'set'}", str(root / name)]) == 0
+    [compiled] = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
+    for field in (field for message in compiled.message_type for field in message.field):
+        field.ClearField("json_name")
+    regenerate = f"python -m grpc_tools.protoc -Iruntime --python_out=runtime --pyi_out=runtime runtime/{name}"
+    assert compiled == descriptor_pb2.FileDescriptorProto.FromString(ext_proc_pb2.DESCRIPTOR.serialized_pb), regenerate

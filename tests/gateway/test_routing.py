@@ -1,0 +1,152 @@
+"""Through Envoy, to scripted servers."""
+
+import gzip
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gateways import CHAT, SteeredGateway, Stub, chat, revision, streamed
+from serving import fetch, until
+from specfleet_protocol.requests import MAX_BODY_BYTES
+
+
+def test_a_canary_gets_its_weight_whatever_the_replica_count(gateway, start):
+    pods = [start(Stub()) for _ in range(5)]
+    stable, canary, retired = revision(pods[0], weight=93), revision(*pods[1:4], weight=7), revision(pods[4], weight=0)
+    gateway.route(stable, canary, retired)
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda number: gateway.ask(chat(f"{number}")), range(100))
+        assert Counter(answer.route for answer in answers) == {stable.name: 93, canary.name: 7}
+    assert (len(pods[0].seen), len(pods[4].seen)) == (93, 0)
+
+
+def test_each_chat_keeps_its_pod_and_chats_spread_over_all(gateway, start):
+    pods = [start(Stub()) for _ in range(4)]
+    gateway.route(revision(*pods))
+    for turns in range(1, 4):
+        for number in range(5):
+            messages = [{"role": "user", "content": f"Turn {turn} of chat {number}. " * 20} for turn in range(turns)]
+            assert gateway.ask({"messages": messages, "user": str(number)}).status == 200
+    chats = [{seen.body["user"] for seen in pod.seen} for pod in pods]
+    assert sorted(map(len, chats)) == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("gauge", ['num_requests_waiting{model_name="m"} 9.0', "kv_cache_usage_perc 0.99"])
+def test_a_pod_with_a_queue_or_no_free_pages_is_passed_over(gateway, pod, spare, gauge):
+    pod.gauges = f"# TYPE vllm:{gauge.split()[0]} gauge\nvllm:{gauge}\n"
+    gateway.route(revision(pod, spare))
+
+    def all_go_to_the_spare():
+        pod.seen.clear()
+        for _ in range(4):
+            gateway.ask(chat(str(len(spare.seen) + len(pod.seen))))
+        return not pod.seen
+
+    pod.gauges, spare.gauges = "", pod.gauges
+    until(lambda: not all_go_to_the_spare())
+    pod.gauges, spare.gauges = spare.gauges, ""
+    until(all_go_to_the_spare)
+
+
+def test_a_pod_that_leaves_the_routes_finishes_its_stream_and_gets_no_more(gateway, pod, spare):
+    gateway.route(revision(pod))
+    pod.holds = "second token"
+    with gateway.asking(chat(stream=True)) as connection:
+        response = connection.getresponse()
+        name = gateway.route(revision(spare))
+        assert gateway.ask().route == name
+        pod.holds = None
+        assert streamed(response.read().decode()) == "Hello"
+
+
+@pytest.mark.parametrize("bad", ["{", '{"revisions": [{"name": "r", "weight": -1}]}'])
+def test_bad_routes_are_logged_and_the_last_good_ones_stay(gateway, pod, bad):
+    name, before = gateway.route(revision(pod)), gateway.log.count("Ignoring")
+    gateway.write(bad)
+    until(lambda: gateway.log.count("Ignoring") > before)
+    assert gateway.ask().route == name
+
+
+def test_it_is_ready_once_it_has_routes_even_if_they_are_empty(tmp_path):
+    with SteeredGateway(tmp_path) as gateway:
+        gateway.address("HTTP")
+        assert [fetch(f"{gateway.admin}/{page}")[0] for page in ("live", "health")] == [200, 503]
+        gateway.route()
+        assert [fetch(f"{root}/health")[0] for root in (gateway.admin, gateway.url)] == [200, 503]
+        answer = gateway.ask()
+        assert (answer.status, json.loads(answer.text)["error"]["code"]) == (503, "no_backend")
+
+
+def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, pod, spare):
+    name = gateway.route(revision(pod), fallbacks=[spare])
+    steering = {
+        "Host": spare.url.removeprefix("http://"),
+        "x-specfleet-target": "router",
+        "x-specfleet-retry": "1",
+        "x-request-id": "the same",
+        "x-forwarded-for": "10.0.0.1",
+        "x-envoy-original-dst-host": spare.url.removeprefix("http://"),
+        "x-envoy-upstream-rq-timeout-ms": "1",
+        "x-envoy-max-retries": "0",
+        "Cookie": "a=b",
+    }
+    pod.holds = "headers"
+    with (
+        gateway.asking(chat("one"), steering, f"{CHAT}?key=1") as first,
+        gateway.asking(chat("two"), steering) as second,
+    ):
+        until(lambda: pod.waiting == 2)
+        pod.holds = None
+        assert [one.getresponse().headers["x-specfleet-route"] for one in (first, second)] == [name, name]
+    assert {seen.body["messages"][0]["content"] for seen in pod.seen} == {"one", "two"}
+    for seen in pod.seen:
+        assert (seen.path, f"http://{seen.headers['host']}") == (CHAT, pod.url)
+        assert seen.headers.keys() == {"host", "content-type", "content-length", "x-forwarded-proto"}
+    pod.status = 503
+    assert gateway.ask(headers=steering).route == "fallback-1"
+
+
+@pytest.mark.parametrize("place", ["headers", "first token", "second token"])
+def test_a_client_that_leaves_is_noticed_by_the_pod_and_not_retried(gateway, pod, spare, place):
+    name = gateway.route(revision(pod), fallbacks=[spare])
+    pod.holds = place
+    with gateway.asking(chat(stream=True)):
+        until(lambda: pod.waiting)
+    until(lambda: pod.seen[0].cancelled and gateway.metric("requests_active", route=name) == 0)
+    assert (len(pod.seen), spare.seen) == (1, [])
+
+
+def test_a_body_at_the_limit_passes_whole_and_can_be_retried(gateway, pod, spare):
+    gateway.route(revision(pod), fallbacks=[spare])
+    pod.status, text = 503, "x" * (MAX_BODY_BYTES - 100)
+    assert json.loads(gateway.ask(chat(text)).text)["choices"][0]["message"]["content"] == text
+    assert pod.seen[0].body == spare.seen[0].body == chat(text)
+
+
+def test_compressed_and_chunked_bodies_arrive_plain(gateway, pod):
+    gateway.route(revision(pod))
+    body = json.dumps(chat()).encode()
+    assert gateway.ask(gzip.compress(body), {"Content-Encoding": "gzip"}).status == 200
+    assert gateway.ask(iter([body[:9], body[9:]])).status == 200
+    assert [(seen.body, "content-length" in seen.headers) for seen in pod.seen] == [(chat(), True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("request_", "status"),
+    [
+        ({"path": "/v1/embeddings"}, 404),
+        ({"path": "/v1/models/..%2F..%2Fstats", "method": "GET"}, 404),
+        ({"method": "GET"}, 405),
+        ({"body": b"{"}, 400),
+        ({"body": b"{}", "headers": {"Content-Encoding": "br"}}, 415),
+        ({"body": b" ", "headers": {"Content-Length": str(MAX_BODY_BYTES + 1)}}, 413),
+        ({"body": gzip.compress(b" " * 2**23), "headers": {"Content-Encoding": "gzip"}}, 413),
+    ],
+)
+def test_what_it_cannot_read_is_refused_in_openais_shape(gateway, pod, request_, status):
+    gateway.route(revision(pod))
+    answer = gateway.ask(**request_)
+    assert (answer.status, pod.seen) == (status, [])
+    assert json.loads(answer.text)["error"]["message"]
