@@ -1,8 +1,8 @@
 """Who may use a fallback. It never sees a client's key, so it cannot tell for itself."""
 
 import hashlib
-import time
-from collections import OrderedDict
+
+from cachetools import TTLCache
 
 from specfleet_gateway.targets import Target
 from specfleet_protocol.api_key import ApiKeys, refusal
@@ -17,7 +17,7 @@ class Access:
     def __init__(self, keys: ApiKeys | None, guarded: bool | None) -> None:
         self.keys = keys
         self.guarded = guarded  # whether the backends want a key; None until one has been asked
-        self._accepted: OrderedDict[bytes, float] = OrderedDict()
+        self._accepted: TTLCache[bytes, None] = TTLCache(REMEMBERED_KEYS, REMEMBERED_SECONDS)
 
     def check(self, authorization: str) -> None:
         if self.keys and not self.keys.caller(authorization):
@@ -28,17 +28,11 @@ class Access:
             return True
         if self.guarded is None:
             return fallback.key is None
-        return self._accepted.get(_digest(authorization), 0) > time.monotonic()
+        return _digest(authorization) in self._accepted
 
     def accepted(self, authorization: str) -> None:
         """A backend generated an answer for it."""
-        if self.keys:
-            return
-        digest = _digest(authorization)
-        self._accepted[digest] = time.monotonic() + REMEMBERED_SECONDS
-        self._accepted.move_to_end(digest)
-        if len(self._accepted) > REMEMBERED_KEYS:
-            self._accepted.popitem(last=False)
+        self._accepted[_digest(authorization)] = None
 
     def refused(self, authorization: str) -> None:
         if not self.guarded:

@@ -79,13 +79,12 @@ class Monitor:
 
     async def watch(self, target: Target) -> None:
         """Until it is off the list and has answered its last request."""
-        trouble: str | None = None
+        trouble: str | None = "is new"
         metrics_due = 0.0
         while target.listed or target.active:
-            was_up, before = target.up, trouble
-            trouble = await self._check(target)
+            before, trouble = trouble, await self._check(target)
             if trouble is None and not target.is_fallback:
-                if not was_up:
+                if before:
                     await self._ask_if_guarded(target)
                 if not _admin_port(target) and time.monotonic() >= metrics_due:
                     await self._read_metrics(target)
@@ -93,6 +92,9 @@ class Monitor:
             target.up, target.checked = trouble is None, True
             if trouble != before and target.listed:
                 log.info("%s of %s %s", target.spec.url, target.route, trouble or "is up")
+                group = self._table.judged_group(target)
+                if group and before is None and not any(pod.up for pod in group.pods):
+                    group.circuit.trip("none of its pods answers")
             await self._pause(target)
 
     async def _pause(self, target: Target) -> None:

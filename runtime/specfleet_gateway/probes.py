@@ -48,11 +48,6 @@ class Prober:
             await asyncio.sleep(PAUSE)
             live = [pod for pod in group.pods if pod.up]
             doubts, group.doubts = group.doubts, []
-            if not (self._table.fallbacks and group.weight):
-                continue
-            if not live and group.was_up:
-                group.circuit.trip("none of its pods answers")
-            group.was_up = bool(live)
             if group.circuit.open:
                 verdicts = await asyncio.gather(*map(self._probe, random.sample(live, min(len(live), MOST_PODS))))
                 group.circuit.probed(time.monotonic(), True in verdicts and False not in verdicts)

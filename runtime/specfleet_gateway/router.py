@@ -188,7 +188,7 @@ class Router:
     @contextmanager
     def _timed(self, target: Target, outgoing: Outgoing) -> Iterator[Callable[[Opening], None]]:
         """A first token counts as late when the limit passes, since it may never come."""
-        group = self.table.groups.get(target.route) if outgoing.generates and self.table.fallbacks else None
+        group = self.table.judged_group(target) if outgoing.generates else None
         started, in_time = time.monotonic(), True
 
         def late() -> None:
@@ -232,7 +232,7 @@ class Router:
         target = journey.tried[-1]
         journey.judged, journey.trouble = True, f"No backend could answer. The last, of {target.route}, {what}."
         self.metrics.retries.labels(target.route, reason).inc()
-        if reason != "busy" and self.table.fallbacks and (group := self.table.groups.get(target.route)):
+        if reason != "busy" and (group := self.table.judged_group(target)):
             group.circuit.failed()
         return reason
 
@@ -243,7 +243,7 @@ class Router:
             self.access.accepted(outgoing.authorization)
             self.sample.authorization, self.sample.model = outgoing.authorization, outgoing.fields.get("model")
             self.sample.chat = outgoing.path == CHAT
-            if group := self.table.groups.get(pod.route):
+            if group := self.table.judged_group(pod):
                 group.circuit.answered()
 
 

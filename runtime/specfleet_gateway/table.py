@@ -26,7 +26,6 @@ class Group:
     circuit: Circuit
     weight: float = 0
     pods: list[Target] = field(default_factory=list)
-    was_up: bool = False
     doubts: list[Target] = field(default_factory=list)  # pods whose unstreamed answers have passed the limit
 
 
@@ -78,6 +77,10 @@ class Table:
                 log.error("%s; leaving that fallback out.", error)
         for target in known.values():
             target.listed = False
+
+    def judged_group(self, target: Target) -> Group | None:
+        """Its revision, if that has a circuit to keep: with no fallback, there is nowhere to turn."""
+        return self.groups.get(target.route) if self.fallbacks and not target.is_fallback else None
 
     def turn(self) -> str | None:
         """The revision whose turn it is."""
