@@ -2,11 +2,11 @@
 
 import typer
 
-from specfleet_cli import cluster, golden, plan, pool, probe, redaction, runtime, sandbox, train
+from specfleet_cli import cluster, gateway, golden, plan, pool, probe, redaction, runtime, sandbox, train
 from specfleet_cli.plugin import commands as plugin
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for commands in (sandbox, runtime, pool, redaction, golden, plan, train, cluster, plugin, probe):
+for commands in (sandbox, runtime, pool, gateway, redaction, golden, plan, train, cluster, plugin, probe):
     app.add_typer(commands.app)
 
 

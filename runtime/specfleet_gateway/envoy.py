@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import json
+import re
 import shutil
 import signal
 import socket
@@ -19,6 +20,7 @@ from specfleet_gateway.envoy_config import Config, bootstrap
 from specfleet_protocol.life import cannot_listen
 
 POLL_SECONDS = 0.05
+LOAD_SECONDS = 10
 PR_SET_PDEATHSIG = 1
 
 
@@ -46,6 +48,7 @@ class Envoy:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._written: dict[str, object] = {}
+        self._version = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._admin = aiohttp.ClientSession("http://envoy", connector=aiohttp.UnixConnector(str(folder / "admin")))
 
@@ -56,6 +59,27 @@ class Envoy:
             staged.write_text(json.dumps(make()))
             staged.replace(self._folder / f"{name}.json")
             self._written[name] = version
+
+    def set_clusters(self, state: object, make: Callable[[], Config]) -> None:
+        def numbered() -> Config:
+            self._version += 1
+            return make() | {"version_info": str(self._version)}
+
+        self.write("clusters", state, numbered)
+
+    async def has_clusters(self) -> None:
+        """Waits until those last set are in use. If Envoy refused them, its log says why."""
+        wanted = self._version
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LOAD_SECONDS):
+                while await self._loaded() < wanted:  # noqa: ASYNC110
+                    await asyncio.sleep(POLL_SECONDS / 5)
+
+    async def _loaded(self) -> int:
+        with suppress(aiohttp.ClientError):
+            text = await self._ask("GET", "/stats", filter=r"^cluster_manager\.cds\.version_text$")
+            return int(found[0]) if (found := re.search(rb"\d+", text)) else 0
+        return 0
 
     def start(self, host: str, ports: Sequence[tuple[str, str, int]], tls: bool) -> None:
         """`ports` come with names and flags. Call it before any thread runs, since the child starts as Python."""

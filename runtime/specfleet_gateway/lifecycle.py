@@ -21,11 +21,12 @@ from specfleet_api.pod import StartError
 from specfleet_api.routes import Routes
 from specfleet_gateway import envoy_config, exchange, ext_proc_pb2
 from specfleet_gateway.access import Access
+from specfleet_gateway.caller import Caller, Sample
 from specfleet_gateway.envoy import Envoy
 from specfleet_gateway.metrics import Metrics
-from specfleet_gateway.monitor import Caller, Monitor
+from specfleet_gateway.monitor import Monitor
 from specfleet_gateway.options import GatewayOptions
-from specfleet_gateway.probes import Prober, Sample
+from specfleet_gateway.probes import Prober
 from specfleet_gateway.redaction import NameModelError, Redactor
 from specfleet_gateway.router import Router
 from specfleet_gateway.routes_file import RoutesFile
@@ -81,10 +82,10 @@ class _Gateway:
         self._write_files()
         self._envoy.start(options.host, ports, tls=bool(self._certificate))
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
-        caller = Caller(await self._cleanup.enter_async_context(session), roots)
+        caller = Caller(await self._cleanup.enter_async_context(session), roots, self._sample)
         self._cleanup.callback(lambda: [task.cancel() for task in self._watchers.values()])
-        monitor = Monitor(self._table, self._access, caller, options.dead_after, lambda: self._sample.authorization)
-        follow = self._follow(monitor, Prober(self._table, caller, self._sample))
+        monitor = Monitor(self._table, self._access, caller, options.dead_after, self._publish)
+        follow = self._follow(monitor, Prober(self._table, caller))
         certificates = [self._certificate.follow()] if self._certificate else []
         await life.first(self._envoy.watch(), follow, self._serve_and_drain(started), *certificates)
 
@@ -114,8 +115,6 @@ class _Gateway:
             log.info("Listening%s for %s on %s", " with TLS" if options.tls else "", name, address(options.host, port))
         while not self._knows_its_targets():  # noqa: ASYNC110
             await asyncio.sleep(TICK_SECONDS)
-        self._write_files()
-        await asyncio.sleep(TICK_SECONDS)  # for Envoy to read of the gRPC ports that the first checks found
         gc.freeze()  # a full collection over the libraries' objects would pause every stream
         services.status = "ok"
         await services.publish_health()
@@ -168,10 +167,14 @@ class _Gateway:
             if subject not in self._watchers:
                 self._watchers[subject] = asyncio.create_task(watch(subject))
 
+    async def _publish(self) -> None:
+        self._write_files()
+        await self._envoy.has_clusters()
+
     def _write_files(self) -> None:
         targets, roots = self._table.targets, self._folder / "roots.pem"
         state = [(target.serial, target.grpc_port, target.pins) for target in targets]
-        self._envoy.write("clusters", state, lambda: envoy_config.clusters(targets, roots, self._options.dead_after))
+        self._envoy.set_clusters(state, lambda: envoy_config.clusters(targets, roots, self._options.dead_after))
         if certificate := self._certificate:
             self._envoy.write("certificate", certificate.pair, lambda: envoy_config.certificate(*certificate.pair))
 

@@ -4,9 +4,8 @@ import asyncio
 import errno
 import logging
 import re
-import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -16,6 +15,7 @@ from pydantic import BaseModel
 from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.routes import Backend
 from specfleet_gateway.access import Access
+from specfleet_gateway.caller import NO_ANSWER, Caller
 from specfleet_gateway.table import Table
 from specfleet_gateway.targets import Load, Target, address
 
@@ -24,7 +24,6 @@ METRICS_PAUSE = 1  # they cost a server more to write than /stats does
 FALLBACK_PAUSE, IDLE_FALLBACK_PAUSE = 0.5, 30  # it may be somebody else's
 STALL = 0.25  # a timeout that is this late shows that the router was not listening
 MAX_REPORT_BYTES = 2**22
-NO_ANSWER = (aiohttp.ClientError, OSError)
 
 _GAUGE = re.compile(
     rb"^vllm:(num_requests_running|num_requests_waiting|kv_cache_usage_perc)(?:\{.*\})? (\d[\d.]*(?:e[-+]?\d+)?)",
@@ -46,22 +45,6 @@ class _Stats(BaseModel):
     engine: _Engine
 
 
-class Caller:
-    """The gateway's own requests. They go round Envoy, where they would hide a target's failures or add to them."""
-
-    def __init__(self, session: aiohttp.ClientSession, roots: ssl.SSLContext) -> None:
-        self._session = session
-        self._roots = roots
-
-    async def ask(
-        self, target: Target, url: str, authorization: str = "", body: object = None
-    ) -> aiohttp.ClientResponse:
-        trust = target.pins[-1] if target.pins else self._roots
-        headers = {"Authorization": authorization} if authorization else None
-        method = "POST" if body else "GET"
-        return await self._session.request(method, url, json=body, headers=headers, ssl=trust, allow_redirects=False)
-
-
 class Monitor:
     def __init__(
         self,
@@ -69,13 +52,13 @@ class Monitor:
         access: Access,
         caller: Caller,
         dead_after: float,
-        authorization: Callable[[], str],
+        publish: Callable[[], Awaitable[None]],
     ) -> None:
         self._table = table
         self._access = access
         self._caller = caller
         self._dead_after = dead_after
-        self._authorization = authorization
+        self._publish = publish  # returns once Envoy knows of every target's ports
 
     async def watch(self, target: Target) -> None:
         """Until it is off the list and has answered its last request."""
@@ -83,6 +66,8 @@ class Monitor:
         metrics_due = 0.0
         while target.listed or target.active:
             before, trouble = trouble, await self._check(target)
+            if trouble is None and before:
+                await self._publish()
             if trouble is None and not target.is_fallback:
                 if before:
                     await self._ask_if_guarded(target)
@@ -155,7 +140,7 @@ class Monitor:
         with suppress(*NO_ANSWER, ValueError):
             async with asyncio.timeout(PAUSE):  # the next check of its health must not wait
                 url = f"{target.spec.url}/metrics"
-                async with await self._caller.ask(target, url, self._authorization()) as response:
+                async with await self._caller.ask(target, url, self._caller.sample.authorization) as response:
                     for name, value in _GAUGE.findall(await _read(response)):
                         gauges.setdefault(name, []).append(float(value))
         running, waiting = (sum(gauges.get(b"num_requests_" + state, ())) for state in (b"running", b"waiting"))

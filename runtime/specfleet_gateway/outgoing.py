@@ -14,7 +14,7 @@ from specfleet_api.routes import Fallback
 from specfleet_gateway.affinity import Prefixes, prefixes_of
 from specfleet_gateway.envoy_config import TARGET_HEADER
 from specfleet_gateway.redaction import Redacted, Redactor
-from specfleet_gateway.targets import Target
+from specfleet_gateway.targets import RELAYED, Target
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.wire import ANSWERING_PATHS, endpoint, is_compressed, read_request, write_request
 
@@ -67,6 +67,8 @@ class Outgoing:
             body = write_request(self.path, self.fields | {"model": target.spec.model})
         if authorization := (target.key and f"Bearer {target.key}") if target.is_fallback else self.authorization:
             headers["authorization"] = authorization
+        if target.is_fallback:
+            headers |= RELAYED
         if self.is_grpc:
             headers |= {"content-type": "application/grpc", "te": "trailers", ":path": self.path}
         else:

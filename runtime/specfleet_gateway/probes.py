@@ -6,11 +6,9 @@ That is while its circuit is open, and when an answer that is not streamed is la
 import asyncio
 import random
 import time
-from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
 
-from specfleet_gateway.monitor import NO_ANSWER, Caller
+from specfleet_gateway.caller import NO_ANSWER, Caller
 from specfleet_gateway.table import Group, Table
 from specfleet_gateway.targets import Target
 
@@ -19,29 +17,10 @@ CALM_SECONDS = 2  # after a probe has cleared a doubt
 MOST_PODS = 8
 
 
-@dataclass
-class Sample:
-    """What the backends last accepted, so that they accept a probe too. It holds nothing of the prompt."""
-
-    authorization: str = ""
-    model: object = None
-    chat: bool = False
-
-    @property
-    def path(self) -> str:
-        return "/v1/chat/completions" if self.chat else "/v1/completions"
-
-    @property
-    def body(self) -> dict[str, Any]:
-        prompt = {"messages": [{"role": "user", "content": "Hello"}]} if self.chat else {"prompt": "Hello"}
-        return prompt | {"max_tokens": 1} | ({"model": self.model} if self.model else {})
-
-
 class Prober:
-    def __init__(self, table: Table, caller: Caller, sample: Sample) -> None:
+    def __init__(self, table: Table, caller: Caller) -> None:
         self._table = table
         self._caller = caller
-        self._sample = sample
 
     async def watch(self, group: Group) -> None:
         while self._table.groups.get(group.name) is group:
@@ -65,7 +44,7 @@ class Prober:
 
     async def _probe(self, pod: Target) -> bool | None:
         """Whether it answered within the limit; None if it failed."""
-        sample = self._sample
+        sample = self._caller.sample
         try:
             async with asyncio.timeout(self._table.latency_limit):
                 url = pod.spec.url + sample.path

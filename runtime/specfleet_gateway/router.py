@@ -13,14 +13,14 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_
 
 from specfleet_gateway.access import Access
 from specfleet_gateway.affinity import Prefixes
+from specfleet_gateway.caller import Sample
 from specfleet_gateway.envoy_config import MAX_TRIES, RETRY_HEADER
 from specfleet_gateway.exchange import Ended, Exchange, Opening
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.outgoing import CHAT, Outgoing, check_endpoint, path_of, prepare
-from specfleet_gateway.probes import Sample
 from specfleet_gateway.redaction import Redactor
 from specfleet_gateway.table import Table
-from specfleet_gateway.targets import Target
+from specfleet_gateway.targets import Target, was_relayed
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.faults import internal_error
 from specfleet_protocol.otlp import headers_for, parent_of
@@ -153,8 +153,9 @@ class Router:
         outgoing = journey.outgoing
 
         def allowed(fallback: Target) -> bool:
-            speaks = bool(fallback.grpc_port) or not outgoing.is_grpc
-            return speaks and self.access.may_use(fallback, outgoing.authorization)
+            if was_relayed(outgoing.headers) or (outgoing.is_grpc and not fallback.grpc_port):
+                return False
+            return self.access.may_use(fallback, outgoing.authorization)
 
         return self.table.candidates(journey.turn, journey.tried, allowed) if len(journey.tried) < MAX_TRIES else []
 

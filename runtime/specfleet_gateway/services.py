@@ -17,6 +17,7 @@ from specfleet_gateway.exchange import Exchange
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.router import Page
 from specfleet_gateway.table import Table
+from specfleet_gateway.targets import was_relayed
 from specfleet_protocol.api_key import ApiKeys
 from specfleet_protocol.v1 import inference_pb2
 
@@ -31,15 +32,14 @@ class Services:
         self.status = "starting"  # then "ok", then "stopping"
         self.port = 0
 
-    @property
-    def _public_status(self) -> str:
-        """A client wants to know of answers. The kubelet does not: a gateway with no pods still says why it has none."""
-        return "no backend" if self.status == "ok" and not self._table.can_answer else self.status
+    def _public_status(self, with_fallbacks: bool = True) -> str:
+        """Unlike the kubelet, a client wants to know whether anything behind the gateway can answer."""
+        return "no backend" if self.status == "ok" and not self._table.can_answer(with_fallbacks) else self.status
 
     def pages(self) -> dict[str, Page]:
         async def health_page(exchange: Exchange) -> None:
             headers = {"content-type": "application/json", PORTS_HEADER: f"{self.port} {self.port}"}
-            await exchange.answer(*_verdict(self._public_status), headers)
+            await exchange.answer(*_verdict(self._public_status(not was_relayed(exchange.headers))), headers)
 
         async def metrics_page(exchange: Exchange) -> None:
             await exchange.answer(HTTPStatus.OK, await self._figures(), {"content-type": CONTENT_TYPE_PLAIN_0_0_4})
@@ -65,7 +65,7 @@ class Services:
         return server
 
     async def publish_health(self) -> None:
-        if self._serving != (serving := self._public_status == "ok"):
+        if self._serving != (serving := self._public_status() == "ok"):
             self._serving, statuses = serving, health_pb2.HealthCheckResponse
             for service in ("", SERVICE):
                 await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)

@@ -51,9 +51,8 @@ class Table:
     def targets(self) -> list[Target]:
         return [*(pod for group in self.groups.values() for pod in group.pods), *self.fallbacks]
 
-    @property
-    def can_answer(self) -> bool:
-        return any(target.up for tier in self._tiers(None, lambda _: True) for target in tier)
+    def can_answer(self, with_fallbacks: bool) -> bool:
+        return any(target.up for tier in self._tiers(None, lambda _: with_fallbacks) for target in tier)
 
     def apply(self, routes: Routes, pins: Mapping[str, Pins]) -> None:
         """What is known of a target or a revision stays for as long as it is listed. `pins` are by file."""

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import SplitResult, urlsplit
@@ -10,6 +10,9 @@ from urllib.parse import SplitResult, urlsplit
 import aiohttp
 
 from specfleet_api.routes import Backend, Fallback
+
+# Marks a request to a fallback. A gateway gives it only to its own backends, or two could pass it to and fro.
+RELAYED = {"x-specfleet-relayed": "1"}
 
 Pins = tuple[aiohttp.Fingerprint, ...]
 
@@ -66,6 +69,10 @@ class Target:
 
     def cluster(self, grpc: bool) -> str:
         return f"{'grpc' if grpc else 'http'}-{self.serial}"
+
+
+def was_relayed(headers: Mapping[str, str]) -> bool:
+    return RELAYED.keys() <= headers.keys()
 
 
 def address(host: str, port: int) -> str:

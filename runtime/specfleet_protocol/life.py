@@ -42,14 +42,14 @@ class Signals(asyncio.Queue[signal.Signals]):
             asyncio.get_running_loop().add_signal_handler(number, self.put_nowait, number)
 
     async def finish(
-        self, number: signal.Signals, drain: Callable[[float], Coroutine[Any, Any, None]], timeout: float
+        self, number: signal.Signals, drain: Callable[[float], Coroutine[Any, Any, None]], seconds: float
     ) -> None:
         """`drain` is told for how long to go on taking connections."""
-        log.info("%s: finishing requests for up to %g s; Ctrl-C stops at once", number.name, timeout)
+        log.info("%s: finishing requests for up to %g s; Ctrl-C stops at once", number.name, seconds)
         linger = LINGER_SECONDS if number == signal.SIGTERM else 0
-        await first(drain(linger), asyncio.sleep(timeout), self._interrupted())
+        await first(drain(linger), asyncio.sleep(seconds), self.interrupted())
 
-    async def _interrupted(self) -> None:
+    async def interrupted(self) -> None:
         """A repeated SIGTERM does not count: a wrapper often passes on one that its whole group has had."""
         while await self.get() != signal.SIGINT:
             pass

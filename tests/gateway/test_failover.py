@@ -137,12 +137,21 @@ def test_a_fallback_gets_its_own_key_model_and_path_and_never_the_clients_key(ga
     own = Fallback(url=f"{keyed.url}/openai/v1/", model="theirs", key_variable="FALLBACK_KEY")
     gateway.route(revision(pod), fallbacks=[spare, own])
     pod.status = spare.status = 503
-    headers = {name: "Bearer sk-client" for name in ("Authorization", "api-key", "x-api-key", "Proxy-Authorization")}
+    headers = dict.fromkeys(("Authorization", "api-key", "x-api-key", "Proxy-Authorization"), "Bearer sk-client")
     assert gateway.ask(headers=headers, path="/v1/chat/completions?key=sk-client").route == "fallback-2"
     assert pod.seen[0].headers["authorization"] == "Bearer sk-client"
     assert "sk-client" not in f"{spare.seen} {keyed.seen}"
     assert "sk-fallback" not in f"{spare.seen} {pod.seen} {gateway.log}"
     assert (keyed.seen[0].path, keyed.seen[0].body) == ("/openai/v1/chat/completions", chat(model="theirs"))
+
+
+def test_two_gateways_that_are_each_others_fallback_do_not_pass_a_request_to_and_fro(gateway, pod, spare, start):
+    other = start(Gateway("--backend", spare.url, "--fallback", gateway.url)).ready()
+    gateway.route(revision(pod), fallbacks=[other])
+    pod.status = 503
+    assert gateway.ask().route == "fallback-1"
+    spare.status = 503
+    assert (gateway.ask().status, len(pod.seen), len(spare.seen)) == (503, 2, 2)
 
 
 def test_a_fallback_that_refuses_the_gateway_is_not_the_clients_fault(gateway, start):

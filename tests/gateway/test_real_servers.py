@@ -25,6 +25,8 @@ BEARER = [("authorization", f"Bearer {KEY}")]
 GREEDY = {"max_tokens": 24, "temperature": 0}
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
+
 
 def port_of(address):
     return int(address.rpartition(":")[2])
@@ -88,12 +90,11 @@ def test_answers_over_http_and_grpc_are_the_servers_own(fleet, name, client, cha
 
 def test_one_url_is_enough_for_grpc_too(fleet, channel):
     fleet.gateway.route(revision(fleet.server))
-    until(lambda: fleet.gateway.metric("targets_up") == 1)
     assert InferenceStub(channel).Tokenize(TokenizeRequest(prompt="abc"), metadata=BEARER).count == 3
 
 
 def test_the_servers_refusals_come_back_as_they_are(name, client, channel):
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="not served here"):
         client.completions.create(model="other", prompt="a")
     with pytest.raises(grpc.RpcError) as refusal:
         generate(channel, model="other", prompt="a")
@@ -102,7 +103,7 @@ def test_the_servers_refusals_come_back_as_they_are(name, client, channel):
 
 def test_a_wrong_key_gets_no_further_than_the_gateway(fleet, spare, client, channel):
     fleet.gateway.route(revision(), fallbacks=[spare])
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="missing or wrong"):
         client.with_options(api_key="sk-wrong").completions.create(model="", prompt="a")
     with pytest.raises(grpc.RpcError) as refusal:
         generate(channel, metadata=[], prompt="a")
@@ -159,7 +160,7 @@ def test_neither_a_pod_nor_a_fallback_nor_a_log_sees_personal_data(fleet, pod, s
 
 
 def test_token_ids_are_refused_under_redaction(name, client, channel):
-    with pytest.raises(openai.BadRequestError, match="cannot_redact"):
+    with pytest.raises(openai.BadRequestError, match="cannot read token ids"):
         client.completions.create(model="", prompt=[1, 2])
     with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
         InferenceStub(channel).Detokenize(DetokenizeRequest(tokens=[1]), metadata=BEARER)
