@@ -1,7 +1,10 @@
 """The scheduler against a stand-in for the runner, whose pages hold the very tokens that were read into them."""
 
+import math
 import pickle
 import random
+import time
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -215,3 +218,42 @@ def test_a_rewind_reads_only_the_tokens_that_were_missed():
     scheduler.follow(Follow(0, (1, 1, 5), 7))
     assert [output.basis for output in finish(scheduler, runner)] == [66] * 7
     assert runner.prefilled == 60 + 1
+
+
+def crowded(time_to_first_token, *orders):
+    """The time-per-token SLO leaves a step 6 rows: three for answers, and three for prompts."""
+    scheduler, follower, stats = start(100)
+    scheduler.speculation = Speculate(0, 0.25, 16.5 / 0.85, time_to_first_token)
+    for order in orders:
+        scheduler.add(order)
+    return scheduler, follower, stats
+
+
+@pytest.mark.parametrize(("time_to_first_token", "batch"), [(1e6, 3), (math.inf, LIMITS.sequences)])
+def test_the_batch_is_held_to_the_slo_only_while_a_first_token_slo_bounds_the_queue(time_to_first_token, batch):
+    scheduler, follower, stats = crowded(time_to_first_token, *(Submit(id, (id,), 9, Sampling()) for id in range(8)))
+    scheduler.apply(follower.run(scheduler.schedule()))
+    scheduler.publish()
+    assert (stats.running, stats.waiting) == (batch, 8 - batch)
+    assert not scheduler.shed()
+    assert sum(bool(output.finish) for output in finish(scheduler, follower)) == 8
+
+
+def test_a_request_that_has_waited_too_long_is_refused_unless_it_follows_an_admitted_one():
+    orders = [Submit(id, (id,), 9, Sampling(), refusable=id != 4) for id in range(6)]
+    scheduler, follower, _ = crowded(1000.0, *orders)
+    scheduler.apply(follower.run(scheduler.schedule()))
+    with mock.patch("time.monotonic", return_value=time.monotonic() + 900):
+        assert [(output.id, output.late) for output in scheduler.shed()] == [(3, 1000.0), (5, 1000.0)]
+    assert {output.id for output in finish(scheduler, follower) if output.finish} == {0, 1, 2, 4}
+    assert all_free(scheduler.pages)
+
+
+def test_a_long_prompt_is_refused_at_once_behind_another_but_not_alone_nor_when_it_is_cached():
+    scheduler, follower, _ = crowded(1000.0)
+    assert finish(scheduler, follower, Submit(0, (0,) * 1000, 1, Sampling()))[0].finish
+    scheduler.add(Submit(1, (1,) * 1000, 1, Sampling()))
+    scheduler.apply(follower.run(scheduler.schedule()))
+    for id, prompt in enumerate([(2,) * 1000, (0,) * 1000, (3,) * 20], 2):
+        scheduler.add(Submit(id, prompt, 1, Sampling()))
+    assert [output.id for output in scheduler.shed()] == [2]

@@ -61,8 +61,8 @@ class Engine:
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> tuple[Output, ...]:
         """`meanwhile`, and the scheduling of the next step, overlap the device's work on this one."""
-        if refused := self._add_compiled():
-            return refused
+        if refused := self._add_compiled() or self.scheduler.shed():
+            return self._forget_ended(refused)
         while len(self._flying) < self.runner.stages and (plan := self._next or self.scheduler.schedule()):
             self._next = None
             self._flying.append(self.runner.submit(plan))
@@ -71,16 +71,18 @@ class Engine:
             return ()
         if self.runner.stages == 1:  # a pipeline's next plan is made of the requests that this one brings back
             self._next = self.scheduler.schedule()
-        outputs = self.scheduler.apply(self._flying.popleft()())
-        for output in outputs:
-            if output.finish or output.error:
-                self.runner.grammars.guides.pop(output.id, None)
-        return outputs
+        return self._forget_ended(self.scheduler.apply(self._flying.popleft()()))
 
     def stats(self) -> EngineStats:
         self.scheduler.publish()
         self._stats.waiting += len(self._compiling)
         return self._stats
+
+    def _forget_ended(self, outputs: tuple[Output, ...]) -> tuple[Output, ...]:
+        for output in outputs:
+            if output.finish or output.error or output.late:
+                self.runner.grammars.guides.pop(output.id, None)
+        return outputs
 
     def _add_compiled(self) -> tuple[Output, ...]:
         """Returns the ends of the requests that cannot start."""

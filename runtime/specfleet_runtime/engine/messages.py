@@ -19,6 +19,7 @@ class Submit:
     stop_tokens: frozenset[int] = frozenset()
     tenant: str = ""  # requests share cached prefixes only within one
     ahead: int = 0  # above 0 it is a draft pool's: it guesses this far past the committed text, and waits for `Follow`
+    refusable: bool = True  # under overload. A client's later prompts and answers are not: they follow its first
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Speculate:
     k: int
     min_acceptance: float
     time_per_token: float = math.inf  # the SLO, in seconds
+    time_to_first_token: float = math.inf
+
+    @property
+    def sheds(self) -> bool:
+        return self.time_to_first_token < math.inf
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class Output:
     cached_tokens: int = 0  # of the prompt, which did not have to be read
     prompt_logprobs: tuple[Logprob, ...] = ()  # for each token of the prompt but the first
     basis: int = 0  # of a draft pool's guesses: the text's length where they began, which a rewind changes
+    late: float = 0.0  # above 0 it was refused, since it would have missed this limit on its first token
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,12 @@ class Pages:
             self._unheld.pop(page, None)
         return page
 
+    def has(self, key: bytes) -> bool:
+        return key in self._by_key
+
     def held(self, key: bytes) -> bool:
         """Whether sharing this page would leave as many free."""
-        return key in self._by_key and self._holders[self._by_key[key]] > 0
+        return self.has(key) and self._holders[self._by_key[key]] > 0
 
     def _evict(self) -> int:
         page, _ = self._unheld.popitem(last=False)

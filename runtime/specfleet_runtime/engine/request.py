@@ -3,6 +3,7 @@
 import hashlib
 import time
 from array import array
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
@@ -18,6 +19,7 @@ class Request:
         self.arrived, self.queue_seconds = time.monotonic(), 0.0
         self.tokens, self.limit = list(order.prompt), len(order.prompt) + order.max_tokens
         self.pages: list[int] = []
+        self.refusable = order.refusable  # until it is first admitted
         self.in_flight = 0  # plans
         self.stale = self.basis = 0  # of a `Follower`: its oldest plans in flight, which a rewind voided; see `Output`
         self.reading = True  # it has had no token since it was last admitted
@@ -60,13 +62,17 @@ class Request:
 
     def price(self) -> int:
         """Free pages that admitting it would take."""
-        keys = map(self._key, range(self._shareable))
-        return self.shortfall - sum(1 for _ in takewhile(self._cache.held, keys))
+        return self.shortfall - sum(1 for _ in takewhile(self._cache.held, self._shareable_keys()))
+
+    def uncached(self) -> int:
+        """Tokens that admitting it would have to read."""
+        return len(self.tokens) - PAGE * sum(1 for _ in takewhile(self._cache.has, self._shareable_keys()))
 
     def admit(self) -> tuple[Admission, list[Copy]]:
         """Takes its pages. Also returns those to load from the host."""
         swapped, self.reading = self._settled if self._saved else 0, True
         self.read = self.hits = self._settled = self._published = 0
+        self.refusable = False
         self.adopt()
         shared = len(self.pages)
         self.grow()
@@ -120,6 +126,9 @@ class Request:
     def _shareable(self) -> int:
         """Pages. The last token is always read, since its logits are not kept."""
         return 0 if self.scoring else (len(self.tokens) - 1) // PAGE
+
+    def _shareable_keys(self) -> Iterator[bytes]:
+        return map(self._key, range(self._shareable))
 
     def _key(self, page: int) -> bytes:
         """Stands for the tenant, and for every token up to the page's end."""

@@ -6,13 +6,12 @@ from collections import OrderedDict, deque
 from specfleet_api.stats import EngineStats
 from specfleet_runtime.engine.follower import Follower
 from specfleet_runtime.engine.messages import Follow, Output, Speculate, Submit
+from specfleet_runtime.engine.pace import Pace
 from specfleet_runtime.engine.pages import Pages
 from specfleet_runtime.engine.request import Request
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.runner.plan import Admission, Copy, Decode, Gain, Plan, Prefill, Result
-
-HEADROOM = 0.85  # of the time-per-token SLO that a step is planned to take; the rest is for noise
 
 
 class Scheduler:
@@ -55,6 +54,13 @@ class Scheduler:
         elif id in self._running:
             self._release(id)
 
+    def shed(self) -> tuple[Output, ...]:
+        """Refuses the waiting requests that can no longer have their first token in time."""
+        late = [request.order.id for request in self._pace.too_late(self._waiting.values(), time.monotonic())]
+        for id in late:
+            self.cancel(id)
+        return tuple(Output(id, (), None, late=self.speculation.time_to_first_token) for id in late)
+
     def schedule(self) -> Plan | None:
         """May be called while plans are in flight; returns nothing if one of them has to come back first."""
         if self._in_flight and self._shortfall() > self.pages.free:
@@ -66,10 +72,8 @@ class Scheduler:
         decodes = tuple(Decode(request.order.id, tuple(request.pages)) for request in self._batch(decoding))
         admitted, loads, loading = self._admit()
         rows, picks = self._limits.rows - len(decodes), self._limits.picks - len(decodes)
-        seconds = self.speculation.time_per_token * HEADROOM
-        prefills = self._prefill(
-            min(self._shared_rows(max(len(decodes), 1), seconds), rows) if decoding else rows, picks, loading
-        )
+        shared, seconds = min(self._pace.prompt_rows(max(len(decodes), 1)), rows), self._pace.step_seconds
+        prefills = self._prefill(shared if decoding else rows, picks, loading)
         budget = min(rows - sum(p.end - p.start for p in prefills), picks - sum(p.picks for p in prefills))
         admitted += tuple(request.admission() for request in self._rewound.values())
         released, self._released, self._rewound = (*self._released, *self._rewound), [], {}
@@ -102,6 +106,10 @@ class Scheduler:
         self._stats.k, self._stats.kv_usage = self.speculation.k, 1 - self.pages.free / self.pages.count
         self._stats.running, self._stats.waiting = len(self._running), len(self._waiting)
 
+    @property
+    def _pace(self) -> Pace:
+        return Pace(self._costs, self._limits.shared_prefill, self.speculation, self._running.values())
+
     def _batch(self, decoding: list[Request]) -> list[Request]:
         """A pipeline has a batch for each stage, and a request's token has to come out before it can go in again."""
         if self._stages == 1:
@@ -126,7 +134,8 @@ class Scheduler:
     def _has_room(self) -> bool:
         """Leaves a spare page for each running request, or the newcomer would be preempted as soon as one grew."""
         running, first = len(self._running), next(iter(self._waiting.values()))
-        return running < self._limits.sequences and first.price() + running <= self.pages.free
+        fits = running < self._limits.sequences and first.price() + running <= self.pages.free
+        return fits and self._pace.has_room(first) and not self._pace.too_late([first], time.monotonic())
 
     def _admit(self) -> tuple[tuple[Admission, ...], tuple[Copy, ...], set[Request]]:
         admitted, loads, loading = [], list[Copy](), set()
@@ -140,13 +149,6 @@ class Scheduler:
                 loads += copies
                 loading.add(request)
         return tuple(admitted), tuple(loads), loading
-
-    def _shared_rows(self, decoding: int, seconds: float) -> int:
-        """Prompt rows beside that many answers. A few always run, or a tight SLO would starve every prompt."""
-        context, most = sum(len(request.tokens) for request in self._running.values()), self._limits.shared_prefill
-        if self._costs.seconds(decoding, context) > seconds:
-            return most  # holding them back would not meet it either
-        return min(max(self._costs.rows_within(seconds, context) - decoding, most // 6, 1), most)
 
     def _prefill(self, rows: int, picks: int, loading: set[Request]) -> tuple[Prefill, ...]:
         """Requests that are `loading` sit out one step, so that their copies overlap it."""

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from specfleet_api.settings import MAX_K
@@ -37,7 +38,7 @@ class Speculator:
         self._random = random.Random(0)
         self._until_probe = 1  # committed tokens, over all sequences
         self._probe_seconds = self._level_seconds = self.drafting_seconds = 0.0
-        self._load, self._nodes = Load(1, 1, 0), 0
+        self._flying: deque[tuple[Load, int, float]] = deque()  # each step's load, nodes and seconds of drafting
 
     @property
     def costs(self) -> Costs:
@@ -83,8 +84,9 @@ class Speculator:
             while due := self._tracks[ask.sequence].due:
                 self._probe(Ask(ask.sequence, due.pop(0), MAX_K), load.without_prompts)
         trees = {ask.sequence: Tree(ask.sequence.tokens[-1:]) for ask in asks}
-        self._load, self._nodes, self.drafting_seconds = load, 0, 0.0
+        self.drafting_seconds = 0.0
         if not (wanted := [ask for ask in asks if ask.depth and budget]):
+            self._flying.append((load, 0, 0.0))
             return list(trees.values())
         cautious = {ask.sequence for ask in wanted if self._tracks[ask.sequence].acceptance < min_acceptance}
         drafts, self.drafting_seconds = self._propose(
@@ -92,17 +94,19 @@ class Speculator:
         )
         trees |= {ask.sequence: draft.tree for ask, draft in zip(wanted, drafts, strict=True)}
         chosen = self._planner.select(list(trees.values()), load, budget, self._spare - self.drafting_seconds)
-        self._nodes = sum(len(tree.tokens) - 1 for tree in chosen)
-        self._spare -= self.drafting_seconds + self._planner.seconds(load, self._nodes) - plain
+        nodes = sum(len(tree.tokens) - 1 for tree in chosen)
+        self._flying.append((load, nodes, self.drafting_seconds))
+        self._spare -= self.drafting_seconds + self._planner.seconds(load, nodes) - plain
         return chosen
 
     def committed(self, gains: list[tuple[Sequence, int]], entries: list[int]) -> None:
-        """The sequences of the last `draft` have grown by these many tokens, and the board held `entries`."""
-        self._planner.record(self._load, self._nodes, self.drafting_seconds, sum(count for _, count in gains))
+        """The sequences of the oldest `draft` in flight have grown by these many tokens, and the board held `entries`."""
+        load, nodes, drafting = self._flying.popleft()
+        self._planner.record(load, nodes, drafting, sum(count for _, count in gains))
         while self._fresh:
             self._fresh.pop().entries = entries
         for sequence, count in gains:
-            self._mark_probes(sequence, count)
+            self._mark_probes(sequence, count, load.without_prompts)
 
     def learn(self) -> None:
         for sequence, track in self._tracks.items():
@@ -114,7 +118,7 @@ class Speculator:
                 else:
                     track.drafts.append(draft)
 
-    def _mark_probes(self, sequence: Sequence, count: int) -> None:
+    def _mark_probes(self, sequence: Sequence, count: int, load: Load) -> None:
         """Probes fall on positions, even inside an accepted run, because at high K steps start on the hard ones."""
         self._until_probe -= count
         if self._until_probe > 0 or not all(drafter.ready(sequence) for drafter in self._drafters):
@@ -122,8 +126,7 @@ class Speculator:
         self._until_probe = max(self._until_probe, 1 - count)  # it may have fallen on a sequence that was not ready
         while self._until_probe <= 0:
             self._tracks[sequence].due.append(len(sequence.tokens) + self._until_probe)
-            rate = self._planner.prices(self._load.without_prompts).second
-            spacing = max(self._probe_seconds * rate / PROBE_SHARE, CLOSEST_PROBES)
+            spacing = max(self._probe_seconds * self._planner.prices(load).second / PROBE_SHARE, CLOSEST_PROBES)
             self._until_probe += round(self._random.uniform(0.5, 1.5) * spacing)
 
     def _probe(self, ask: Ask, load: Load) -> None:

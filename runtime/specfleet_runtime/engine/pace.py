@@ -1,0 +1,59 @@
+"""What the latency SLOs allow, by the cost table: prompt rows in a step, requests in the batch, and time in the queue."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from specfleet_runtime.engine.messages import Speculate
+from specfleet_runtime.engine.request import Request
+from specfleet_runtime.models.costs import Costs
+
+HEADROOM = 0.85  # of an SLO that is planned with; the rest is for noise
+LEAST_WAIT = 0.25  # of the first-token SLO, granted even to a prompt that is too long to meet it on an idle engine
+
+
+@dataclass(frozen=True)
+class Pace:
+    costs: Costs
+    shared_prefill: int
+    orders: Speculate
+    running: Collection[Request]
+
+    @property
+    def step_seconds(self) -> float:
+        return self.orders.time_per_token * HEADROOM
+
+    def prompt_rows(self, decoding: int) -> int:
+        """Beside that many answers. A few always run, or a tight SLO would starve every prompt."""
+        context, most = self._context, self.shared_prefill
+        if self.costs.seconds(decoding, context) > self.step_seconds:
+            return most  # holding them back would not meet it either
+        return min(max(self.costs.rows_within(self.step_seconds, context) - decoding, most // 6, 1), most)
+
+    def has_room(self, newcomer: Request) -> bool:
+        """Whether steps would stay short with it in the batch, and leave rows for prompts.
+
+        Only a first-token SLO bounds the queue that this causes, so without one the batch is not limited.
+        """
+        if not (self.running and self.orders.sheds) or self.costs.seconds(2, 0) > self.step_seconds:
+            return True
+        rows = self.costs.rows_within(self.step_seconds, self._context + len(newcomer.tokens))
+        return len(self.running) < rows - min(rows, self.shared_prefill) // 2
+
+    def too_late(self, requests: Collection[Request], now: float) -> list[Request]:
+        """Those of the waiting `requests` that others would keep from their first token in time."""
+        if not (self.running and self.orders.sheds):
+            return []
+        unread = [request.unread for request in self.running]
+        rows = self.prompt_rows(decoding := unread.count(0))
+        per_token, limit = self.costs.seconds(decoding + rows, self._context) / rows, self.orders.time_to_first_token
+
+        def is_late(request: Request) -> bool:
+            own = request.uncached()  # prompts take turns, so a longer one holds it up by about its own length
+            wait = now - request.arrived + sum(min(other, own) for other in unread) * per_token
+            return wait > max(limit * HEADROOM - own * per_token, limit * LEAST_WAIT)
+
+        return [request for request in requests if request.refusable and is_late(request)]
+
+    @property
+    def _context(self) -> int:
+        return sum(len(request.tokens) for request in self.running)
