@@ -2,7 +2,6 @@ import os
 import random
 
 import pytest
-import torch
 from transformers import AutoTokenizer
 
 import tiny_model
@@ -33,16 +32,9 @@ CASES = {
 }
 
 
-def stir(model):
-    """transformers starts biases at zero and norms at one, which would hide a mistake in either."""
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.add_(torch.randn_like(parameter) * 0.3)
-
-
 def write(folder, case):
     family, config = CASES[case]
-    return tiny_model.write(folder, family=family, edit=stir, **config)
+    return tiny_model.write(folder, family=family, edit=tiny_model.stir, **config)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -25,6 +25,13 @@ CONFIG = {
 }
 
 
+def stir(model):
+    """transformers starts biases at zero and norms at one, which would hide a mistake in either."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(torch.randn_like(parameter) * 0.3)
+
+
 def write(folder, seed=0, reverse_vocabulary=False, family="llama", edit=None, shard_size="1GB", **config):
     """Its greedy answers soon fall into loops, where the suffix drafter's guesses land. `edit` changes its weights."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse_vocabulary)

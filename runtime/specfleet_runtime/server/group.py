@@ -55,7 +55,7 @@ class Group:
         address = self._stages[1].address("sock") if self._stages else LOOPBACK
         count = settings.tensor_parallel * (1 if self._stages else settings.pipeline_parallel)
         with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as store:
-            seat = Seat(0, 0, count, _interface(address), (address, store.getsockname()[1]))
+            seat = Seat(0, 0, count, interface_of(address), (address, store.getsockname()[1]))
             for link in self._stages.values():
                 link.send(store=seat.store[1], revision=settings.revision)
             with await self._lifeline(0) as lifeline:
@@ -69,7 +69,7 @@ class Group:
         assert self._placement
         link, word = await call_first_stage(settings, self._placement)
         self._stages, count = {0: link}, settings.tensor_parallel
-        place = _interface(link.address("sock")), (link.address("peer"), int(word["store"]))
+        place = interface_of(link.address("sock")), (link.address("peer"), int(word["store"]))
         seats = [Seat(self._placement.stage * count + local, local, count, *place) for local in range(count)]
         await self._start(replace(settings, revision=word["revision"]), seats)
 
@@ -155,7 +155,7 @@ def _check(settings: EngineSettings, folder: Path) -> None:
         raise StartError(f"Model {settings.model!r} cannot be loaded: {refusal}.")
 
 
-def _interface(address: str) -> str:
+def interface_of(address: str) -> str:
     """gloo and NCCL are told where to listen by the name of an interface."""
     wanted = LOOPBACK if ipaddress.ip_address(address).is_loopback else address
     for name, entries in psutil.net_if_addrs().items():

@@ -31,16 +31,24 @@ async def call_first_stage(settings: EngineSettings, placement: Placement) -> tu
                 log.info("Waiting for stage 0 at %s (%s)", where, told)
         else:
             link.send(stage=placement.stage, terms=_terms(settings))
-            answer = None
-            with contextlib.suppress(Silent):
-                answer = await link.receive()
-            if answer and "store" in answer:
+            if word := await _word_to_start(link):
                 log.info("Joined stage 0 at %s", where)
-                return link, answer
-            await link.close()
-            if answer and "refused" in answer:
-                raise StartError(str(answer["refused"]))
+                return link, word
         await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _word_to_start(link: Link) -> dict[str, Any] | None:
+    """Without it, the link is closed."""
+    async with contextlib.AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(link.close)
+        cleanup.enter_context(contextlib.suppress(Silent))
+        answer = await link.receive() or {}
+        if "refused" in answer:
+            raise StartError(str(answer["refused"]))
+        if "store" in answer:
+            cleanup.pop_all()
+            return answer
+    return None
 
 
 class Reception:
@@ -90,6 +98,7 @@ class Reception:
             self._full.set()
         await asyncio.gather(leaving, return_exceptions=True)
         if not self._full.is_set():
+            log.info("Stage %d has left", stage)
             del self._guests[stage]
         return self._full.is_set()
 

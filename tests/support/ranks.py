@@ -1,0 +1,39 @@
+"""A sharded engine whose rank 0 is this process, and whose other ranks are real processes."""
+
+import multiprocessing
+import os
+import socket
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from engine_harness import Harness
+from specfleet_api.settings import EngineSettings
+from specfleet_runtime.engine import rank
+from specfleet_runtime.runner.seat import Seat
+from specfleet_runtime.runner.world import World
+from specfleet_runtime.server.group import LOOPBACK, interface_of
+
+
+@contextmanager
+def sharded(model, ranks, stages, drafters, environment=None, **settings):
+    """Yields rank 0's `Harness`."""
+    settings = {"kv_cache_size": 4 << 20, "tensor_parallel": ranks, "pipeline_parallel": stages} | settings
+    common, context = EngineSettings(str(model), device="cpu", **settings), multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, environment or {}))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        store = stack.enter_context(socket.create_server((LOOPBACK, 0)))
+        first = Seat(0, 0, ranks * stages, interface_of(LOOPBACK), store.getsockname())
+        for number in range(1, ranks * stages):
+            _, lifeline = map(stack.enter_context, socket.socketpair())
+            process = context.Process(target=rank.run, args=(replace(first, rank=number), lifeline, common))
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        world = World(common, replace(first, listener=store))
+        stack.callback(dist.destroy_process_group)
+        yield Harness(world.kernels, model, drafters, world=world, **settings)
