@@ -19,7 +19,7 @@ from specfleet_api.settings import EngineSettings
 from specfleet_runtime.server import meeting
 from specfleet_runtime.server.options import Placement
 
-slow = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="run by make test-slow")
+slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
 
 SMALL = ("--kv-cache-size", "4Mi")
 BODY = {"prompt": "a", "max_tokens": 50, "ignore_eos": True}

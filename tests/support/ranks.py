@@ -17,6 +17,8 @@ from specfleet_runtime.runner.seat import Seat
 from specfleet_runtime.runner.world import World
 from specfleet_runtime.server.group import LOOPBACK, interface_of
 
+GLOO = {"SPECFLEET_SHARED_MEMORY": "0"}  # an environment in which a CPU makes the collectives that a GPU does
+
 
 @contextmanager
 def sharded(model, ranks, stages, drafters, environment=None, **settings):

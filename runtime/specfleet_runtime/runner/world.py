@@ -26,6 +26,8 @@ FOREVER = timedelta(days=3650)  # ranks wait for orders and downloads; it is for
 SHARED_MEMORY = "/dev/shm"
 ORDERS_AHEAD = 8  # for each stage; rank 0 then waits for the oldest to be taken
 
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name in newer releases of torch
+
 
 class World:
     """Implements `Peers`. Making one waits for every other rank."""
@@ -57,7 +59,7 @@ class World:
         gathered = self._gathered(self.shard.ranks, *part.shape)
 
         def collective() -> None:
-            dist.all_gather_into_tensor(gathered.flatten(0, 1), part, self._stage)
+            _all_gather(gathered.flatten(0, 1), part, self._stage)
             out.copy_(gathered.transpose(0, 1))
             part.zero_()
 

@@ -72,7 +72,7 @@ class Reception:
             await self._full.wait()
         finally:
             server.close()
-        await asyncio.wait(waiting for _, waiting in self._guests.values())
+        await asyncio.wait([waiting for _, waiting in self._guests.values()])
         return {stage: link for stage, (link, _) in self._guests.items()}
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
