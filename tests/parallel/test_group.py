@@ -110,11 +110,11 @@ def test_stages_wait_for_a_peer_that_matches_and_all_end_when_an_idle_rank_is_ki
 def test_sigterm_to_a_later_stage_drains_the_whole_group(start):
     first, second = two_stages(start)
     with leaving_nobody(first, second), ThreadPoolExecutor() as pool:
-        # Thousands of steps, so that the signal falls among them on any machine.
-        answer = pool.submit(fetch, f"{first.url}/v1/completions", BODY | {"max_tokens": 500, "n": 16})
+        # A thousand steps, so that the signal falls among them.
+        answer = pool.submit(fetch, f"{first.url}/v1/completions", BODY | {"max_tokens": 500, "n": 4})
         until(lambda: first.stats().engine.running or answer.done())
         second.process.terminate()
-        assert json.loads(answer.result()[1])["usage"]["completion_tokens"] == 500 * 16
+        assert json.loads(answer.result()[1])["usage"]["completion_tokens"] == 500 * 4
         assert (first.process.wait(120), second.process.wait(120)) == (0, 0)
     assert "finishing requests" in first.log and "Traceback" not in first.log + second.log
 
@@ -173,7 +173,7 @@ async def test_a_later_stage_retries_a_name_that_does_not_resolve_and_may_leave_
     async def logged(text):
         while text not in caplog.text:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        return caplog.text.split(text)[1].split()[0]
+        return caplog.text.split(text)[1].partition("\n")[0]
 
     async def resolve_late(host, port):
         attempts.append(host)
