@@ -12,18 +12,20 @@ COLOURS = {"K = 5": "#1f6fb2", "K = 0": "#8a8a8a", "peer": "#d9822b"}
 
 
 def draw(sections: dict[str, list[Row]], folder: Path) -> None:
-    matplotlib.rcParams |= {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "same",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
     for name, section, plot in (("speed-up", "categories", _speed_up), ("load", "loads", _load)):
         if section in sections:
             figure = Figure(figsize=(7.5, 3.8), layout="constrained")
             plot(axes := figure.subplots(), sections)
             axes.legend(frameon=False)
-            figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
+            save(figure, folder / f"{name}.svg")
+
+
+def save(figure: Figure, file: Path) -> None:
+    """The same figure gives the same file."""
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "same"}):
+        figure.savefig(file, metadata={"Date": None})
 
 
 def _speed_up(axes: Axes, sections: dict[str, list[Row]]) -> None:

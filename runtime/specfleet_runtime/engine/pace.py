@@ -1,4 +1,4 @@
-"""What the latency SLOs allow, by the cost table: prompt rows in a step, requests in the batch, and time in the queue."""
+"""What the latency SLOs allow, by the cost table: prompt rows in a step, the batch, and time in the queue."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -100,7 +100,7 @@ class Speculator:
         return chosen
 
     def committed(self, gains: list[tuple[Sequence, int]], entries: list[int]) -> None:
-        """The sequences of the oldest `draft` in flight have grown by these many tokens, and the board held `entries`."""
+        """The oldest `draft` in flight has grown its sequences by these many tokens, and the board held `entries`."""
         load, nodes, drafting = self._flying.popleft()
         self._planner.record(load, nodes, drafting, sum(count for _, count in gains))
         while self._fresh:
