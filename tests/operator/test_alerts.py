@@ -89,6 +89,12 @@ CASES = {
         {condition("Reconciling", "Overloaded"): "1x30"},
         {condition("Reconciling", "Loading"): "1x30"},
     ),
+    "SpecfleetPoolDegraded": (
+        {"severity": "warning", **CHAT},
+        "models/chat serves without all of its draft pool.",
+        {condition("PoolReady", "PoolDegraded"): "0x30"},
+        {condition("PoolReady", "PoolLoading"): "0x30"},
+    ),
     "SpecfleetPodsUnreadable": (
         {"severity": "warning", **CHAT},
         "The operator cannot read 1 of the pods of models/chat.",

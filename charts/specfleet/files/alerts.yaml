@@ -55,11 +55,17 @@ groups:
       - alert: SpecfleetRolloutHeld
         expr: >-
           max by (namespace, deployment, reason)
-          (specfleet_operator_condition{type="Reconciling", reason=~"Overloaded|MetricsUnavailable|.+InUse"}) == 1
+          (specfleet_operator_condition{type="Reconciling", reason=~"Overloaded|MetricsUnavailable|PoolUnavailable|.+InUse"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "The rollout of {{ $labels.namespace }}/{{ $labels.deployment }} is held: {{ $labels.reason }}."
+      - alert: SpecfleetPoolDegraded
+        expr: max by (namespace, deployment) (specfleet_operator_condition{type="PoolReady", reason="PoolDegraded"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} serves without all of its draft pool."
       - alert: SpecfleetPodsUnreadable
         expr: >-
           max by (namespace, deployment) (specfleet_operator_replicas{state="ready"})

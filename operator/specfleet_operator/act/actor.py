@@ -143,7 +143,7 @@ class Actor:
         services = network.services(objects.resource, blueprints, self.decision.pools.wanted.values())
         for plural, wanted in (("networkpolicies", policies), ("services", services)):
             live = {name: body for name, body in objects.listed[plural].items() if network.is_part(body)}
-            if objects.terminating:  # pods that are draining still need theirs
+            if objects.terminating or self.decision.pools.delete:  # pods on their way out still need theirs
                 live = {name: live[name] for body in wanted if (name := body["metadata"]["name"]) in live}
             await self.writer.keep_all(plural, wanted, live)
 
