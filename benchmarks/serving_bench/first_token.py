@@ -34,7 +34,7 @@ def over_http(connection: HTTPConnection, fields: dict[str, Any]) -> float:
     return seconds
 
 
-def _over_grpc(stub: InferenceStub, fields: dict[str, Any]) -> float:
+def over_grpc(stub: InferenceStub, fields: dict[str, Any]) -> float:
     renamed = {"prompt_token_ids" if isinstance(v, list) and k == "prompt" else k: v for k, v in fields.items()}
     request = GenerateRequest(**renamed)
     started = time.perf_counter()
@@ -68,7 +68,7 @@ def measure() -> servers.Result:
             "1,000 token ids": {"prompt": ids},
             TOKENISED: {"messages": [{"role": "user", "content": text}]},
         }
-        protocols = {"HTTP": partial(over_http, connection), "gRPC": partial(_over_grpc, InferenceStub(channel))}
+        protocols = {"HTTP": partial(over_http, connection), "gRPC": partial(over_grpc, InferenceStub(channel))}
         for label, prompt in prompts.items():
             for name, ask in protocols.items():
                 median, tail = _milliseconds(partial(ask, prompt | {"max_tokens": 1, "ignore_eos": True}))

@@ -89,7 +89,7 @@ def gateway(
     ] = None,
     dead_after: Annotated[
         float | None,
-        typer.Option(parser=_time, metavar="TIME", help="How long a check may go unanswered. Default: 1250ms."),
+        typer.Option(parser=_time, metavar="TIME", help="How long a check may go unanswered. Default: 1s."),
     ] = None,
     otlp_endpoint: OtlpEndpoint = None,
     trace_ratio: TraceRatio = None,

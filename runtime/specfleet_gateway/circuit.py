@@ -45,7 +45,7 @@ class Circuit:
     def trip(self, reason: str, needed: int = PASSES) -> None:
         if not self.open:
             log.warning("The circuit of %s opened: %s", self._name, reason)
-            self.open, self._passes, self._needed = True, 0, needed
+        self.open, self._passes, self._needed = True, 0, needed
 
     def probed(self, now: float, passed: bool) -> None:
         self._passes = self._passes + 1 if passed else 0

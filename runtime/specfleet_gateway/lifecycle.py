@@ -25,7 +25,7 @@ from specfleet_gateway.caller import Caller, Sample
 from specfleet_gateway.envoy import Envoy
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.monitor import Monitor
-from specfleet_gateway.options import GatewayOptions
+from specfleet_gateway.options import FARTHER, GatewayOptions
 from specfleet_gateway.probes import Prober
 from specfleet_gateway.redaction import NameModelError, Redactor
 from specfleet_gateway.router import Router
@@ -173,8 +173,9 @@ class _Gateway:
 
     def _write_files(self) -> None:
         targets, roots = self._table.targets, self._folder / "roots.pem"
+        connect_seconds = FARTHER * self._options.dead_after
         state = [(target.serial, target.grpc_port, target.pins) for target in targets]
-        self._envoy.set_clusters(state, lambda: envoy_config.clusters(targets, roots, self._options.dead_after))
+        self._envoy.set_clusters(state, lambda: envoy_config.clusters(targets, roots, connect_seconds))
         if certificate := self._certificate:
             self._envoy.write("certificate", certificate.pair, lambda: envoy_config.certificate(*certificate.pair))
 

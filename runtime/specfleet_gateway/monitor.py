@@ -16,6 +16,7 @@ from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.routes import Backend
 from specfleet_gateway.access import Access
 from specfleet_gateway.caller import NO_ANSWER, Caller
+from specfleet_gateway.options import FARTHER
 from specfleet_gateway.table import Table
 from specfleet_gateway.targets import Load, Target, address
 
@@ -90,21 +91,32 @@ class Monitor:
 
     async def _check(self, target: Target) -> str | None:
         """What is wrong with it, if anything."""
-        started = time.monotonic()
+        asking = asyncio.create_task(self._read_stats(target) if _admin_port(target) else self._read_health(target))
         try:
-            async with asyncio.timeout(self._dead_after):
-                status = await (self._read_stats(target) if _admin_port(target) else self._read_health(target))
+            if not await self._in_time(asking, target):
+                return self._abandon(target, "gives no sign of life")
+            status = asking.result()
             return None if status < HTTPStatus.INTERNAL_SERVER_ERROR else f"answers {status}"
-        except TimeoutError:
-            if target.up and (target.heard > started or time.monotonic() - started > self._dead_after + STALL):
-                return None
-            return self._abandon(target, f"gave no sign of life for {self._dead_after:g} s")
         except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
             return "cannot be trusted: check its certificate, and --ca-file"
         except NO_ANSWER as error:
             if getattr(error, "errno", None) in (errno.EHOSTUNREACH, errno.ENETUNREACH):
                 return self._abandon(target, "cannot be reached")
             return "takes no connections"  # but one that is draining still finishes what it has
+        finally:
+            asking.cancel()
+
+    async def _in_time(self, asking: asyncio.Task[int], target: Target) -> bool:
+        """Any part of any answer is a sign of life too. Time in which the router itself stood still does not count."""
+        patience, since = self._dead_after * (FARTHER if target.is_fallback else 1), time.monotonic()
+        while not asking.done():
+            due = max(since, target.heard) + patience
+            if (left := due - time.monotonic()) <= 0:
+                return False
+            await asyncio.wait([asking], timeout=left)
+            if time.monotonic() > due + STALL:
+                since = time.monotonic() - patience + STALL
+        return True
 
     def _abandon(self, target: Target, trouble: str) -> str:
         """No reset will come from it, so requests that have had no answer would wait for ever."""

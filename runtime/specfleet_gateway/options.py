@@ -6,7 +6,8 @@ from typing import Literal
 
 Redaction = Literal["secrets", "personal-data", "none"]
 
-DEFAULT_DEAD_AFTER = 1.25  # seconds; with the pause between checks, a silent region is left within 1.5
+DEFAULT_DEAD_AFTER = 1.0  # seconds; with the pause between checks, a silent region is left within 1.25
+FARTHER = 3  # a fallback, and any new connection, gets this many times as long
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def test_a_stream_that_has_begun_is_cut_and_never_replayed(gateway, pod, spare, 
 
 
 def test_requests_leave_a_region_that_goes_dark_with_no_reset(tmp_path, pod, spare, near, far):
-    with SteeredGateway(tmp_path, dead_after="1250ms") as gateway, ExitStack() as asking:
+    with SteeredGateway(tmp_path, dead_after="1s") as gateway, ExitStack() as asking:
         name = gateway.route(revision(near), fallbacks=[far])
         until(lambda: gateway.ask().route == name)
         near.dark = True

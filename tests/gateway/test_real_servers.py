@@ -14,7 +14,7 @@ import tiny_model
 from certificates import issue
 from collector import PROMPTLY, Collector
 from gateway_bench.link import Link
-from gateways import SteeredGateway, revision
+from gateways import SteeredGateway, Stub, revision
 from serving import Server, until
 from specfleet_api.routes import Backend, Fallback
 from specfleet_protocol.v1.inference_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
@@ -164,3 +164,22 @@ def test_token_ids_are_refused_under_redaction(name, client, channel):
         client.completions.create(model="", prompt=[1, 2])
     with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
         InferenceStub(channel).Detokenize(DetokenizeRequest(tokens=[1]), metadata=BEARER)
+
+
+def test_one_trace_runs_from_the_caller_through_each_try_to_the_engine(fleet, client, start):
+    failing = start(Stub())
+    failing.status = 503
+    fleet.gateway.route(revision(failing), fallbacks=[Fallback(url=fleet.server.url, key_variable="FALLBACK_KEY")])
+    headers = {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+    client.completions.create(model="", prompt="unmistakable", extra_headers=headers, **GREEDY)
+
+    def chain():
+        spans = {span.span_id: span for span in fleet.collector.spans if span.trace_id == TRACE}
+        found = [span for span in spans.values() if span.name == "decode"]
+        while found and found[-1].parent_id in spans:
+            found.append(spans[found[-1].parent_id])
+        return found and found[-1].parent_id == CALLER and found
+
+    steps = [(span.service, span.failed) for span in reversed(until(chain))]
+    assert steps == [("specfleet-gateway", True), ("specfleet-gateway", False), *[("specfleet-runtime", False)] * 2]
+    assert b"unmistakable" not in fleet.collector.raw

@@ -1,0 +1,84 @@
+"""What the gateway adds to a first token. Requests go to one server in turn: directly, and through the gateway."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from http.client import HTTPConnection
+from typing import Any
+
+import grpc
+import psutil
+
+import launcher
+from gateway_bench.gateway import gateway
+from serving_bench import servers
+from serving_bench.first_token import PAUSE_SECONDS, WARM_UP, over_grpc, over_http
+from specfleet_checks.client import Client
+from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
+
+TARGET_MS = 3
+REQUESTS = 1000
+PROMPT_BYTES = 4096
+STREAMS, STREAM_TOKENS = 16, 500
+LEVELS = {"none": [], "secrets": [], "personal-data": ["--no-names"]}
+
+Ask = Callable[[dict[str, Any]], float]
+
+
+def _request(number: int) -> dict[str, Any]:
+    """Each is new, and has an address to take out and to look for in the answer."""
+    text = f"Letter {number}, from reader{number}@example.org.{servers.SENTENCE * 50}"[:PROMPT_BYTES]
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 1, "ignore_eos": True}
+
+
+def _percentiles(sides: Mapping[str, Ask]) -> dict[str, tuple[float, float]]:
+    samples: dict[str, list[float]] = {side: [] for side in sides}
+    for number in range(WARM_UP + REQUESTS):
+        for side, ask in sides.items():
+            time.sleep(PAUSE_SECONDS / len(sides))
+            samples[side].append(1e3 * ask(_request(number)))
+    cuts = {side: statistics.quantiles(times[WARM_UP:], n=100) for side, times in samples.items()}
+    return {side: (percentiles[49], percentiles[98]) for side, percentiles in cuts.items()}
+
+
+async def _cost_of_a_chunk(front: launcher.Launched) -> float:
+    """The router's processor time, in seconds."""
+    router, chunks = psutil.Process(front.process.pid), list[str]()
+    async with Client(front.url) as client:
+        ask = partial(client.generate, servers.SENTENCE, max_tokens=STREAM_TOKENS, ignore_eos=True)
+        before = sum(router.cpu_times()[:2])
+        await asyncio.gather(*(ask(on_text=chunks.append) for _ in range(STREAMS)))
+        return (sum(router.cpu_times()[:2]) - before) / len(chunks)
+
+
+def measure() -> servers.Result:
+    print(f"First token of a {PROMPT_BYTES:,}-byte chat, in ms: the median and P99 of {REQUESTS:,} requests")
+    worst = 0.0
+    with servers.scripted(0) as server, ExitStack() as stack:
+        backend = f"--backend=http://{server.http},admin-port={server.admin.rpartition(':')[2]}"
+        fronts = {
+            level: stack.enter_context(gateway(backend, "--redact", level, *own)) for level, own in LEVELS.items()
+        }
+        addresses = {level: front.address("HTTP") for level, front in fronts.items()}
+
+        def http(address: str) -> Ask:
+            return partial(over_http, stack.enter_context(closing(HTTPConnection(address))))
+
+        def rpc(address: str) -> Ask:
+            channel = stack.enter_context(grpc.insecure_channel(address, [("SingleThreadedUnaryStream", 1)]))
+            return partial(over_grpc, InferenceStub(channel))
+
+        for protocol, connect, direct in (("HTTP", http, server.http), ("gRPC", rpc, server.grpc)):
+            figures = _percentiles({side: connect(to) for side, to in ({"direct": direct} | addresses).items()})
+            median, tail = figures.pop("direct")
+            print(f"  {protocol}, direct: {median:.2f} and {tail:.2f}")
+            for level, (own_median, own_tail) in figures.items():
+                print(f"  {protocol}, added under {level}: {own_median - median:.2f} and {own_tail - tail:.2f}")
+                worst = max(worst, own_tail - tail)
+    with servers.scripted(0.01) as server, gateway(f"--backend=http://{server.http}", "--redact=none") as front:
+        seconds = asyncio.run(_cost_of_a_chunk(front))
+    print(f"  With {STREAMS} streams, a chunk takes {1e6 * seconds:.0f} microseconds of the router's time")
+    return worst < TARGET_MS, f"at most {worst:.2f} ms is added at P99"
