@@ -3,11 +3,11 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
-from typing import Any
+from typing import Any, get_args
 
 import grpc
 import psutil
@@ -15,15 +15,16 @@ import psutil
 import launcher
 from gateway_bench.gateway import gateway
 from serving_bench import servers
-from serving_bench.first_token import PAUSE_SECONDS, WARM_UP, over_grpc, over_http
+from serving_bench.first_token import WARM_UP, over_grpc, over_http
 from specfleet_checks.client import Client
+from specfleet_gateway.options import Redaction
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 
 TARGET_MS = 3
 REQUESTS = 1000
 PROMPT_BYTES = 4096
 STREAMS, STREAM_TOKENS = 16, 500
-LEVELS = {"none": [], "secrets": [], "personal-data": ["--no-names"]}
+PAUSE_SECONDS = 0.002  # so that each request finds both asleep
 
 Ask = Callable[[dict[str, Any]], float]
 
@@ -34,14 +35,14 @@ def _request(number: int) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], "max_tokens": 1, "ignore_eos": True}
 
 
-def _percentiles(sides: Mapping[str, Ask]) -> dict[str, tuple[float, float]]:
-    samples: dict[str, list[float]] = {side: [] for side in sides}
+def _percentiles(sides: Sequence[Ask]) -> list[tuple[float, float]]:
+    samples: list[list[float]] = [[] for _ in sides]
     for number in range(WARM_UP + REQUESTS):
-        for side, ask in sides.items():
-            time.sleep(PAUSE_SECONDS / len(sides))
-            samples[side].append(1e3 * ask(_request(number)))
-    cuts = {side: statistics.quantiles(times[WARM_UP:], n=100) for side, times in samples.items()}
-    return {side: (percentiles[49], percentiles[98]) for side, percentiles in cuts.items()}
+        for ask, times in zip(sides, samples, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            times.append(1e3 * ask(_request(number)))
+    cuts = (statistics.quantiles(times[WARM_UP:], n=100) for times in samples)
+    return [(percentiles[49], percentiles[98]) for percentiles in cuts]
 
 
 async def _cost_of_a_chunk(front: launcher.Launched) -> float:
@@ -54,15 +55,10 @@ async def _cost_of_a_chunk(front: launcher.Launched) -> float:
         return (sum(router.cpu_times()[:2]) - before) / len(chunks)
 
 
-def measure() -> servers.Result:
-    print(f"First token of a {PROMPT_BYTES:,}-byte chat, in ms: the median and P99 of {REQUESTS:,} requests")
-    worst = 0.0
-    with servers.scripted(0) as server, ExitStack() as stack:
-        backend = f"--backend=http://{server.http},admin-port={server.admin.rpartition(':')[2]}"
-        fronts = {
-            level: stack.enter_context(gateway(backend, "--redact", level, *own)) for level, own in LEVELS.items()
-        }
-        addresses = {level: front.address("HTTP") for level, front in fronts.items()}
+def _added(server: servers.Server, level: str) -> Iterator[float]:
+    """At P99, for each protocol."""
+    backend = f"--backend=http://{server.http},admin-port={server.admin.rpartition(':')[2]}"
+    with gateway(backend, "--redact", level, "--no-names") as front, ExitStack() as stack:
 
         def http(address: str) -> Ask:
             return partial(over_http, stack.enter_context(closing(HTTPConnection(address))))
@@ -72,12 +68,16 @@ def measure() -> servers.Result:
             return partial(over_grpc, InferenceStub(channel))
 
         for protocol, connect, direct in (("HTTP", http, server.http), ("gRPC", rpc, server.grpc)):
-            figures = _percentiles({side: connect(to) for side, to in ({"direct": direct} | addresses).items()})
-            median, tail = figures.pop("direct")
-            print(f"  {protocol}, direct: {median:.2f} and {tail:.2f}")
-            for level, (own_median, own_tail) in figures.items():
-                print(f"  {protocol}, added under {level}: {own_median - median:.2f} and {own_tail - tail:.2f}")
-                worst = max(worst, own_tail - tail)
+            (median, tail), (own_median, own_tail) = _percentiles([connect(direct), connect(front.grpc)])
+            added = f"{own_median - median:.2f} ({own_tail - tail:.2f})"
+            print(f"  {protocol}, redacting {level}: {added} added to {median:.2f} ({tail:.2f})")
+            yield own_tail - tail
+
+
+def measure() -> servers.Result:
+    print(f"First token of a {PROMPT_BYTES:,}-byte chat, in ms: the median (and P99) of {REQUESTS:,} requests")
+    with servers.scripted(0) as server:
+        worst = max(added for level in get_args(Redaction) for added in _added(server, level))
     with servers.scripted(0.01) as server, gateway(f"--backend=http://{server.http}", "--redact=none") as front:
         seconds = asyncio.run(_cost_of_a_chunk(front))
     print(f"  With {STREAMS} streams, a chunk takes {1e6 * seconds:.0f} microseconds of the router's time")

@@ -4,7 +4,7 @@ Both directions are full duplex: Envoy sends each part as it arrives, and passes
 request goes nowhere until it is whole and redacted, and an answer's headers can wait for its first token.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
@@ -13,12 +13,12 @@ import grpc
 from pydantic_core import to_json
 
 from specfleet_gateway import ext_proc_pb2 as pb
+from specfleet_gateway.grpc_socket import Call
 from specfleet_protocol.conversion import to_status_code
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.responses import ERROR_HEADERS, error_body
 
-SERVICE, METHOD = "envoy.service.ext_proc.v3.ExternalProcessor", "Process"
 OVERWRITE = 2  # Envoy's OVERWRITE_IF_EXISTS_OR_ADD
 CHUNK_BYTES = 2**16  # the most that Envoy advises for one message
 
@@ -56,8 +56,8 @@ class Opening:
 
 
 class Exchange:
-    def __init__(self, context: grpc.aio.ServicerContext) -> None:
-        self._context = context
+    def __init__(self, call: Call) -> None:
+        self._call = call
         self.headers: dict[str, str] = {}
         self.begun = False  # the answer's headers have gone
         self._last = ""  # the kind of part that ended the request
@@ -90,7 +90,7 @@ class Exchange:
         dropped = [name for name in self.headers if name not in headers and not name.startswith(":")]
         changed = {name: value for name, value in headers.items() if self.headers.get(name) != value}
         change = pb.Change(headers=_change(changed, dropped), clear_route_cache=True)
-        await self._context.write(pb.ToEnvoy(request_headers=pb.Reply(change=change)))
+        await self._send(pb.ToEnvoy(request_headers=pb.Reply(change=change)))
         if self._last == "request_body":
             await self._write("request_body", body, last=True)
 
@@ -108,19 +108,19 @@ class Exchange:
         """Passes the answer on to its end, with these headers added."""
         self.begun = True
         change = pb.Change(headers=_change(headers, ["content-length"] if edit else []))
-        await self._context.write(pb.ToEnvoy(response_headers=pb.Reply(change=change)))
+        await self._send(pb.ToEnvoy(response_headers=pb.Reply(change=change)))
         part = opening.first
         while part is not None:
             heard()
             if part.HasField("response_trailers"):
-                return await self._context.write(pb.ToEnvoy(response_trailers=pb.Unchanged()))
+                return await self._send(pb.ToEnvoy(response_trailers=pb.Unchanged()))
             data, last = part.response_body.body, part.response_body.end_of_stream
             await self._write("response_body", edit(data, last) if edit else data, last)
             part = None if last else await self._read()
 
     async def answer(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
         own = pb.OwnAnswer(status=pb.Status(code=status), headers=_change(headers), body=body)
-        await self._context.write(pb.ToEnvoy(own_answer=own))
+        await self._send(pb.ToEnvoy(own_answer=own))
 
     async def refuse(self, error: RequestError, headers: Mapping[str, str] | None = None) -> None:
         if not self.is_grpc:
@@ -132,12 +132,15 @@ class Exchange:
             headers=_change(headers or {}),
             body=error.message.encode(),
         )
-        await self._context.write(pb.ToEnvoy(own_answer=own))
+        await self._send(pb.ToEnvoy(own_answer=own))
 
     async def _read(self) -> pb.FromEnvoy:
-        if (part := await self._context.read()) is grpc.aio.EOF:  # type: ignore[attr-defined]
+        if (part := await self._call.read()) is None:
             raise Ended
-        return part
+        return pb.FromEnvoy.FromString(bytes(part))
+
+    def _send(self, message: pb.ToEnvoy) -> Awaitable[None]:
+        return self._call.write(message.SerializeToString())
 
     async def _write(self, kind: str, data: bytes, last: bool) -> None:
         for start in range(0, max(len(data), last), CHUNK_BYTES):
@@ -145,7 +148,7 @@ class Exchange:
             chunk = getattr(message, kind).change.body.chunk
             chunk.body = data[start : start + CHUNK_BYTES]
             chunk.end_of_stream = last and start + CHUNK_BYTES >= len(data)
-            await self._context.write(message)
+            await self._send(message)
 
 
 def _headers(head: pb.Head) -> dict[str, str]:

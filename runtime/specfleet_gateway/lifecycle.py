@@ -19,10 +19,11 @@ from aiohttp import web
 
 from specfleet_api.pod import StartError
 from specfleet_api.routes import Routes
-from specfleet_gateway import envoy_config, exchange, ext_proc_pb2
+from specfleet_gateway import envoy_config
 from specfleet_gateway.access import Access
 from specfleet_gateway.caller import Caller, Sample
 from specfleet_gateway.envoy import Envoy
+from specfleet_gateway.grpc_socket import Connection
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.monitor import Monitor
 from specfleet_gateway.options import FARTHER, GatewayOptions
@@ -107,8 +108,7 @@ class _Gateway:
         router = Router(
             self._table, self._access, redactor, self._metrics, telemetry.tracer, self._sample, services.pages()
         )
-        await self._open_grpc("router", _processor(router))
-        await self._open_grpc("services", services.grpc_server(self._access.keys))
+        await self._open_sockets(router, services.grpc_server(self._access.keys))
         ports = await self._envoy.listening()
         services.port = ports[0]
         for name, port in (("HTTP", ports[0]), ("gRPC", ports[-1])):
@@ -142,10 +142,12 @@ class _Gateway:
             raise life.cannot_listen(host, port, "admin", "--admin-port", error) from None
         log.info("Listening for admin on %s", address(host, runner.addresses[0][1]))
 
-    async def _open_grpc(self, name: str, server: grpc.aio.Server) -> None:
-        server.add_insecure_port(f"unix:{self._folder / name}")
-        await server.start()
-        self._cleanup.push_async_callback(server.stop, None)
+    async def _open_sockets(self, router: Router, services: grpc.aio.Server) -> None:
+        listen = asyncio.get_running_loop().create_unix_server
+        self._cleanup.callback((await listen(lambda: Connection(router.process), self._folder / "router")).close)
+        services.add_insecure_port(f"unix:{self._folder / 'services'}")
+        await services.start()
+        self._cleanup.push_async_callback(services.stop, None)
 
     async def _follow(self, monitor: Monitor, prober: Prober) -> None:
         """Keeps Envoy's files, and a watcher for each target and revision, in step with the routes."""
@@ -178,14 +180,6 @@ class _Gateway:
         self._envoy.set_clusters(state, lambda: envoy_config.clusters(targets, roots, connect_seconds))
         if certificate := self._certificate:
             self._envoy.write("certificate", certificate.pair, lambda: envoy_config.certificate(*certificate.pair))
-
-
-def _processor(router: Router) -> grpc.aio.Server:
-    handler = grpc.stream_stream_rpc_method_handler(
-        router.process, ext_proc_pb2.FromEnvoy.FromString, ext_proc_pb2.ToEnvoy.SerializeToString
-    )
-    service = grpc.method_handlers_generic_handler(exchange.SERVICE, {exchange.METHOD: handler})
-    return grpc.aio.server(handlers=[service], options=[("grpc.max_receive_message_length", -1)])
 
 
 def _check_keys(routes: Routes) -> None:

@@ -3,11 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
-import grpc
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
@@ -16,6 +15,7 @@ from specfleet_gateway.affinity import Prefixes
 from specfleet_gateway.caller import Sample
 from specfleet_gateway.envoy_config import MAX_TRIES, RETRY_HEADER
 from specfleet_gateway.exchange import Ended, Exchange, Opening
+from specfleet_gateway.grpc_socket import Call
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.outgoing import CHAT, Outgoing, check_endpoint, path_of, prepare
 from specfleet_gateway.redaction import Redactor
@@ -57,20 +57,21 @@ class Router:
     pages: Mapping[str, Page]  # paths that the gateway serves itself
     _journeys: dict[str, Journey] = field(default_factory=dict)
 
-    async def process(self, _: object, context: grpc.aio.ServicerContext) -> None:
-        exchange = Exchange(context)
-        with suppress(Ended, grpc.aio.InternalError):  # the second is a write that found the stream closed
-            try:
-                await exchange.open()
-                await self._handle(exchange)
-            except (Ended, grpc.aio.InternalError):
-                raise
-            except Exception as fault:
-                error = fault if isinstance(fault, RequestError) else internal_error(fault)
-                if exchange.begun:  # an orderly end would tell Envoy to pass the rest on as it is
-                    await context.abort(grpc.StatusCode.INTERNAL, "The router failed.")
-                self.metrics.requests.labels(OWN_ROUTE, int(error.status)).inc()
-                await exchange.refuse(error)
+    async def process(self, call: Call) -> bool:
+        """False fails the call, and with it the answer. An orderly end tells Envoy to pass the rest on as it is."""
+        exchange = Exchange(call)
+        try:
+            await exchange.open()
+            await self._handle(exchange)
+        except Ended:
+            pass
+        except Exception as fault:
+            error = fault if isinstance(fault, RequestError) else internal_error(fault)
+            if exchange.begun:
+                return False
+            self.metrics.requests.labels(OWN_ROUTE, int(error.status)).inc()
+            await exchange.refuse(error)
+        return True
 
     async def _handle(self, exchange: Exchange) -> None:
         headers, path = exchange.headers, path_of(exchange.headers)

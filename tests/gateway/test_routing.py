@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateways import CHAT, SteeredGateway, Stub, chat, revision, streamed
+from gateways import CHAT, FLOOD_BYTES, SteeredGateway, Stub, chat, revision, streamed
 from serving import fetch, until
 from specfleet_protocol.requests import MAX_BODY_BYTES
 
@@ -123,6 +123,21 @@ def test_a_body_at_the_limit_passes_whole_and_can_be_retried(gateway, pod, spare
     pod.status, text = 503, "x" * (MAX_BODY_BYTES - 100)
     assert json.loads(gateway.ask(chat(text)).text)["choices"][0]["message"]["content"] == text
     assert pod.seen[0].body == spare.seen[0].body == chat(text)
+
+
+def test_a_client_that_stops_reading_holds_up_its_pod_and_nobody_else(gateway, pod):
+    gateway.route(revision(pod))
+    with gateway.asking(chat(flood=True)) as connection:
+        response, written = connection.getresponse(), [-1]
+
+        def stalled():
+            assert gateway.ask().status == 200
+            written.append(pod.flooded)
+            return written[-10:] == [pod.flooded] * 10
+
+        until(stalled)
+        assert pod.flooded < FLOOD_BYTES
+        assert sum(map(len, iter(lambda: response.read(2**20), b""))) == FLOOD_BYTES
 
 
 def test_compressed_and_chunked_bodies_arrive_plain(gateway, pod):

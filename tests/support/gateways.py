@@ -17,6 +17,7 @@ from serving import fetch, until
 from specfleet_api.routes import Backend, Fallback, Revision, Routes
 
 CHAT = "/v1/chat/completions"
+FLOOD_BYTES = 2**28  # far more than the buffers on the way hold
 
 
 def chat(text="Hello", **options):
@@ -112,7 +113,7 @@ class Stub(Background):
         self.seen, self.probes = [], []
         self.status, self.gauges = 200, ""
         self.holds = None  # "headers", or "first token", "second token" or "last token": it waits there while set
-        self.waiting = 0
+        self.waiting = self.flooded = 0
         self._key, self._tls, self._host = key, tls, host
 
     async def open(self):
@@ -149,6 +150,8 @@ class Stub(Background):
         await self._wait("headers")
         if self.status != 200:
             return web.json_response({"error": {"message": "As told."}}, status=self.status)
+        if body.get("flood"):
+            return await self._flood(request)
         if not body.get("stream"):
             await self._wait("first token" if body.get("max_tokens") == 1 else "last token")
             return web.json_response({"choices": [{"index": 0, "message": {"content": text}, "finish_reason": "stop"}]})
@@ -160,6 +163,14 @@ class Stub(Background):
             choice = {"index": 0, "delta": {"content": text[start : start + 3]}, "finish_reason": finish}
             await stream.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
         await stream.write_eof(b"data: [DONE]\n\n")
+        return stream
+
+    async def _flood(self, request):
+        stream = web.StreamResponse()
+        await stream.prepare(request)
+        while self.flooded < FLOOD_BYTES:
+            await stream.write(bytes(2**16))
+            self.flooded += 2**16
         return stream
 
     async def _wait(self, place):
