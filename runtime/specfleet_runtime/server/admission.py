@@ -23,11 +23,12 @@ MAX_LOGPROBS = 2**22  # that one request could come to hold; an answer of 128k t
 
 
 class Admission:
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo) -> None:
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo, risk_score: bool) -> None:
         self.prompts = Prompts(vocabulary, template, info)
         self._vocabulary, self._info = vocabulary, info
         self._tool_format = template.tool_format
         self._grammars = Grammars(vocabulary, template.tool_format)
+        self._least_logprobs = 0 if risk_score else None  # the score needs each chosen token's own, and no others
         self._ids = itertools.count()
 
     async def admit(self, request: CompletionRequest | ChatRequest, caller: bytes, arrived: float) -> list[Generation]:
@@ -77,7 +78,7 @@ class Admission:
             repetition_penalty=request.repetition_penalty,
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
-            logprobs=request.alternatives,
+            logprobs=self._least_logprobs if request.alternatives is None else request.alternatives,
             prompt_logprobs=request.alternatives if request.echoes else None,
         )
 

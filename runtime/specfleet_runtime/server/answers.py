@@ -12,7 +12,7 @@ class Answers:
     def __init__(self, generations: list[Generation]) -> None:
         """Each prompt's answers follow each other."""
         self.generations = generations
-        self._error: RequestError | None = None
+        self.error: RequestError | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
 
@@ -23,30 +23,30 @@ class Answers:
             self._ended.set()
 
     def fail(self, error: RequestError) -> None:
-        self._error = error
+        self.error = error
         self._changed.set()
         self._ended.set()
 
     async def whole(self) -> tuple[list[Delta], Usage]:
         await self._ended.wait()
-        return self._read(), self._usage()
+        return self._read(), self.usage()
 
     async def __aiter__(self) -> AsyncIterator[tuple[list[Delta], Usage | None]]:
         """A reader that falls behind gets fewer, longer deltas. The usage comes with the last."""
         while True:
             await self._changed.wait()
             if self._ended.is_set():
-                yield self._read(), self._usage()
+                yield self._read(), self.usage()
                 return
             yield self._read(), None
 
     def _read(self) -> list[Delta]:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         self._changed.clear()
         return [generation.read(index) for index, generation in enumerate(self.generations) if generation.unread]
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
         """A prompt counts once, however many answers it has."""
         firsts = [generation.usage for generation in self.generations if generation.submit.sampling.choice == 0]
         return Usage(

@@ -7,6 +7,7 @@ from specfleet_protocol.answers import Delta, FinishReason, Token, Usage
 from specfleet_protocol.requests import ChatRequest, Request
 from specfleet_runtime.engine.messages import Output, Submit
 from specfleet_runtime.server.prompts import Echo
+from specfleet_runtime.server.risk import Risk
 from specfleet_runtime.server.text import Detokenizer, StopStrings
 from specfleet_runtime.server.tool_calls import CallReader
 
@@ -27,6 +28,8 @@ class Generation:
         self.completion_tokens = 0
         self.finish: FinishReason | None = None
         self.unread = False
+        self.risk = Risk()
+        self.queue_seconds = 0.0
         # On the monotonic clock.
         self.arrived = arrived
         self.first_delivery: float | None = None
@@ -43,6 +46,13 @@ class Generation:
     def usage(self) -> Usage:
         return Usage(len(self.submit.prompt), self.completion_tokens, self._cached_tokens)
 
+    @property
+    def seconds_per_token(self) -> float | None:
+        """The mean, after the first."""
+        if self.first_delivery is None or self.completion_tokens < 2:
+            return None
+        return (self.last_delivery - self.first_delivery) / (self.completion_tokens - 1)
+
     def take(self, output: Output) -> int:
         """Returns how many tokens belong to the answer: those after a stop string do not, whatever K was."""
         before = self.completion_tokens
@@ -58,6 +68,7 @@ class Generation:
             self._push(token)
             if self._stops.found:
                 break
+        self.risk.add(logprob.value for logprob in output.logprobs[: self.completion_tokens - before])
         if finish := "stop" if self._stops.found else output.finish:
             self._end(finish)
         return self.completion_tokens - before
@@ -78,7 +89,7 @@ class Generation:
         return tokens
 
     def _begin(self, output: Output) -> None:
-        self._cached_tokens = output.cached_tokens
+        self._cached_tokens, self.queue_seconds = output.cached_tokens, output.queue_seconds or 0
         if not (echo := self._echo):
             return
         self._decoded = len(echo.text)

@@ -48,13 +48,14 @@ class GrpcListener(GrpcPort, inference_pb2_grpc.InferenceServicer):
         arrived = time.monotonic()
         async with self._call(context):
             service = self._state.warm()
-            request = await parsed(message.ByteSize(), lambda: to_request(message))
-            caller = self._state.caller(dict(context.invocation_metadata()).get("authorization", ""))
-            replies = partial(to_replies, spell=service.spell)
-            async with service.generate(request, caller, arrived) as answers:
-                async for deltas, usage in answers:
-                    for reply in await shaped(replies, deltas, usage):
-                        await self._write(context, reply)
+            metadata, replies = dict(context.invocation_metadata()), partial(to_replies, spell=service.spell)
+            with service.recorder.exchange(bool(message.messages), metadata, arrived) as exchange:
+                request = await parsed(message.ByteSize(), lambda: to_request(message))
+                caller = self._state.caller(metadata.get("authorization", ""))
+                async with service.generate(request, caller, exchange) as answers:
+                    async for deltas, usage in answers:
+                        for reply in await shaped(replies, deltas, usage):
+                            await self._write(context, reply)
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: grpc.aio.ServicerContext) -> pb.TokenizeReply:
         async with self._call(context):

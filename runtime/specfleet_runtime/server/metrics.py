@@ -75,8 +75,8 @@ class Metrics:
             self._finished["length" if generation.finish == "length" else "stop"].inc()
             self._latency.observe(now - generation.arrived)
             self._stats.request_latency.observe(now - generation.arrived)
-            if generation.completion_tokens > 1:
-                self._mean_token.observe((now - generation.first_delivery) / (generation.completion_tokens - 1))
+            if (mean := generation.seconds_per_token) is not None:
+                self._mean_token.observe(mean)
 
     def failed(self) -> None:
         self._stats.failed += 1

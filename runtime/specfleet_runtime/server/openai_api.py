@@ -81,18 +81,25 @@ class OpenAIApi:
         body = await _body(http)
         arrived = time.monotonic()  # after the upload, whose pace is the client's
         service = self._state.warm()
-        request: CompletionRequest | ChatRequest = await _parse(body, kind.from_fields)
-        responses = Responses(request, service.resolve(request.model), service.spell)
-        caller = self._state.caller(http.headers.get("Authorization", ""))
-        async with service.generate(request, caller, arrived) as answers:
-            if not request.stream:
-                deltas, usage = await answers.whole()
-                return await self._send(http, await shaped(lambda *a: to_json(responses.whole(*a)), deltas, usage))
-            stream = web.StreamResponse(headers=STREAM_HEADERS)
-            with suppress(ConnectionError):  # the client left
-                await stream.prepare(http)
-                await self._stream(http, stream, answers, responses)
-            return stream
+        with service.recorder.exchange(kind is ChatRequest, http.headers, arrived) as exchange:
+            request: CompletionRequest | ChatRequest = await _parse(body, kind.from_fields)
+            responses = Responses(request, service.resolve(request.model), service.spell)
+            exchange.response_id = responses.id
+            caller = self._state.caller(http.headers.get("Authorization", ""))
+            async with service.generate(request, caller, exchange) as answers:
+                return await self._respond(http, answers, responses, request.stream)
+
+    async def _respond(
+        self, http: web.Request, answers: Answers, responses: Responses, streamed: bool
+    ) -> web.StreamResponse:
+        if not streamed:
+            deltas, usage = await answers.whole()
+            return await self._send(http, await shaped(lambda *a: to_json(responses.whole(*a)), deltas, usage))
+        stream = web.StreamResponse(headers=STREAM_HEADERS)
+        with suppress(ConnectionError):  # the client left
+            await stream.prepare(http)
+            await self._stream(http, stream, answers, responses)
+        return stream
 
     async def _stream(
         self, http: web.Request, stream: web.StreamResponse, answers: Answers, responses: Responses

@@ -8,30 +8,34 @@ from typing import Any
 
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.faults import internal_error
+from specfleet_protocol.otlp import Telemetry
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
 from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report
 from specfleet_runtime.server.admission import Admission
 from specfleet_runtime.server.answers import Answers
 from specfleet_runtime.server.chat import ChatTemplate
 from specfleet_runtime.server.engine_process import EngineProcess
+from specfleet_runtime.server.exchange import Exchange
 from specfleet_runtime.server.generation import Generation
 from specfleet_runtime.server.metrics import Metrics
 from specfleet_runtime.server.options import ServerOptions
+from specfleet_runtime.server.recorder import Recorder
 from specfleet_runtime.server.vocabulary import Vocabulary
 
 
 class Service:
     def __init__(
-        self, options: ServerOptions, engine: EngineProcess, ready: Ready, vocabulary: Vocabulary, chat: ChatTemplate
+        self, options: ServerOptions, engine: EngineProcess, ready: Ready, vocabulary: Vocabulary, chat: ChatTemplate, telemetry: Telemetry
     ) -> None:
         self.names = options.names
         self.info = ready.info
         self.created = int(time.time())
         self.metrics = Metrics(options.names[0], ready)
+        self.recorder = Recorder(options.names[0], self.metrics.registry, telemetry)
         self.spell = vocabulary.spell
         self._max_queue = options.max_queue
         self._engine = engine
-        self._admission = Admission(vocabulary, chat, ready.info)
+        self._admission = Admission(vocabulary, chat, ready.info, options.risk_score)
         self._running: dict[int, tuple[Generation, Answers]] = {}  # those that the engine still works on
         self._waiting: set[int] = set()  # those of them with no token yet
         self._preparing = 0  # requests that are being tokenised or compiled
@@ -53,15 +57,17 @@ class Service:
 
     @asynccontextmanager
     async def generate(
-        self, request: CompletionRequest | ChatRequest, caller: bytes, arrived: float
+        self, request: CompletionRequest | ChatRequest, caller: bytes, exchange: Exchange
     ) -> AsyncIterator[Answers]:
         """Leaving the block early, as when a client disconnects, cancels the request and frees its pages."""
-        if request.model in self.names:
-            self.metrics.asked_for(request.model, arrived)
+        exchange.request, exchange.model = request, self.resolve(request.model)
+        if request.model:
+            self.metrics.asked_for(request.model, exchange.arrived)
         with self._queued(request.model):
-            answers = Answers(await self._admission.admit(request, caller, arrived))
+            answers = Answers(await self._admission.admit(request, caller, exchange.arrived))
         if self._ended:
             raise RequestError(self._ended, HTTPStatus.SERVICE_UNAVAILABLE)
+        exchange.answers, exchange.submitted = answers, time.monotonic()
         for generation in answers.generations:
             self._running[generation.submit.id] = generation, answers
             self._waiting.add(generation.submit.id)

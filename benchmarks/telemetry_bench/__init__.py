@@ -1,0 +1,1 @@
+"""What telemetry costs, and what the risk score can tell."""
