@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineInfo, EngineStats, StepTime
 from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report, Submit
+from specfleet_runtime.sampling import Logprob
 
 INFO = EngineInfo("a scripted engine", "no", "no", kv_tokens=2**20, max_context=8192, vocab_size=49152, commits={})
 STEPS = "scripted"  # its key in `step_times`
@@ -48,7 +49,8 @@ def _advance(running: dict[int, tuple[Submit, int]], id: int) -> Output:
     if count + 1 < submit.max_tokens:
         running[id] = submit, count + 1
     token = submit.prompt[(count + len(submit.prompt) // 2) % len(submit.prompt)]
-    return Output(id, (token,), None if id in running else "length")
+    logprobs = () if submit.sampling.logprobs is None else (Logprob(-1.0, ()),)
+    return Output(id, (token,), None if id in running else "length", logprobs)
 
 
 if __name__ == "__main__":

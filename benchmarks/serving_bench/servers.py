@@ -36,14 +36,21 @@ class Server:
         return self.ask("/tokenize", {"prompt": SENTENCE * count})["tokens"][:count]
 
     def cpu_seconds(self) -> float:
-        """Of the server's process alone, without the engine's."""
-        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        return cpu_seconds(self.pid)
 
 
-def scripted(step_seconds: float, **environment: str) -> AbstractContextManager[Server]:
-    command = [sys.executable, "-P", "-m", "serving_bench.scripted", SMALL, step_seconds]
-    return _ready(launcher.Launched(command, launcher.keyless() | environment))
+def cpu_seconds(pid: int) -> float:
+    """Of the server's process alone, without the engine's."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def scripted_command(step_seconds: float) -> list[object]:
+    return [sys.executable, "-P", "-m", "serving_bench.scripted", SMALL, step_seconds]
+
+
+def scripted(step_seconds: float) -> AbstractContextManager[Server]:
+    return _ready(launcher.Launched(scripted_command(step_seconds), launcher.keyless()))
 
 
 def real() -> AbstractContextManager[Server]:
