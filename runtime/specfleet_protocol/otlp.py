@@ -58,6 +58,7 @@ class Telemetry:
         """Sends what is left, if the collector takes it within `FLUSH_SECONDS`."""
         deadline = time.monotonic() + FLUSH_SECONDS
         threads = [threading.Thread(target=provider.shutdown, daemon=True) for provider in self._providers]
+        self._providers = []
         for thread in threads:
             thread.start()
         for thread in threads:

@@ -1,10 +1,9 @@
-import gc
-import logging
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
-from opentelemetry.sdk.trace import ReadableSpan
 
 from collector import PROMPTLY, Collector, broken
 from serving import until
@@ -16,7 +15,9 @@ KEPT, DROPPED = ({"traceparent": f"00-{TRACE}-{CALLER}-{flags}"} for flags in ("
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start(monkeypatch, collector):
+    """The collector outlives whatever this starts."""
+    monkeypatch.setattr(otlp, "FLUSH_SECONDS", 60)
     started = []
 
     def start(*arguments, **environment):
@@ -75,7 +76,9 @@ def test_arguments_override_the_variables(start, collector):
 
 
 def test_each_signal_can_be_off(start, collector):
-    assert not start(OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"{collector.url}/v1/traces", OTEL_TRACES_EXPORTER="none").enabled
+    assert not start(
+        OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=f"{collector.url}/v1/traces", OTEL_TRACES_EXPORTER="none"
+    ).enabled
     assert not start(collector.url, OTEL_METRICS_EXPORTER="none").enabled
     telemetry = start(OTEL_TRACES_EXPORTER="otlp", OTEL_METRICS_EXPORTER="otlp")
     assert telemetry.tracer.start_span("work").is_recording()
@@ -85,7 +88,10 @@ def test_each_signal_can_be_off(start, collector):
 
 @pytest.mark.parametrize(
     ("variables", "cause"),
-    [({"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "use http/protobuf or grpc"), ({"OTEL_BSP_MAX_QUEUE_SIZE": "-1"}, "max_queue_size")],
+    [
+        ({"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "use http/protobuf or grpc"),
+        ({"OTEL_BSP_MAX_QUEUE_SIZE": "-1"}, "max_queue_size"),
+    ],
 )
 def test_a_wrong_variable_is_logged_and_stops_nothing(start, collector, caplog, variables, cause):
     use(start(collector.url, **variables))
@@ -105,15 +111,19 @@ def test_neither_credentials_nor_a_clients_headers_are_logged(start, collector, 
 @pytest.mark.parametrize(("ratio", "kept"), [(0, ["asked"]), (1, ["new", "malformed", "asked"])])
 def test_a_callers_decision_to_sample_stands(start, collector, ratio, kept):
     telemetry = start(collector.url, ratio)
-    for name, headers in [("new", {}), ("malformed", {"traceparent": "00-xyz"}), ("declined", DROPPED), ("asked", KEPT)]:
+    for name, headers in [
+        ("new", {}),
+        ("malformed", {"traceparent": "00-xyz"}),
+        ("declined", DROPPED),
+        ("asked", KEPT),
+    ]:
         use(telemetry, name, headers)
     until(lambda: any(span.name == "asked" for span in collector.spans))
     assert [span.name for span in collector.spans] == kept
     assert (collector.spans[-1].trace_id, collector.spans[-1].parent_id) == (TRACE, CALLER)
 
 
-def test_closing_sends_what_is_left(start, collector, monkeypatch):
-    monkeypatch.setattr(otlp, "FLUSH_SECONDS", 60)
+def test_closing_sends_what_is_left(start, collector):
     telemetry = start(collector.url, OTEL_BSP_SCHEDULE_DELAY="3600000", OTEL_METRIC_EXPORT_INTERVAL="3600000")
     use(telemetry)
     telemetry.close()
@@ -121,16 +131,25 @@ def test_closing_sends_what_is_left(start, collector, monkeypatch):
     assert collector.points("sizes")
 
 
-@pytest.mark.timeout(120)
-@pytest.mark.parametrize("how", ["dead", "hung"])
-def test_a_broken_collector_costs_a_bounded_queue_and_one_line_and_is_not_waited_for(start, caplog, monkeypatch, how):
-    monkeypatch.setattr(otlp, "FLUSH_SECONDS", 0.05)
+FLOOD = """
+import gc, sys
+from opentelemetry.sdk.trace import ReadableSpan
+from specfleet_protocol.otlp import Telemetry
+
+telemetry = Telemetry("test", sys.argv[1])
+for _ in range(2000):
+    telemetry.tracer.start_span("work").end()
+print(sum(type(one) is ReadableSpan for one in gc.get_objects()))
+telemetry.close()
+"""
+
+
+@pytest.mark.parametrize(("how", "protocol"), [("dead", "http/protobuf"), ("hung", "http/protobuf"), ("hung", "grpc")])
+def test_a_broken_collector_costs_a_bounded_queue_and_one_line_and_is_not_waited_for(how, protocol):
     limits = {"OTEL_BSP_MAX_QUEUE_SIZE": "64", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "16"}
-    with broken(how) as url, caplog.at_level(logging.WARNING):
-        telemetry = start(url, OTEL_EXPORTER_OTLP_TIMEOUT="3600", **limits)
-        for _ in range(2000):
-            telemetry.tracer.start_span(how).end()
-        held = sum(type(one) is ReadableSpan and one.name == how for one in gc.get_objects())
-        telemetry.close()
-    assert 0 < held <= 64 + 16
-    assert len(caplog.records) == 1
+    patience = {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600", "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+    with broken(how) as url:
+        command, environment = [sys.executable, "-P", "-c", FLOOD, url], os.environ | PROMPTLY | limits | patience
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=True)
+    assert 0 < int(result.stdout) <= 64 + 16
+    assert len(result.stderr.splitlines()) == 1

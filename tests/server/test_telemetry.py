@@ -13,9 +13,9 @@ import pytest
 
 from collector import PROMPTLY, Collector, broken
 from serving import SPECFLEET, Server, fetch, until
+from specfleet_protocol.errors import RequestError
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
-from specfleet_protocol.errors import RequestError
 from specfleet_runtime.server.answers import Answers
 from specfleet_runtime.server.exchange import Exchange
 from specfleet_runtime.server.risk import Risk
@@ -147,7 +147,11 @@ def test_prometheus_and_otlp_get_the_same_figures(traced, collector, trace):
 
 @pytest.mark.parametrize(
     ("fields", "error"),
-    [({"model": "zebra"}, "model_not_found"), ({"zebra": 1}, "400"), ({"max_tokens": 10**30}, "context_length_exceeded")],
+    [
+        ({"model": "zebra"}, "model_not_found"),
+        ({"zebra": 1}, "400"),
+        ({"max_tokens": 10**30}, "context_length_exceeded"),
+    ],
 )
 def test_a_refusal_has_its_kind_but_not_its_message(traced, collector, trace, fields, error):
     assert "error" in (one := trace()).post({"prompt": "a"} | fields)
@@ -197,7 +201,9 @@ def test_an_error_that_a_stream_sends_as_an_event_is_recorded():
     assert (exchange.error, exchange.ended) == ("500", 1)
 
 
-@pytest.mark.parametrize("flag", ["--otlp-endpoint=collector:4318", "--otlp-endpoint=http://me:hunter2@127.0.0.1", "--trace-ratio=nan"])
+@pytest.mark.parametrize(
+    "flag", ["--otlp-endpoint=collector:4318", "--otlp-endpoint=http://me:hunter2@127.0.0.1", "--trace-ratio=nan"]
+)
 def test_a_wrong_flag_is_refused(flag):
     result = subprocess.run([SPECFLEET, "serve", "/no/such/model", flag], capture_output=True, text=True)
     assert result.returncode == 2

@@ -23,7 +23,9 @@ MAX_LOGPROBS = 2**22  # that one request could come to hold; an answer of 128k t
 
 
 class Admission:
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo, risk_score: bool = False) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo, risk_score: bool = False
+    ) -> None:
         self.prompts = Prompts(vocabulary, template, info)
         self._vocabulary, self._info = vocabulary, info
         self._tool_format = template.tool_format

@@ -25,7 +25,13 @@ from specfleet_runtime.server.vocabulary import Vocabulary
 
 class Service:
     def __init__(
-        self, options: ServerOptions, engine: EngineProcess, ready: Ready, vocabulary: Vocabulary, chat: ChatTemplate, telemetry: Telemetry
+        self,
+        options: ServerOptions,
+        engine: EngineProcess,
+        ready: Ready,
+        vocabulary: Vocabulary,
+        chat: ChatTemplate,
+        telemetry: Telemetry,
     ) -> None:
         self.names = options.names
         self.info = ready.info
