@@ -47,7 +47,8 @@ def _suffer(collector: str) -> tuple[float, int, float]:
             server.process.wait()
             seconds = time.monotonic() - stopping
     print(
-        f"  {collector} collector: {memory:.0f} MiB, then {growth:+.1f}; {1e3 * cpu / REQUESTS:.2f} ms of CPU a request; "
+        f"  {collector} collector: {memory:.0f} MiB, then {growth:+.1f}; "
+        f"{1e3 * cpu / REQUESTS:.2f} ms of CPU a request; "
         f"{lines} lines logged; exit in {seconds:.1f} s"
     )
     return growth, lines, seconds

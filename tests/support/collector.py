@@ -33,7 +33,7 @@ def _attributes(message):
 class Collector:
     """It takes OTLP over HTTP at `url`, and over gRPC at `grpc_url`."""
 
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
         self.spans, self.raw, self.headers, self.resource, self._points = [], b"", {}, {}, {}
         self._lock = threading.Lock()
         collector = self
@@ -50,11 +50,12 @@ class Collector:
             def log_message(self, *_):
                 pass
 
-        self._http, self._grpc = ThreadingHTTPServer(("127.0.0.1", 0), Handler), grpc.server(ThreadPoolExecutor(2))
+        self._http, self._grpc = ThreadingHTTPServer((host, 0), Handler), grpc.server(ThreadPoolExecutor(2))
         trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self._grpc)
         metrics_service_pb2_grpc.add_MetricsServiceServicer_to_server(self, self._grpc)
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
-        self.grpc_url = f"http://127.0.0.1:{self._grpc.add_insecure_port('127.0.0.1:0')}"
+        self.url = f"http://{host}:{self._http.server_port}"
+        grpc_port = self._grpc.add_insecure_port(f"{host}:0")
+        self.grpc_url = f"http://{host}:{grpc_port}"
 
     def __enter__(self):
         threading.Thread(target=self._http.serve_forever, args=(0.02,), daemon=True).start()
