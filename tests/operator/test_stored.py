@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from specfleet_api.resource import PLURAL
-from specfleet_api.status import FORMAT, NewerFormat
+from specfleet_api.status import FIRST_FORMAT, FORMAT, NewerFormat
 from specfleet_api.units import parse_time
 from specfleet_operator.act import children
 from specfleet_operator.config import RuntimeConfig
@@ -21,10 +21,10 @@ from specfleet_operator.observe.scraper import STATS, Scraper
 from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION
 
 FOLDER = Path(__file__).with_name("stored")
-every_format = pytest.mark.parametrize("number", range(1, FORMAT + 1))
+every_format = pytest.mark.parametrize("number", range(1, FIRST_FORMAT + 1))
 
 
-def stored(number=FORMAT):
+def stored(number=FIRST_FORMAT):
     return json.loads((FOLDER / f"format-{number}.json").read_text())
 
 
@@ -63,7 +63,8 @@ async def test_a_rollout_goes_on_where_it_was_and_no_pod_is_touched(kube, number
     decision, written = decided(objects, dump), dump["resource"]["status"]
     status = decision.status.model_dump(mode="json", by_alias=True, exclude_none=True)
     for key in ("stableRevision", "canaryRevision", "latestRevision", "rollout", "history", "orders", "pin", "k"):
-        assert status[key] == written[key], key
+        kept = {name: status[key][name] for name in written[key]} if key == "rollout" else status[key]  # it may grow
+        assert kept == written[key], key
     assert (decision.placement.create, decision.placement.delete, decision.events) == ((), {}, [])
     assert decision.placement.serving == {pod["metadata"]["name"] for pod in dump["pods"]}
 
