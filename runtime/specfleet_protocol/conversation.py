@@ -24,6 +24,11 @@ class ToolCall(Body):
     index: int = 0  # left over from a stream
 
 
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
@@ -37,7 +42,7 @@ class Message(Body):
     # Clients send an answer back as they received it, with these fields empty.
     unsupported: ClassVar = {"function_call": (), "refusal": (), "audio": (), "annotations": ([],)}
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
     def _joined(cls, content: Any) -> Any:
         return "\n".join(map(_text_of, content)) if isinstance(content, list) else content

@@ -21,6 +21,8 @@ MAX_TOP_LOGPROBS = 20
 
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
 Bias = Annotated[float, AfterValidator(lambda bias: min(max(bias, -100.0), 100.0))]  # clamped, as in vLLM
 
 
@@ -47,7 +49,7 @@ class Request(Body):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: dict[int, Bias] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: list[Stop] = Field(default_factory=list, max_length=MAX_STOPS)
+    stop: Stops = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -73,7 +75,7 @@ class Request(Body):
         "vllm_xargs": ({},),
     }
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=Stop | Stops)
     @classmethod
     def _listed(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
@@ -117,7 +119,7 @@ class CompletionRequest(Request):
 
     unsupported: ClassVar = Request.unsupported | {"suffix": ("",), "prompt_embeds": ()}
 
-    @field_validator("prompt", mode="plain")
+    @field_validator("prompt", mode="plain", json_schema_input_type=str | TokenIds | list[str | TokenIds])
     @classmethod
     def _prompts(cls, prompt: Any) -> Any:
         prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
@@ -146,7 +148,7 @@ class ChatRequest(Conversation, Request):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     # Like `user`, these label a request and have no bearing on the answer.
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -173,7 +175,7 @@ class ChatRequest(Conversation, Request):
             raise BadField("tool_choice", "asks for a function that is not in 'tools'")
         return self
 
-    @field_validator("tool_choice", mode="plain")
+    @field_validator("tool_choice", mode="plain", json_schema_input_type=ToolChoice)
     @classmethod
     def _word_or_name(cls, choice: Any) -> Any:
         if isinstance(choice, dict):

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from specfleet_protocol.answers import Delta, Usage
 from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.openapi import document
 from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, Detokenize, tokenize_request
 from specfleet_protocol.responses import ERROR_HEADERS, Json, Responses, error_body, model_card
 from specfleet_runtime.server.answers import Answers
@@ -39,6 +40,7 @@ class OpenAIApi:
             web.post("/detokenize", self._detokenize),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),
+            web.get("/openapi.json", self._openapi),
         ]
 
     @web.middleware
@@ -52,6 +54,9 @@ class OpenAIApi:
         except Exception as fault:
             error = self._state.explain(fault)
             return _json(error_body(error), error.status, ERROR_HEADERS.get(error.status))
+
+    async def _openapi(self, _: web.Request) -> web.Response:
+        return _json(await asyncio.to_thread(document, self._state.warm().names))
 
     async def _models(self, _: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(name) for name in self._state.warm().names]})
