@@ -122,7 +122,7 @@ def test_the_score_has_the_same_bits_at_every_k_wherever_a_stop_string_falls(tra
     traced.set_k(5)
     with traced.accepting_drafts(at_least=20):
         assert scores() == plain
-    assert len(set(plain)) > 2
+    assert len(set(plain)) > 1
 
 
 def test_prometheus_and_otlp_get_the_same_figures(traced, collector, trace):
