@@ -16,7 +16,16 @@ ABOUT = (
     "OpenAI's API, with vLLM's extensions. Besides what is listed, a request may give null for a field that it leaves "
     "out, a number as text, and an unsupported option at the value that asks for nothing."
 )
-EVENTS = {"type": "string", "description": "With `stream`: OpenAI's chunks as server-sent events, then `[DONE]`."}
+EVENT = {
+    "description": "With `stream`, each event holds one of OpenAI's chunks or an error. The last is `[DONE]`.",
+    "type": "object",
+    "properties": {"data": {"type": "string"}},
+    "required": ["data"],
+}
+EXAMPLES: dict[Any, Json] = {
+    ChatRequest: {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 32, "logprobs": True},
+    CompletionRequest: {"prompt": "Three rivers:", "max_tokens": 32, "stream": True},
+}
 GET_ERRORS, POST_ERRORS = (401, 404, 500, 503), (400, 401, 404, 413, 429, 500, 503)
 
 
@@ -68,9 +77,9 @@ def document(names: tuple[str, ...]) -> Json:
 
 def _path(endpoint: Endpoint, schemas: dict[Any, Json], served: Json) -> Json:
     def content(kind: Any) -> Json:
-        return {"application/json": {"schema": schemas[kind]}}
+        return {"application/json": {"schema": schemas[kind]} | ({"example": EXAMPLES[kind]} if kind in EXAMPLES else {})}
 
-    answer = content(endpoint.response) | ({"text/event-stream": {"schema": EVENTS}} if endpoint.streams else {})
+    answer = content(endpoint.response) | ({"text/event-stream": {"schema": EVENT}} if endpoint.streams else {})
     responses = {"200": {"description": "OK", "content": answer}} | {
         str(status): {"description": HTTPStatus(status).phrase, "content": content(shapes.Refusal)}
         for status in (POST_ERRORS if endpoint.request else GET_ERRORS)

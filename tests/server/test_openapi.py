@@ -25,7 +25,7 @@ def short(tmp_path, model):
 def test_generated_requests_get_documented_answers_and_leave_nothing_behind(short, tmp_path):
     command = [SPECFLEET.with_name("schemathesis"), "run", f"{short.url}/openapi.json", "--checks=all"]
     command += [f"--exclude-checks={UNFIT}", f"--max-examples={EXAMPLES}", "--seed=1", "--generation-database=none"]
-    command += ["--phases=coverage,fuzzing", "--suppress-health-check=all", "--request-timeout=300"]
+    command += ["--phases=examples,coverage,fuzzing", "--suppress-health-check=all", "--request-timeout=300"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     until(short.idle)
