@@ -77,7 +77,9 @@ def document(names: tuple[str, ...]) -> Json:
 
 def _path(endpoint: Endpoint, schemas: dict[Any, Json], served: Json) -> Json:
     def content(kind: Any) -> Json:
-        return {"application/json": {"schema": schemas[kind]} | ({"example": EXAMPLES[kind]} if kind in EXAMPLES else {})}
+        return {
+            "application/json": {"schema": schemas[kind]} | ({"example": EXAMPLES[kind]} if kind in EXAMPLES else {})
+        }
 
     answer = content(endpoint.response) | ({"text/event-stream": {"schema": EVENT}} if endpoint.streams else {})
     responses = {"200": {"description": "OK", "content": answer}} | {

@@ -29,8 +29,9 @@ class Responses:
         self._options = request.stream_options
         self._spell = spell
         self._opened = 0  # how many of a chat's answers have had their first chunk
+        self.id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": self.id,
             "object": "chat.completion.chunk" if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model,

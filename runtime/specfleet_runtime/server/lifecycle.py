@@ -21,6 +21,7 @@ from prometheus_client import disable_created_metrics
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_protocol import api_key
+from specfleet_protocol.otlp import Telemetry
 from specfleet_protocol.tls import Certificate
 from specfleet_runtime.engine import process
 from specfleet_runtime.engine.messages import Report, Speculate
@@ -85,6 +86,8 @@ class Runtime:
         self._settings = settings
         self._options = options
         self._cleanup = cleanup
+        self._telemetry = Telemetry("specfleet-runtime", options.otlp_endpoint, options.trace_ratio)
+        cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)  # last, once every request has ended
         self._state = state = State(api_key.from_environment(), options.send_timeout)
         self._certificate = Certificate(*options.tls) if options.tls else None
         self._annotations = Annotations(
@@ -161,7 +164,7 @@ class Runtime:
         vocabulary = await _in_background(lambda: Vocabulary(settings.model, snapshot.folder))
         template = await _in_background(lambda: ChatTemplate(vocabulary.templates))
         ready = await engine.ready()
-        self._state.service = Service(self._options, engine, ready, vocabulary, template)
+        self._state.service = Service(self._options, engine, ready, vocabulary, template, self._telemetry)
         gc.freeze()  # a full collection over the libraries' objects would pause every stream
         await self._grpc.set_serving(True)
         info = ready.info

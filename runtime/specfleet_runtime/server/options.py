@@ -28,3 +28,6 @@ class ServerOptions:
     send_timeout: float = 60  # seconds for which a client may take none of its answer
     tls: tuple[Path, Path] | None = None  # the certificate chain and its key
     placement: Placement | None = None  # by default, every stage runs here
+    otlp_endpoint: str | None = None  # this and the next default to the OTEL_* variables
+    trace_ratio: float | None = None
+    risk_score: bool = True
