@@ -15,6 +15,7 @@ from specfleet_api.settings import (
     EngineSettings,
 )
 from specfleet_cli import engine, parallel, pool, quantities
+from specfleet_cli.telemetry import OtlpEndpoint, TraceRatio
 
 app = typer.Typer()
 
@@ -89,6 +90,9 @@ def serve(
         typer.Option(metavar="FILE", help="A PEM chain for HTTP and gRPC; changes are followed."),
     ] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key, unencrypted.")] = None,
+    otlp_endpoint: OtlpEndpoint = None,
+    trace_ratio: TraceRatio = None,
+    risk_score: Annotated[bool, typer.Option(help="Report how unsure the model was of each answer.")] = True,
     annotations: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The pod's annotations, which set K while running.")
     ] = None,
@@ -133,6 +137,9 @@ def serve(
         termination_log=termination_log,
         send_timeout=send_timeout,
         tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        otlp_endpoint=otlp_endpoint,
+        trace_ratio=trace_ratio,
+        risk_score=risk_score,
         placement=parallel.placement(pipeline_parallel, stage, leader, host, group_port),
     )
     raise typer.Exit(lifecycle.serve(settings, options))
