@@ -28,9 +28,8 @@ TerminationLog = Annotated[Path | None, typer.Option(dir_okay=False, help="Gets 
 
 def prepare() -> None:
     """Call before importing the runtime."""
-    extras.require(
-        "runtime", "torch", "transformers", "numba", "grpc", "grpc_health", "grpc_reflection", "llguidance", "uvloop"
-    )
+    serving = "grpc", "grpc_health", "grpc_reflection", "opentelemetry", "uvloop"
+    extras.require("runtime", "torch", "transformers", "numba", "llguidance", *serving)
     from specfleet_runtime import logs
 
     logs.start()
