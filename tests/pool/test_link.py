@@ -13,6 +13,7 @@ from engine_harness import assert_same_bits
 from pooling import target
 from serving import until
 from specfleet_cli.pool import address
+from specfleet_protocol.pool import KEEPALIVE
 from specfleet_protocol.v1 import pool_pb2 as pb
 from specfleet_protocol.v1 import pool_pb2_grpc
 from specfleet_runtime.drafters.pool_link import MAX_UNSENT
@@ -31,7 +32,7 @@ def scripted(replies):
             yield pb.PoolReply(context=512)
             yield from replies(updates)
 
-    server = grpc.server(ThreadPoolExecutor(8))
+    server = grpc.server(ThreadPoolExecutor(8), options=KEEPALIVE)
     if replies:
         pool_pb2_grpc.add_DraftPoolServicer_to_server(Scripted(), server)
     port = server.add_insecure_port("127.0.0.1:0")
@@ -64,13 +65,13 @@ def test_no_impossible_guess_is_verified(kernels, model, plain, guesses, dropped
     with scripted(replies) as pool, target(kernels, model, pool) as pooled:
         [stream] = pooled.connected().drafter.link.streams
         pooled.patient = False
-        pooled.before_step = lambda: until(lambda: not pooled.drafter._lines or (pooled._overtaken() and heard()))
 
-        def heard():
-            return not stream.open or all(
-                line.chains and line.chains[-1].basis == line.sent for line in pooled.drafter._lines.values()
-            )
+        def answered():
+            pooled.drafter._receive()
+            lines = pooled.drafter._lines.values()
+            return not stream.open or all(line.chains and line.chains[-1].basis == line.sent for line in lines)
 
+        pooled.before_step = lambda: until(answered)
         assert_same_bits(pooled.generate(PROMPTS, 8, 3), plain.generate(PROMPTS, 8, 0))
         assert stream.open != dropped and pooled.engine.stats().draft_tokens == 0
 

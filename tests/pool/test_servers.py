@@ -39,7 +39,7 @@ def test_two_servers_start_without_their_pool_share_it_and_outlive_it(model, tmp
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the pool can bind it too, and nobody else will
         reserved.bind(("127.0.0.1", 0))
         port = reserved.getsockname()[1]
-        flags = ["--draft-pool", f"localhost:{port}", "--force-k", "--k", 2, "--kv-cache-size", "8Mi"]
+        flags = ["--draft-pool", f"127.0.0.1:{port}", "--force-k", "--k", 2, "--kv-cache-size", "8Mi"]
         servers = [
             stack.enter_context(Server(tmp_path_factory.mktemp("server"), twin, *flags, environment=ONE_THREAD))
             for _ in range(2)
@@ -54,7 +54,7 @@ def test_two_servers_start_without_their_pool_share_it_and_outlive_it(model, tmp
 
         def helped(server):
             assert answer(server) == plain
-            return server.metric("specfleet_pool_drafts_right_total") > 0
+            return server.metric("specfleet_pool_drafts_right_total") and any(server.stats().engine.accepted_by_depth)
 
         for server in servers:
             until(lambda server=server: server.ready().metric("specfleet_pool_connected") == 1, 120)

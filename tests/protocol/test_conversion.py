@@ -9,15 +9,18 @@ from specfleet_protocol.conversion import to_replies, to_request
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest
 from specfleet_protocol.v1 import inference_pb2 as pb
-from specfleet_protocol.v1 import inference_pb2_grpc
+from specfleet_protocol.v1 import inference_pb2_grpc, pool_pb2, pool_pb2_grpc
 
 REGENERATE = (
     "python -m grpc_tools.protoc -Iruntime --python_out=runtime --pyi_out=runtime --grpc_python_out=runtime "
-    "runtime/specfleet_protocol/v1/inference.proto"
+    "runtime/specfleet_protocol/v1/*.proto"
 )
 
 
-def test_the_stubs_match_the_proto_file(tmp_path):
+@pytest.mark.parametrize(
+    ("pb", "servicer"), [(pb, inference_pb2_grpc.InferenceServicer), (pool_pb2, pool_pb2_grpc.DraftPoolServicer)]
+)
+def test_the_stubs_match_the_proto_file(tmp_path, pb, servicer):
     """Descriptors are compared, because the text of the stubs varies with the generator's version."""
     root = Path(pb.__file__).parents[2]
     assert protoc.main(["protoc", f"-I{root}", f"-o{tmp_path / 'set'}", str(root / pb.DESCRIPTOR.name)]) == 0
@@ -26,7 +29,7 @@ def test_the_stubs_match_the_proto_file(tmp_path):
     for field in (field for message in messages for field in message.field):
         field.ClearField("json_name")
     assert compiled == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb), REGENERATE
-    methods = {name for name in vars(inference_pb2_grpc.InferenceServicer) if not name.startswith("_")}
+    methods = {name for name in vars(servicer) if not name.startswith("_")}
     assert methods == {method.name for method in compiled.service[0].method}, REGENERATE
 
 

@@ -1,5 +1,6 @@
 """A gRPC port with the health service, to which a subclass adds its own."""
 
+import asyncio
 import errno
 import os
 
@@ -25,7 +26,8 @@ class GrpcPort:
                 bound = self._server.add_secure_port(address, certificate.credentials)
             else:
                 bound = self._server.add_insecure_port(address)
-        except RuntimeError as error:  # it has no errno, and a bad host has usually failed on an HTTP port already
+        except RuntimeError as error:  # it has no errno, so the cause comes from a try of our own
+            (await asyncio.get_running_loop().create_server(asyncio.Protocol, host, port)).close()
             raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE)) from error
         await self.set_serving(False)
         await self._server.start()
