@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-accuracy bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-accuracy bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -47,7 +47,7 @@ test: lint
 
 # What takes too long for every change: Granite's real weights, every GPU tiling, and the operator's slow checks.
 test-slow: install
-	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/models/test_families.py tests/kernels/gpu/test_compile.py tests/server/test_openapi.py \
+	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/checks/test_golden_model.py tests/models/test_families.py tests/kernels/gpu/test_compile.py tests/server/test_openapi.py \
 		tests/pool/test_hang.py \
 		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes)
 
@@ -77,6 +77,9 @@ bench-telemetry: install
 
 bench-accuracy: install
 	@$(BIN)/python -uP benchmarks/accuracy.py $(OPTIONS)
+
+bench-plan: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uP benchmarks/roofline.py
 
 bench-gpu:
 	TRITON_INTERPRET=0 PYTHONPATH=crds:kernels:operator:runtime:benchmarks $(PYTHON) -P -m gpu_bench
