@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-accuracy bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -80,6 +80,9 @@ bench-accuracy: install
 
 bench-plan: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uP benchmarks/roofline.py
+
+bench-redaction: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm redaction_bench $(call option,prompts,$(PROMPTS)) $(OPTIONS)
 
 bench-gpu:
 	TRITON_INTERPRET=0 PYTHONPATH=crds:kernels:operator:runtime:benchmarks $(PYTHON) -P -m gpu_bench
