@@ -89,8 +89,8 @@ def step(decoder: Decoder, load: Load) -> Callable[[], None]:
     rows, pages, rng = Rows(), load.context // PAGE + 1, random.Random(0)
     for stream in range(load.streams):
         sequence = Sequence([], Sampling(), pages=tuple(range(stream * pages, (stream + 1) * pages)))
-        tokens = [rng.randrange(decoder.vocab) for _ in range(load.nodes)]
-        rows.add_nodes(sequence, load.context, tokens, [(2 << node) - 1 for node in range(load.nodes)])
+        tokens = [rng.randrange(decoder.vocab) for _ in range(int(load.nodes))]
+        rows.add_nodes(sequence, load.context, tokens, [(2 << node) - 1 for node in range(int(load.nodes))])
     return partial(decoder.launch, rows)
 
 

@@ -86,12 +86,13 @@ def test_the_choice_is_the_fewest_gpus_that_hold_the_load_in_time():
     assert chosen("--gpu", "h100", "--time-per-token", "5ms") == [(2, 1)]
 
 
-def test_a_local_draft_model_costs_cache_and_time_and_a_pooled_one_neither():
+def test_a_local_draft_model_costs_cache_and_time_and_a_pooled_one_sits_out_steps():
     flags = SMALL, "--gpu", "h100", "--layout", "1x1", "--acceptance", 0.7
     plain, local, pooled = (
         layouts(*flags, *more)[1, 1] for more in ([], ["--draft", SMALL], ["--draft", SMALL, "--pool"])
     )
-    assert plain == pooled
+    assert plain | {"speculating": None} == pooled | {"speculating": None}
+    assert [row["loaded"] / row["speculating"] for row in (plain, pooled)] == pytest.approx([2.94, 1.86], abs=0.03)
     assert local["kv_tokens"] < plain["kv_tokens"] / 2
     assert plain["break_even"] < 0.05 < 0.5 < local["break_even"] < 0.7
     for acceptance, drafts in (local["break_even"] - 0.01, False), (local["break_even"] + 0.01, True):

@@ -113,11 +113,18 @@ def _under_load(
     device, load = question.device, question.load
     batch = batch_of(load, len(parts))
     level = pass_seconds(draft, device, batch) if draft else 0
-    steps = {k: step_seconds(parts, device, replace(load, nodes=k + 1), k * level) for k in DEPTHS}
-    possible = [k for k in DEPTHS if batch.streams * (k + 1) <= LIMITS["cuda"].picks]
-    per_token = {k: steps[k] / sum(question.acceptance**depth for depth in range(k + 1)) for k in possible}
-    k = min(per_token, key=per_token.__getitem__)
-    return replace(found, loaded=steps[0], break_even=steps[1] / steps[0] - 1, speculating=per_token[k], k=k)
+
+    def step(depth: float) -> float:
+        return step_seconds(parts, device, replace(load, nodes=1 + depth), depth * level)
+
+    def per_token(k: int) -> float:
+        a = question.acceptance
+        # A pool runs ahead. After a miss it sits out a step, and goes on only if it guessed that step's token.
+        drafted = a / (1 - a ** (k + 1) + a) if question.pooled else 1
+        return step(k * drafted) / (1 + drafted * sum(a**depth for depth in range(1, k + 1)))
+
+    k = min((k for k in DEPTHS if batch.streams * (k + 1) <= LIMITS["cuda"].picks), key=per_token)
+    return replace(found, loaded=step(0), break_even=step(1) / step(0) - 1, speculating=per_token(k), k=k)
 
 
 def _room(held: Stage, device: Device, fp8_cache: bool) -> int:

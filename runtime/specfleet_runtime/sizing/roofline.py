@@ -19,7 +19,7 @@ class Load:
     streams: int
     context: int  # tokens that each stream has so far
     fp8_cache: bool = True
-    nodes: int = 1  # that each stream verifies in a step
+    nodes: float = 1  # that a stream verifies in a step, on average
 
 
 def step_seconds(stages: Sequence[Stage], device: Device, load: Load, drafting: float = 0) -> float:
@@ -56,7 +56,7 @@ def attention_seconds(part: Footprint, device: Device, load: Load) -> float:
     return load.streams * seen * max(size / device.bandwidth, flops / device.flops)
 
 
-def _product_seconds(product: Product, device: Device, rows: int) -> float:
+def _product_seconds(product: Product, device: Device, rows: float) -> float:
     """Rows are taken to choose experts evenly and independently. Real ones agree more, and so read fewer."""
     touched = product.experts * (1 - (1 - product.chosen / product.experts) ** rows)
     return max(touched * product.size / device.bandwidth, 2 * rows * product.chosen * product.weights / device.flops)
