@@ -4,7 +4,7 @@ The order is the prompt's, so the texts of a conversation's turn begin with thos
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -42,17 +42,6 @@ _ZONES = {
     **dict.fromkeys(["arguments", "parsed_arguments", "parsed", "chat_template_kwargs", "metadata"], _Zone.DATA),
     "documents": _Zone.DATA,
 }
-
-
-def texts_of(request: dict[str, Any]) -> Iterator[Text]:
-    texts: list[Text] = []
-
-    def note(text: Text) -> Sequence[str]:
-        texts.append(text)
-        return text.parts
-
-    edited(request, note)
-    return iter(texts)
 
 
 def edited(request: dict[str, Any], edit: Edit) -> dict[str, Any]:
