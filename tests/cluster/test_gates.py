@@ -1,0 +1,244 @@
+"""One deployment goes through every gate under traffic, with real Envoy, Presidio, Prometheus and golden Jobs.
+
+The stages build on each other, so they are one test. No request may fail in any of them.
+"""
+
+import contextlib
+import ctypes
+import http.client
+import itertools
+import json
+import re
+import time
+import urllib.parse
+from collections import Counter
+from pathlib import Path
+
+import yaml
+
+import tiny_model
+from chart import relabelling, rendered
+from collector import PROMPTLY, Collector
+from control_plane import process
+from specfleet_operator.gates import GATEWAY_LABEL
+from specfleet_sandbox import programs
+from specfleet_sandbox.demo import traffic, workload
+from specfleet_sandbox.demo.watch import Watch, holds
+from specfleet_sandbox.node import credentials, keeper
+from specfleet_sandbox.node.network import NODE_IP
+from specfleet_sandbox.shell import wait_for
+
+PATIENCE = 600  # seconds
+PROMETHEUS = "127.0.0.1:19090"  # in the sandbox's own network
+CASES = [{"prompt": "hello"}, {"prompt": "one two three"}, {"prompt": "hi", "pattern": "(?s).*"}]
+PRIVATE = "My name is Margaret Thompson, and my address is margaret@example.org."
+REDACTED = "My name is <PERSON_1>, and my address is <EMAIL_1>."
+GATEWAY = {
+    "redaction": "PersonalData",
+    "replicas": 1,
+    "resources": {"requests": {"cpu": "50m"}},
+    "fallbacks": [{"url": "http://west:8000", "model": "west", "apiKeySecretRef": {"name": "west", "key": "key"}}],
+}
+
+
+@contextlib.contextmanager
+def in_the_sandboxs_network():
+    """For this thread, and the threads and processes that it starts."""
+    libc = ctypes.CDLL(None)
+    with (
+        Path("/proc/thread-self/ns/net").open() as own,
+        Path(f"/proc/{int(keeper.NODE_PID.read_text())}/ns/net").open() as its,
+    ):
+        assert libc.setns(its.fileno(), 0) == 0
+        try:
+            yield
+        finally:
+            assert libc.setns(own.fileno(), 0) == 0
+
+
+def call(address, path, body=None):
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+        connection.request(
+            "POST" if body else "GET", path, body and json.dumps(body), {"Content-Type": "application/json"}
+        )
+        response = connection.getresponse()
+        text = response.read()
+        assert response.status == 200, text
+        return json.loads(text), response.headers
+
+
+def scrape_config(monitor, namespace):
+    """What the Prometheus Operator makes of a PodMonitor."""
+    (endpoint,), (term,) = monitor["spec"]["podMetricsEndpoints"], monitor["spec"]["selector"]["matchExpressions"]
+    pods = {"role": "pod", "selectors": [{"role": "pod", "label": term["key"]}], "namespaces": {"names": [namespace]}}
+    port = {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": endpoint["port"]}
+    return {
+        "job_name": monitor["metadata"]["name"],
+        "scrape_interval": "3s",
+        "kubernetes_sd_configs": [pods | {"kubeconfig_file": str(credentials.kubeconfig("admin"))}],
+        "relabel_configs": [port, *relabelling(endpoint)],
+    }
+
+
+class Story:
+    def __init__(self, cluster, folder, collector):
+        self.cluster, self.folder, self.collector = cluster, folder, collector
+        self.watch = Watch(cluster, "chat")
+        self.chart = rendered(programs.CONDA_ROOT / "bin", monitoring={"podMonitors": True, "alerts": True})
+        for name, seed in (("good", 0), ("other", 1)):
+            tiny_model.write(folder / "models" / name, seed)
+        for path in (folder / "models", *(folder / "models").rglob("*")):
+            path.chmod(0o755)
+
+    def manifest(self, name, model="good", edition="1", **spec):
+        runtime = {"name": "runtime", "volumeMounts": [{"name": "models", "mountPath": "/models"}]}
+        runtime["env"] = [{"name": key, "value": value} for key, value in PROMPTLY.items() if "BSP" in key]
+        pod = {"volumes": [{"name": "models", "hostPath": {"path": f"{self.folder}/models"}}], "containers": [runtime]}
+        template = {"metadata": {"labels": {"edition": edition}}, "spec": pod}
+        made = workload.deployment(
+            name, podTemplate=template, resources={"limits": {"cpu": 1}, "requests": {"cpu": "50m"}}, **spec
+        )
+        made["spec"]["model"] = {"name": f"/models/{model}", "kvCache": {"size": "16Mi"}}
+        return made
+
+    def apply(self, **spec):
+        common = {
+            "golden": {"configMap": {"name": "cases", "key": "set.jsonl"}, "maxTokens": 24, "minSimilarity": 0.9},
+            "telemetry": {"otlpEndpoint": self.collector.url},
+            "slo": {"timeToFirstToken": {"limit": "5m"}, "onBreach": "Observe"},  # whatever the machine's speed
+            "rollout": {"steps": [10], "stepDuration": "1h"},
+        }
+        self.cluster.apply(self.manifest("chat", **common | spec))
+
+    def set_cases(self, cases):
+        data = {"set.jsonl": "\n".join(map(json.dumps, cases))}
+        self.cluster.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "cases"}, "data": data})
+
+    def until(self, what, reached):
+        return self.watch.until(what, reached, PATIENCE)
+
+    def ask(self, prompt):
+        """Returns how many tokens the pod was given, each of which is a byte, and the route that was taken."""
+        answer, headers = call(self.address, "/v1/completions", {"prompt": prompt, "max_tokens": 2})
+        return answer["usage"]["prompt_tokens"], headers.get("x-specfleet-route")
+
+    @contextlib.contextmanager
+    def prometheus(self):
+        monitors = [each for each in self.chart if each["kind"] == "PodMonitor" and "namespaceSelector" in each["spec"]]
+        config = {"scrape_configs": [scrape_config(monitor, self.cluster.namespace) for monitor in monitors]}
+        (self.folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+        flags = [f"--config.file={self.folder}/prometheus.yaml", f"--storage.tsdb.path={self.folder}/data"]
+        command = [programs.fetch_checkers() / "prometheus", *flags, f"--web.listen-address={PROMETHEUS}"]
+        with process(command, self.folder / "prometheus.log", self.cluster.env):
+            yield
+
+    def start(self):
+        self.set_cases(CASES)
+        self.cluster.kubectl("create", "secret", "generic", "west", "--from-literal=key=sesame")
+        self.cluster.apply(self.manifest("west", apiKeySecretRef={"name": "west", "key": "key"}))
+        self.apply()
+        self.stable = self.until(
+            "stable passed its check", lambda status: holds(status, "GoldenPassed")
+        ).stable_revision
+        self.address = f"{self.cluster.get('service', 'chat')['spec']['clusterIP']}:8000"
+        assert self.ask(PRIVATE) == (len(PRIVATE), None)
+
+    def the_gateway_is_switched_on_and_redacts(self):
+        self.apply(gateway=GATEWAY)
+        self.until("the gateway served", lambda status: holds(status, "GatewayReady"))
+        assert self.ask(PRIVATE) == (len(REDACTED), self.stable)
+        logs = self.cluster.kubectl("logs", f"--selector={GATEWAY_LABEL}", "--tail=-1")
+        assert logs and "Margaret" not in logs
+
+    def other_weights_are_rejected_before_any_traffic(self):
+        self.apply(gateway=GATEWAY, model="other")
+        status = self.until("it was rejected", lambda status: status.rejection(status.latest_revision))
+        assert status.history[0].reason == "GoldenDrift" and "2 of 3 cases" in status.history[0].message
+
+    def the_same_weights_pass_and_get_a_tenth_with_half_of_the_pods(self):
+        self.apply(gateway=GATEWAY, edition="2")
+        status = self.until("it had its share", lambda status: status.rollout and status.rollout.traffic_percent == 10)
+        numbers = itertools.count()
+        wait_for("the canary's answer", lambda: self.ask(f"{next(numbers)}?")[1] == status.canary_revision, PATIENCE, 0)
+        routes = Counter(self.ask(f"{next(numbers)}?")[1] for _ in range(200))
+        assert routes.keys() == {self.stable, status.canary_revision} and routes[status.canary_revision] < 50
+        self.apply(gateway=GATEWAY)
+        self.until("the canary had gone", lambda status: holds(status, "Ready") and len(self.watch.pods()) == 1)
+
+    def prometheus_and_the_collector_saw_it(self):
+        (rules,) = (each["spec"]["groups"] for each in self.chart if each["kind"] == "PrometheusRule")
+        alerts = [rule["expr"] for group in rules if group["name"] == "specfleet-gateways" for rule in group["rules"]]
+        for query in (
+            'specfleet_gateway_redactions_total{deployment="chat", kind="PERSON"} > 0',
+            f'specfleet_hallucination_risk_count{{deployment="chat", revision="{self.stable}"}} > 0',
+            *(selector for expression in alerts for selector in re.findall(r"\w+\{[^}]*\}", expression)),
+        ):
+            path = f"/api/v1/query?{urllib.parse.urlencode({'query': query})}"
+            wait_for(query, lambda path=path: call(PROMETHEUS, path)[0]["data"]["result"], PATIENCE)
+
+        def one_trace():
+            spans = list(self.collector.spans)
+            parents = {span.span_id for span in spans if span.service == "specfleet-gateway"}
+            return any(span.service == "specfleet-runtime" and span.parent_id in parents for span in spans)
+
+        wait_for("a trace from the gateway into the runtime", one_trace, PATIENCE)
+        assert b"Margaret" not in self.collector.raw
+
+    def the_fallback_answers_while_the_only_pod_is_replaced(self):
+        Watch(self.cluster, "west").until("west was ready", lambda status: holds(status, "Ready"), PATIENCE)
+        self.apply(gateway=GATEWAY, replicas=0)
+        wait_for("the fallback's answer", lambda: self.ask(PRIVATE) == (len(REDACTED), "fallback-1"), PATIENCE)
+        self.apply(gateway=GATEWAY)
+        wait_for("its own answer", lambda: self.ask("Back?")[1] == self.stable, PATIENCE)
+
+    def the_nightly_check_notices_a_wrong_answer(self):
+        def aimed():
+            (nightly,), addresses = (
+                self.cluster.items("cronjobs"),
+                [pod["status"].get("podIP") for pod in self.watch.pods()],
+            )
+            is_aimed = len(addresses) == 1 and f"//{addresses[0]}:" in json.dumps(nightly["spec"])
+            return is_aimed and nightly["metadata"]["name"]
+
+        self.set_cases([{"id": "capital", "prompt": "What is the capital of France?", "exact": "Paris"}])
+        self.cluster.kubectl("create", "job", "tonight", f"--from=cronjob/{wait_for('the CronJob', aimed, PATIENCE)}")
+        self.until("it drifted", lambda status: status.golden and status.golden.verdict == "Drifted")
+        wait_for(
+            "its event",
+            lambda: [e for e in self.watch.events() if e.reason == "GoldenDrift" and "capital" in e.message],
+            PATIENCE,
+        )
+
+    def the_gateway_is_switched_off(self):
+        self.apply()
+        self.until("the gateway had gone", lambda status: holds(status, "Ready") and status.gateway is None)
+        assert self.ask(PRIVATE) == (len(PRIVATE), None)
+        assert not self.cluster.items("deployments,networkpolicies")
+
+
+def requests():
+    for number in itertools.count():
+        time.sleep(0.2)
+        yield {"prompt": f"Question {number}", "max_tokens": 4}
+
+
+def test_every_gate_under_traffic(cluster, tmp_path):
+    programs.fetch_checkers()
+    with in_the_sandboxs_network(), Collector(NODE_IP) as collector:
+        story = Story(cluster, tmp_path, collector)
+        story.start()
+        with story.prometheus(), traffic.to_service(cluster, "chat") as user, user.flowing(requests()):
+            for stage in (
+                story.the_gateway_is_switched_on_and_redacts,
+                story.other_weights_are_rejected_before_any_traffic,
+                story.the_same_weights_pass_and_get_a_tenth_with_half_of_the_pods,
+                story.prometheus_and_the_collector_saw_it,
+                story.the_fallback_answers_while_the_only_pod_is_replaced,
+                story.the_nightly_check_notices_a_wrong_answer,
+                story.the_gateway_is_switched_off,
+            ):
+                began, answered = time.monotonic(), len(user.answers)
+                stage()
+                print(f"{stage.__name__}: {time.monotonic() - began:.0f} s, {len(user.answers) - answered} answers")
+                assert user.failures == [], stage.__name__
+        assert user.answers and user.failures == []
