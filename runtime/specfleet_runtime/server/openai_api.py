@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from specfleet_protocol.answers import Delta, Usage
 from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.openapi import document
 from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, Detokenize, tokenize_request
 from specfleet_protocol.responses import ERROR_HEADERS, Json, Responses, error_body, model_card
 from specfleet_runtime.server.answers import Answers
@@ -39,6 +40,7 @@ class OpenAIApi:
             web.post("/detokenize", self._detokenize),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._model),
+            web.get("/openapi.json", self._openapi),
         ]
 
     @web.middleware
@@ -52,6 +54,9 @@ class OpenAIApi:
         except Exception as fault:
             error = self._state.explain(fault)
             return _json(error_body(error), error.status, ERROR_HEADERS.get(error.status))
+
+    async def _openapi(self, _: web.Request) -> web.Response:
+        return _json(await asyncio.to_thread(document, self._state.warm().names))
 
     async def _models(self, _: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(name) for name in self._state.warm().names]})
@@ -81,18 +86,25 @@ class OpenAIApi:
         body = await _body(http)
         arrived = time.monotonic()  # after the upload, whose pace is the client's
         service = self._state.warm()
-        request: CompletionRequest | ChatRequest = await _parse(body, kind.from_fields)
-        responses = Responses(request, service.resolve(request.model), service.spell)
-        caller = self._state.caller(http.headers.get("Authorization", ""))
-        async with service.generate(request, caller, arrived) as answers:
-            if not request.stream:
-                deltas, usage = await answers.whole()
-                return await self._send(http, await shaped(lambda *a: to_json(responses.whole(*a)), deltas, usage))
-            stream = web.StreamResponse(headers=STREAM_HEADERS)
-            with suppress(ConnectionError):  # the client left
-                await stream.prepare(http)
-                await self._stream(http, stream, answers, responses)
-            return stream
+        with service.recorder.exchange(kind is ChatRequest, http.headers, arrived) as exchange:
+            request: CompletionRequest | ChatRequest = await _parse(body, kind.from_fields)
+            responses = Responses(request, service.resolve(request.model), service.spell)
+            exchange.response_id = responses.id
+            caller = self._state.caller(http.headers.get("Authorization", ""))
+            async with service.generate(request, caller, exchange) as answers:
+                return await self._respond(http, answers, responses, request.stream)
+
+    async def _respond(
+        self, http: web.Request, answers: Answers, responses: Responses, streamed: bool
+    ) -> web.StreamResponse:
+        if not streamed:
+            deltas, usage = await answers.whole()
+            return await self._send(http, await shaped(lambda *a: to_json(responses.whole(*a)), deltas, usage))
+        stream = web.StreamResponse(headers=STREAM_HEADERS)
+        with suppress(ConnectionError):  # the client left
+            await stream.prepare(http)
+            await self._stream(http, stream, answers, responses)
+        return stream
 
     async def _stream(
         self, http: web.Request, stream: web.StreamResponse, answers: Answers, responses: Responses
