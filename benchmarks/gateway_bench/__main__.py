@@ -1,9 +1,9 @@
 """`python -m gateway_bench [SECTION]...`. Linux only."""
 
 from gateway_bench import affinity, failover, latency
-from operator_bench.report import run_sections
+from serving_bench.sections import run
+
+SECTIONS = {"latency": latency.measure, "failover": failover.measure, "affinity": affinity.measure}
 
 if __name__ == "__main__":
-    run_sections(
-        "gateway_bench", {"latency": latency.measure, "failover": failover.measure, "affinity": affinity.measure}
-    )
+    run("gateway_bench", SECTIONS)

@@ -1,10 +1,8 @@
 """What every benchmark prints around its own figures."""
 
-import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,17 +16,3 @@ def machine() -> None:
 def conclude(met: bool, figure: str) -> NoReturn:
     print(f"{'Met' if met else 'MISSED'}: {figure}")
     sys.exit(0 if met else 1)
-
-
-def run_sections(program: str, sections: Mapping[str, Callable[[], tuple[bool, str]]]) -> NoReturn:
-    """Those named on the command line. Each returns whether its target was met, and its figure."""
-    parser = argparse.ArgumentParser(prog=program)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(sections)}; all by default")
-    names = parser.parse_args().sections or list(sections)
-    if unknown := set(names) - sections.keys():
-        parser.error(f"there is no section {min(unknown)!r}")
-    machine()
-    results = [sections[name]() for name in names]
-    conclude(
-        all(met for met, _ in results), "; ".join(figure if met else f"{figure} (missed)" for met, figure in results)
-    )

@@ -4,6 +4,7 @@ Both directions are full duplex: Envoy sends each part as it arrives, and passes
 request goes nowhere until it is whole and redacted, and an answer's headers can wait for its first token.
 """
 
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ from specfleet_protocol.responses import ERROR_HEADERS, error_body
 OVERWRITE = 2  # Envoy's OVERWRITE_IF_EXISTS_OR_ADD
 CHUNK_BYTES = 2**16  # the most that Envoy advises for one message
 
+_FAILED_EVENT = re.compile(rb'data: ?\{"error":[^\n]*"type": ?"(server_error|InternalServerError)"')  # ours, and vLLM's
 _GRPC_STATUSES = {
     str(code.value[0]): status
     for code, status in {
@@ -49,7 +51,9 @@ class Opening:
 
     @cached_property
     def status(self) -> int:
-        """A gRPC call that ended before its first reply has the status that HTTP would have given."""
+        """A stream or a gRPC call that opens with a failure has the status that a plain answer would have had."""
+        if self.first and _FAILED_EVENT.match(self.first.response_body.body):
+            return int(HTTPStatus.INTERNAL_SERVER_ERROR)
         trailers = _headers(self.first.response_trailers) if self.first else {}
         code = (self.headers | trailers).get("grpc-status", "0")
         return int(self.headers[":status"]) if code == "0" else _GRPC_STATUSES.get(code, HTTPStatus.BAD_REQUEST)

@@ -93,6 +93,12 @@ def test_an_answer_that_is_only_long_is_put_to_a_probe_and_opens_nothing(gateway
         assert gateway.metric("circuit_open", revision=name) == 0
 
 
+def test_a_stream_whose_first_event_is_the_servers_failure_has_not_begun(gateway, pod, spare):
+    gateway.route(revision(pod), fallbacks=[spare])
+    pod.crashes = True
+    assert streamed(gateway.ask(chat(stream=True)).text) == "Hello"
+
+
 def test_failures_are_retried_and_open_the_circuit(gateway, pod, far):
     name = gateway.route(revision(pod), fallbacks=[far])
     pod.status = 500
@@ -115,9 +121,7 @@ def test_envoy_ejects_a_pod_that_keeps_failing(gateway, pod, spare):
 
     def ejected():
         assert gateway.ask(chat(str(len(spare.seen)))).status == 200
-        return gateway.metric(ejections, envoy_cluster_name=name) or gateway.metric(
-            f"{ejections}_total", envoy_cluster_name=name
-        )
+        return gateway.metric(ejections, envoy_cluster_name=name)
 
     until(ejected)
 

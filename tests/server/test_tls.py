@@ -13,6 +13,7 @@ import grpc
 import openai
 import pytest
 
+from certificates import issue, mount
 from serving import SPECFLEET, Server, fetch, until
 from specfleet_api.pod import StartError
 from specfleet_checks.client import Client
@@ -23,20 +24,6 @@ from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 KEY = "sk-tls"
 SHORT = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}
 BEARER = [("authorization", f"Bearer {KEY}")]
-
-
-def issue(folder):
-    folder.mkdir()
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout tls.key -out tls.crt"
-    subject = ["-subj", f"/CN={folder.name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command.split(), *subject], cwd=folder, check=True, capture_output=True)
-    return folder
-
-
-def mount(secret, folder):
-    """As the kubelet does: by replacing a link to the folder."""
-    secret.with_suffix(".new").symlink_to(folder)
-    secret.with_suffix(".new").replace(secret)
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ class Stub(Background):
 
     def __init__(self, key=None, tls=None, host="127.0.0.1"):
         self.seen, self.probes = [], []
-        self.status, self.gauges = 200, ""
+        self.status, self.gauges, self.crashes = 200, "", False
         self.holds = None  # "headers", or "first token", "second token" or "last token": it waits there while set
         self.waiting = self.flooded = 0
         self._key, self._tls, self._host = key, tls, host
@@ -157,6 +157,9 @@ class Stub(Background):
             return web.json_response({"choices": [{"index": 0, "message": {"content": text}, "finish_reason": "stop"}]})
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)
+        if self.crashes:
+            await stream.write_eof(b'data: {"error":{"message":"The engine died.","type":"server_error"}}\n\n')
+            return stream
         for start in range(0, len(text), 3):
             await self._wait("second token" if start else "first token")
             finish = "stop" if start + 3 >= len(text) else None
