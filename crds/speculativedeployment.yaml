@@ -228,7 +228,7 @@ spec:
                         - {message: must be longer than zero, rule: duration(self) > duration('0s')}
                     required: [limit]
                     type: object
-                    description: From a request's arrival to its first token.
+                    description: 'From a request''s arrival to its first token. It also turns on admission control: see `onOverload`.'
                   requestLatency:
                     properties:
                       percentile: {default: 99, description: The percentage of samples that must be within the limit., exclusiveMaximum: true,
@@ -250,6 +250,12 @@ spec:
                     description: '`Rollback` rejects the revision; `Pause` takes it out of traffic and keeps its pods; `Observe`
                       only reports.'
                     enum: [Rollback, Pause, Observe]
+                    type: string
+                  onOverload:
+                    default: Shed
+                    description: '`Shed` answers 429 to a request that others would keep from `timeToFirstToken`; `Queue`
+                      serves it late.'
+                    enum: [Shed, Queue]
                     type: string
                 type: object
                 default: {}

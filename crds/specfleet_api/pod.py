@@ -16,6 +16,7 @@ REVISION_LABEL = "specfleet.dev/revision"
 K_ANNOTATION = "specfleet.dev/k"
 MIN_ACCEPTANCE_ANNOTATION = "specfleet.dev/min-acceptance"
 TIME_PER_TOKEN_ANNOTATION = "specfleet.dev/time-per-token"  # the SLO's limit, in seconds
+FIRST_TOKEN_ANNOTATION = "specfleet.dev/time-to-first-token"  # likewise; it turns admission control on
 DRAIN_ANNOTATION = "specfleet.dev/drain"  # "true": serve on, but ask clients to reconnect
 
 

@@ -117,13 +117,15 @@ class Slo(Part):
     time_per_token: LatencyObjective | None = None
     """The gap between deliveries to a client, shared among the tokens in each. Pods plan their steps within it."""
     time_to_first_token: LatencyObjective | None = None
-    """From a request's arrival to its first token."""
+    """From a request's arrival to its first token. It also turns on admission control: see `onOverload`."""
     request_latency: LatencyObjective | None = None
     """From a request's arrival to its last token."""
     error_rate: Percent | None = None
     """The share of requests that may fail. 4xx, 429 and cancellations do not count."""
     on_breach: Literal["Rollback", "Pause", "Observe"] = "Rollback"
     """`Rollback` rejects the revision; `Pause` takes it out of traffic and keeps its pods; `Observe` only reports."""
+    on_overload: Literal["Shed", "Queue"] = "Shed"
+    """`Shed` answers 429 to a request that others would keep from `timeToFirstToken`; `Queue` serves it late."""
 
 
 class SyntheticProbes(Part):

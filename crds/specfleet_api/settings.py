@@ -47,3 +47,4 @@ class EngineSettings:
     force_k: bool = False  # draft to depth K whatever it costs; for benchmarks
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE
     time_per_token: float = math.inf  # seconds; steps are kept shorter where they can be
+    time_to_first_token: float = math.inf  # seconds; a request that others would keep waiting for longer is refused

@@ -72,6 +72,10 @@ def serve(
         float | None,
         typer.Option(parser=quantities.seconds, metavar="TIME", help="A limit, such as 120ms, to plan steps within."),
     ] = None,
+    time_to_first_token: Annotated[
+        float | None,
+        typer.Option(parser=quantities.seconds, metavar="TIME", help="Answer 429 to what would queue past this limit."),
+    ] = None,
     drafter: Annotated[
         list[DrafterSettings] | None,
         typer.Option(
@@ -123,6 +127,7 @@ def serve(
         force_k=force_k,
         min_acceptance=min_acceptance,
         time_per_token=time_per_token or EngineSettings.time_per_token,
+        time_to_first_token=time_to_first_token or EngineSettings.time_to_first_token,
     )
     names = tuple(dict.fromkeys(served_model_name or [model]))
     options = ServerOptions(

@@ -9,6 +9,7 @@ from control_plane import NAMESPACE, is_serving, process
 from pod_model import Behaviour
 from specfleet_api.pod import (
     DRAIN_ANNOTATION,
+    FIRST_TOKEN_ANNOTATION,
     K_ANNOTATION,
     MIN_ACCEPTANCE_ANNOTATION,
     REVISION_LABEL,
@@ -62,6 +63,14 @@ async def test_k_follows_acceptance_onto_the_running_pod(tenant):
     (pod,) = await tenant.listed("pods", lambda pods: annotation(pods[0], K_ANNOTATION) == "3")
     assert annotation(pod, MIN_ACCEPTANCE_ANNOTATION) == "0.4"
     assert pod["metadata"]["uid"] == first["metadata"]["uid"]
+
+
+async def test_the_first_token_limit_reaches_the_pod_unless_overload_is_to_queue(tenant):
+    slo = {"timeToFirstToken": {"limit": "2s"}}
+    await tenant.apply(slo=slo)
+    await tenant.listed("pods", lambda pods: pods and annotation(pods[0], FIRST_TOKEN_ANNOTATION) == "2")
+    await tenant.apply(slo=slo | {"onOverload": "Queue"})
+    await tenant.listed("pods", lambda pods: annotation(pods[0], FIRST_TOKEN_ANNOTATION) is None)
 
 
 async def test_the_time_per_token_limit_reaches_the_running_pod_and_goes_with_the_slo(tenant):

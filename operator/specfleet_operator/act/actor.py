@@ -6,6 +6,7 @@ from time import time_ns
 
 from specfleet_api.pod import (
     DRAIN_ANNOTATION,
+    FIRST_TOKEN_ANNOTATION,
     K_ANNOTATION,
     MIN_ACCEPTANCE_ANNOTATION,
     REVISION_LABEL,
@@ -105,6 +106,8 @@ class Actor:
         annotations = {MIN_ACCEPTANCE_ANNOTATION: f"{self.objects.spec.speculation.min_acceptance:g}"}
         if (slo := self.objects.spec.slo) and slo.time_per_token:
             annotations[TIME_PER_TOKEN_ANNOTATION] = f"{slo.time_per_token.limit:g}"
+        if slo.time_to_first_token and slo.on_overload == "Shed":
+            annotations[FIRST_TOKEN_ANNOTATION] = f"{slo.time_to_first_token.limit:g}"
         k = self.decision.ceilings.get(revision)
         return annotations if k is None else annotations | {K_ANNOTATION: str(k)}
 
@@ -122,7 +125,7 @@ class Actor:
         serving = role if replica in placement.serving else label and "false"
         drain = {DRAIN_ANNOTATION: "true" if replica in placement.draining else None}
         wanted = self._annotations(metadata["labels"].get(REVISION_LABEL, ""))
-        annotations = {TIME_PER_TOKEN_ANNOTATION: None, **wanted, **drain}
+        annotations = {TIME_PER_TOKEN_ANNOTATION: None, FIRST_TOKEN_ANNOTATION: None, **wanted, **drain}
         if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
             patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
             await self.writer.writing().patch(f"pods/{metadata['name']}", {"metadata": patch})

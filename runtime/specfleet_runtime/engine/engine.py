@@ -24,7 +24,7 @@ class Engine:
         self.runner, self.info = assemble(settings, kernels, self._stats, world)
         pages, speculation = (
             Pages(self.info.kv_tokens // PAGE),
-            Speculate(settings.k, settings.min_acceptance, settings.time_per_token),
+            Speculate(settings.k, settings.min_acceptance, settings.time_per_token, settings.time_to_first_token),
         )
         self.scheduler = Scheduler(
             pages,

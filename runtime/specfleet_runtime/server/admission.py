@@ -52,7 +52,7 @@ class Admission:
             first = self._sampling(request, grammar)
             for choice in range(request.n):
                 sampling = replace(first, choice=choice) if choice else first
-                submit = Submit(next(self._ids), prompt.ids, limit, sampling, stops, tenant)
+                submit = Submit(next(self._ids), prompt.ids, limit, sampling, stops, tenant, refusable=not generations)
                 generations.append(self._generation(request, submit, prompt, arrived))
         return generations
 

@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specfleet_api.pod import DRAIN_ANNOTATION, K_ANNOTATION, MIN_ACCEPTANCE_ANNOTATION, TIME_PER_TOKEN_ANNOTATION
+from specfleet_api.pod import (
+    DRAIN_ANNOTATION,
+    FIRST_TOKEN_ANNOTATION,
+    K_ANNOTATION,
+    MIN_ACCEPTANCE_ANNOTATION,
+    TIME_PER_TOKEN_ANNOTATION,
+)
 from specfleet_api.settings import MAX_K
 
 POLL_SECONDS = 0.1
@@ -21,6 +27,7 @@ class Orders:
     k: int
     min_acceptance: float
     time_per_token: float = math.inf
+    time_to_first_token: float = math.inf
     drain: bool = False
 
 
@@ -29,6 +36,7 @@ _RULES: dict[str, tuple[str, Callable[[str], Any], Callable[[Any], bool], str]] 
     K_ANNOTATION: ("k", int, lambda k: 0 <= k <= MAX_K, f"a whole number from 0 to {MAX_K}"),
     MIN_ACCEPTANCE_ANNOTATION: ("min_acceptance", float, lambda share: 0 <= share <= 1, "a number from 0 to 1"),
     TIME_PER_TOKEN_ANNOTATION: ("time_per_token", float, lambda seconds: seconds > 0, "seconds, above 0"),
+    FIRST_TOKEN_ANNOTATION: ("time_to_first_token", float, lambda seconds: seconds > 0, "seconds, above 0"),
     DRAIN_ANNOTATION: ("drain", {"true": True, "false": False}.get, lambda drain: drain is not None, "true or false"),
 }
 

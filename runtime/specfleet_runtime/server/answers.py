@@ -13,10 +13,12 @@ class Answers:
         """Each prompt's answers follow each other."""
         self.generations = generations
         self.error: RequestError | None = None
+        self.begun = asyncio.Event()  # the engine has taken the request on, or it has failed
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
 
     def gained(self, generation: Generation) -> None:
+        self.begun.set()
         if generation.unread:
             self._changed.set()
         if generation.finish and all(generation.finish for generation in self.generations):
@@ -24,6 +26,7 @@ class Answers:
 
     def fail(self, error: RequestError) -> None:
         self.error = error
+        self.begun.set()
         self._changed.set()
         self._ended.set()
 

@@ -90,9 +90,8 @@ class Runtime:
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)  # last, once every request has ended
         self._state = state = State(api_key.from_environment(), options.send_timeout)
         self._certificate = Certificate(*options.tls) if options.tls else None
-        self._annotations = Annotations(
-            options.annotations, Orders(settings.k, settings.min_acceptance, settings.time_per_token)
-        )
+        flags = Orders(settings.k, settings.min_acceptance, settings.time_per_token, settings.time_to_first_token)
+        self._annotations = Annotations(options.annotations, flags)
         self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         self._group = Group(options.placement, self._hear)
         api, admin = OpenAIApi(state), Admin(state)
@@ -116,7 +115,7 @@ class Runtime:
     async def _work(self, main: EngineMain) -> None:
         if isinstance(engine := await _first(self._load(main), self._signals.get(), self._group.end()), EngineProcess):
             self._group.tell("ready")
-            await _first(self._watch(engine), self._watch_group(), self._obey(engine), self._serve_and_drain())
+            await _first(self._watch(engine), self._watch_group(), self._obey(), self._serve_and_drain())
 
     def _hear(self, news: str) -> None:
         """From another stage. A group stops as one."""
@@ -149,13 +148,7 @@ class Runtime:
         log.info("Loading %s", settings.model)
         snapshot = await _in_background(lambda: fetch(settings.model, settings.revision, weights=False))
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
-        settings = replace(
-            settings,
-            revision=snapshot.commit,
-            k=orders.k,
-            min_acceptance=orders.min_acceptance,
-            time_per_token=orders.time_per_token,
-        )
+        settings = replace(settings, revision=snapshot.commit, k=orders.k)
         if settings.tensor_parallel * settings.pipeline_parallel > 1:
             engine = await self._group.lead(settings, snapshot.folder, self._deliver)
         else:
@@ -165,6 +158,7 @@ class Runtime:
         template = await _in_background(lambda: ChatTemplate(vocabulary.templates))
         ready = await engine.ready()
         self._state.service = Service(self._options, engine, ready, vocabulary, template, self._telemetry)
+        self._follow(orders)
         gc.freeze()  # a full collection over the libraries' objects would pause every stream
         await self._grpc.set_serving(True)
         info = ready.info
@@ -179,15 +173,18 @@ class Runtime:
         if self._state.service:
             self._state.service.deliver(report)
 
-    async def _obey(self, engine: EngineProcess) -> None:
-        self._state.draining = self._annotations.orders.drain
+    async def _obey(self) -> None:
         async for orders in self._annotations.changes():
             log.info(
                 "Annotations: K=%d, minimum acceptance %g, drain %s", orders.k, orders.min_acceptance, orders.drain
             )
-            self._state.draining = orders.drain
-            engine.send(Speculate(orders.k, orders.min_acceptance, orders.time_per_token))
+            self._follow(orders)
         await asyncio.Future()  # there is no file to watch
+
+    def _follow(self, orders: Orders) -> None:
+        self._state.draining = orders.drain
+        limits = orders.time_per_token, orders.time_to_first_token
+        self._state.warm().obey(Speculate(orders.k, orders.min_acceptance, *limits))
 
     async def _watch(self, engine: EngineProcess) -> None:
         self._crash(f"{await engine.death()}.")

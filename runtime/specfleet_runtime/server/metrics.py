@@ -26,7 +26,7 @@ class Metrics:
         self._busy_since: float | None = None
         self._names: dict[str, tuple[int, float]] = {}  # how many requests gave each, and when the last did
         self.cancelled = self._counter("specfleet_requests_cancelled", "Requests whose client left.")
-        self.shed = self._counter("specfleet_requests_shed", "Requests refused because the queue was full.")
+        self.shed = self._counter("specfleet_requests_shed", "Requests refused because the queue was full or too slow.")
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens processed.")
         self._generated = self._counter("vllm:generation_tokens", "Tokens generated.")
         self._first_token = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
@@ -77,6 +77,11 @@ class Metrics:
             self._stats.request_latency.observe(now - generation.arrived)
             if (mean := generation.seconds_per_token) is not None:
                 self._mean_token.observe(mean)
+
+    def too_late(self, limit: float) -> None:
+        """It counts as just over the limit, or a slow revision could meet its SLO by refusing its traffic."""
+        self.shed.inc()
+        self._stats.time_to_first_token.observe(upper_bound(bucket_of(limit) + 2))
 
     def failed(self) -> None:
         self._stats.failed += 1

@@ -10,7 +10,7 @@ from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.faults import internal_error
 from specfleet_protocol.otlp import Telemetry
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
-from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report
+from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report, Speculate
 from specfleet_runtime.server.admission import Admission
 from specfleet_runtime.server.answers import Answers
 from specfleet_runtime.server.chat import ChatTemplate
@@ -46,6 +46,11 @@ class Service:
         self._waiting: set[int] = set()  # those of them with no token yet
         self._preparing = 0  # requests that are being tokenised or compiled
         self._ended: str | None = None
+        self._sheds = False
+
+    def obey(self, orders: Speculate) -> None:
+        self._sheds = orders.sheds
+        self._engine.send(orders)
 
     def resolve(self, model: str) -> str:
         if model and model not in self.names:
@@ -80,6 +85,10 @@ class Service:
             self._engine.send(generation.submit)
         self.metrics.submitted()
         try:
+            if self._sheds:  # a stream's status line waits, since it may have to be a 429
+                await answers.begun.wait()
+            if answers.error:
+                raise answers.error
             yield answers
         finally:
             if self._cancel(answers):
@@ -110,6 +119,12 @@ class Service:
         self.metrics.reported(report.stats, now, busy=bool(self._running))
 
     def _deliver(self, generation: Generation, answers: Answers, output: Output, now: float) -> None:
+        if output.late:
+            self._cancel(answers)
+            self.metrics.too_late(output.late)
+            message = f"The server is too busy to begin an answer within {output.late:g} s. Try again shortly."
+            answers.fail(RequestError(message, HTTPStatus.TOO_MANY_REQUESTS, code="overloaded"))
+            return
         if output.error:  # the request's grammar is to blame, so this is no failure of the server's
             self._cancel(answers)
             answers.fail(RequestError(output.error[:500], code="grammar_failed"))

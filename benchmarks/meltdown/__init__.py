@@ -1,0 +1,1 @@
+"""The failure that Specfleet exists for, staged in the sandbox."""
