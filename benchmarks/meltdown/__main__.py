@@ -34,9 +34,7 @@ def _describe(label: str, run: Run) -> None:
     surge = run.script.begins, run.script.ends
     ends = Counter("met both SLOs" if o.good else "late" if o.answer else o.status or "lost" for o in run.sent(*surge))
     fullest = max(stats.engine.kv_usage for _, stats in run.readings)
-    print(
-        f"{label}: P99 {1e3 * (run.p99(*surge) or 0):.0f} ms, cache up to {fullest:.0%}, outcomes {dict(ends)}"
-    )
+    print(f"{label}: P99 {1e3 * (run.p99(*surge) or 0):.0f} ms, cache up to {fullest:.0%}, outcomes {dict(ends)}")
 
 
 def _targets(forced: Run, plain: Run, ours: Run) -> Iterator[tuple[bool, str]]:
