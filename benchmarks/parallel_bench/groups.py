@@ -1,4 +1,4 @@
-"""Servers whose ranks have one thread each."""
+"""Servers whose ranks have one thread each, unless told otherwise."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -28,10 +29,12 @@ def processes(server: launcher.Launched) -> list[psutil.Process]:
 
 
 def pin(server: launcher.Launched) -> None:
-    """Holds every thread of each rank to one core."""
-    for process, core in zip(processes(server), sorted(os.sched_getaffinity(0)), strict=False):
+    """Holds each rank to a core for each of its kernels' threads."""
+    cores = iter(sorted(os.sched_getaffinity(0)))
+    for process in processes(server):
+        own = set(islice(cores, int(process.environ()["OMP_NUM_THREADS"])))
         for thread in process.threads():
-            os.sched_setaffinity(thread.id, {core})
+            os.sched_setaffinity(thread.id, own)
 
 
 @contextmanager

@@ -10,38 +10,40 @@ from cpu_bench.figures import interval
 from cpu_bench.server import Burst, burst
 from launcher import Launched
 from parallel_bench import groups
-from specfleet_checks.workload import Prompt, built_in
+from specfleet_checks.workload import Prompt
 
 TARGET = 1.6
 FLAGS = "--k", 0, "--kv-cache-size", "512Mi"
-ROUNDS, TOKENS = 6, 32
+ROUNDS, TOKENS = 8, 20
+COUNT = Prompt("", "Count to a hundred.")
 STREAMS, PROMPT_WORDS = 24, 400
+SIDES: dict[str, tuple[int, dict[str, str]]] = {
+    "one rank": (1, {}),
+    "one process with two threads, which shows what the memory allows": (1, {"OMP_NUM_THREADS": "2"}),
+    "two ranks over gloo": (2, {"SPECFLEET_SHARED_MEMORY": "0"}),
+    "two ranks over shared memory": (2, {}),
+}
 
 
 def tensor(model: str, weights: str) -> groups.Result:
     flags = *FLAGS, "--weights", weights
     with ExitStack() as stack:
-        one, two, gloo = (
-            stack.enter_context(groups.start(model, ranks, 1, *flags, SPECFLEET_SHARED_MEMORY=shared))
-            for ranks, shared in ((1, "1"), (2, "1"), (2, "0"))
-        )
-        times = _rounds([one, two, gloo], ROUNDS, built_in()[:1], TOKENS, lambda run: run.time_per_token)
+        servers = [stack.enter_context(groups.start(model, n, 1, *flags, **own)) for n, own in SIDES.values()]
+        times = _rounds(servers, ROUNDS, [COUNT], TOKENS, lambda run: run.time_per_token)
     print(
         f"One stream of {model} with {weights} weights: one rank takes {geometric_mean(times[0]) * 1000:.1f} ms a token"
     )
-    for name, own in (("over gloo", times[2]), ("over shared memory", times[1])):
+    for name, own in list(zip(SIDES, times, strict=True))[1:]:
         low, ratio, high = interval(times[0], own)
-        print(
-            f"  two ranks {name}: {geometric_mean(own) * 1000:.1f} ms, {ratio:.2f}x (95% interval {low:.2f}-{high:.2f})"
-        )
+        print(f"  {name}: {geometric_mean(own) * 1000:.1f} ms, {ratio:.2f}x (95% interval {low:.2f}-{high:.2f})")
     return ratio >= TARGET, f"two ranks decode {ratio:.2f}x as fast as one"
 
 
 def pipeline(model: str, weights: str) -> groups.Result:
     """It has no target. Two stages can only beat one process if they work at the same time."""
     cases = {
-        "One stream": ([Prompt("", "Count.")], TOKENS, lambda run: run.time_per_token),
-        f"{STREAMS} streams": ([Prompt("", "Count.")] * STREAMS, 12, lambda run: run.time_per_token),
+        "One stream": ([COUNT], TOKENS, lambda run: run.time_per_token),
+        f"{STREAMS} streams": ([COUNT] * STREAMS, 12, lambda run: run.time_per_token),
         f"A prompt of {PROMPT_WORDS} words": ([Prompt("", "word " * PROMPT_WORDS)], 1, lambda run: run.seconds),
     }
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import tiny_model
 from oracle import divergence, load, read_with
 from specfleet_kernels.cpu import exchange
 from specfleet_kernels.cpu.backend import CpuKernels
-from specfleet_runtime.models import families, keys
+from specfleet_runtime.models import families, hub, keys
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.interface import Build, Shard
 
@@ -72,6 +73,24 @@ def test_the_ranks_together_match_the_whole_model(tmp_path, case):
     errors = (read_sharded(tmp_path, ranks) - whole).abs().amax(1)
     assert errors.quantile(0.95 if "num_local_experts" in config else 1.0) < 0.03  # a near tie may change an expert
     assert divergence(read_sharded(tmp_path, ranks, fp8=True, fp8_cache=True), whole) < 0.02
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("stage", range(3))
+def test_a_stage_fetches_only_the_files_that_hold_its_tensors(tmp_path, monkeypatch, stage, tied):
+    tiny_model.write(tmp_path, num_hidden_layers=6, shard_size="60KB", tie_word_embeddings=tied)
+    away, fetch = tmp_path / "hub", hub.fetch
+    away.mkdir()
+    files = [file.rename(away / file.name) for file in list(tmp_path.glob("*.safetensors"))]
+
+    def download(name, revision, weights, patterns=()):
+        for file in (file for pattern in patterns for file in away.glob(pattern)):
+            file.rename(tmp_path / file.name)
+        return fetch(name, revision, weights)
+
+    monkeypatch.setattr(hub, "fetch", download)
+    assert len(load(tmp_path, shard=Shard(stage=stage, stages=3, peers=mock.Mock())).layers) == 2
+    assert sum(file.exists() for file in files) > len(files) / 2
 
 
 def test_each_rank_fits_its_fp8_keys(tmp_path, monkeypatch):

@@ -17,6 +17,8 @@ from specfleet_runtime.models import hub, shards
 class Checkpoint:
     """Opening one downloads its description alone, so that a wrong choice of model is refused before its weights."""
 
+    wanted: tuple[str, ...] = ("",)  # how the tensors' names start that will be read; other files are left alone
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         snapshot = hub.fetch(name, revision, weights=False)
         self.name, self.folder, self.commit = name, snapshot.folder, snapshot.commit
@@ -53,9 +55,11 @@ class Checkpoint:
     @cached_property
     def _tensors(self) -> dict[str, shards.Stored]:
         """Every file is checked before any weight is read."""
-        hub.fetch(self.name, self.commit, weights=True)
-        sharded = (self.folder / shards.INDEX).exists() and not (self.folder / shards.SINGLE).exists()
-        files = self._open(shards.INDEX, shards.list_files) if sharded else [shards.SINGLE]
+        hub.fetch(self.name, self.commit, weights=True, patterns=[shards.SINGLE, shards.INDEX])
+        files = [shards.SINGLE]
+        if (self.folder / shards.INDEX).exists() and not (self.folder / shards.SINGLE).exists():
+            files = self._open(shards.INDEX, lambda index: shards.list_files(index, self.wanted))
+            hub.fetch(self.name, self.commit, weights=True, patterns=files)
         return {name: stored for file in files for name, stored in self._open(file, shards.list_tensors).items()}
 
     def _open(self, file: str, parse: Callable[[Path], Any]) -> Any:

@@ -1,15 +1,18 @@
 """The ranks of one model, as each of them sees the others. Rank r of stage s is number `s * ranks + r`.
 
-Activations travel over NCCL, or gloo on a CPU. Rank 0's orders always go over gloo, as plain integers.
+Activations travel over NCCL, or gloo on a CPU. Rank 0's orders are plain integers on a socket to each rank: gloo
+would hand each to a thread of its own, which has to wait for a core that the kernels are using.
 """
 
 import math
 import os
+import socket
 import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -24,7 +27,6 @@ from specfleet_runtime.runner.seat import Seat
 
 FOREVER = timedelta(days=3650)  # ranks wait for orders and downloads; it is for their supervisor to notice a failure
 SHARED_MEMORY = "/dev/shm"
-ORDERS_AHEAD = 8  # for each stage; rank 0 then waits for the oldest to be taken
 
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name in newer releases of torch
 
@@ -50,7 +52,7 @@ class World:
         self._before, self._after = (seat.rank - ranks) % self.size, (seat.rank + ranks) % self.size
         self._gathered = Scratch(device)
         self._sent: deque[tuple[Scratch, Any]] = deque((Scratch(device), None) for _ in range(stages))
-        self._orders: deque[list[Any]] = deque()
+        self._lines = self._connect(seat)
         self._shared = self._share_memory() if device.type == "cpu" and ranks > 1 and _may_share() else None
 
     def gather(self, part: Tensor, out: Tensor) -> None:
@@ -82,17 +84,12 @@ class World:
         return int(numbers)
 
     def order(self, ranks: Iterable[int], words: Tensor) -> None:
-        """Sends int32 `words`, which must not be written again, and does not wait for them to arrive."""
-        length = words.new_tensor([len(words)])
-        self._orders.append([dist.isend(message, rank) for rank in ranks for message in (length, words)])
-        if len(self._orders) > ORDERS_AHEAD * self.shard.stages:
-            for work in self._orders.popleft():
-                work.wait()
+        """Sends int32 `words` from the host."""
+        for rank in ranks:
+            self._lines[rank].send_bytes(words.numpy())
 
     def next_order(self) -> Tensor:
-        dist.recv(length := torch.zeros(1, dtype=torch.int32), 0)
-        dist.recv(words := length.new_empty(int(length)), 0)
-        return words
+        return torch.frombuffer(bytearray(self._lines[0].recv_bytes()), dtype=torch.int32)
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
@@ -102,6 +99,23 @@ class World:
             yield
         finally:
             self.patience = math.inf
+
+    def _connect(self, seat: Seat) -> dict[int, Connection]:
+        """By the rank at the other end."""
+        host = seat.store[0]
+        if seat.rank:
+            connection = Connection(socket.create_connection((host, int(self._store.get("orders")))).detach())
+            connection.send_bytes(str(seat.rank).encode())
+            return {0: connection}
+        family, lines = socket.AF_INET6 if ":" in host else socket.AF_INET, dict[int, Connection]()
+        with socket.create_server((host, 0), family=family, backlog=self.size) as listener:
+            self._store.set("orders", str(listener.getsockname()[1]))
+            while len(lines) < self.size - 1:
+                line, _ = listener.accept()
+                line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connection = Connection(line.detach())
+                lines[int(connection.recv_bytes(16))] = connection
+        return lines
 
     def _share_memory(self) -> Tensor:
         """A stage's ranks are on one machine. The file loses its name as soon as all have mapped it."""

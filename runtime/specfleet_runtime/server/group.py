@@ -87,10 +87,11 @@ class Group:
         """An `__aexit__`. Ranks keep nothing that is worth an orderly exit, and a stopped one could not make it."""
         for watcher in self._watchers:
             watcher.cancel()
-        if error and not isinstance(error, StartError):
-            error = StartError(f"A stage crashed with {type(error).__name__}.", Exit.CRASHED)
+        code, message = Exit.CRASHED if error else 0, f"A stage crashed with {type(error).__name__}."
+        if isinstance(error, StartError):
+            code, message = error.code, error.message
         for link in self._stages.values():
-            link.send(end=error.code if error else 0, message=str(error))
+            link.send(end=code, message=message)
         await asyncio.gather(*self._watchers, return_exceptions=True)
         await asyncio.gather(*(link.close() for link in self._stages.values()))
         for process in self._processes.values():
