@@ -1,53 +1,51 @@
-"""Secrets: known by their issuer's format, or by the place in which they stand."""
+"""Secrets: private keys, and whatever is known by its name or by the place in which it stands."""
 
 import itertools
 import re
 
 from specfleet_gateway.redaction.findings import Kind
+from specfleet_gateway.redaction.issuers import ISSUED
 from specfleet_gateway.redaction.rules import Candidate, Rule
 
-_ISSUED = {
-    "AWS": r"(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}|ABSK[A-Za-z0-9+/]{60,}=*",
-    "Google": r"AIza[\w-]{35}|ya29\.[\w.-]{20,}[\w-]|GOCSPX-[\w-]{24,}|1//0[\w-]{40,}",
-    "Azure": r"[\w~.]{3}\dQ~[\w~.-]{31,34}",
-    "Alibaba": r"LTAI[A-Za-z0-9]{12,24}",
-    "DigitalOcean": r"do[opr]_v1_[a-f0-9]{64}",
-    "GitHub": r"gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{40,}",
-    "GitLab": r"gl(?:pat|dt|rt|ptt|cbt|oas)-[\w-]{20,}(?:\.[a-z0-9]{2}\.[a-z0-9]{9})?",
-    "Slack": r"(?:xox[abeprs]|xapp)-[A-Za-z0-9-]{16,}",
-    "Stripe": r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}|whsec_[A-Za-z0-9+/]{24,}=*",
-    "OpenAI, Anthropic": r"sk-(?:proj|svcacct|admin|ant|or)-[\w-]{20,}|sk-[A-Za-z0-9]{20,}",
-    "Hugging Face, Groq, Replicate, xAI": r"(?:hf_|gsk_|r8_|xai-|pplx-)[A-Za-z0-9]{30,}|nvapi-[\w-]{40,}",
-    "Package registries": r"npm_[A-Za-z0-9]{36,}|pypi-Ag[\w-]{40,}|dckr_pat_[\w-]{24,}|rubygems_[a-f0-9]{48}",
-    "SendGrid, Twilio, Mailgun": r"SG\.[\w-]{20,}\.[\w-]{40,}|SK[a-f0-9]{32}|key-[a-f0-9]{32}",
-    "Shopify, Square": r"shp(?:at|ca|pa|ss)_[a-fA-F0-9]{32}|sq0(?:atp|csp)-[\w-]{22,}",
-    "Vault, Databricks, Grafana": r"hv[sbr]\.[\w-]{24,}|dapi[a-f0-9]{32}|gl(?:sa|c)_[\w+/]{32,}=*",
-    "Atlassian, Linear, Notion": r"ATATT3[\w=-]{40,}|lin_api_[A-Za-z0-9]{40}|ntn_[A-Za-z0-9]{40,}",
-    "Telegram": r"(?:bot)?\d{8,10}:AA[\w-]{33}",
-    "age": r"AGE-SECRET-KEY-1[A-Z0-9]{58}",
-    "JSON Web Tokens": r"eyJ[\w-]{8,}\.[\w-]*\.[\w-]*(?:\.[\w-]+\.[\w-]+)?",
-}
 _BEGIN, _END = (rf"-{{4,5}} ?{word} [A-Z0-9 ]{{0,30}}PRIVATE KEY(?: BLOCK)? ?-{{4,5}}" for word in ("BEGIN", "END"))
-_BASE64_LINES = r"(?:\s*[A-Za-z0-9+/=]{16,})+"
+_BASE64_LINES = r"(?:[\s>#]*[A-Za-z0-9+/=]{16,})+"  # perhaps in a quotation or a comment
 
-_PASSWORD = r"pass(?:word|wd|phrase|code)|passwort|pwd|\bpw|[_.-]pass"
+_WHICH = r"(?:[_.-]?(?:\d{1,2}|prod(?:uction)?|staging|dev|test|old|new|confirm(?:ation)?|data))?"
+_PASSWORD = rf"(?:pass(?:word|wd|phrase|code)|passwort|contrase.a|\bsenha|mot de passe|pwd|\bpw|[_.-]pass){_WHICH}"
 _BEFORE_PASSWORD = (
     r"""\bpass["']?[:=] ?|identified by |password (?:(?:for|of|on) (?:\S+ ){0,3}?\S+(?: is|:) |is now )"""
 )
-_TOKEN = r"secret|token|key|credentials?|auth|signature|\bsig|secret_key_base"
-_IS = r"""["'`*\]]{0,2}[ \t]{0,8}(?::=|=>|[:=>]|: ?str ?=|[ \t](?:is|was|to):?[ \t])\*{0,2}[ \t]{0,8}"""
-_VALUE = r"""(?:b?"([^"\n]{4,256})"|b?'([^'\n]{4,256})'|`([^`\n]{4,256})`|([^\s"'`<>=][^\s"'`<]{3,}))"""
+_TOKEN = rf"(?:secret|token|key|credentials?|auth(?:orization)?|signature|\bsig|secret_key_base){_WHICH}"
+_NOT_SECRET = re.compile(r"(?i)(?:page|next|continuation|idempotency|public)[_ -]?(?:token|key)\W{1,5}$")
+_IS = (
+    r"""(?:["'`*\]]{0,2}[ \t]*(?::=|=>|[:=>]|: ?str ?=|[ \t](?:is|was|to):?[ \t])\*{0,2}"""
+    r"""|["']?[,:]?\s*\{?["']?\bvalue["']? ?[:=])[ \t]*"""  # a name and a value, as in a pod's `env`
+)
+# A rejected value is searched again for names. With few separators in each, no text is read more than a few times.
+_RUN = r"""[^\s"'`<=:>(]*"""
+_UNQUOTED = rf"""[^\s"'`<>=][^\s"'`<]{{3}}{_RUN}(?:[=:>(]{_RUN}){{0,8}}"""
+_VALUE = rf"""(?:b?"([^"\n]{{4,}})"|b?'([^'\n]{{4,}})'|`([^`\n]{{4,}})`|({_UNQUOTED}))"""
+_NEAR = r"(?:(?i:password)(?:'s | |\(|:(?: [|>]-?)?\r?\n *)|PASSWORD[\"'], ?)"
+# A whole line of a .env, YAML or properties file. Google writes its passwords for apps in four groups.
+_SETTING = (
+    rf"(?m)^[ \t-]*(?:export )?[\w.-]*(?:(?i:{_PASSWORD}|_secret|secret_key|api_?key)|SECRET|_TOKEN)(?:=|: +)"
+    r"""([a-z]{4}(?: [a-z]{4}){3}|[^\s"'`]\S{5,})(?: +#.*| *\r?)$"""
+)
+_ARGUMENT = r"""["']?([^\s"']{4,})"""
 
 # What people write where a secret would go.
 _STAND_IN = re.compile(
     r"^(?:\$\{[\w:.-]+\}|\$\([a-z]+(?: .*)?\)?|\$[A-Z_]+|<[\w -]+>|\{[\w.\[\]]*\}|%(?:\(\w+\))?s|%\w+%|\[\w+\])$"
-    r"|^\$?\{\{$|^\$?\{\{.*\}\}$|\*{4}|\.\.$|^\*+$|(?i:x{5}|^your[_ -]|example"
-    r"|^(?:pass(?:word|wd)?|pwd|secret|none|null|true|false|string|required|redacted)$)"
+    r"|^\$?\{\{$|^\$?\{\{.*\}\}$|\*{4}|\.\.$|^\*+$|^(?:/[A-Z]?[a-z]+/|[A-Z]:\\)|"
+    r"(?i:x{5}|^your[_ -]|example$"
+    r"|^(?:pass(?:word|wd)?|pwd|secret(?:str)?|none|null|true|false|string|required|optional|redacted)$)"
 )
 _CODE = re.compile(
-    r"[A-Za-z_][a-z_.]*[a-z_]{3}[(\[].*|[A-Za-z_.]{3,}[(\[][\w.,]*[)\]]*|[a-z_]\w*(?:\.[A-Za-z_][A-Za-z_]+\d*)+(?:[()\[].*)?"
+    r"[A-Za-z_][a-z_.]*[a-z_]{3}[(\[].*|[A-Za-z_.]{3,}[(\[][\w.,]*[)\]]*|\(?[a-z_]\w*(?:\.[A-Za-z_][A-Za-z_]+\d*)+(?:[()\[].*)?"
 )
+_NAMES_A_PASSWORD = re.compile(rf"(?i){_PASSWORD}$")
 _WORDS = re.compile(r"[(\[{]*[A-Za-z_/-]+[.,:;?)\]}]*")
+_PORT = re.compile(r"\d{2,5}(?:/|\?\w+=)|\$?\{\w+\}/|\$\w+/")
 _NEXT_FIELD = re.compile(r"[&;,][\w-]+=|[,;]$|\.$")
 
 
@@ -78,17 +76,30 @@ def _password(candidate: Candidate) -> int:
     if _quoted(candidate):  # the quote may have closed a string, as in: input("Password: ") + "..."
         return 0 if value[0] in " ),+" and " " in value else len(value)
     if re.search(r"[A-Z]=$|--\w+[ =]$", candidate.before) or (_random(value) and value.isalnum()):
-        return 0 if _CODE.fullmatch(value[:64]) or value[0] in "/-" else len(value)
+        return 0 if _CODE.fullmatch(value[:64]) or value[0] == "-" else len(value)
     return 0 if len(value) < 6 or _CODE.fullmatch(value[:64]) or _WORDS.fullmatch(value[:64]) else len(value)
 
 
 def _after_the_word(candidate: Candidate) -> int:
     """With no colon or verb between, what follows "password" is mostly the rest of a sentence."""
-    odd = re.search(r"\d", candidate.value) and re.search(r"[A-Za-z]", candidate.value)
+    odd = re.search(r"\d", candidate.value) and re.search(r"[A-Za-z]", candidate.value) and candidate.value[-1] != ":"
     return _password(candidate) if odd or re.search(r"""(?i)(?:--|with )password ["']?$""", candidate.before) else 0
 
 
+def _setting(candidate: Candidate) -> bool:
+    """Here even a plain word is a value, unless the line is one of a program."""
+    value = candidate.value
+    return not (_STAND_IN.search(value[:64]) or _CODE.fullmatch(value[:64]) or value[-1] in ",;([{")
+
+
+def is_password(name: str, value: str) -> bool:
+    """Of a field whose ends are known, so that it may hold quotes and line breaks."""
+    return len(value) >= 4 and bool(_NAMES_A_PASSWORD.search(name[-32:])) and not _STAND_IN.search(value[:64])
+
+
 def _token(candidate: Candidate) -> int:
+    if _NOT_SECRET.search(candidate.before):  # a tool may need it back
+        return 0
     value = _bare(candidate).rstrip(")]}")
     opaque = len(value) >= 12 and re.fullmatch(r"[\w.~+/=:%!@#$^&*-]+", value) and _random(value)
     return len(value) if opaque else _password(candidate) if _names_a_secret(candidate) else 0
@@ -100,7 +111,7 @@ def _names_a_secret(candidate: Candidate) -> bool:
 
 
 def _in_url(candidate: Candidate) -> bool:
-    return not _STAND_IN.search(candidate.value[:64]) and not re.match(r"\d{2,5}\?\w+=", candidate.value)  # or a port
+    return not _STAND_IN.search(candidate.value[:64]) and not _PORT.match(candidate.value)
 
 
 def _aws_secret(candidate: Candidate) -> bool:
@@ -114,11 +125,12 @@ def _aws_secret(candidate: Candidate) -> bool:
     )
 
 
-# Searched as written too, since a password's own `/` or space is escaped there.
-IN_URL = Rule(Kind.SECRET, r"""://[^\s/:"<>\\]*:([^\s/"<>\\]+)@[\w\[]""", _in_url)
+_IN_URL = Rule(Kind.SECRET, r"""://[^\s/:"<>\\\[]*:([^\s/"<>\\]+|[^\s:@"<>\\]+)@[\w\[]""", _in_url)
+# Searched before escapes are undone too, since a password's own space or quote would then end it.
+AS_WRITTEN = (_IN_URL, Rule(Kind.SECRET, rf"""(?i:{_PASSWORD}{_IS})"((?:[^"\\\n]|\\.){{4,}})["]""", _password))
 
 SECRETS = (
-    Rule(Kind.SECRET, rf"(?:\b|_)({'|'.join(_ISSUED.values())})"),
+    ISSUED,
     # A key that was cut short has no last line.
     Rule(Kind.SECRET, rf"{_BEGIN}(?:(?:[^-]|-{{1,3}}[^-])*{_END}|(?:\s*[\w-]+: .*){{0,4}}{_BASE64_LINES})"),
     Rule(
@@ -130,9 +142,15 @@ SECRETS = (
     ),
     Rule(Kind.SECRET, r"(?i:bearer|basic|token|key|secret) ([\w.~+/-]{15,}[\w+/]=*)", lambda c: _random(c.value)),
     Rule(Kind.SECRET, r"[A-Za-z0-9+/]{40,}", _aws_secret),
-    IN_URL,
-    Rule(Kind.SECRET, r"""curl [^\n]{0,40}?(?:-u|--user) ["']?[\w.@-]+:([^\s"']{4,})""", _in_url),
-    Rule(Kind.SECRET, rf"(?i:(?:{_PASSWORD}){_IS}|{_BEFORE_PASSWORD}){_VALUE}", _password),
-    Rule(Kind.SECRET, rf"(?i:password) {_VALUE}", _after_the_word),
-    Rule(Kind.SECRET, rf"(?i:(?:{_TOKEN}){_IS}){_VALUE}", _token),
+    _IN_URL,
+    Rule(Kind.SECRET, r"://([\w-]{20,})@", lambda c: _random(c.value)),
+    Rule(Kind.SECRET, r"""\w:([^\s:"']{4,})@(?:tcp|unix)\(""", _in_url),  # Go's MySQL driver
+    Rule(Kind.SECRET, r"""(?i:cookie)["']?: ?["']?([\w.-]+=[^\r\n"']{12,})"""),
+    Rule(Kind.SECRET, rf"""curl (?:[^\n]|\\\r?\n)*?(?:-u|--user) ["']?[\w.@-]+:{_ARGUMENT}""", _in_url),
+    Rule(Kind.SECRET, rf"(?:mysql(?:dump|admin)? (?:-\S+ (?:\w\S* )?){{0,4}}-p|sshpass -p ?){_ARGUMENT}", _in_url),
+    Rule(Kind.SECRET, _SETTING, _setting),
+    Rule(Kind.SECRET, r"""(?:[;&?]|=[\w.-]+ )(?i:password|pwd)=([^\s;&?"'<]{4,})""", _setting),  # a connection string
+    Rule(Kind.SECRET, rf"(?i:{_PASSWORD}{_IS}|{_BEFORE_PASSWORD}){_VALUE}", _password),
+    Rule(Kind.SECRET, rf"{_NEAR}{_VALUE}", _after_the_word),
+    Rule(Kind.SECRET, rf"(?i:{_TOKEN}{_IS}){_VALUE}", _token),
 )

@@ -5,11 +5,12 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
-from specfleet_gateway.redaction.credentials import IN_URL
+from specfleet_gateway.redaction.credentials import AS_WRITTEN, is_password
 from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind, settled, surest_first
 from specfleet_gateway.redaction.placeholders import KnownValues, Placeholders
 from specfleet_gateway.redaction.reading import Reading
 from specfleet_gateway.redaction.rules import CONTEXT, Rule, search
+from specfleet_gateway.redaction.tables import cells
 from specfleet_protocol.texts import Text
 
 _HARMLESS = re.compile(r"[a-z_]{0,20}|[0-9.]{1,6}")  # most keys, roles and options
@@ -29,8 +30,8 @@ class Passage:
         if len(self._readings) > 1:
             self._found += list(self._across_parts(rules, budget))
         for start, reading in zip(self._starts, self._readings, strict=False):
-            if reading.plain != reading.written and "://" in reading.written:
-                for finding in search([IN_URL], reading.written, budget):
+            if reading.plain != reading.written:
+                for finding in search(AS_WRITTEN, reading.written, budget):
                     self._found.append(
                         Finding(*reading.plain_span(finding.start, finding.end), Kind.SECRET).moved(start)
                     )
@@ -80,10 +81,19 @@ class Passage:
 
 
 def _search(rules: Sequence[Rule], text: str, label: str, budget: Budget) -> Iterator[Finding]:
-    if not label:
-        yield from () if _HARMLESS.fullmatch(text) else search(rules, text, budget)
-        return
-    lead = f'{label[-CONTEXT:]}: "'  # a key such as "password" or "ssn" says what its value is
+    for start, cell, heading in cells(text, budget):
+        yield from (finding.moved(start) for finding in _labelled(rules, cell, heading, budget))
+    if label:
+        yield from _labelled(rules, text, label, budget)
+    elif not _HARMLESS.fullmatch(text):
+        yield from search(rules, text, budget)
+
+
+def _labelled(rules: Sequence[Rule], text: str, label: str, budget: Budget) -> Iterator[Finding]:
+    """A key or a heading, such as "password" or "ssn", says what its value is."""
+    if is_password(label, text):
+        yield Finding(0, len(text), Kind.SECRET)
+    lead = f'{label[-CONTEXT:]}: "'
     for start, end, kind in search(rules, f'{lead}{text}"', budget):
         if (start := max(start - len(lead), 0)) < (end := min(end - len(lead), len(text))):
             yield Finding(start, end, kind)

@@ -12,11 +12,15 @@ from specfleet_gateway.redaction.digits import compact
 from specfleet_gateway.redaction.findings import NAMES, Budget, Finding, Kind
 from specfleet_gateway.redaction.rules import Rule
 
-NAME = rf"(?:{'|'.join(kind for kind in Kind if kind is not Kind.LOOKALIKE)})_[0-9]{{1,6}}"
+KINDS = [kind for kind in Kind if kind is not Kind.LOOKALIKE]
+NAME = rf"(?:{'|'.join(KINDS)})_[0-9]{{1,6}}"
 LOOKALIKES = Rule(Kind.LOOKALIKE, f"<{NAME}>")
+
+_NAMED = re.compile(f"({NAME})(>?)".encode())
 
 SHORTEST_SECRET = 8  # a shorter password may well be a common word
 LONGEST_VALUE = 256
+FEW_VALUES = 32  # up to so many, looking for each is quicker than looking up each word
 _WORD = re.compile(r"[^\W_\u2e80-\ud7ff]+|[\u2e80-\ud7ff]")  # East Asian scripts put no spaces between words
 
 
@@ -36,6 +40,11 @@ class Placeholders:
             if kind is not Kind.SECRET and placeholder != value:
                 self.values[placeholder] = " ".join(value.split())  # a line break would spoil JSON
         return self._by_identity[identity]
+
+    def unbracketed(self, request: bytes) -> dict[str, str]:
+        """Small models drop the brackets. A name that the client itself wrote without them is left to the client."""
+        own = {name.decode() for name, bracket in _NAMED.findall(request) if not bracket} if self.values else ()
+        return {name: value for placeholder, value in self.values.items() if (name := placeholder[1:-1]) not in own}
 
     def _issue(self, kind: Kind, value: str) -> str:
         name: str = kind
@@ -77,19 +86,27 @@ class KnownValues:
 
     def search(self, text: str) -> Iterator[tuple[int, Finding]]:
         """Each finding comes with the age at which its value was learnt."""
-        if not self._shapes:
-            return
+        for start, value in self._by_value(text) if len(self._values) <= FEW_VALUES else self._by_word(text):
+            self._budget.spend()
+            if not (_inside_word(text, start) or _inside_word(text, start + len(value))):
+                age, kind = self._values[value]
+                yield age, Finding(start, start + len(value), kind)
+
+    def _by_value(self, text: str) -> Iterator[tuple[int, str]]:
+        for value in self._values:
+            start = -1
+            while (start := text.find(value, start + 1)) >= 0:
+                yield start, value
+
+    def _by_word(self, text: str) -> Iterator[tuple[int, str]]:
         for word in _WORD.finditer(text):
             if shapes := self._shapes.get(word[0]):
                 self._budget.spend(len(shapes) // 4)
                 for lead, length in shapes:
-                    start = word.start() - lead
-                    known = self._values.get(text[start : (end := start + length)]) if start >= 0 else None
-                    if known and end <= len(text) and not _inside_word(text, end):
-                        self._budget.spend()
-                        yield known[0], Finding(start, end, known[1])
+                    if (start := word.start() - lead) >= 0 and (value := text[start : start + length]) in self._values:
+                        yield start, value
 
 
 def _inside_word(text: str, position: int) -> bool:
-    word = _WORD.match(text, position - 1, position + 1)
+    word = _WORD.match(text, position - 1, position + 1) if position else None
     return word is not None and word.end() > position

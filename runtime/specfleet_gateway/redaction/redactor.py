@@ -36,16 +36,17 @@ _ENCODED = ("tokens", "prompt_token_ids", "input_ids", "prompt_embeds")
 @dataclass(frozen=True, repr=False)
 class Redacted:
     body: bytes
-    request: dict[str, Any] = field(default_factory=dict)
-    found: Counter[str] = field(default_factory=Counter)  # distinct values, by kind
+    request: dict[str, Any]
+    found: Counter[str]  # distinct values, by kind
     values: Mapping[str, str] = field(default_factory=dict)  # by placeholder
+    unbracketed: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def restores(self) -> bool:
         return bool(self.values)
 
     def restorer(self, headers: Mapping[str, str]) -> Restorer:
-        return Restorer(self.values, headers)
+        return Restorer({**self.values, **self.unbracketed}, headers)
 
 
 class Redactor:
@@ -68,8 +69,6 @@ class Redactor:
 
     async def redact(self, path: str, headers: Mapping[str, str], body: bytes) -> Redacted:
         """Raises `RequestError` for a request that must not be sent on."""
-        if not body:
-            return Redacted(body)
         read = partial(_Draft, path, headers, body, self._rules, bool(self.names))
         if len(body) <= INLINE_BYTES and not is_compressed(headers, body):
             with suppress(OverBudget):
@@ -116,8 +115,10 @@ class _Draft:
         request = edited(self._request, replace)
         if request.get("cache_salt") != (salt := self._request.get("cache_salt")):
             request["cache_salt"] = _digest(salt).hex()  # as placeholders, two tenants' salts would be one
-        values = placeholders.values if endpoint(self._path) in ANSWERING_PATHS else {}
-        return Redacted(write_request(self._path, request), request, placeholders.found, values)
+        body = write_request(self._path, request)
+        if endpoint(self._path) not in ANSWERING_PATHS:
+            return Redacted(body, request, placeholders.found)
+        return Redacted(body, request, placeholders.found, placeholders.values, placeholders.unbracketed(body))
 
 
 def _digest(value: object) -> bytes:

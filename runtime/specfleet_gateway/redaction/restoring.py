@@ -5,13 +5,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from specfleet_gateway.redaction.placeholders import NAME
+from specfleet_gateway.redaction.placeholders import KINDS, NAME
 from specfleet_gateway.redaction.shifts import Shifts
 
 # Some servers escape angle brackets in a tool call's arguments.
 _OPEN, _CLOSE, _HALF_ESCAPE = r"(?:<|\\u003[cC])", r"(?:>|\\u003[eE])", r"\\(?:u(?:0(?:03?)?)?)?"
+_WORD_START = r"(?:(?<![A-Za-z0-9_<])|(?<=\\[nt]))"  # in arguments, a line starts after the letter n
+_HALF_NAME = "|".join([NAME, *(f"{kind}_"[:length] for kind in KINDS for length in range(1, len(kind) + 2))])
 _PLACEHOLDER = re.compile(
-    rf"\\\\|{_OPEN}(?P<name>{NAME}){_CLOSE}|(?P<begun>{_OPEN}[A-Z_]{{0,12}}[0-9]{{0,6}}(?:{_HALF_ESCAPE})?|{_HALF_ESCAPE})\Z"
+    rf"\\\\|{_OPEN}(?P<name>{NAME}){_CLOSE}"
+    rf"|(?P<begun>{_OPEN}(?:{_HALF_NAME})?(?:{_HALF_ESCAPE})?|{_HALF_ESCAPE})\Z"
+    rf"|{_WORD_START}(?:(?P<bare>{NAME})(?![A-Za-z0-9_>])|(?P<half>{_HALF_NAME})\Z)"
 )
 
 T = TypeVar("T")
@@ -23,25 +27,25 @@ class Stream:
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = values
         self._held = ""
+        self._before = ""  # the last characters that passed, which say whether a word starts after them
         self._passed = 0  # characters of the model's own text
         self._shifts = Shifts()
         self._tokens: list[tuple[int, Any]] = []
 
     def push(self, piece: str, last: bool) -> str:
-        text, self._held = self._held + piece, ""
-
-        def replace(match: re.Match[str]) -> str:
-            if match["begun"] and not last:
-                self._held = match[0]
-                return ""
-            if (value := self._values.get(f"<{match['name']}>")) is None:
-                return match[0]
-            self._shifts.add(self._passed + match.start(), len(match[0]), len(value))
-            return value
-
-        restored = _PLACEHOLDER.sub(replace, text)
-        self._passed += len(text) - len(self._held)
-        return restored
+        text, start = self._before + self._held + piece, len(self._before)
+        pieces, position, end = [], start, len(text)
+        for match in _PLACEHOLDER.finditer(text, start):
+            if not last and match.end() == end and match.lastgroup in ("begun", "bare", "half"):
+                end = match.start()
+                break
+            if value := self._values.get(match["bare"] or f"<{match['name']}>"):
+                self._shifts.add(self._passed + match.start() - start, len(match[0]), len(value))
+                pieces += [text[position : match.start()], value]
+                position = match.end()
+        self._before, self._held = text[:end][-2:], text[end:]
+        self._passed += end - start
+        return "".join([*pieces, text[position:end]])
 
     def place(self, tokens: Iterable[tuple[int, T]]) -> list[tuple[int, T]]:
         """Gives tokens their offsets in the restored text. Those of held text are held with it."""

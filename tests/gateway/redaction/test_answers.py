@@ -6,11 +6,11 @@ from specfleet_gateway.redaction import Restorer
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.wire import framed, take_messages
 
-VALUES = {"<EMAIL_1>": "ada@example.com", "<PERSON_12>": "Zoë"}
-SAID = "<<EMAIL_1>> a<b <SECRET_1> <EMAIL_2> <PERSON_12>é <EMAIL_1"
-MEANT = "<ada@example.com> a<b <SECRET_1> <EMAIL_2> Zoëé <EMAIL_1"
-ARGUMENTS = r'{"to": "<EMAIL_1>", "by": "\u003cPERSON_12\u003e", "not": "\\u003cEMAIL_1>"}'
-MEANT_ARGUMENTS = {"to": "ada@example.com", "by": "Zoë", "not": r"\u003cEMAIL_1>"}
+VALUES = {"<EMAIL_1>": "ada@example.com", "<PERSON_12>": "Zoë", "PERSON_12": "Zoë"}
+SAID = "PERSON_12, PERSON_123 MY_PERSON_12 PERSON_12S <<EMAIL_1>> a<b <SECRET_1> <EMAIL_2> <PERSON_12>é <EMAIL_1"
+MEANT = "Zoë, PERSON_123 MY_PERSON_12 PERSON_12S <ada@example.com> a<b <SECRET_1> <EMAIL_2> Zoëé <EMAIL_1"
+ARGUMENTS = r'{"to": "<EMAIL_1>\nPERSON_12", "by": "\u003cPERSON_12\u003e", "not": "\\u003cEMAIL_1>"}'
+MEANT_ARGUMENTS = {"to": "ada@example.com\nZoë", "by": "Zoë", "not": r"\u003cEMAIL_1>"}
 SIZES = pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
 
 

@@ -99,6 +99,14 @@ async def test_arguments_are_read_with_their_keys_and_stay_json(redactor):
     }
 
 
+async def test_a_password_in_arguments_is_taken_whole(redactor):
+    def arguments(first, second):
+        return json.dumps({"password": first, "pwd": "/home/ada", "env": [{"name": "DB_PASS", "value": second}]})
+
+    redacted = await redact(redactor, {"messages": [calling(arguments('a"b\ncd', "swordfish"))]})
+    assert redacted.request["messages"] == [calling(arguments("<SECRET_1>", "<SECRET_2>"))]
+
+
 @pytest.mark.parametrize(("value", "kind"), [("4111 1111 1111 1111", "CARD"), ("ghp_" + "a1B" * 13, "SECRET")])
 async def test_a_value_split_between_parts_is_found(redactor, value, kind):
     for cut in range(1, len(value)):

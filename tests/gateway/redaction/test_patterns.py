@@ -27,6 +27,31 @@ FOUND = [
     ("SECRET", "The password for the old box is {}", "hunter22"),
     ("SECRET", "mysql --password {} -h db", "swordfish"),
     ("SECRET", "/v2?key=name&token={}&page=2", NOISE[:20]),
+    ("SECRET", "{}\n\nQuoted and cut short.", PEM.replace("\n", "\n> ")),
+    ("SECRET", "use {} now", f"glpat-{NOISE}.0a1b2c3d4"),
+    ("SECRET", "use {} now", f"xoxe.xoxp-1-{NOISE}"),
+    ("SECRET", "oc login with {} now", f"sha256~{NOISE}a-b"),
+    ("SECRET", "A=1\r\nSECRET={}\r\nB=2", "keyboardcat"),
+    ("SECRET", "DB_PASSWORD={} # mine", "ab'c<d;e=f"),
+    ("SECRET", "DB_PASSWORD_PROD={}", "/Example12"),
+    ("SECRET", "SMTP_PASSWORD={}", "abcd efgh ijkl mnop"),
+    ("SECRET", "db:\n  password: {}\n  user: app", "changeme"),
+    ("SECRET", "- name: DB_PASSWORD\n  value: {}", "hunter22"),
+    ("SECRET", "password: |\n  {}", "hunter22"),
+    ("SECRET", 'password            = "{}"', "swordfish"),
+    ("SECRET", '<add key="Password" value="{}"/>', "swordfish"),
+    ("SECRET", "define('DB_PASSWORD', '{}');", "hunter22"),
+    ("SECRET", '{{"password": "{}", "a": 1}}', r"ab\"cd\n12"),
+    ("SECRET", '{{"token": "{}"}}', NOISE * 9),
+    ("SECRET", "client-key-data: {}", NOISE * 60 + "=="),
+    ("SECRET", "Server=db;Password={};Encrypt=true", "swordfish"),
+    ("SECRET", "user=app password={} dbname=shop", "swordfish"),
+    ("SECRET", "postgres://app:{}@db:5432/main", "ab/cd"),
+    ("SECRET", "root:{}@tcp(db:3306)/shop", "swordfish"),
+    ("SECRET", "https://{}@github.com/team/repo", NOISE[:24]),
+    ("SECRET", "Cookie: {}\nHost: shop", f"sid={NOISE[:16]}; theme=dark"),
+    ("SECRET", "mysql -u root -p{} shop", "swordfish"),
+    ("SECRET", "curl localhost \\\n  -u admin:{}", "swordfish"),
     ("EMAIL", "Write to {}.", "o'neil+news@mail.example.co.uk"),
     ("EMAIL", "'{}'", "łukasz@żółć.pl"),
     ("EMAIL", "请发到{}谢谢", "li@example.cn"),
@@ -62,6 +87,10 @@ async def test_a_value_is_replaced_and_nothing_around_it(redactor, kind, templat
         'password = os.environ["PASSWORD"]; token = lexer.next_token(); api_key=self.api_key',
         'input("Password: ") + input("Again: ")',
         "The password is incorrect. PASSWORD=${DB_PASSWORD} postgres://user:<password>@localhost:5432",
+        "PWD=/home/ada\nPASSWORD_MIN_LENGTH=12\nEOS_TOKEN=</s>\nhttp://localhost:8080/@vite/client",
+        "class Login:\n    password: SecretStr\n    api_key: Optional[str]\nf(\n    password=entered,\n)",
+        "connect(\n    user, password, host,\n    port, timeout, flags,\n)",
+        f'{{"nextPageToken": "{NOISE[:20]}", "idempotency_key": "{NOISE[20:]}"}}',
         "git@github.com:team/repo.git has logo@2x.png and react@18.2.0",
         "C:\\temp\\new 100%25 &amp; \uff21 \u200d\U0001f600",
     ],
@@ -87,6 +116,25 @@ async def test_ordinary_text_is_left_as_it_was_written(redactor, text):
 async def test_every_spelling_of_a_value_gets_its_placeholder(redactor, spelling):
     text = rf"é %20 ada@example.com\n{spelling}\n&lt;"
     assert await contents(redactor, text) == [r"é %20 <EMAIL_1>\n<EMAIL_1>\n&lt;"]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " | "])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+async def test_a_heading_says_what_its_column_holds(redactor, separator, newline):
+    def table(*rows):
+        rows = [("note", "Mobile", "SSN", "password", "order"), *rows]
+        return newline.join(["Sort this:", *map(separator.join, rows), "", "Thanks, 55512345"])
+
+    note = f'"{separator} a long enough note to put the headings out of reach"'
+    written = table((note, "", "", "", "1"), (note, "40206442", "536904399", '"swordfish"', "40206443"))
+    sent = table((note, "", "", "", "1"), (note, "<PHONE_1>", "<NATIONAL_ID_1>", '"<SECRET_1>"', "40206443"))
+    assert await contents(redactor, written) == [sent]
+
+
+@pytest.mark.parametrize("unit", ["key=", "key:", "password(", "?pwd=a,", "://a:80/"])
+async def test_a_text_that_repeats_a_name_is_not_read_again_for_each(redactor, unit):
+    """Each reading is charged by its length, so this would be refused."""
+    assert await contents(redactor, unit * 10_000 + "@a,")
 
 
 async def test_digits_of_other_scripts_are_read(redactor):

@@ -1,10 +1,12 @@
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redacting import contents, redact, user
 from specfleet_gateway.redaction import Redactor
+from specfleet_gateway.redaction.placeholders import FEW_VALUES
 from specfleet_gateway.redaction.restoring import Stream
 
 PERSONAL = ["ada@example.com", "bob@example.com", "call 555-0132", "555-0132", "4111111111111111"]
@@ -28,9 +30,18 @@ async def test_a_placeholder_is_the_same_whatever_the_value(redactor):
     assert await contents(redactor, "ada@example.com") == await contents(redactor, "someone.else@example.org")
 
 
-async def test_a_value_is_found_again_without_the_words_that_gave_it_away(redactor):
-    texts = "My password is hunter22! Call 555-0132", "So hunter22! and 555-0132, not 555-01321?"
-    assert (await contents(redactor, *texts))[1] == "So <SECRET_1> and <PHONE_1>, not 555-01321?"
+@pytest.mark.parametrize("others", [0, FEW_VALUES])
+async def test_a_value_is_found_again_without_the_words_that_gave_it_away(redactor, others):
+    texts = [f"u{number}@example.com" for number in range(others)]
+    texts += "My password is hunter22! Call 555-0132", "hunter22! and 555-0132, not 555-01321 or 1555-0132?"
+    assert (await contents(redactor, *texts))[-1] == "<SECRET_1> and <PHONE_1>, not 555-01321 or 1555-0132?"
+
+
+async def test_a_name_without_brackets_is_restored_unless_the_client_wrote_it(redactor):
+    redacted = await redact(redactor, {"prompt": "EMAIL_1=ada@example.com, bob@example.com"})
+    answer = json.dumps({"choices": [{"text": "EMAIL_1 <EMAIL_1> EMAIL_2"}]}).encode()
+    restored = redacted.restorer({"content-type": "application/json"}).feed(answer, True)
+    assert json.loads(restored)["choices"] == [{"text": "EMAIL_1 ada@example.com bob@example.com"}]
 
 
 async def test_a_secret_is_never_put_back_and_its_placeholder_survives_the_next_turn(redactor):

@@ -1,0 +1,38 @@
+"""Pasted CSV, spreadsheets and Markdown tables, in which a column's heading says what its cells are."""
+
+import re
+from collections.abc import Iterator
+
+from specfleet_gateway.redaction.findings import Budget
+
+_TELLING = re.compile(
+    r"(?i)pass|pwd|secret|token|key|phone|mobile|fax|card|social|national|tax|\b(?:tel|cell|ssn|sin|tin|bsn|cpf)\b"
+)
+# Nothing but words between the separators. A space after a comma is the mark of a sentence or a program.
+_HEADINGS = re.compile(r"""(?m)^[\w "#./-]*+([,;\t|])(?:[\w "#./\t|-]|[,;](?! ))*+\r?\n""")
+_ROW = re.compile(r".*\n?")
+_CELLS = {separator: re.compile(rf'[{separator}]((?:"[^"]*"|[^{separator}])*+)') for separator in ",;\t|"}
+
+
+def cells(text: str, budget: Budget) -> Iterator[tuple[int, str, str]]:
+    """The start, text and heading of each cell under a heading that may bear on it."""
+    position = 0
+    while table := _HEADINGS.search(text, position):
+        position, separator = table.end(), table[1]
+        if not _TELLING.search(table[0]):
+            continue
+        headings = [heading if _TELLING.search(heading) else "" for _, heading in _split(table[0], separator, budget)]
+        for row in _ROW.finditer(text, position):
+            if len(found := list(_split(row[0], separator, budget))) != len(headings):
+                break
+            for (start, cell), heading in zip(found, headings, strict=True):
+                if heading and cell.strip("-:"):
+                    yield position + start, cell, heading
+            position = row.end()
+
+
+def _split(row: str, separator: str, budget: Budget) -> Iterator[tuple[int, str]]:
+    budget.spend(1 + row.count(separator) // 8)
+    for cell in _CELLS[separator].finditer(separator + row):
+        value = cell[1].strip().strip('"')
+        yield cell.start(1) + cell[1].find(value) - 1, value
