@@ -41,7 +41,8 @@ _STAND_IN = re.compile(
     r"|^(?:pass(?:word|wd)?|pwd|secret(?:str)?|none|null|true|false|string|required|optional|redacted)$)"
 )
 _CODE = re.compile(
-    r"[A-Za-z_][a-z_.]*[a-z_]{3}[(\[].*|[A-Za-z_.]{3,}[(\[][\w.,]*[)\]]*|\(?[a-z_]\w*(?:\.[A-Za-z_][A-Za-z_]+\d*)+(?:[()\[].*)?"
+    r"[A-Za-z_][a-z_.]*[a-z_]{3}[(\[].*|[A-Za-z_.]{3,}[(\[][\w.,]*[)\]]*|[a-z_]+\[[\d:-]+\]"
+    r"|\(?[a-z_]\w*(?:\.[A-Za-z_][A-Za-z_]+\d*)+(?:[()\[].*)?"
 )
 _NAMES_A_PASSWORD = re.compile(rf"(?i){_PASSWORD}$")
 _WORDS = re.compile(r"[(\[{]*[A-Za-z_/-]+[.,:;?)\]}]*")
