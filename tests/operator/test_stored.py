@@ -1,7 +1,7 @@
 """What earlier releases stored must open in this one.
 
 Each file in `stored/` is a deployment as a real cluster held it, with a paused canary, a rejected revision and a pinned
-K, and one pod's `/stats`. Never edit one: a new format adds another.
+K, and one pod's `/stats`. Never edit one: a new format adds another. In format 2, replicas have two stages and a pool.
 """
 
 import json
@@ -12,16 +12,17 @@ import pytest
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import FIRST_FORMAT, FORMAT, NewerFormat
 from specfleet_api.units import parse_time
-from specfleet_operator.act import children
+from specfleet_operator.act import children, groups
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import decide
 from specfleet_operator.kube import Kube
+from specfleet_operator.labels import SERVING_LABEL
 from specfleet_operator.observe.observer import Observer, fetch
 from specfleet_operator.observe.scraper import STATS, Scraper
 from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION
 
 FOLDER = Path(__file__).with_name("stored")
-every_format = pytest.mark.parametrize("number", range(1, FIRST_FORMAT + 1))
+every_format = pytest.mark.parametrize("number", range(1, FORMAT + 1))
 
 
 def stored(number=FIRST_FORMAT):
@@ -51,6 +52,11 @@ def decided(objects, dump):
     return decide(observer.snapshot(objects, {}, now), now)
 
 
+def flags(container):
+    """Less those that name a pod or a namespace."""
+    return {flag for flag in container["args"] if not flag.startswith(("--leader=", "--draft-pool="))}
+
+
 @pytest.fixture
 async def kube(api, namespace):
     yield (kube := Kube(api, namespace))
@@ -66,7 +72,9 @@ async def test_a_rollout_goes_on_where_it_was_and_no_pod_is_touched(kube, number
         kept = {name: status[key][name] for name in written[key]} if key == "rollout" else status[key]  # it may grow
         assert kept == written[key], key
     assert (decision.placement.create, decision.placement.delete, decision.events) == ((), {}, [])
-    assert decision.placement.serving == {pod["metadata"]["name"] for pod in dump["pods"]}
+    assert (decision.pools.create, decision.pools.delete) == ((), ())
+    labels = {pod["metadata"]["name"]: pod["metadata"]["labels"] for pod in dump["pods"]}
+    assert decision.placement.serving == {name for name in labels if labels[name].get(SERVING_LABEL) == "true"}
 
 
 @every_format
@@ -78,10 +86,11 @@ async def test_the_records_alone_bring_back_what_ran_and_what_was_rejected(kube,
     assert (status.stable_revision, status.rollout.paused) == (written["stableRevision"], True)
     assert status.rejection(written["history"][0]["revision"])
     record = objects.records[revision := ran["metadata"]["labels"]["specfleet.dev/revision"]]
-    (container,) = children.pod(objects.resource, revision, record, {}, 300)["spec"]["containers"]
+    first, *_ = groups.members(children.pod(objects.resource, revision, record, {}, 300), record.blueprint.stages)
+    (container,) = first["spec"]["containers"]
     (before,), (commit,) = ran["spec"]["containers"], dump["stats"]["info"]["commits"].values()
     assert container["image"] == before["image"]
-    assert set(container["args"]) == {*before["args"], f"--revision={commit}"}
+    assert flags(container) == flags(before) | {f"--revision={commit}"}
 
 
 @every_format
