@@ -23,7 +23,7 @@ class Exited:
 class Crashes:
     """What a group is told of the ones that it replaces."""
 
-    count: int
+    counts: dict[str, int]  # by the stage that failed first
     last: Exited
 
 
@@ -39,12 +39,13 @@ class Replica:
     left: float | None = None  # when it left the Service, if it has
     finished: bool = False  # evicted or the like: it will never run again
     obstacle: Cause | None = None  # what keeps it from being scheduled, pulled or created
-    restarts: int = 0
+    restarts: int = 0  # in a group, the most crashes that one stage has caused
     exited: Exited | None = None  # the runtime container's last end
     series: Series = field(default_factory=Series)
     node: str | None = None
     stages: int = 1
     blocked_pod: str | None = None  # the one of a group that has the obstacle
+    crashes: dict[str, int] = field(default_factory=dict)  # of a group's forerunners, by stage
     incomplete: bool = False  # a group of which a pod was deleted, or never made
     crashed: bool = False  # a group that ended by itself; otherwise `exited` is its forerunner's
 

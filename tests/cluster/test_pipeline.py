@@ -33,6 +33,7 @@ class Deployment:
     watch: Watch
     user: traffic.Traffic
     folder: str
+    replicas: int = 1
 
     def apply(self, model="first", pool=(), launch=LAUNCH, **spec):
         mount = {"name": "models", "mountPath": "/models"}
@@ -52,6 +53,7 @@ class Deployment:
             "rollout": {"steps": [100], "stepDuration": "1s", "keepWarm": "0s", "watchWindow": "0s"},
         } | spec
         self.watch.cluster.apply(manifest)
+        self.replicas = spec.get("replicas", 1)
 
     def pods(self, label=REVISION_LABEL):
         pods = [pod for pod in self.watch.pods() if "deletionTimestamp" not in pod["metadata"]]
@@ -76,7 +78,7 @@ class Deployment:
 
         def reached():
             status, pods = self.watch.status(), self.pods()
-            settled = holds(status, "Ready") and holds(status, "PoolReady") and len(pods) == 2 * status.ready_replicas
+            settled = holds(status, "Ready") and holds(status, "PoolReady") and len(pods) == 2 * self.replicas
             return settled and all(map(is_ready, pods)) and not {*map(name, pods)} & {*map(name, without)} and pods
 
         pods = self.until("every replica to serve", reached)

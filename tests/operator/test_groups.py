@@ -143,6 +143,14 @@ def test_what_is_no_crash_loop(crashes, stages, options, seconds):
     assert fault(after_crashes(crashes, *stages, **options), NOW + seconds) is None
 
 
+def test_killing_each_stage_once_is_no_crash_loop_but_lengthens_the_wait():
+    killed = group(ended(137), ECHO, forerunner=group(ECHO, ended(137)))
+    assert fault(group(LOADING, LOADING, forerunner=killed), NOW + 60) is None
+    again = group(ended(137), ECHO, forerunner=killed)
+    assert [bool(decided(again, after=seconds).placement.create) for seconds in (19, 20)] == [False, True]
+    assert fault(group(LOADING, LOADING, forerunner=again), NOW + 60).cause.reason == "CrashLoop"
+
+
 def test_a_canary_whose_group_keeps_crashing_is_rolled_back_for_the_real_cause():
     stable, canary = group(READY, READY, serving=True), after_crashes(2, LOADING, LOADING, revision="new")
     decision = decided(stable, canary, canary="new")

@@ -1,6 +1,7 @@
 """Turns one pod into a pipeline's: a pod for each stage, which finds the first by its name."""
 
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from specfleet_api.resource import CONTAINER
@@ -39,8 +40,9 @@ def members(made: Body, stages: int, forerunner: Replica | None = None) -> list[
     deployment, _, version = metadata.pop("generateName").rstrip("-").rpartition("-")
     group = f"{deployment[: STEM - len(version) - 1]}-{version}-{secrets.token_hex(3)}"
     domain = ranks_service(deployment_of(metadata))
-    if forerunner and forerunner.exited:
-        crashes = CRASHES.dump_json(Crashes(forerunner.restarts + 1, forerunner.exited)).decode()
+    if forerunner and (last := forerunner.exited):
+        counts = Counter(forerunner.crashes) + Counter([str(last.pod).rpartition("-")[2]])
+        crashes = CRASHES.dump_json(Crashes(dict(counts), last)).decode()
         metadata = merge(metadata, {"annotations": {CRASHES_ANNOTATION: crashes}})
     runtime = next(container for container in made["spec"]["containers"] if container["name"] == CONTAINER)
 

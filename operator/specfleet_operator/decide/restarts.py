@@ -1,7 +1,8 @@
 """When a replica that will never run again gives way to a new one.
 
 The kubelet restarts a lone pod's container. A group's are never restarted: the whole group is replaced, and its
-successor is told of the crashes, so that back-off and the count of a crash loop go on.
+successor is told of the crashes, so that back-off and the count of a crash loop go on. As with lone pods, a
+loop is one pod's failing again: stages that are each killed once make none.
 """
 
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ MAX_BACK_OFF = 300.0
 
 def _wait(replica: Replica) -> float:
     if replica.crashed:
-        return min(FIRST_BACK_OFF * 2 ** min(replica.restarts, 10), MAX_BACK_OFF)
+        return min(FIRST_BACK_OFF * 2 ** min(sum(replica.crashes.values()), 10), MAX_BACK_OFF)
     return REPLACE_AFTER
 
 

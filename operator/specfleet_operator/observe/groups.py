@@ -64,6 +64,7 @@ def replica(members: list[Body], series: Series, left: float | None) -> Replica:
     before = _inherited(members[0])
     if cause and cause.time - parse_time(members[0]["metadata"]["creationTimestamp"]) >= FORGIVEN:
         before = None
+    crashes = before.counts if before else {}
     unready = [part.ready_changed for part in parts if not part.ready]
     changed = min(unready, default=max(part.ready_changed for part in parts))
     return replace(
@@ -74,7 +75,8 @@ def replica(members: list[Body], series: Series, left: float | None) -> Replica:
         finished=bool(ended) or incomplete,
         obstacle=blocked.obstacle if blocked else None,
         blocked_pod=blocked.name if blocked else None,
-        restarts=before.count if before else 0,
+        restarts=max(crashes.values(), default=0),
+        crashes=crashes,
         exited=cause or (before.last if before and not disrupted else None),
         stages=size,
         incomplete=incomplete,
