@@ -41,6 +41,8 @@ class Toleration(Part):
 class Gateway(Part):
     redaction: Redaction
     """What is taken out of prompts. `PersonalData` includes secrets. It changes prompts, so it has no default."""
+    names: bool = True
+    """Whether `PersonalData` includes names and places. A model then cannot tell which country is asked about."""
     fallbacks: list[Fallback] = Field(default=[], max_length=8)
     """Where requests go, in this order, while the deployment's own pods fail or are slow."""
     replicas: int = Field(default=2, ge=1, le=100)
@@ -48,7 +50,7 @@ class Gateway(Part):
     image: str | None = Field(default=None, max_length=512, pattern=r"^\S+$")
     """The gateway's image. Unless given, the chart's, which it follows through upgrades."""
     resources: Resources = default({})
-    """The gateway container's resources. Unless given, it requests 250m and 256Mi, or 768Mi for `PersonalData`."""
+    """The gateway container's resources. Unless given, it requests 250m and 256Mi, or 768Mi with `names`."""
     node_selector: dict[str, str] = Field(default={})
     """As in a pod."""
     tolerations: list[Toleration] = Field(default=[], max_length=32)
@@ -57,7 +59,9 @@ class Gateway(Part):
 
 class Telemetry(Part):
     otlp_endpoint: Url | None = None
-    """The base URL of an OTLP/HTTP collector, such as `http://collector.observability:4318`."""
+    """The base URL of an OTLP collector, such as `http://collector.observability:4318`."""
+    otlp_protocol: Literal["http/protobuf", "grpc"] | None = None
+    """What the collector speaks there. Unless given, `http/protobuf`."""
     headers_secret_ref: SecretKey | None = None
     """Headers for the collector, written `name=value,name=value`."""
     trace_ratio: float | None = Field(default=None, ge=0, le=1)

@@ -54,7 +54,7 @@ class Pool(Part):
 
 class NetworkPolicy(Part):
     enabled: bool = True
-    """Turn it off if you have your own: policies add up, and this one admits any client to `http` and `grpc`."""
+    """Turn it off if you have your own: policies add up, and with no gateway this one admits any client."""
 
 
 class PoolStatus(Part):

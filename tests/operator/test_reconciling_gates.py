@@ -165,9 +165,9 @@ async def test_the_service_moves_only_to_a_gateway_that_runs_and_edits_to_it_are
 
 
 async def test_telemetry_and_tls_reach_both_kinds_of_pod_and_then_nothing_is_written(tenant):
-    telemetry = {"otlpEndpoint": "http://collector:4318", "traceRatio": 0, "riskScore": False}
+    telemetry = {"otlpEndpoint": "http://collector:4318", "traceRatio": 0, "riskScore": False, "otlpProtocol": "grpc"}
     telemetry["headersSecretRef"] = {"name": "otlp", "key": "headers"}
-    gateway = {"redaction": "None", "replicas": 1, "resources": {"limits": {"cpu": 0.5}}}
+    gateway = {"redaction": "PersonalData", "names": False, "replicas": 1, "resources": {"limits": {"cpu": 0.5}}}
     await tenant.apply(gateway=gateway, telemetry=telemetry, tlsSecretRef={"name": "certificate"}, golden={})
     (deployment,) = await tenant.listed("deployments", bool)
     (runtime,) = await tenant.listed("pods", bool)
@@ -175,6 +175,8 @@ async def test_telemetry_and_tls_reach_both_kinds_of_pod_and_then_nothing_is_wri
         assert {"--otlp-endpoint=http://collector:4318", "--trace-ratio=0.0"} <= set(each["args"])
         assert "--tls-key=/etc/specfleet-tls/tls.key" in each["args"]
         assert secret_names(each) == {"OTEL_EXPORTER_OTLP_HEADERS": "otlp"}
+        assert {"name": "OTEL_EXPORTER_OTLP_PROTOCOL", "value": "grpc"} in each["env"]
+    assert "--no-names" in container(deployment)["args"]
     assert "--no-risk-score" in runtime["spec"]["containers"][0]["args"]
     routes = await routes_of(tenant, await start_gateway(tenant, deployment), lambda routes: routes.revisions)
     assert routes.revisions[0].backends[0].url.startswith("https://")

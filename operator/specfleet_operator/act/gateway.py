@@ -37,11 +37,13 @@ def _key_variable(fallback: Fallback) -> str | None:
 
 
 def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
+    personal = gateway.redaction == "PersonalData"
     flags = [
         ("host", "0.0.0.0"),
         ("admin-port", ADMIN_PORT),
         *template.listener_flags(stable.tls_secret is not None),
         ("redact", REDACT[gateway.redaction]),
+        ("no-names", True if personal and not gateway.names else None),
         ("routes", f"{template.MOUNTS['podinfo']}/routes"),
         ("drain-timeout", f"{spec.rollout.drain_timeout:g}"),
         ("termination-log", template.TERMINATION_LOG),
@@ -50,7 +52,7 @@ def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blue
     secrets = {_key_variable(fallback): fallback.api_key_secret_ref for fallback in gateway.fallbacks}
     keys = jobs.keys(stable)
     keys["env"] += [template.from_secret(name, secret) for name, secret in secrets.items() if name and secret]
-    requests = {"cpu": "250m", "memory": "768Mi" if gateway.redaction == "PersonalData" else "256Mi"}
+    requests = {"cpu": "250m", "memory": "768Mi" if personal and gateway.names else "256Mi"}
     return template.server(config) | {
         "name": "gateway",
         "image": gateway.image or config.gateway_image,

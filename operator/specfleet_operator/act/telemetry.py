@@ -14,6 +14,8 @@ def environment(telemetry: Telemetry) -> list[Body]:
     variables: list[Body] = []
     if secret := telemetry.headers_secret_ref:
         variables.append({"name": "OTEL_EXPORTER_OTLP_HEADERS", "valueFrom": {"secretKeyRef": secret.model_dump()}})
+    if telemetry.otlp_protocol:
+        variables.append({"name": "OTEL_EXPORTER_OTLP_PROTOCOL", "value": telemetry.otlp_protocol})
     if telemetry.otlp_endpoint:
         names = {attribute: attribute.replace(".", "_").upper() for attribute in POD_FIELDS}
         variables += [{"name": names[key], "valueFrom": {"fieldRef": {"fieldPath": POD_FIELDS[key]}}} for key in names]
