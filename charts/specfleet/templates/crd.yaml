@@ -327,8 +327,8 @@ spec:
                 description: The PodDisruptionBudget over the serving pods.
               networkPolicy:
                 properties:
-                  enabled: {default: true, description: 'Turn it off if you have your own: policies add up, and this one admits
-                      any client to `http` and `grpc`.', type: boolean}
+                  enabled: {default: true, description: 'Turn it off if you have your own: policies add up, and with no gateway
+                      this one admits any client.', type: boolean}
                 type: object
                 default: {}
                 description: The NetworkPolicies that close the ports of ranks and draft pools to other pods.
@@ -355,6 +355,8 @@ spec:
                       has no default.
                     enum: [Secrets, PersonalData, None]
                     type: string
+                  names: {default: true, description: Whether `PersonalData` includes names and places. A model then cannot
+                      tell which country is asked about., type: boolean}
                   fallbacks:
                     default: []
                     description: Where requests go, in this order, while the deployment's own pods fail or are slow.
@@ -397,8 +399,8 @@ spec:
                         type: object
                     type: object
                     default: {}
-                    description: The gateway container's resources. Unless given, it requests 250m and 256Mi, or 768Mi for
-                      `PersonalData`.
+                    description: The gateway container's resources. Unless given, it requests 250m and 256Mi, or 768Mi with
+                      `names`.
                   nodeSelector:
                     additionalProperties: {type: string}
                     default: {}
@@ -429,7 +431,11 @@ spec:
               telemetry:
                 properties:
                   otlpEndpoint: {maxLength: 512, pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
-                    type: string, description: 'The base URL of an OTLP/HTTP collector, such as `http://collector.observability:4318`.'}
+                    type: string, description: 'The base URL of an OTLP collector, such as `http://collector.observability:4318`.'}
+                  otlpProtocol:
+                    enum: [http/protobuf, grpc]
+                    type: string
+                    description: What the collector speaks there. Unless given, `http/protobuf`.
                   headersSecretRef:
                     properties:
                       name: {description: A Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
