@@ -53,8 +53,8 @@ def _score() -> float:
     return _slowdown("the score's log-probabilities", scored, plain)[1]
 
 
-def _collector(how: str) -> tuple[float, float]:
-    """The least slowdown that a trace may be causing, and the server's CPU time as a share of the traced requests'."""
+def _collector(how: str) -> tuple[float, float, float]:
+    """The least slowdown that a trace may be causing, the server's CPU time, and the traced requests' time."""
     with nullcontext("") if how == "no" else broken(how) as url:
         environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": url}
         with launcher.serve(servers.SMALL, *FLAGS, environment=environment) as server:
@@ -64,13 +64,14 @@ def _collector(how: str) -> tuple[float, float]:
             cpu = servers.cpu_seconds(server.process.pid) - before
     least, _ = _slowdown(f"{how} collector, a traced request against an untraced one", traced, untraced)
     print(f"  {how} collector, the server's process: {1e3 * cpu / ROUNDS:.1f} ms of CPU for the two")
-    return least, cpu / sum(traced)
+    return least, cpu, sum(traced)
 
 
 def measure() -> servers.Result:
     """All of the extra CPU time counts as lost, and is charged to the traced requests alone."""
     print(f"Answers of {TOKENS} tokens from {servers.SMALL}, in {ROUNDS} pairs")
-    score, (_, usual) = _score(), _collector("no")
-    least, share = map(max, _collector("dead"), _collector("hung"))
-    met = max(least, share - usual) < TARGET
-    return met, f"the score costs {score:.1%} of speed, and a broken collector {share - usual:.1%}"
+    score, (_, usual, _) = _score(), _collector("no")
+    runs = [_collector(how) for how in ("dead", "hung")]
+    cost = max((cpu - usual) / seconds for _, cpu, seconds in runs)
+    met = cost < TARGET and all(least < TARGET for least, _, _ in runs)
+    return met, f"the score costs {score:.1%} of speed, and a broken collector {cost:.1%}"
