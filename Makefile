@@ -48,7 +48,7 @@ test: lint
 # What takes too long for every change: Granite's real weights, every GPU tiling, and the operator's slow checks.
 test-slow: install
 	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/checks/test_golden_model.py tests/models/test_families.py tests/kernels/gpu/test_compile.py tests/server/test_openapi.py \
-		tests/pool/test_hang.py \
+		tests/pool/test_hang.py tests/cluster/test_pipeline.py \
 		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes secured_gates)
 
 lint: install
