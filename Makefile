@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -48,7 +48,7 @@ test: lint
 # What takes too long for every change: Granite's real weights, every GPU tiling, and the operator's slow checks.
 test-slow: install
 	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/checks/test_golden_model.py tests/models/test_families.py tests/kernels/gpu/test_compile.py tests/server/test_openapi.py \
-		tests/pool/test_hang.py tests/cluster/test_pipeline.py \
+		tests/pool/test_hang.py tests/parallel tests/cluster/test_pipeline.py \
 		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes secured_gates)
 
 lint: install
@@ -74,6 +74,9 @@ bench-pool: install
 
 bench-telemetry: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm telemetry_bench $(SECTIONS)
+
+bench-parallel: install
+	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm parallel_bench $(SECTIONS) $(OPTIONS)
 
 bench-accuracy: install
 	@$(BIN)/python -uP benchmarks/accuracy.py $(OPTIONS)

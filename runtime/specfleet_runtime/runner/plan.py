@@ -1,4 +1,4 @@
-"""What the scheduler tells the runner. A plan is frozen and picklable, so that every rank can run the same one."""
+"""What the scheduler tells the runner. A plan is frozen, since several may be in flight."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
