@@ -42,8 +42,8 @@ def tensor(model: str, weights: str) -> groups.Result:
 def pipeline(model: str, weights: str) -> groups.Result:
     """It has no target. Two stages can only beat one process if they work at the same time."""
     cases = {
-        "One stream": ([COUNT], TOKENS, lambda run: run.time_per_token),
-        f"{STREAMS} streams": ([COUNT] * STREAMS, 12, lambda run: run.time_per_token),
+        "A token of one stream": ([COUNT], TOKENS, lambda run: run.time_per_token),
+        f"{STREAMS} requests at once": ([COUNT] * STREAMS, TOKENS, lambda run: run.seconds),
         f"A prompt of {PROMPT_WORDS} words": ([Prompt("", "word " * PROMPT_WORDS)], 1, lambda run: run.seconds),
     }
     with ExitStack() as stack:
