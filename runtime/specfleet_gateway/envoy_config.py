@@ -49,7 +49,8 @@ def _watched(path: Path) -> Config:
 
 def bootstrap(folder: Path, host: str, ports: Sequence[int], tls: bool) -> Config:
     """`folder` has the sockets, and the files that Envoy follows."""
-    h1, h2 = {"http_protocol_options": {"enable_trailers": True}}, {"http2_protocol_options": {}}
+    h1: Config = {"http_protocol_options": {"enable_trailers": True}}
+    h2: Config = {"http2_protocol_options": {}}
     # HTTP/1.1 gives each try its own connection, so that no client's resets can end another's stream.
     inner = {"tries": h1, "router": h2, "services": h2}
     connections = "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig"

@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import ssl
-import tempfile
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
@@ -22,7 +21,7 @@ from specfleet_api.routes import Routes
 from specfleet_gateway import envoy_config
 from specfleet_gateway.access import Access
 from specfleet_gateway.caller import Caller, Sample
-from specfleet_gateway.envoy import Envoy
+from specfleet_gateway.envoy import Envoy, private_folder
 from specfleet_gateway.grpc_socket import Connection
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.monitor import Monitor
@@ -57,7 +56,7 @@ def serve(options: GatewayOptions, routes: Routes | Path) -> int:
 class _Gateway:
     def __init__(self, options: GatewayOptions, routes: Routes | Path, cleanup: AsyncExitStack) -> None:
         self._options, self._cleanup = options, cleanup
-        self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="specfleet-")))
+        self._folder = Path(cleanup.enter_context(private_folder()))
         self._file = RoutesFile(routes) if isinstance(routes, Path) else None
         self._table = Table()
         if isinstance(routes, Routes):

@@ -19,7 +19,7 @@ from gateways import CHAT, Gateway, SteeredGateway, Stub, chat, revision, stream
 from serving import fetch, until
 from specfleet_cli.main import app
 from specfleet_gateway import envoy_config, ext_proc_pb2
-from specfleet_gateway.envoy import Envoy
+from specfleet_gateway.envoy import Envoy, private_folder
 from specfleet_gateway.targets import Target
 
 URL = "http://127.0.0.1:1"  # never reached: each of these commands is refused first
@@ -83,8 +83,8 @@ def test_neither_half_outlives_the_other(pod, victim, tmp_path_factory):
         until(lambda: not psutil.wait_procs([envoy], timeout=0)[1] or envoy.status() == psutil.STATUS_ZOMBIE)
 
 
-async def test_with_no_router_envoy_passes_nothing_on(pod, tmp_path_factory):
-    folder, target = tmp_path_factory.mktemp("e"), Target("stable", revision(pod).backends[0])
+async def test_with_no_router_envoy_passes_nothing_on(pod, start):
+    folder, target = Path(start(private_folder())), Target("stable", revision(pod).backends[0])
     envoy = Envoy(folder)
     try:
         envoy.write("clusters", None, lambda: envoy_config.clusters([target], folder, 60))

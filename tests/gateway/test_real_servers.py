@@ -8,7 +8,7 @@ import grpc
 import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import tiny_model
 from certificates import issue
@@ -113,8 +113,11 @@ def test_a_wrong_key_gets_no_further_than_the_gateway(fleet, spare, client, chan
 def test_grpc_health_needs_no_key_and_reflection_does(name, channel):
     check = health_pb2_grpc.HealthStub(channel).Check
     until(lambda: check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING)
+    reflect = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
+    listing = [reflection_pb2.ServerReflectionRequest(list_services="")]
+    assert "specfleet.v1.Inference" in str(list(reflect(iter(listing), metadata=BEARER)))
     with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-        ProtoReflectionDescriptorDatabase(channel).get_services()
+        list(reflect(iter(listing)))
 
 
 def test_a_grpc_call_fails_over_with_the_fallbacks_key_and_model(fleet, pod, spare, channel, start):

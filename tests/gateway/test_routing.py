@@ -1,9 +1,11 @@
 """Through Envoy, to scripted servers."""
 
 import gzip
+import itertools
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -35,19 +37,17 @@ def test_each_chat_keeps_its_pod_and_chats_spread_over_all(gateway, start):
 
 @pytest.mark.parametrize("gauge", ['num_requests_waiting{model_name="m"} 9.0', "kv_cache_usage_perc 0.99"])
 def test_a_pod_with_a_queue_or_no_free_pages_is_passed_over(gateway, pod, spare, gauge):
-    pod.gauges = f"# TYPE vllm:{gauge.split()[0]} gauge\nvllm:{gauge}\n"
     gateway.route(revision(pod, spare))
+    numbers = itertools.count()
 
-    def all_go_to_the_spare():
-        pod.seen.clear()
-        for _ in range(4):
-            gateway.ask(chat(str(len(spare.seen) + len(pod.seen))))
-        return not pod.seen
+    def passed_over(busy):
+        busy.seen.clear()
+        assert all(gateway.ask(chat(str(next(numbers)))).status == 200 for _ in range(6))
+        return not busy.seen
 
-    pod.gauges, spare.gauges = "", pod.gauges
-    until(lambda: not all_go_to_the_spare())
-    pod.gauges, spare.gauges = spare.gauges, ""
-    until(all_go_to_the_spare)
+    for busy, idle in ((pod, spare), (spare, pod)):
+        busy.gauges, idle.gauges = f"vllm:{gauge}\n", ""
+        until(partial(passed_over, busy))
 
 
 def test_a_pod_that_leaves_the_routes_finishes_its_stream_and_gets_no_more(gateway, pod, spare):
