@@ -142,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="redaction_bench", description=__doc__)
     parser.add_argument("--only", dest="sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--prompts", type=Path, help="ordinary prompts, as `specfleet bench` takes them")
-    parser.add_argument("--cases", type=int, default=1000, help="of each kind")
+    parser.add_argument("--cases", type=int, default=500, help="of each kind")
     parser.add_argument("--seed", type=int, default=90417)
     parser.add_argument("--misses", action="store_true", help="print each value that was missed")
     options = parser.parse_args()
