@@ -131,7 +131,7 @@ _IN_URL = Rule(Kind.SECRET, r"""://[^\s/:"<>\\\[]*:([^\s/"<>\\]+|[^\s:@"<>\\]+)@
 AS_WRITTEN = (_IN_URL, Rule(Kind.SECRET, rf"""(?i:{_PASSWORD}{_IS})"((?:[^"\\\n]|\\.){{4,}})["]""", _password))
 
 SECRETS = (
-    ISSUED,
+    *ISSUED,
     # A key that was cut short has no last line.
     Rule(Kind.SECRET, rf"{_BEGIN}(?:(?:[^-]|-{{1,3}}[^-])*{_END}|(?:\s*[\w-]+: .*){{0,4}}{_BASE64_LINES})"),
     Rule(

@@ -21,7 +21,7 @@ _FORMATS = {
     "Shopify, Square": r"shp(?:at|ca|pa|ss)_[a-fA-F0-9]{32}|sq0(?:atp|csp)-[\w-]{22,}",
     "Vault, Databricks, Grafana": r"hv[sbr]\.[\w-]{24,}|dapi[a-f0-9]{32}(?:-\d)?|(?:gl(?:sa|c)_|eyJrIjoi)[\w+/]{32,}=*",
     "Atlassian, Linear, Notion": r"ATATT3[\w=-]{40,}|lin_api_[A-Za-z0-9]{40}|ntn_[A-Za-z0-9]{40,}",
-    "Terraform, Pulumi, Doppler": r"\w{14}\.atlasv1\.[\w=-]{60,}|pul-[a-f0-9]{40}|dp\.(?:pt|st|sa|ct)\.[\w.-]{39,}\w",
+    "Terraform, Pulumi, Doppler": r"atlasv1\.[\w=-]{60,}|pul-[a-f0-9]{40}|dp\.(?:pt|st|sa|ct)\.[\w.-]{39,}\w",
     "Heroku, Fly.io, OpenShift": r"(?:HRKU-|fo1_|sha256~)[\w-]{36,}|fm[12][ar]?_[\w+/]{100,}=*",
     "Sentry, Dynatrace, Postman": r"sntry[su]_[\w+/=]{60,}|dt0c01\.\w{24}\.\w{64}|PMAK-[a-f0-9-]{59}",
     "PlanetScale, Airtable": r"pscale_(?:tkn|oauth|pw)_[\w=.-]{31,}[\w=-]|pat[A-Za-z0-9]{14}\.[a-f0-9]{64}",
@@ -32,4 +32,6 @@ _FORMATS = {
     "JSON Web Tokens": r"eyJ[\w-]{8,}\.[\w-]*\.[\w-]*(?:\.[\w-]+\.[\w-]+)?",
 }
 
-ISSUED = Rule(Kind.SECRET, rf"(?:\b|_)({'|'.join(_FORMATS.values())})")
+# As one pattern they outgrow RE2's cache of states, and a search takes several times as long.
+_SHARES = 5
+ISSUED = [Rule(Kind.SECRET, rf"(?:\b|_)({'|'.join([*_FORMATS.values()][first::_SHARES])})") for first in range(_SHARES)]
