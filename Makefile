@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo meltdown can-run-demo test test-slow test-gpu lint bench bench-serving bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -92,6 +92,9 @@ bench-gpu:
 
 $(OPERATOR_BENCHMARKS): bench-%: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm operator_bench.$*
+
+meltdown: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm meltdown
 
 images: install
 	$(BIN)/specfleet images build $(IMAGE_OPTIONS)

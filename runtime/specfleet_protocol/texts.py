@@ -90,16 +90,16 @@ class _Walk:
             case list():
                 return [self.value(item, key, zone, depth + 1) for item in value]
             case dict():
-                return self._object(value, zone, depth + 1)
+                return self._object(value, zone, depth + 1, label)
         return value
 
-    def _object(self, fields: dict[str, Any], zone: _Zone, depth: int) -> dict[str, Any]:
+    def _object(self, fields: dict[str, Any], zone: _Zone, depth: int, owner: str = "") -> dict[str, Any]:
         copy = {}
         for key, value in fields.items():
             new_key = self._string(Text([key], zone is _Zone.DATA and not (key.isidentifier() and key[0].islower())))
             # A speaker's name is no identifier, as a function's is.
             speaker = zone is _Zone.PROTOCOL and key == "name" and fields.get("role", "tool") != "tool"
-            name = fields.get("name", fields.get("key")) if zone is _Zone.DATA and key == "value" else None
+            name = fields.get("name", fields.get("key", owner or None)) if zone is _Zone.DATA and key == "value" else None
             label = name if isinstance(name, str) else key  # as in {"name": "DB_PASSWORD", "value": ...}
             copy[new_key] = self.member("" if speaker else label, value, zone, depth)
         return copy

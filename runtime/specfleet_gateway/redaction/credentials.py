@@ -31,6 +31,8 @@ _SETTING = (
     rf"(?m)^[ \t-]*(?:export )?[\w.-]*(?:(?i:{_PASSWORD}|_secret|secret_key|api_?key)|SECRET|_TOKEN)(?:=|: +)"
     r"""([a-z]{4}(?: [a-z]{4}){3}|[^\s"'`]\S{5,})(?: +#.*| *\r?)$"""
 )
+# Unindented and with no underscore in its value, as a program's lines seldom are.
+_INI_SETTING = rf"(?m)^[\w.-]*(?i:{_PASSWORD}) += +([A-Za-z0-9]{{4,}}) *\r?$"
 _ARGUMENT = r"""["']?([^\s"']{4,})"""
 
 # What people write where a secret would go.
@@ -149,7 +151,7 @@ SECRETS = (
     Rule(Kind.SECRET, r"""(?i:cookie)["']?: ?["']?([\w.-]+=[^\r\n"']{12,})"""),
     Rule(Kind.SECRET, rf"""curl (?:[^\n]|\\\r?\n)*?(?:-u|--user) ["']?[\w.@-]+:{_ARGUMENT}""", _in_url),
     Rule(Kind.SECRET, rf"(?:mysql(?:dump|admin)? (?:-\S+ (?:\w\S* )?){{0,4}}-p|sshpass -p ?){_ARGUMENT}", _in_url),
-    Rule(Kind.SECRET, _SETTING, _setting),
+    Rule(Kind.SECRET, rf"{_SETTING}|{_INI_SETTING}", _setting),
     Rule(Kind.SECRET, r"""(?:[;&?]|=[\w.-]+ )(?i:password|pwd)=([^\s;&?"'<]{4,})""", _setting),  # a connection string
     Rule(Kind.SECRET, rf"(?i:{_PASSWORD}{_IS}|{_BEFORE_PASSWORD}){_VALUE}", _password),
     Rule(Kind.SECRET, rf"{_NEAR}{_VALUE}", _after_the_word),

@@ -99,6 +99,11 @@ async def test_arguments_are_read_with_their_keys_and_stay_json(redactor):
     }
 
 
+async def test_a_value_takes_the_name_of_the_object_that_holds_it(redactor):
+    redacted = await redact(redactor, {"messages": [calling('{"password": {"value": "swordfish"}}')]})
+    assert redacted.request["messages"] == [calling('{"password": {"value": "<SECRET_1>"}}')]
+
+
 async def test_a_password_in_arguments_is_taken_whole(redactor):
     def arguments(first, second):
         return json.dumps({"password": first, "pwd": "/home/ada", "env": [{"name": "DB_PASS", "value": second}]})

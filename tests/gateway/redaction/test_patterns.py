@@ -34,6 +34,7 @@ FOUND = [
     ("SECRET", "A=1\r\nSECRET={}\r\nB=2", "keyboardcat"),
     ("SECRET", "DB_PASSWORD={} # mine", "ab'c<d;e=f"),
     ("SECRET", "DB_PASSWORD_PROD={}", "/Example12"),
+    ("SECRET", "[pypi]\nusername = ada\npassword = {}\n", "letmein"),
     ("SECRET", "SMTP_PASSWORD={}", "abcd efgh ijkl mnop"),
     ("SECRET", "db:\n  password: {}\n  user: app", "changeme"),
     ("SECRET", "- name: DB_PASSWORD\n  value: {}", "hunter22"),
