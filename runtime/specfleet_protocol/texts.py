@@ -99,8 +99,8 @@ class _Walk:
             new_key = self._string(Text([key], zone is _Zone.DATA and not (key.isidentifier() and key[0].islower())))
             # A speaker's name is no identifier, as a function's is.
             speaker = zone is _Zone.PROTOCOL and key == "name" and fields.get("role", "tool") != "tool"
-            name = fields.get("name", fields.get("key", owner or None)) if zone is _Zone.DATA and key == "value" else None
-            label = name if isinstance(name, str) else key  # as in {"name": "DB_PASSWORD", "value": ...}
+            name = fields.get("name", fields.get("key", owner)) if zone is _Zone.DATA and key == "value" else None
+            label = name if name and isinstance(name, str) else key  # as in {"name": "DB_PASSWORD", "value": ...}
             copy[new_key] = self.member("" if speaker else label, value, zone, depth)
         return copy
 
