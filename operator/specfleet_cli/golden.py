@@ -13,15 +13,13 @@ from specfleet_cli import quantities
 
 app = typer.Typer()
 
-_SERVER, _BASELINE, _REPORTS = "The server", "The baseline", "Reports"
+
+def _file(help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar="FILE", help=help)
 
 
-def _file(help: str, panel: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, metavar="FILE", help=help, rich_help_panel=panel)
-
-
-def _text(metavar: str, help: str, panel: str, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, **more)
+def _text(metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **more)
 
 
 def _output(text: str) -> Path:
@@ -55,7 +53,7 @@ def evaluate(
     url: Annotated[
         str, typer.Argument(parser=quantities.url, metavar="URL", help="Any OpenAI-compatible server.")
     ] = f"http://127.0.0.1:{pod.HTTP_PORT}",
-    cases: Annotated[Path | None, _file("JSON Lines or CSV. Default: the starter set.", None, "--set")] = None,
+    cases: Annotated[Path | None, _file("JSON Lines or CSV. Default: the starter set.", "--set")] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(parser=quantities.share, metavar="PERCENT", help="Of judged cases, may fail. Default: 0%."),
@@ -67,31 +65,31 @@ def evaluate(
         float | None, typer.Option(parser=quantities.seconds, metavar="TIME", help="For one answer. Default: 2m.")
     ] = None,
     retries: Annotated[int, typer.Option(min=0, max=100, help="After 429, 5xx or a broken connection.")] = 2,
-    model: Annotated[str | None, _text("NAME", "Default: the first that the server lists.", _SERVER)] = None,
-    api_key: Annotated[str | None, _text("KEY", "Sent to URL only.", _SERVER, envvar="SPECFLEET_API_KEY")] = None,
-    ca_file: Annotated[Path | None, _file("PEM certificates to trust besides the system's.", _SERVER)] = None,
-    server_name: Annotated[str | None, _text("NAME", "What the certificate names, if not URL's host.", _SERVER)] = None,
-    pin_cert: Annotated[Path | None, _file("Accept this one certificate, whatever it names.", _SERVER)] = None,
-    record: Annotated[Path | None, _text("FILE", "Store the answers as a baseline.", _BASELINE, parser=_output)] = None,
-    baseline: Annotated[Path | None, _file("Compare with answers stored by --record.", _BASELINE)] = None,
+    model: Annotated[str | None, _text("NAME", "Default: the first that the server lists.")] = None,
+    api_key: Annotated[str | None, _text("KEY", "Sent to URL only.", envvar="SPECFLEET_API_KEY")] = None,
+    ca_file: Annotated[Path | None, _file("PEM certificates to trust besides the system's.")] = None,
+    server_name: Annotated[str | None, _text("NAME", "What the certificate names, if not URL's host.")] = None,
+    pin_cert: Annotated[Path | None, _file("Accept this one certificate, whatever it names.")] = None,
+    record: Annotated[Path | None, _text("FILE", "Store the answers as a baseline.", parser=_output)] = None,
+    baseline: Annotated[Path | None, _file("Compare with answers stored by --record.")] = None,
     against: Annotated[
-        str | None, _text("URL", "Compare with a second server's answers.", _BASELINE, parser=quantities.url)
+        str | None, _text("URL", "Compare with a second server's answers.", parser=quantities.url)
     ] = None,
     min_similarity: Annotated[
-        float, _text("0..1", "For cases that expect nothing else; 0 skips them.", _BASELINE, min=0, max=1)
+        float, _text("0..1", "For cases that expect nothing else; 0 skips them.", min=0, max=1)
     ] = 0.5,
-    against_model: Annotated[str | None, _text("NAME", "As --model, for --against.", _BASELINE)] = None,
+    against_model: Annotated[str | None, _text("NAME", "As --model, for --against.")] = None,
     against_api_key: Annotated[
-        str | None, _text("KEY", "Sent to --against only.", _BASELINE, envvar="SPECFLEET_AGAINST_API_KEY")
+        str | None, _text("KEY", "Sent to --against only.", envvar="SPECFLEET_AGAINST_API_KEY")
     ] = None,
-    against_ca_file: Annotated[Path | None, _file("As --ca-file.", _BASELINE)] = None,
-    against_server_name: Annotated[str | None, _text("NAME", "As --server-name.", _BASELINE)] = None,
-    against_pin_cert: Annotated[Path | None, _file("As --pin-cert.", _BASELINE)] = None,
-    junit: Annotated[Path | None, _text("FILE", "JUnit XML, with answers.", _REPORTS, parser=_output)] = None,
-    markdown: Annotated[Path | None, _text("FILE", "Markdown, with answers.", _REPORTS, parser=_output)] = None,
-    summary: Annotated[Path | None, _text("FILE", "A line of JSON, with none.", _REPORTS, parser=_output)] = None,
+    against_ca_file: Annotated[Path | None, _file("As --ca-file.")] = None,
+    against_server_name: Annotated[str | None, _text("NAME", "As --server-name.")] = None,
+    against_pin_cert: Annotated[Path | None, _file("As --pin-cert.")] = None,
+    junit: Annotated[Path | None, _text("FILE", "JUnit XML, with answers.", parser=_output)] = None,
+    markdown: Annotated[Path | None, _text("FILE", "Markdown, with answers.", parser=_output)] = None,
+    summary: Annotated[Path | None, _text("FILE", "A line of JSON, with none.", parser=_output)] = None,
     show_answers: Annotated[
-        bool, typer.Option("--show-answers", help="Print what failed, and a server's errors.", rich_help_panel=_REPORTS)
+        bool, typer.Option("--show-answers", help="Print what failed, and a server's errors.")
     ] = False,
 ) -> None:
     """Score a server's answers to a golden set. Exits with 1 on drift, 2 on bad input, 3 if it cannot be asked."""
@@ -113,7 +111,7 @@ def evaluate(
     reference = partial(second, server_name=against_server_name, pinned=against_pin_cert) if against else baseline
     rules = tolerance or 0, min_similarity, max_tokens, completions, patience
     outcome = check.run(
-        check.Check(cases or STARTER, server, reference, record is not None, *rules),
+        check.Check(cases or STARTER, server, reference, record, *rules),
         partial(_say, err=True),
     )
     for line in reports.lines(outcome.results, show_answers):

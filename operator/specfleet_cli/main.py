@@ -5,7 +5,8 @@ import typer
 from specfleet_cli import cluster, gateway, golden, plan, pool, probe, redaction, runtime, sandbox, train
 from specfleet_cli.plugin import commands as plugin
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Rich would double the time that help takes.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (sandbox, runtime, pool, gateway, redaction, golden, plan, train, cluster, plugin, probe):
     app.add_typer(commands.app)
 

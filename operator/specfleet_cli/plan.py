@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,11 +15,6 @@ app = typer.Typer()
 
 DEFAULT_CONTEXT = 2048
 MODEL_ACCEPTANCE, SUFFIX_ACCEPTANCE = 0.7, 0.25  # about what SmolLM2-1.7B shows
-_LOAD, _HARDWARE, _DRAFTING, _MANIFEST = "The load on one replica", "Other hardware", "Drafting", "The manifest"
-
-
-def _in(panel: str, help: str, **more: Any) -> Any:
-    return typer.Option(help=help, rich_help_panel=panel, **more)
 
 
 def _gpu(text: str) -> str:
@@ -49,25 +44,28 @@ def plan(
     output: Annotated[
         Literal["text", "yaml", "json"], typer.Option("--output", "-o", help="yaml can go to kubectl.")
     ] = "text",
-    streams: Annotated[int, _in(_LOAD, "Requests that decode at once.", min=1)] = 16,
-    context: Annotated[int | None, _in(_LOAD, f"Tokens in each. Default: {DEFAULT_CONTEXT}.", min=1)] = None,
+    streams: Annotated[int, typer.Option(help="Requests that decode at once.", min=1)] = 16,
+    context: Annotated[
+        int | None, typer.Option(help=f"Tokens in each stream. Default: {DEFAULT_CONTEXT}.", min=1)
+    ] = None,
     time_per_token: Annotated[
-        float | None, _in(_LOAD, "A limit to meet without speculation.", parser=quantities.seconds, metavar="TIME")
+        float | None,
+        typer.Option(help="A limit to meet without speculation.", parser=quantities.seconds, metavar="TIME"),
     ] = None,
-    draft: Annotated[str | None, _in(_DRAFTING, "A draft model. Default: suffix alone.", metavar="MODEL")] = None,
-    pool: Annotated[
-        bool, typer.Option("--pool", help="Put it on a pod of its own.", rich_help_panel=_DRAFTING)
-    ] = False,
+    draft: Annotated[str | None, typer.Option(help="A draft model. Default: suffix alone.", metavar="MODEL")] = None,
+    pool: Annotated[bool, typer.Option("--pool", help="Put the draft model on a pod of its own.")] = False,
     acceptance: Annotated[
-        float | None, _in(_DRAFTING, "For the last column. Default: 0.7 with --draft, else 0.25.", min=0, max=1)
+        float | None, typer.Option(help="For the last column. Default: 0.7 with --draft, else 0.25.", min=0, max=1)
     ] = None,
-    gpus_per_node: Annotated[int, _in(_HARDWARE, "The most in one pod.", min=1, max=16)] = 8,
-    memory: Annotated[int | None, _in(_HARDWARE, "Such as 94Gi.", parser=quantities.size, metavar="SIZE")] = None,
-    bandwidth: Annotated[float | None, _in(_HARDWARE, "Its memory's peak, in GB/s.", min=1)] = None,
-    tflops: Annotated[float | None, _in(_HARDWARE, "Its peak in dense BF16.", min=0.01)] = None,
-    network: Annotated[float, _in(_HARDWARE, "Between nodes, in Gbit/s.", min=0.01)] = 100,
-    name: Annotated[str | None, _in(_MANIFEST, "Default: from the model's.")] = None,
-    replicas: Annotated[int, _in(_MANIFEST, "Copies of the layout.", min=0)] = 1,
+    gpus_per_node: Annotated[int, typer.Option(help="The most GPUs in one pod.", min=1, max=16)] = 8,
+    memory: Annotated[
+        int | None, typer.Option(help="Another card's memory, such as 94Gi.", parser=quantities.size, metavar="SIZE")
+    ] = None,
+    bandwidth: Annotated[float | None, typer.Option(help="Its memory's peak, in GB/s.", min=1)] = None,
+    tflops: Annotated[float | None, typer.Option(help="Its peak in dense BF16.", min=0.01)] = None,
+    network: Annotated[float, typer.Option(help="Between nodes, in Gbit/s.", min=0.01)] = 100,
+    name: Annotated[str | None, typer.Option(help="The manifest's. Default: from the model's.")] = None,
+    replicas: Annotated[int, typer.Option(help="Copies of the layout.", min=0)] = 1,
 ) -> None:
     """Predict which layouts of GPUs hold a model, and how fast, and print a manifest. Exits with 1 if none does."""
     if pool and not draft:

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Option = typer.Option
-Data = partial(Option, rich_help_panel="The model's answers")
-Fit = partial(Option, rich_help_panel="Training")
 
 
 def _positive(value: float) -> float:
@@ -43,18 +41,18 @@ def train(
     revision: Annotated[str | None, Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
     device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = "auto",
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-    weights: Annotated[Weights, Data(help="As stored, or quantised while loading.")] = "checkpoint",
-    answers: Annotated[int, Data(min=1, max=1024, help="To each prompt: the greedy one, then sampled ones.")] = 4,
-    temperature: Annotated[float, Data(callback=_positive, help="Of the sampled answers.")] = 0.9,
-    max_prompt_tokens: Annotated[int, Data(min=1, help="Longer prompts are left out.")] = 1024,
-    max_tokens: Annotated[int, Data(min=2, help="For each answer.")] = 256,
-    held_out: Annotated[float, Data(max=0.5, callback=_positive, help="The share of prompts for the report.")] = 0.1,
-    seed: Annotated[int, Data(min=0, max=2**31 - 1, help="Also chooses the split and the first weights.")] = 0,
-    depth: Annotated[int, Fit(min=1, max=MAX_K, help="Medusa's heads, or the steps that EAGLE-3 practises.")] = 3,
-    draft_vocabulary: Annotated[int, Fit(min=2, help="The most tokens that the heads can propose.")] = 16384,
-    epochs: Annotated[int, Fit(min=1, help="Passes over the answers.")] = 2,
-    batch: Annotated[int, Fit(min=1, help="Answers in a step.")] = 8,
-    learning_rate: Annotated[float, Fit(max=1, callback=_positive, help="Muon's, at its peak.")] = 0.02,
+    weights: Annotated[Weights, Option(help="As stored, or quantised while loading.")] = "checkpoint",
+    answers: Annotated[int, Option(min=1, max=1024, help="To each prompt: the greedy one, then sampled ones.")] = 4,
+    temperature: Annotated[float, Option(callback=_positive, help="Of the sampled answers.")] = 0.9,
+    max_prompt_tokens: Annotated[int, Option(min=1, help="Longer prompts are left out.")] = 1024,
+    max_tokens: Annotated[int, Option(min=2, help="For each answer.")] = 256,
+    held_out: Annotated[float, Option(max=0.5, callback=_positive, help="The share of prompts for the report.")] = 0.1,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Also chooses the split and the first weights.")] = 0,
+    depth: Annotated[int, Option(min=1, max=MAX_K, help="Medusa's heads, or the steps that EAGLE-3 practises.")] = 3,
+    draft_vocabulary: Annotated[int, Option(min=2, help="The most tokens that the heads can propose.")] = 16384,
+    epochs: Annotated[int, Option(min=1, help="Passes over the answers.")] = 2,
+    batch: Annotated[int, Option(min=1, help="Answers in a step.")] = 8,
+    learning_rate: Annotated[float, Option(max=1, callback=_positive, help="Muon's, at its peak.")] = 0.02,
 ) -> None:
     """Distil Medusa or EAGLE-3 draft heads from a model's own answers to a file of prompts."""
     extras.require("runtime", "torch", "transformers", "numba", "jinja2", "llguidance")

@@ -224,3 +224,14 @@ def test_it_runs_without_the_runtimes_libraries(serve):
     command = [sys.executable, "-Pc", f"{absent}; from specfleet_cli.main import main; main()", "eval", *SET]
     result = subprocess.run([*command, serve(GOOD | {"2 + 2?": "4"}).url], capture_output=True, text=True)
     assert result.stdout.endswith("Passed: 2 of 2 cases passed; 1 skipped\n"), result.stderr
+
+
+def test_recording_replaces_neither_another_file_nor_a_baseline_with_a_useless_one(serve, check, tmp_path):
+    good, empty, path = serve(GOOD).url, serve(dict.fromkeys(GOOD, "")).url, tmp_path / "file"
+    path.write_text(cases := (STORED / "set.jsonl").read_text())
+    assert (check(good, "--record", path).exit_code, path.read_text()) == (2, cases)
+
+    path.write_text(old := (STORED / "baseline-format-1.json").read_text())
+    assert (check(empty, *SET, "--record", path).exit_code, path.read_text()) == (2, old)
+    assert check(serve(GOOD | {"2 + 2?": "It is 4"}).url, *SET, "--record", path).exit_code == 0
+    assert "It is 4" in path.read_text()

@@ -11,6 +11,8 @@ import yaml
 
 import damage
 from serving import SPECFLEET, Server
+from specfleet_checks.golden import cases
+from specfleet_checks.golden.judging import judge
 
 pytestmark = pytest.mark.hub
 
@@ -29,16 +31,27 @@ def unchanged(tmp_path_factory):
         yield server.ready()
 
 
+@pytest.fixture(scope="module")
+def recorded(unchanged, tmp_path_factory):
+    """The committed baseline comes from one processor, and a close choice may fall the other way on this one."""
+    unchanged.set_k(0)
+    path = tmp_path_factory.mktemp("baseline") / "json"
+    assert evaluate(unchanged.url, "--record", path).returncode == 0
+    return path
+
+
 def evaluate(*arguments):
     result = subprocess.run([SPECFLEET, "eval", *arguments], capture_output=True, text=True)
     print(result.stdout, result.stderr)
     return result
 
 
-def workflow(url, runner):
+def workflow(url, runner, **changes):
     """Runs the action's own script, with the inputs that the workflow gives it."""
     steps = yaml.safe_load((CHECKOUT / ".github/workflows/golden.yml").read_text())["jobs"]["golden"]["steps"]
-    [inputs] = [step["with"] | {"url": url} for step in steps if step.get("uses") == "./.github/actions/golden"]
+    [inputs] = [
+        step["with"] | {"url": url} | changes for step in steps if step.get("uses") == "./.github/actions/golden"
+    ]
     steps = yaml.safe_load((CHECKOUT / ".github/actions/golden/action.yml").read_text())["runs"]["steps"]
     [step] = [step for step in steps if "env" in step]
     env = {name: inputs.get(value.split()[1].removeprefix("inputs."), "") for name, value in step["env"].items()}
@@ -47,18 +60,23 @@ def workflow(url, runner):
     return subprocess.run(["bash", "-ec", step["run"]], cwd=CHECKOUT, env=os.environ | env).returncode
 
 
-def test_an_unchanged_model_passes_word_for_word_at_another_k_and_concurrency(unchanged, tmp_path):
-    unchanged.set_k(0)
-    assert evaluate(unchanged.url, "--record", tmp_path / "baseline.json").returncode == 0
+def test_an_unchanged_model_passes_word_for_word_at_another_k_and_concurrency(unchanged, recorded, tmp_path):
     unchanged.set_k(5)
     starter = (CHECKOUT / "runtime/specfleet_checks/golden/starter.jsonl").read_text().splitlines()
     (tmp_path / "set.json").write_text(json.dumps([json.loads(line) | {"similarity": 1} for line in starter]))
-    files = "--set", tmp_path / "set.json", "--baseline", tmp_path / "baseline.json"
+    files = "--set", tmp_path / "set.json", "--baseline", recorded
     assert evaluate(unchanged.url, *files, "--concurrency", "24").returncode == 0
 
 
-def test_the_workflow_passes_an_unchanged_model(unchanged, tmp_path):
-    assert workflow(unchanged.url, tmp_path) == 0
+def test_the_committed_baseline_answers_the_starter_set(recorded):
+    ours, theirs = (json.loads(p.read_text())["answers"] for p in (recorded, CHECKOUT / ".github/golden-baseline.json"))
+    assert [row["request"] for row in ours] == [row["request"] for row in theirs]
+    results = [judge(case, row["answer"], None, 0) for case, row in zip(cases.read(cases.STARTER), theirs, strict=True)]
+    assert sum(result.outcome == "passed" for result in results) >= 18
+
+
+def test_the_workflow_passes_an_unchanged_model(unchanged, recorded, tmp_path):
+    assert workflow(unchanged.url, tmp_path, baseline=str(recorded)) == 0
     assert "Golden check: Passed" in (tmp_path / "summary.md").read_text()
 
 
@@ -71,7 +89,7 @@ def test_the_workflow_stops_a_model_with_damaged_weights(tmp_path, bits):
 
 
 @slow
-@pytest.mark.parametrize("flags", [("--weights", "fp8"), ("--kv-cache", "bf16")])
-def test_the_workflow_passes_another_precision(tmp_path, flags):
+@pytest.mark.parametrize("flags", [(), ("--weights", "fp8"), ("--kv-cache", "bf16")])
+def test_the_committed_baseline_passes_each_precision(tmp_path, flags):
     with serving(tmp_path, MODEL, *flags) as server:
         assert workflow(server.ready().url, tmp_path) == 0

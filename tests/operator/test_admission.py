@@ -13,7 +13,8 @@ from specfleet_operator.act.template import template
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.revisions import Blueprint, Record, revision_of
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.yaml"))
+MANIFESTS = sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml"))
+EXAMPLES = [path for path in MANIFESTS if f"\nkind: {KIND}\n" in path.read_text()]
 
 
 def admit(plane, text):

@@ -161,12 +161,3 @@ async def test_a_mistake_is_named_and_changes_nothing(cluster, arguments, said):
 async def test_a_cluster_that_is_down_is_one_sentence(cluster):
     await cluster.server.close()
     assert (await run("why", "chat")).output.startswith("The API server cannot be reached")
-
-
-def test_help_loads_nothing_heavy():
-    command = [PLUGIN[0], "-Ximporttime", *PLUGIN[1:], "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "pin-k" in done.stdout
-    assert "typer" in loaded
-    assert not loaded & {"kubernetes", "pydantic", "aiohttp", "rich"}

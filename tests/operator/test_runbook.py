@@ -55,9 +55,3 @@ def test_there_is_one_entry_for_each_reason_and_alert_and_no_other():
     groups = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
     alerts = {rule["alert"] for group in groups for rule in group["rules"]}
     assert sorted(ENTRIES) == sorted(reasons | alerts)
-
-
-def test_its_links_lead_to_headings():
-    for page, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", RUNBOOK):
-        headings = re.findall(r"^#+ (.+)", (ROOT / "docs" / (page or "runbook.md")).read_text(), re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], page

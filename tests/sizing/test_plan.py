@@ -86,6 +86,17 @@ def test_the_choice_is_the_fewest_gpus_that_hold_the_load_in_time():
     assert chosen("--gpu", "h100", "--time-per-token", "5ms") == [(2, 1)]
 
 
+def test_stages_are_added_for_as_long_as_they_could_meet_the_time():
+    flags = SMALL, "--gpu=h100", "--gpus-per-node=1", "--streams=128"
+    assert list(layouts(*flags)) == [(1, 1)]
+    assert [stages for (_, stages), row in layouts(*flags, "--time-per-token=9ms").items() if row["chosen"]] == [3]
+
+
+def test_a_cache_that_is_smaller_than_the_models_context_is_pointed_out(tmp_path):
+    model = changed(tmp_path, max_position_embeddings=131072)
+    assert ["cuts requests short" in plan(model, "--gpu", gpu).stdout for gpu in ("l4", "h100")] == [True, False]
+
+
 def test_a_local_draft_model_costs_cache_and_time_and_a_pooled_one_sits_out_steps():
     flags = SMALL, "--gpu", "h100", "--layout", "1x1", "--acceptance", 0.7
     plain, local, pooled = (
@@ -134,6 +145,7 @@ def test_the_manifest_is_a_valid_resource_of_the_chosen_layout(flags):
         ({}, ["--time-per-token=0.1ms"], 1, "the fastest takes"),
         ({}, ["--layout=1x33"], 2, "32 layers cannot be shared"),
         ({}, ["--max-context=99999"], 2, "beyond the model's 32768"),
+        ({}, ["--layout=16x1"], 2, "--gpus-per-node 16"),
         ({}, ["--streams=129"], 2, "at most 128"),
         ({}, ["--name=My Model"], 2, "lower-case"),
         ({}, ["--replicas=99999"], 2, "spec.replicas"),

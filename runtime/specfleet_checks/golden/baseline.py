@@ -33,17 +33,30 @@ def dumps(model: str | None, questions: Sequence[Question], answers: Sequence[st
 
 def read(path: Path, questions: Sequence[Question]) -> list[str | None]:
     """The recorded answer to each question, if there is one."""
-    match [record for _, record in json_records(read_text(path), path)]:
-        case [{"format": int(version)}] if version > FORMAT:
-            raise BadPrompts(f"{path} has format {version}, from a later Specfleet. Upgrade, or record it again.")
-        case [{"format": 1, "answers": [*rows]}] if all(map(_is_row, rows)):
-            recorded = {row["request"]: row["answer"] for row in rows}
-        case _:
-            raise BadPrompts(f"{path} is not a baseline. Write one with --record.")
+    recorded = _recorded(path)
     answers = [recorded.get(question.digest) for question in questions]
     if all(answer is None for answer in answers):
         raise BadPrompts(f"{path} was recorded with other prompts, --max-tokens or --completions. Record it again.")
     return answers
+
+
+def check_replaceable(path: Path) -> None:
+    """`--record` is easily taken to name the set that is recorded."""
+    if path.is_file() and path.stat().st_size:
+        try:
+            _recorded(path)
+        except BadPrompts:
+            raise BadPrompts(f"{path} is not a baseline that --record may replace. Remove it first.") from None
+
+
+def _recorded(path: Path) -> dict[str, str]:
+    match [record for _, record in json_records(read_text(path), path)]:
+        case [{"format": int(version)}] if version > FORMAT:
+            raise BadPrompts(f"{path} has format {version}, from a later Specfleet. Upgrade, or record it again.")
+        case [{"format": 1, "answers": [*rows]}] if all(map(_is_row, rows)):
+            return {row["request"]: row["answer"] for row in rows}
+        case _:
+            raise BadPrompts(f"{path} is not a baseline. Write one with --record.")
 
 
 def _is_row(row: Any) -> bool:

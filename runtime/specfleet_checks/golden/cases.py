@@ -126,7 +126,9 @@ def _scorers(fields: dict[str, Any]) -> list[Scorer]:
 
 def _texts(fields: dict[str, Any], name: str) -> list[str]:
     values = fields[name] if isinstance(fields[name], list) else [fields[name]]
-    if not values or not all(type(value) in (str, int, float) and str(value).strip() for value in values):
+    if any(isinstance(value, float) for value in values):  # 3.50 has become 3.5 by now
+        raise BadExpectation(f'"{name}" compares texts. Put its number in quotes, or use "number"')
+    if not values or not all(type(value) in (str, int) and str(value).strip() for value in values):
         raise BadExpectation(f'"{name}" must be a text or a list of texts, and not empty')
     return list(map(str, values))
 

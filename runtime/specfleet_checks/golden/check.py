@@ -22,7 +22,7 @@ class Check:
     set: Path
     server: Connect
     baseline: Path | Connect | None  # recorded answers, or a second server to ask
-    recording: bool
+    recording: Path | None  # where the caller will store a new baseline
     tolerance: float  # the share of judged cases that may fail
     min_similarity: float
     max_tokens: int
@@ -52,6 +52,8 @@ def _run(check: Check, golden: Sequence[Case]) -> Outcome:
     references: Sequence[str | None] = [None] * len(golden)
     if isinstance(check.baseline, Path):
         references = baseline.read(check.baseline, questions)
+    if check.recording:
+        baseline.check_replaceable(check.recording)
     _refuse_gaps(check, golden, references)
     model, answers = asyncio.run(_answers(check.server, questions, check.patience))
     if callable(check.baseline):
@@ -62,6 +64,8 @@ def _run(check: Check, golden: Sequence[Case]) -> Outcome:
     summary = conclude(results, check.tolerance)
     if not check.recording:
         return Outcome(summary, results)
+    if summary.verdict == "Invalid":  # it would replace a good baseline with one that can catch nothing
+        return Outcome(replace(summary, message="Nothing was recorded, since no answer passed"), results)
     message = f"Recorded {len(answers)} answers, of which later checks will skip {summary.skipped}"
     recorded = baseline.dumps(model, questions, answers)
     return Outcome(replace(summary, verdict="Passed", message=message), results, recorded)

@@ -44,6 +44,8 @@ def judge(case: Case, answer: str, reference: str | None, min_similarity: float)
         return Result(case, answer, reference, "skipped", f"The answer {missed[0]}, like the baseline's.")
     if not case.scorers and not comparison:
         return Result(case, answer, reference, "skipped", "It expects nothing, and is compared with no baseline.")
+    if not case.scorers and not answer.strip():  # as when a model is still reasoning at `max_tokens`
+        return Result(case, answer, reference, "skipped", "The answer is empty, like the baseline's.")
     return Result(case, answer, reference, "passed")
 
 
@@ -54,7 +56,7 @@ def conclude(results: Sequence[Result], tolerance: float) -> GoldenSummary:
     counts = judged - len(failed), len(failed), skipped
     if not judged:
         return GoldenSummary(
-            "Invalid", "No case could be judged: each expects nothing, or fails in the baseline", *counts
+            "Invalid", "No case could be judged: each expects nothing, or fails or is empty in the baseline", *counts
         )
     rest = f"; {skipped} skipped" if skipped else ""
     if not failed:

@@ -18,7 +18,11 @@ TIME_LIMIT = 1.0  # seconds of processor time for one answer, so a busy machine 
 
 Scorer = Callable[[str], str | None]
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(
+    r"(?:(?<![^\W_]|\))-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
+)
+_TYPESET = re.compile(r"(?<=-)[*`\\$\u00a3\u00a5\u20ac]+")  # between a sign and its digits
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")  # TeX's, and unbroken spaces
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _WORD = re.compile(r"[^\W\u0e00-\u0eff\u3040-\u9fff]+|\S")  # a character each, in scripts that have no spaces
 
@@ -52,7 +56,8 @@ def pattern(source: str) -> Scorer:
 
 def number(wanted: float, within: float) -> Scorer:
     def score(answer: str) -> str | None:
-        if not (found := _NUMBER.findall(answer.replace("\N{MINUS SIGN}", "-"))):
+        signed = _TYPESET.sub("", re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", answer))
+        if not (found := _NUMBER.findall(_THOUSANDS.sub(",", signed))):
             return "holds no number"
         error = abs(float(found[-1].replace(",", "")) - wanted)
         return None if error <= within + 4 * math.ulp(wanted) else "ends on another number"

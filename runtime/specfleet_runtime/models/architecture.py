@@ -101,7 +101,7 @@ class Architecture:
         return runs[shard.stage - 1]
 
     def weight_bytes(self, shard: Shard, fp8_layers: bool, fp8_head: bool) -> int:
-        """What a shard's matrices take once loaded. Scales and norms would add under 1%."""
+        """A floor for a loaded shard: it leaves out norms and scales, which add 3% where FP8 is scaled in tiles."""
         layers = self.own_layers(shard, fp8_layers, fp8_head)
         rows = sum(self._rows(index, shard) for index in layers) * (2 - fp8_layers)
         tables = 2 * (0 in layers) + (2 - fp8_head) * (self.layers - 1 in layers)

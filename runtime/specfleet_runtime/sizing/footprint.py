@@ -9,10 +9,9 @@ from typing import NamedTuple, cast
 from specfleet_api.layout import share_of
 from specfleet_kernels.interface import ALIGN, RUN
 from specfleet_runtime.models import hub
-from specfleet_runtime.models.architecture import Architecture
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.decoder import page_bytes
-from specfleet_runtime.models.families import DESCRIPTIONS
+from specfleet_runtime.models.families import describe
 from specfleet_runtime.models.formats import Format
 from specfleet_runtime.models.interface import Model, Shard
 from specfleet_runtime.models.padding import aligned, aligned_head
@@ -62,11 +61,9 @@ class Described(Checkpoint):
         file = path.name if path.is_file() else "config.json"
         self.stem = self.folder.resolve().name if file == "config.json" else path.stem
         self.config = self._open(file, lambda path: {**json.loads(path.read_bytes())})
-        if not isinstance(family := self.config.get("model_type"), str) or family not in DESCRIPTIONS:
-            raise self.fault(f"its architecture is {family!r}, and those supported are: {', '.join(DESCRIPTIONS)}")
         if isinstance(layers := self.config.get("num_hidden_layers"), int) and layers > MOST_LAYERS:
             raise self.fault(f"it has more than {MOST_LAYERS} layers")
-        self.shape, self.format = shape, _ = Architecture(DESCRIPTIONS[family], self), Format(self)
+        self.shape, self.format = shape, _ = describe(self), Format(self)
         sizes = shape.layers, shape.hidden, shape.inner, shape.expert_inner, shape.heads, shape.vocab, shape.context
         if min(*sizes, shape.head_dim) < 1:
             raise self.fault("config.json has a size under 1")

@@ -1,5 +1,6 @@
 """The ways to lay a model over GPUs, what each would give, and the one to choose."""
 
+import math
 from dataclasses import dataclass, replace
 
 from specfleet_api import layout
@@ -72,19 +73,25 @@ def survey(question: Question) -> list[Prediction]:
     found = [
         predict(question, ranks, 1) for ranks in sorted({min(2**n, widest) for n in range(widest.bit_length() + 1)})
     ]
-    if found[-1].loaded:
+    if _settled(question, found):
         return found
     fewest = question.model.footprint(Shard()).weight_bytes // (widest * question.device.memory)
     for stages in range(max(fewest, 2), min(shape.layers, MOST_STAGES) + 1):
         found.append(predict(question, widest, stages))
-        if found[-2].loaded:
+        if _settled(question, found[:-1]):
             break
     return found
 
 
+def _settled(question: Question, found: list[Prediction]) -> bool:
+    """More stages make smaller batches, and so bring the time under load down towards that of one stream."""
+    last, limit = found[-1], question.time_per_token or math.inf
+    return bool(choose(question, found) or (last.loaded and last.alone and last.alone > limit))
+
+
 def choose(question: Question, predictions: list[Prediction]) -> Prediction | None:
     """The fewest GPUs that hold the load within the limit."""
-    limit = question.time_per_token or float("inf")
+    limit = question.time_per_token or math.inf
     return min((p for p in predictions if p.loaded and p.loaded <= limit), key=lambda p: p.gpus, default=None)
 
 
@@ -92,6 +99,8 @@ def predict(question: Question, ranks: int, stages: int) -> Prediction:
     model, device, load = question.model, question.device, question.load
     if refusal := layout.refusal(model.shape.heads, model.shape.layers, ranks, stages):
         raise StartError(f"The layout {ranks}x{stages} is not possible: {refusal}.")
+    if ranks > question.gpus_per_node:
+        raise StartError(f"A pod of {ranks} GPUs needs --gpus-per-node {ranks}.")
     parts = [[model.footprint(Shard(rank, ranks, stage, stages)) for rank in range(ranks)] for stage in range(stages)]
     draft = question.draft.footprint(Shard()) if question.draft and not question.pooled else None
     holdings = [[part] for stage in parts for part in stage]

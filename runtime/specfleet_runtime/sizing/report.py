@@ -38,6 +38,8 @@ def _describe(question: Question, predictions: list[Prediction], chosen: Predict
     if chosen:
         pods = f"{chosen.stages} pods" if chosen.stages > 1 else "1 pod"
         yield f"Chosen (*): {pods} with {chosen.ranks} GPU{'s' if chosen.ranks > 1 else ''}."
+        if not question.max_context and chosen.kv_tokens < model.shape.context:
+            yield f"Its cache cuts requests short of the model's {model.shape.context:,} tokens: see --max-context."
 
 
 def why_none(question: Question, predictions: list[Prediction]) -> str:
