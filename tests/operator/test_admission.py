@@ -91,6 +91,7 @@ def test_defaulting_marks_a_resource_unseen_and_leaves_its_revision_alone(plane)
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_each_example_and_its_pod_are_admitted(plane, path):
     (written,) = (document for document in yaml.safe_load_all(path.read_text()) if document["kind"] == KIND)
+    written["metadata"].pop("namespace", None)  # which this API server does not have
     resource = admit(plane, json.dumps(written))
     spec, config = Spec.model_validate(resource["spec"]), RuntimeConfig(image="cuda", cpu_image="cpu")
     blueprint = Blueprint(model=spec.model.name, template=template(resource["metadata"]["name"], spec, config))
