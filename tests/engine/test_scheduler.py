@@ -79,10 +79,10 @@ class Follower:
         return Gain(tokens, "length" if self.length(id) == self.limits[id] else None, settled=self.length(id) - 1)
 
 
-def start(pages, host=0, k=0, seed=0):
+def start(pages, host=0, k=0, seed=0, stages=1):
     stats = EngineStats()
     return (
-        Scheduler(Pages(pages), Pages(host), LIMITS, COSTS, Speculate(k, 0.25), stats),
+        Scheduler(Pages(pages), Pages(host), LIMITS, COSTS, Speculate(k, 0.25), stats, stages),
         Follower(random.Random(seed)),
         stats,
     )
@@ -220,18 +220,32 @@ def test_a_rewind_reads_only_the_tokens_that_were_missed():
     assert runner.prefilled == 60 + 1
 
 
-def crowded(time_to_first_token, *orders):
+def test_an_id_that_is_used_again_while_its_plan_is_in_flight_loses_no_page():
+    scheduler, runner, _ = start(10)
+    scheduler.add(Submit(0, (0,) * 5, 100, Sampling(), ahead=7))
+    first = scheduler.schedule()
+    scheduler.cancel(0)
+    scheduler.add(Submit(0, (2,) * 9, 100, Sampling(), ahead=7))
+    second = scheduler.schedule()
+    assert [output.basis for plan in (first, second) for output in scheduler.apply(runner.run(plan))] == [9]
+    scheduler.cancel(0)
+    assert all_free(scheduler.pages)
+
+
+def crowded(time_to_first_token, *orders, stages=1):
     """The time-per-token SLO leaves a step 6 rows: three for answers, and three for prompts."""
-    scheduler, follower, stats = start(100)
+    scheduler, follower, stats = start(100, stages=stages)
     scheduler.speculation = Speculate(0, 0.25, 16.5 / 0.85, time_to_first_token)
     for order in orders:
         scheduler.add(order)
     return scheduler, follower, stats
 
 
-@pytest.mark.parametrize(("time_to_first_token", "batch"), [(1e6, 3), (math.inf, LIMITS.sequences)])
-def test_the_batch_is_held_to_the_slo_only_while_a_first_token_slo_bounds_the_queue(time_to_first_token, batch):
-    scheduler, follower, stats = crowded(time_to_first_token, *(Submit(id, (id,), 9, Sampling()) for id in range(8)))
+@pytest.mark.parametrize(
+    ("limit", "stages", "batch"), [(1e6, 1, 3), (1e6, 2, LIMITS.sequences), (math.inf, 1, LIMITS.sequences)]
+)
+def test_each_stages_batch_is_held_to_the_slo_only_while_a_first_token_slo_bounds_the_queue(limit, stages, batch):
+    scheduler, follower, stats = crowded(limit, *(Submit(id, (id,), 9, Sampling()) for id in range(8)), stages=stages)
     scheduler.apply(follower.run(scheduler.schedule()))
     scheduler.publish()
     assert (stats.running, stats.waiting) == (batch, 8 - batch)

@@ -21,7 +21,7 @@ from specfleet_runtime.server.options import Placement
 
 slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
 
-SMALL = ("--kv-cache-size", "4Mi")
+FLAGS = ("--kv-cache-size", "4Mi", "--drain-timeout", 600)  # a slow machine must not cut a drain short
 BODY = {"prompt": "a", "max_tokens": 50, "ignore_eos": True}
 HANG_ON_SIGNAL = "import signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: time.sleep(600))\n"
 
@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 def start(tmp_path_factory, model):
     with ExitStack() as stack:
         yield lambda *flags, **options: stack.enter_context(
-            Server(tmp_path_factory.mktemp("server"), model, *SMALL, *flags, **options)
+            Server(tmp_path_factory.mktemp("server"), model, *FLAGS, *flags, **options)
         )
 
 

@@ -1,9 +1,10 @@
-"""Two real servers and a real pool. Nothing waits for the pool here, so requests repeat until it has been in time."""
+"""A real server and a real pool. Nothing waits for the pool here, so requests repeat until it has been in time."""
 
 import json
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 from safetensors.torch import load_file
@@ -33,40 +34,36 @@ def answer(server, tokens=48):
     return json.loads(text)["choices"][0]["text"]
 
 
-def test_two_servers_start_without_their_pool_share_it_and_outlive_it(model, tmp_path_factory):
+def test_a_server_starts_without_its_pool_is_helped_by_it_and_outlives_it(model, tmp_path, tmp_path_factory):
     twin = slower_twin(model, tmp_path_factory.mktemp("twin"))
     with ExitStack() as stack, socket.socket() as reserved, ThreadPoolExecutor() as threads:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the pool can bind it too, and nobody else will
         reserved.bind(("127.0.0.1", 0))
         port = reserved.getsockname()[1]
-        flags = ["--draft-pool", f"127.0.0.1:{port}", "--force-k", "--k", 2, "--kv-cache-size", "8Mi"]
-        servers = [
-            stack.enter_context(Server(tmp_path_factory.mktemp("server"), twin, *flags, environment=ONE_THREAD))
-            for _ in range(2)
-        ]
-        first = servers[0].ready()
-        first.set_k(0)
-        plain, long = answer(first), answer(first, 300)
-        first.set_k(2)
-        assert first.metric("specfleet_pool_connected") == 0 and "out of reach" in first.log
+        flags = ["--draft-pool", f"127.0.0.1:{port}", "--force-k", "--k", 0, "--kv-cache-size", "8Mi"]
+        server = stack.enter_context(Server(tmp_path, twin, *flags, environment=ONE_THREAD)).ready()
+        plain, long = answer(server), answer(server, 200)
+        server.set_k(2)
+        assert server.logged("(out of) reach") and server.metric("specfleet_pool_connected") == 0
 
-        pool = stack.enter_context(Pool(model, port=port)).ready()
-
-        def helped(server):
-            assert answer(server) == plain
+        def helped():
+            """Pauses let the pool get ahead, whatever this machine makes of the two models."""
+            pending = threads.submit(answer, server)
+            while wait([pending], 0.01).not_done:
+                with server.engine_hung():
+                    time.sleep(0.05)
+            assert pending.result() == plain
             return server.metric("specfleet_pool_drafts_right_total") and any(server.stats().engine.accepted_by_depth)
 
-        for server in servers:
-            until(lambda server=server: server.ready().metric("specfleet_pool_connected") == 1, 120)
-        until(lambda: all(list(threads.map(helped, servers))), 300)
-        assert pool.metric("specfleet_pool_targets") == 2 and "is in reach" in first.log
-        assert 0 < first.stats().engine.pool.in_time <= first.stats().engine.pool.asked
+        pool = stack.enter_context(Pool(model, port=port)).ready()
+        assert server.logged("(in) reach")
+        until(helped, 300)
+        assert 0 < server.stats().engine.pool.in_time <= server.stats().engine.pool.asked
 
-        pending = threads.submit(answer, first, 300)
-        until(lambda: first.stats().engine.running or pending.done())
+        pending = threads.submit(answer, server, 200)
+        until(lambda: server.stats().engine.running or pending.done())
         pool.signal(signal.SIGKILL)
         assert pending.result() == long
-        for server in servers:
-            until(lambda server=server: server.metric("specfleet_pool_connected") == 0, 120)  # though it is idle
-            server.process.terminate()
-        assert all(server.process.wait(120) == 0 and "Traceback" not in server.log for server in servers)
+        until(lambda: server.metric("specfleet_pool_connected") == 0, 120)
+        server.process.terminate()
+        assert server.process.wait(120) == 0 and "Traceback" not in server.log

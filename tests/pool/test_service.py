@@ -64,6 +64,12 @@ def test_a_prefix_is_shared_between_targets_but_not_between_tenants(pool, model)
     assert [hits(tenant) for tenant in (b"x", b"x", b"y")] == [0, 128, 0]
 
 
+def test_two_targets_may_give_their_requests_the_same_id(pool, model):
+    with streaming(pool, model) as one, streaming(pool, model) as other:
+        assert [stream.guess(0, [3] * n, tenant=b"a")[0] for stream, n in ((one, 5), (other, 9))] == [5, 9]
+        assert pool.metric("specfleet_pool_targets") == 2
+
+
 def test_an_id_beyond_the_draft_models_vocabulary_is_read_as_its_last(pool, model):
     with streaming(pool, model) as stream:
         assert stream.guess(1, [3, 2**32 - 1], tenant=b"a") == stream.guess(2, [3, 257], tenant=b"a")

@@ -26,10 +26,12 @@ def sharded(model, ranks, stages, drafters, environment=None, **settings):
     settings = {"kv_cache_size": 4 << 20, "tensor_parallel": ranks, "pipeline_parallel": stages} | settings
     common, context = EngineSettings(str(model), device="cpu", **settings), multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, environment or {}))
+        stack.enter_context(mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1"} | (environment or {})))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         store = stack.enter_context(socket.create_server((LOOPBACK, 0)))
-        first = Seat(0, 0, ranks * stages, interface_of(LOOPBACK), store.getsockname())
+        # Each counts as alone, or its share of memory would be set against the peak of all the tests before this one.
+        first = Seat(0, 0, 1, interface_of(LOOPBACK), store.getsockname())
         for number in range(1, ranks * stages):
             _, lifeline = map(stack.enter_context, socket.socketpair())
             process = context.Process(target=rank.run, args=(replace(first, rank=number), lifeline, common))

@@ -60,9 +60,9 @@ class Engine:
                 self.scheduler.speculation = command
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> tuple[Output, ...]:
-        """`meanwhile`, and the scheduling of the next step, overlap the device's work on this one."""
-        if refused := self._add_compiled() or self.scheduler.shed():
-            return self._forget_ended(refused)
+        """`meanwhile`, shedding, and the scheduling of the next step overlap the device's work on this one."""
+        if refused := self._add_compiled():
+            return refused
         while len(self._flying) < self.runner.stages and (plan := self._next or self.scheduler.schedule()):
             self._next = None
             self._flying.append(self.runner.submit(plan))
@@ -71,7 +71,8 @@ class Engine:
             return ()
         if self.runner.stages == 1:  # a pipeline's next plan is made of the requests that this one brings back
             self._next = self.scheduler.schedule()
-        return self._forget_ended(self.scheduler.apply(self._flying.popleft()()))
+        late = self.scheduler.shed()
+        return self._forget_ended(late + self.scheduler.apply(self._flying.popleft()()))
 
     def stats(self) -> EngineStats:
         self.scheduler.publish()

@@ -17,6 +17,7 @@ class Pace:
     shared_prefill: int
     orders: Speculate
     running: Collection[Request]
+    stages: int  # a pipeline works on that many batches at once, and the table has the time of one through them all
 
     @property
     def step_seconds(self) -> float:
@@ -37,15 +38,16 @@ class Pace:
         if not (self.running and self.orders.sheds) or self.costs.seconds(2, 0) > self.step_seconds:
             return True
         rows = self.costs.rows_within(self.step_seconds, self._context + len(newcomer.tokens))
-        return len(self.running) < rows - min(rows, self.shared_prefill) // 2
+        return len(self.running) < self.stages * (rows - min(rows, self.shared_prefill) // 2)
 
     def too_late(self, requests: Collection[Request], now: float) -> list[Request]:
         """Those of the waiting `requests` that others would keep from their first token in time."""
         if not (self.running and self.orders.sheds):
             return []
         unread = [request.unread for request in self.running]
-        rows = self.prompt_rows(decoding := unread.count(0))
-        per_token, limit = self.costs.seconds(decoding + rows, self._context) / rows, self.orders.time_to_first_token
+        rows = self.prompt_rows(decoding := -(-unread.count(0) // self.stages))
+        per_token = self.costs.seconds(decoding + rows, self._context) / (rows * self.stages)
+        limit = self.orders.time_to_first_token
 
         def is_late(request: Request) -> bool:
             own = request.uncached()  # prompts take turns, so a longer one holds it up by about its own length
@@ -56,4 +58,5 @@ class Pace:
 
     @property
     def _context(self) -> int:
-        return sum(len(request.tokens) for request in self.running)
+        """Of one batch."""
+        return sum(len(request.tokens) for request in self.running) // self.stages

@@ -94,7 +94,7 @@ class Scheduler:
         for request in self._in_flight.popleft():
             id = request.order.id
             request.in_flight -= 1
-            if id not in self._running:
+            if self._running.get(id) is not request:  # a pool's client may have used the id again
                 self._reclaim(request)
             elif request.stale:
                 request.stale -= 1
@@ -108,7 +108,7 @@ class Scheduler:
 
     @property
     def _pace(self) -> Pace:
-        return Pace(self._costs, self._limits.shared_prefill, self.speculation, self._running.values())
+        return Pace(self._costs, self._limits.shared_prefill, self.speculation, self._running.values(), self._stages)
 
     def _batch(self, decoding: list[Request]) -> list[Request]:
         """A pipeline has a batch for each stage, and a request's token has to come out before it can go in again."""

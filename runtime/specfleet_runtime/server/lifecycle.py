@@ -225,7 +225,7 @@ class _LaterStage(Runtime):
     """Has no engine and no API. It works for as long as the first stage does."""
 
     async def _work(self, main: EngineMain) -> None:
-        await _first(self._follow(), self._leave())
+        await _first(self._take_part(), self._leave())
 
     def _hear(self, news: str) -> None:
         if news == "ready":
@@ -233,7 +233,7 @@ class _LaterStage(Runtime):
             log.info("Ready in a pipeline of %d stages", self._settings.pipeline_parallel)
         super()._hear(news)
 
-    async def _follow(self) -> None:
+    async def _take_part(self) -> None:
         await self._group.follow(self._settings)
         await self._group.end()
 
