@@ -30,7 +30,7 @@ def sharded(model, ranks, stages, drafters, environment=None, **settings):
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         store = stack.enter_context(socket.create_server((LOOPBACK, 0)))
-        # Each is told that it is alone: the most that this process has ever held could exceed a share of the memory.
+        # Each counts as alone, or its share of memory would be set against the peak of all the tests before this one.
         first = Seat(0, 0, 1, interface_of(LOOPBACK), store.getsockname())
         for number in range(1, ranks * stages):
             _, lifeline = map(stack.enter_context, socket.socketpair())
