@@ -38,6 +38,7 @@ class _ShardDecoder(Decoder):
 
     def _replay(self, size: Size) -> None:
         if 0 not in self.model.layers:
+            self._body(size.rows, size.spans, size.reach, size.flat)  # a late capture would run on what we receive
             self._world.receive(self.residual[: size.rows])
         super()._replay(size)
         if not self.model.logit_width:
