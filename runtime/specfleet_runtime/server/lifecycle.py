@@ -3,24 +3,21 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from http import HTTPStatus
-from typing import Any, NoReturn, TypeVar
-
-import uvloop
-from prometheus_client import disable_created_metrics
+from typing import NoReturn, TypeVar
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_protocol import api_key
+from specfleet_protocol.life import Signals, cannot_listen, exit_code, first
 from specfleet_protocol.otlp import Telemetry
 from specfleet_protocol.tls import Certificate
 from specfleet_runtime.engine import process
@@ -40,7 +37,6 @@ from specfleet_runtime.server.service import Service
 from specfleet_runtime.server.state import State
 from specfleet_runtime.server.vocabulary import Vocabulary
 
-LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
 PARTING_SECONDS = 5  # that a later stage allows the first, beyond its time to drain
 SWITCH_SECONDS = 0.0002  # the loop waits this long for the GIL after each system call while a thread is templating
 
@@ -55,25 +51,11 @@ def serve(
     kind: "type[Runtime] | None" = None,
 ) -> int:
     """Returns the exit code. A draft pool is another `kind` of runtime."""
-    disable_created_metrics()
     threading.stack_size(STACK_BYTES)
     sys.setswitchinterval(SWITCH_SECONDS)
     if options.placement and options.placement.stage:
         kind, options = _LaterStage, replace(options, port=None, grpc_port=None, tls=None)
-    try:
-        uvloop.run(_run(kind or Runtime, settings, options, engine))
-        return 0
-    except StartError as error:
-        failure = error
-    except Exception as error:
-        log.exception("The server crashed")
-        failure = StartError(
-            f"The server crashed with {type(error).__name__}; its log has the traceback.", Exit.CRASHED
-        )
-    log.error("%s", failure)
-    if options.termination_log:
-        options.termination_log.write_text(failure.message)
-    return failure.code
+    return exit_code(_run(kind or Runtime, settings, options, engine), options.termination_log)
 
 
 async def _run(kind: "type[Runtime]", settings: EngineSettings, options: ServerOptions, engine: EngineMain) -> None:
@@ -92,7 +74,7 @@ class Runtime:
         self._certificate = Certificate(*options.tls) if options.tls else None
         flags = Orders(settings.k, settings.min_acceptance, settings.time_per_token, settings.time_to_first_token)
         self._annotations = Annotations(options.annotations, flags)
-        self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        self._signals = Signals()
         self._group = Group(options.placement, self._hear)
         api, admin = OpenAIApi(state), Admin(state)
         self._admin = HttpListener(state, admin.routes())
@@ -104,8 +86,7 @@ class Runtime:
         return GrpcListener(self._state)
 
     async def run(self, main: EngineMain) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+        self._signals.listen()
         await self._listen()
         if self._certificate:
             self._cleanup.callback(asyncio.create_task(self._certificate.follow()).cancel)
@@ -113,9 +94,9 @@ class Runtime:
         await self._work(main)
 
     async def _work(self, main: EngineMain) -> None:
-        if isinstance(engine := await _first(self._load(main), self._signals.get(), self._group.end()), EngineProcess):
+        if isinstance(engine := await first(self._load(main), self._signals.get(), self._group.end()), EngineProcess):
             self._group.tell("ready")
-            await _first(self._watch(engine), self._watch_group(), self._obey(), self._serve_and_drain())
+            await first(self._watch(engine), self._watch_group(), self._obey(), self._serve_and_drain())
 
     def _hear(self, news: str) -> None:
         """From another stage. A group stops as one."""
@@ -138,10 +119,7 @@ class Runtime:
                 bound = self._state.ports[name] = await listener.open(host, port, certificate)
                 log.info("Listening%s for %s on %s:%d", " with TLS" if certificate else "", name, host, bound)
             except OSError as error:
-                reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-                raise StartError(
-                    f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host."
-                ) from None
+                raise cannot_listen(host, port, name, flag, error) from None
 
     async def _load(self, main: EngineMain) -> EngineProcess:
         started, settings, orders = time.monotonic(), self._settings, self._annotations.orders
@@ -205,16 +183,8 @@ class Runtime:
         self._state.stopping = True
         self._group.tell("stopping")
         await self._grpc.set_serving(False)
-        timeout = self._options.drain_timeout
-        log.info("%s: finishing requests for up to %g s; Ctrl-C stops at once", number.name, timeout)
-        linger = LINGER_SECONDS if number == signal.SIGTERM else 0
-        await _first(self._drain(linger), asyncio.sleep(timeout), self._interrupted())
+        await self._signals.finish(number, self._drain, self._options.drain_timeout)
         self._state.warm().end("The server stopped before the answer was finished.", HTTPStatus.SERVICE_UNAVAILABLE)
-
-    async def _interrupted(self) -> None:
-        """A repeated SIGTERM does not count: a wrapper often passes on one that its whole group has had."""
-        while await self._signals.get() != signal.SIGINT:
-            pass
 
     async def _drain(self, linger: float) -> None:
         await asyncio.sleep(linger)
@@ -225,7 +195,7 @@ class _LaterStage(Runtime):
     """Has no engine and no API. It works for as long as the first stage does."""
 
     async def _work(self, main: EngineMain) -> None:
-        await _first(self._take_part(), self._leave())
+        await first(self._take_part(), self._leave())
 
     def _hear(self, news: str) -> None:
         if news == "ready":
@@ -243,18 +213,7 @@ class _LaterStage(Runtime):
         if self._group.joined:
             log.info("Stopping once stage 0 has finished its requests; Ctrl-C stops at once")
             self._group.tell("stopping")
-            await _first(asyncio.sleep(self._options.drain_timeout + PARTING_SECONDS), self._interrupted())
-
-
-async def _first(*rivals: Coroutine[Any, Any, Any]) -> Any:
-    """The outcome of whichever ends first. The rest are cancelled."""
-    tasks = [asyncio.create_task(rival) for rival in rivals]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task.done()).result()
-    finally:
-        for task in tasks:
-            task.cancel()
+            await first(asyncio.sleep(self._options.drain_timeout + PARTING_SECONDS), self._signals.interrupted())
 
 
 async def _in_background(work: Callable[[], T]) -> T:
