@@ -1,6 +1,5 @@
 """The real server, with an engine that computes nothing: `python -m serving_bench.scripted MODEL STEP_SECONDS`."""
 
-import logging
 import sys
 import time
 from functools import partial
@@ -8,6 +7,7 @@ from multiprocessing.connection import Connection
 
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineInfo, EngineStats, StepTime
+from specfleet_protocol import logs
 from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report, Submit
 from specfleet_runtime.sampling import Logprob
 
@@ -57,7 +57,6 @@ if __name__ == "__main__":
     from specfleet_runtime.server.lifecycle import serve
     from specfleet_runtime.server.options import ServerOptions
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("specfleet_runtime").setLevel(logging.INFO)
+    logs.start()
     options = ServerOptions("127.0.0.1", 0, 0, 0, ("scripted",), 256, None, drain_timeout=0, termination_log=None)
     sys.exit(serve(EngineSettings(sys.argv[1]), options, partial(run, float(sys.argv[2]))))

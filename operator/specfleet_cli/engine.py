@@ -30,6 +30,6 @@ def prepare() -> None:
     """Call before importing the runtime."""
     serving = "grpc", "grpc_health", "grpc_reflection", "opentelemetry", "uvloop"
     extras.require("runtime", "torch", "transformers", "numba", "llguidance", *serving)
-    from specfleet_runtime import logs
+    from specfleet_protocol import logs
 
     logs.start()

@@ -1,6 +1,5 @@
 """The command that runs Envoy and the router."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -110,10 +109,9 @@ def gateway(
     source = routes or _routes(backend or [], fallback or [], latency_limit)
     extras.require("gateway", "grpc", "grpc_health", "grpc_reflection", "opentelemetry", "re2", "uvloop")
     from specfleet_gateway import lifecycle
+    from specfleet_protocol import logs
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("specfleet_gateway", "specfleet_protocol"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    logs.start()
     options = GatewayOptions(
         redact=redact,
         names=names,

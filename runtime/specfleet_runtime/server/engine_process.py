@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
-from specfleet_runtime import logs
+from specfleet_protocol import logs
 from specfleet_runtime.engine.messages import Command, Ready, Report
 
 EngineMain = Callable[[EngineSettings, Connection], None]  # what the engine's process runs
