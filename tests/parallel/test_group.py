@@ -86,8 +86,9 @@ def test_ranks_listen_on_loopback_and_a_stopped_one_fails_its_requests_and_the_g
     with leaving_nobody(server):
         os.kill(rank_one(server), signal.SIGSTOP)
         status, text = fetch(f"{server.url}/v1/completions", BODY)
-        assert status == 500 and "Rank 1 has not responded" in json.loads(text)["error"]["message"]
-        assert_failed("Rank 1 has not responded", server)
+        message = json.loads(text)["error"]["message"]
+        assert status == 500 and message.startswith(("Rank 1 has not responded", "A rank hangs"))  # whichever is first
+        assert_failed(message, server)
 
 
 def test_stages_wait_for_a_peer_that_matches_and_all_end_when_an_idle_rank_is_killed(start):
@@ -96,7 +97,7 @@ def test_stages_wait_for_a_peer_that_matches_and_all_end_when_an_idle_rank_is_ki
     assert stranger.process.wait(120) == Exit.MISCONFIGURED
     assert stranger.termination_log.read_text() == "Stage 1 has 'fp8' for --weights, but stage 0 has 'checkpoint'."
     for junk in (b"GET / HTTP/1.1\r\n\r\n", b'{"stage": [], "terms": 1}\n', b"[" * 100_000):
-        with socket.create_connection(("127.0.0.1", int(flags[-1]))) as connection:
+        with socket.create_connection(("127.0.0.1", int(flags[-1]))) as connection, suppress(ConnectionError):
             connection.sendall(junk)
     assert health(first) == [200, 503]
     second = start(*flags).ready()

@@ -42,7 +42,7 @@ class World:
         self.patience = math.inf  # seconds that the work in hand may still take
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, seat.interface)
-        listener = seat.listener and seat.listener.detach()  # left to itself, the store would listen on every address
+        listener = seat.listener.detach() if seat.listener else None  # or the store would listen on every address
         self._store = dist.TCPStore(*seat.store, self.size, not seat.rank, FOREVER, master_listen_fd=listener)
         dist.init_process_group("gloo", timeout=FOREVER, world_size=self.size, rank=seat.rank, store=self._store)
         device = self.kernels.device
@@ -57,7 +57,7 @@ class World:
 
     def gather(self, part: Tensor, out: Tensor) -> None:
         if self._shared is not None:
-            return self.kernels.gather(part, out, self._shared, self.shard.rank)  # type: ignore[attr-defined, no-any-return]
+            return self.kernels.gather(part, out, self._shared, self.shard.rank)  # type: ignore[attr-defined]
         gathered = self._gathered(self.shard.ranks, *part.shape)
 
         def collective() -> None:
@@ -86,7 +86,7 @@ class World:
     def order(self, ranks: Iterable[int], words: Tensor) -> None:
         """Sends int32 `words` from the host."""
         for rank in ranks:
-            self._lines[rank].send_bytes(words.numpy())
+            self._lines[rank].send_bytes(words.numpy().data)
 
     def next_order(self) -> Tensor:
         return torch.frombuffer(bytearray(self._lines[0].recv_bytes()), dtype=torch.int32)
