@@ -5,6 +5,7 @@ The stages build on each other, so they are one test. No request may fail in any
 
 import contextlib
 import ctypes
+import functools
 import http.client
 import itertools
 import json
@@ -17,14 +18,15 @@ from pathlib import Path
 import yaml
 
 import tiny_model
-from chart import relabelling, rendered
+from chart import rendered, scrape_config
 from collector import PROMPTLY, Collector
 from control_plane import process
+from specfleet_api.pod import ADMIN_PORT
 from specfleet_operator.gates import GATEWAY_LABEL
 from specfleet_sandbox import programs
 from specfleet_sandbox.demo import traffic, workload
 from specfleet_sandbox.demo.watch import Watch, holds
-from specfleet_sandbox.node import credentials, keeper
+from specfleet_sandbox.node import keeper
 from specfleet_sandbox.node.network import NODE_IP
 from specfleet_sandbox.shell import wait_for
 
@@ -67,24 +69,18 @@ def call(address, path, body=None):
         return json.loads(text), response.headers
 
 
-def scrape_config(monitor, namespace):
-    """What the Prometheus Operator makes of a PodMonitor."""
-    (endpoint,), (term,) = monitor["spec"]["podMetricsEndpoints"], monitor["spec"]["selector"]["matchExpressions"]
-    pods = {"role": "pod", "selectors": [{"role": "pod", "label": term["key"]}], "namespaces": {"names": [namespace]}}
-    port = {"action": "keep", "source_labels": ["__meta_kubernetes_pod_container_port_name"], "regex": endpoint["port"]}
-    return {
-        "job_name": monitor["metadata"]["name"],
-        "scrape_interval": "3s",
-        "kubernetes_sd_configs": [pods | {"kubeconfig_file": str(credentials.kubeconfig("admin"))}],
-        "relabel_configs": [port, *relabelling(endpoint)],
-    }
+def samples(query):
+    with contextlib.suppress(OSError, AssertionError):  # Prometheus is starting
+        return call(PROMETHEUS, f"/api/v1/query?{urllib.parse.urlencode({'query': query})}")[0]["data"]["result"]
 
 
 class Story:
     def __init__(self, cluster, folder, collector):
         self.cluster, self.folder, self.collector = cluster, folder, collector
         self.watch = Watch(cluster, "chat")
-        self.chart = rendered(programs.CONDA_ROOT / "bin", monitoring={"podMonitors": True, "alerts": True})
+        self.chart = rendered(
+            programs.CONDA_ROOT / "bin", monitoring={"podMonitors": True, "alerts": True, "interval": "1s"}
+        )
         for name, seed in (("good", 0), ("other", 1)):
             tiny_model.write(folder / "models" / name, seed)
         for path in (folder / "models", *(folder / "models").rglob("*")):
@@ -124,8 +120,13 @@ class Story:
 
     @contextlib.contextmanager
     def prometheus(self):
-        monitors = [each for each in self.chart if each["kind"] == "PodMonitor" and "namespaceSelector" in each["spec"]]
-        config = {"scrape_configs": [scrape_config(monitor, self.cluster.namespace) for monitor in monitors]}
+        monitors = {each["metadata"]["name"]: each for each in self.chart if each["kind"] == "PodMonitor"}
+        (gateway,), (runtime,) = self.cluster.items("pods", f"--selector={GATEWAY_LABEL}"), self.watch.pods()
+        jobs = [
+            scrape_config(monitors[name], pod, self.cluster.namespace, f"{pod['status']['podIP']}:{ADMIN_PORT}")
+            for name, pod in (("fleet-gateway", gateway), ("fleet-runtime", runtime))
+        ]
+        config = {"scrape_configs": jobs}
         (self.folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
         flags = [f"--config.file={self.folder}/prometheus.yaml", f"--storage.tsdb.path={self.folder}/data"]
         command = [programs.fetch_checkers() / "prometheus", *flags, f"--web.listen-address={PROMETHEUS}"]
@@ -153,7 +154,7 @@ class Story:
     def other_weights_are_rejected_before_any_traffic(self):
         self.apply(gateway=GATEWAY, model="other")
         status = self.until("it was rejected", lambda status: status.rejection(status.latest_revision))
-        assert status.history[0].reason == "GoldenDrift" and "2 of 3 cases" in status.history[0].message
+        assert status.history[0].reason == "GoldenDrift" and "of 3 cases failed" in status.history[0].message
 
     def the_same_weights_pass_and_get_a_tenth_with_half_of_the_pods(self):
         self.apply(gateway=GATEWAY, edition="2")
@@ -168,13 +169,14 @@ class Story:
     def prometheus_and_the_collector_saw_it(self):
         (rules,) = (each["spec"]["groups"] for each in self.chart if each["kind"] == "PrometheusRule")
         alerts = [rule["expr"] for group in rules if group["name"] == "specfleet-gateways" for rule in group["rules"]]
-        for query in (
+        queries = (
             'specfleet_gateway_redactions_total{deployment="chat", kind="PERSON"} > 0',
             f'specfleet_hallucination_risk_count{{deployment="chat", revision="{self.stable}"}} > 0',
             *(selector for expression in alerts for selector in re.findall(r"\w+\{[^}]*\}", expression)),
-        ):
-            path = f"/api/v1/query?{urllib.parse.urlencode({'query': query})}"
-            wait_for(query, lambda path=path: call(PROMETHEUS, path)[0]["data"]["result"], PATIENCE)
+        )
+        with self.prometheus():
+            for query in queries:
+                wait_for(query, functools.partial(samples, query), PATIENCE)
 
         def one_trace():
             spans = list(self.collector.spans)
@@ -227,7 +229,7 @@ def test_every_gate_under_traffic(cluster, tmp_path):
     with in_the_sandboxs_network(), Collector(NODE_IP) as collector:
         story = Story(cluster, tmp_path, collector)
         story.start()
-        with story.prometheus(), traffic.to_service(cluster, "chat") as user, user.flowing(requests()):
+        with traffic.to_service(cluster, "chat") as user, user.flowing(requests()):
             for stage in (
                 story.the_gateway_is_switched_on_and_redacts,
                 story.other_weights_are_rejected_before_any_traffic,

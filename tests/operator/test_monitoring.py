@@ -12,31 +12,12 @@ import pytest
 import yaml
 
 import tiny_model
-from chart import ROOT, relabelling, rendered
+from chart import ROOT, rendered, scrape_config
 from control_plane import StandIns, free_port, manifest, process
 from serving import Server, fetch
 from specfleet_operator.kube import Kube
 
 MONITORING = {"podMonitors": True, "alerts": True, "dashboard": True, "interval": "1s", "labels": {"release": "x"}}
-
-
-def scrape_config(monitor, pod, namespace, address):
-    """What the Prometheus Operator makes of a PodMonitor, with one pod in place of discovery."""
-    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
-    selector, labels = monitor["spec"]["selector"], pod["metadata"]["labels"]
-    assert selector.get("matchLabels", {}).items() <= labels.items()
-    assert all(term["operator"] == "Exists" and term["key"] in labels for term in selector.get("matchExpressions", ()))
-    assert endpoint["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
-    found = {f"__meta_kubernetes_pod_label_{re.sub(r'[^a-z]', '_', key)}": value for key, value in labels.items()}
-    for owner in pod["metadata"].get("ownerReferences", ()):
-        found["__meta_kubernetes_pod_controller_name"] = owner["name"]
-    return {
-        "job_name": f"podMonitor/{monitor['metadata']['name']}",
-        "scrape_interval": endpoint["interval"],
-        "honor_labels": endpoint.get("honorLabels", False),
-        "static_configs": [{"targets": [address], "labels": found | {"namespace": namespace, "pod": address}}],
-        "relabel_configs": relabelling(endpoint),
-    }
 
 
 def queries(objects, namespace):
