@@ -26,8 +26,8 @@ class Access:
     def may_use(self, fallback: Target, authorization: str) -> bool:
         if self.keys or self.guarded is False:
             return True
-        if self.guarded is None:
-            return fallback.key is None
+        if self.guarded is None and fallback.key is None:
+            return True
         return _digest(authorization) in self._accepted
 
     def accepted(self, authorization: str) -> None:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -49,6 +50,11 @@ def _free(host: str, name: str, flag: str, port: int) -> str:
     except OSError as error:
         raise cannot_listen(host, port, name, flag, error) from None
     return str(place[0])
+
+
+def _tie_to_parent() -> Callable[[], object] | None:
+    """What a child runs so that it dies with this process."""
+    return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL) if sys.platform == "linux" else None
 
 
 class Envoy:
@@ -95,11 +101,10 @@ class Envoy:
         # One worker keeps up with the router, and has one count for each breaker and one pool for each target.
         flags = "--concurrency 1 --disable-hot-restart --drain-strategy immediate --log-level warn"
         command = [program(), "-c", str(self._folder / "envoy.json"), *flags.split(), "--log-format", "%T %l Envoy: %v"]
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
         self._process = subprocess.Popen(
             command,
             start_new_session=True,  # a Ctrl-C must not cut its streams
-            preexec_fn=(lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
+            preexec_fn=_tie_to_parent(),
         )
 
     async def listening(self) -> list[int]:

@@ -149,12 +149,14 @@ class Monitor:
         """A server without vLLM's gauges is judged by the requests that this gateway has there."""
         gauges: dict[bytes, list[float]] = {}
         ours = target.active
-        with suppress(*NO_ANSWER, ValueError):
+        try:
             async with asyncio.timeout(PAUSE):  # the next check of its health must not wait
                 url = f"{target.spec.url}/metrics"
                 async with await self._caller.ask(target, url, self._caller.sample.authorization) as response:
                     for name, value in _GAUGE.findall(await _read(response)):
                         gauges.setdefault(name, []).append(float(value))
+        except (*NO_ANSWER, ValueError):
+            return  # the last reading stays, or a pod too busy to answer would look idle
         running, waiting = (sum(gauges.get(b"num_requests_" + state, ())) for state in (b"running", b"waiting"))
         kv_usage = max(gauges.get(b"kv_cache_usage_perc", [0]))
         target.load = _load(running, waiting, kv_usage, max(ours, target.active))

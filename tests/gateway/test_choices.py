@@ -1,16 +1,21 @@
-"""The router's pure parts."""
+"""The router's parts, without Envoy."""
 
 import random
 from collections import Counter
 
+import aiohttp
 import pytest
 
+from collector import broken
 from specfleet_api.routes import Backend, Fallback, Revision, Routes
 from specfleet_gateway import circuit
+from specfleet_gateway.access import Access
 from specfleet_gateway.affinity import MAX_BLOCKS, Affinity, prefixes_of
+from specfleet_gateway.caller import Caller, Sample
+from specfleet_gateway.monitor import Monitor
 from specfleet_gateway.picking import Turns
 from specfleet_gateway.table import Table
-from specfleet_gateway.targets import Load
+from specfleet_gateway.targets import Load, Target
 
 
 def table_of(fallbacks=0, **revisions):
@@ -73,6 +78,20 @@ def test_a_chat_stays_with_its_pod_until_that_is_much_busier_or_short_of_pages(l
     first = table.pick(table.targets, prefixes_of("", turn))
     first.load = load
     assert (table.pick(table.targets, prefixes_of("", [*turn, b"an answer", b"more"])) is first) == stays
+
+
+async def test_a_pod_too_busy_to_give_its_gauges_does_not_look_idle():
+    with broken("hung") as url:
+        pod = Target("stable", Backend(url=url), load=Load(waiting=9))
+        async with aiohttp.ClientSession() as session:
+            await Monitor(Table(), Access(None, None), Caller(session, True, Sample()), 60, None)._read_metrics(pod)
+    assert pod.load == Load(waiting=9)
+
+
+def test_a_client_that_a_backend_answered_may_use_a_paid_fallback_though_the_question_of_keys_went_unanswered():
+    access, paid = Access(None, guarded=None), Target("fallback-1", Fallback(url="http://far"), key="sk-paid")
+    access.accepted("Bearer known")
+    assert [access.may_use(paid, key) for key in ("Bearer known", "Bearer other", "")] == [True, False, False]
 
 
 def test_a_system_prompt_that_all_share_does_not_pile_requests_on_one_pod():
