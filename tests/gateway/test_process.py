@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import ssl
+from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -80,10 +81,13 @@ def test_neither_half_outlives_the_other(pod, victim, tmp_path_factory):
         envoy = envoy_of(gateway.ready())
         (envoy if victim == "envoy" else gateway.process).kill()
         assert gateway.process.wait(120) == (1 if victim == "envoy" else -signal.SIGKILL)
-        until(lambda: not psutil.wait_procs([envoy], timeout=0)[1] or envoy.status() == psutil.STATUS_ZOMBIE)
+        with suppress(psutil.NoSuchProcess):  # it may be reaped at any moment, or never
+            until(lambda: envoy.status() == psutil.STATUS_ZOMBIE)
 
 
-async def test_with_no_router_envoy_passes_nothing_on(pod, start):
+async def test_with_no_router_envoy_passes_nothing_on(pod, start, monkeypatch):
+    # Python code between fork and exec can hang or crash among the threads that gRPC has left in this process.
+    monkeypatch.setattr("specfleet_gateway.envoy._tie_to_parent", lambda: None)
     folder, target = Path(start(private_folder())), Target("stable", revision(pod).backends[0])
     envoy = Envoy(folder)
     try:

@@ -1,5 +1,6 @@
 """Real clients, Envoy, redaction and `specfleet serve`, with keys and TLS on both sides."""
 
+import re
 import ssl
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from certificates import issue
 from collector import PROMPTLY, Collector
 from gateway_bench.link import Link
 from gateways import SteeredGateway, Stub, revision
-from serving import Server, until
+from serving import Server, fetch, until
 from specfleet_api.routes import Backend, Fallback
 from specfleet_protocol.v1.inference_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
@@ -131,12 +132,17 @@ def test_a_grpc_call_fails_over_with_the_fallbacks_key_and_model(fleet, pod, spa
 
 
 def test_a_client_that_leaves_frees_the_engine(fleet, name, channel):
-    before = fleet.server.stats().succeeded
+    def cancelled():
+        return float(re.search(r"requests_cancelled_total\S* (\d\S*)", fetch(f"{fleet.server.admin}/metrics")[1])[1])
+
+    until(fleet.server.idle)
+    before, left = fleet.server.stats().succeeded, cancelled()
     with fleet.server.engine_hung():
         call = InferenceStub(channel).Generate(GenerateRequest(prompt="a", ignore_eos=True), metadata=BEARER)
         until(lambda: fleet.server.stats().longest_wait)
         call.cancel()
         until(lambda: fleet.gateway.metric("requests_active", route=name) == 0)
+        until(lambda: cancelled() > left)  # or the engine could finish before the server hears
     until(fleet.server.idle)
     assert fleet.server.stats().succeeded == before
 

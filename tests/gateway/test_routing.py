@@ -79,14 +79,14 @@ def test_it_is_ready_once_it_has_routes_even_if_they_are_empty(tmp_path):
         assert (answer.status, json.loads(answer.text)["error"]["code"]) == (503, "no_backend")
 
 
-def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, pod, spare):
+@pytest.mark.parametrize("proxied", [{}, {"x-forwarded-for": "10.0.0.1"}])  # Envoy trusts no request that has it
+def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, pod, spare, proxied):
     name = gateway.route(revision(pod), fallbacks=[spare])
-    steering = {
+    steering = proxied | {
         "Host": spare.url.removeprefix("http://"),
         "x-specfleet-target": "router",
         "x-specfleet-retry": "1",
         "x-request-id": "the same",
-        "x-forwarded-for": "10.0.0.1",
         "x-envoy-original-dst-host": spare.url.removeprefix("http://"),
         "x-envoy-upstream-rq-timeout-ms": "1",
         "x-envoy-max-retries": "0",
