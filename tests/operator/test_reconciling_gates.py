@@ -164,6 +164,22 @@ async def test_the_service_moves_only_to_a_gateway_that_runs_and_edits_to_it_are
     await tenant.listed("services", lambda services: services[0]["spec"]["selector"] == {GATEWAY_LABEL: "chat"})
 
 
+async def test_a_gateway_pod_with_an_earlier_redaction_gets_no_new_fallback(tenant):
+    west, east = {"url": "https://west.example"}, {"url": "https://east.example"}
+
+    async def given(pod, limit, redaction, fallbacks):
+        slo = {"timeToFirstToken": {"limit": f"{limit}s"}}  # it marks the routes that follow from this spec
+        await tenant.apply(gateway={"redaction": redaction, "fallbacks": fallbacks}, slo=slo)
+        routes = await routes_of(tenant, pod, lambda routes: routes.latency_limit == limit)
+        return [{"url": each.url} for each in routes.fallbacks]
+
+    await tenant.apply(gateway={"redaction": "None"})
+    pod = await start_gateway(tenant, *await tenant.listed("deployments", bool))
+    assert await given(pod, 2, "None", [west]) == [west]
+    assert await given(pod, 3, "Secrets", [east, west]) == [west]
+    assert await given(pod, 4, "Secrets", [east]) == []
+
+
 async def test_telemetry_and_tls_reach_both_kinds_of_pod_and_then_nothing_is_written(tenant):
     telemetry = {"otlpEndpoint": "http://collector:4318", "traceRatio": 0, "riskScore": False, "otlpProtocol": "grpc"}
     telemetry["headersSecretRef"] = {"name": "otlp", "key": "headers"}

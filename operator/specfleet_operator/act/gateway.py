@@ -1,6 +1,9 @@
 """The gateway's Deployment, and the routes that its pods are given."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
+
+from pydantic import ValidationError
 
 from specfleet_api import routes
 from specfleet_api.gates import Fallback, Gateway
@@ -36,14 +39,18 @@ def _key_variable(fallback: Fallback) -> str | None:
     return f"SPECFLEET_FALLBACK_KEY_{digest(secret.model_dump()).upper()}" if secret else None
 
 
+def _redaction_flags(gateway: Gateway) -> template.Flags:
+    no_names = gateway.redaction == "PersonalData" and not gateway.names
+    return [("redact", REDACT[gateway.redaction]), ("no-names", no_names or None)]
+
+
 def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
     personal = gateway.redaction == "PersonalData"
     flags = [
         ("host", "0.0.0.0"),
         ("admin-port", ADMIN_PORT),
         *template.listener_flags(stable.tls_secret is not None),
-        ("redact", REDACT[gateway.redaction]),
-        ("no-names", True if personal and not gateway.names else None),
+        *_redaction_flags(gateway),
         ("routes", f"{template.MOUNTS['podinfo']}/routes"),
         ("drain-timeout", f"{spec.rollout.drain_timeout:g}"),
         ("termination-log", template.TERMINATION_LOG),
@@ -111,6 +118,27 @@ def budget(resource: Body) -> Body:
     return disruption_budget(resource, name_of(resource), {"selector": selector, "maxUnavailable": 1})
 
 
+def _known_urls(pod: Body) -> set[str]:
+    with contextlib.suppress(KeyError, ValidationError):
+        given = routes.Routes.model_validate_json(pod["metadata"]["annotations"][routes.ROUTES_ANNOTATION])
+        return {fallback.url for fallback in given.fallbacks}
+    return set()
+
+
+def _fallbacks(pod: Body, gateway: Gateway) -> tuple[routes.Fallback, ...]:
+    """A pod that redacts otherwise than the spec says gets no new one, which may only be meant for redacted prompts."""
+    wanted = tuple(
+        routes.Fallback(url=each.url, model=each.model, grpc_port=each.grpc_port, key_variable=_key_variable(each))
+        for each in gateway.fallbacks
+    )
+    container = next(each for each in pod["spec"]["containers"] if each["name"] == "gateway")
+    redaction = [flag for flag in container.get("args", ()) if flag.startswith(("--redact=", "--no-names"))]
+    if redaction == template.options(_redaction_flags(gateway)):
+        return wanted
+    known = _known_urls(pod)
+    return tuple(fallback for fallback in wanted if fallback.url in known)
+
+
 def routes_for(pod: Body, spec: Spec, weights: dict[str, int], members: Mapping[str, Sequence[jobs.Endpoint]]) -> str:
     """A pod from before a revision's certificate was mounted is not told of that revision."""
     mounted = {volume.get("secret", {}).get("secretName") for volume in pod["spec"].get("volumes", ())}
@@ -124,10 +152,7 @@ def routes_for(pod: Body, spec: Spec, weights: dict[str, int], members: Mapping[
         for revision, pods in sorted(members.items())
         if pods[0].tls_secret is None or pods[0].tls_secret in mounted
     ]
-    fallbacks = [
-        routes.Fallback(url=each.url, model=each.model, grpc_port=each.grpc_port, key_variable=_key_variable(each))
-        for each in (spec.gateway.fallbacks if spec.gateway else ())
-    ]
+    fallbacks = _fallbacks(pod, spec.gateway) if spec.gateway else ()
     limit = spec.slo.time_to_first_token.limit if spec.slo.time_to_first_token else routes.DEFAULT_LATENCY_LIMIT
-    made = routes.Routes(revisions=tuple(revisions), fallbacks=tuple(fallbacks), latency_limit=limit)
+    made = routes.Routes(revisions=tuple(revisions), fallbacks=fallbacks, latency_limit=limit)
     return made.model_dump_json(exclude_defaults=True)
