@@ -362,7 +362,7 @@ spec:
                     items:
                       properties:
                         url: {description: 'An OpenAI-compatible server: another deployment, cluster or region.', maxLength: 512,
-                          pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
+                          pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[(([0-9A-Fa-f]{1,4}:){7}[0-9A-Fa-f]{1,4}|([0-9A-Fa-f]{1,4}(:[0-9A-Fa-f]{1,4}){0,5})?::([0-9A-Fa-f]{1,4}(:[0-9A-Fa-f]{1,4}){0,5})?)\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
                           type: string}
                         apiKeySecretRef:
                           properties:
@@ -429,7 +429,7 @@ spec:
                   fallbacks.'
               telemetry:
                 properties:
-                  otlpEndpoint: {maxLength: 512, pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[[0-9A-Fa-f:]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
+                  otlpEndpoint: {maxLength: 512, pattern: '^https?://([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[(([0-9A-Fa-f]{1,4}:){7}[0-9A-Fa-f]{1,4}|([0-9A-Fa-f]{1,4}(:[0-9A-Fa-f]{1,4}){0,5})?::([0-9A-Fa-f]{1,4}(:[0-9A-Fa-f]{1,4}){0,5})?)\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[-A-Za-z0-9._~/]*)?$',
                     type: string, description: 'The base URL of an OTLP collector, such as `http://collector.observability:4318`.'}
                   otlpProtocol:
                     enum: [http/protobuf, grpc]

@@ -8,8 +8,9 @@ from specfleet_api.parts import ObjectName, Part, Resources, SecretKey, ServedNa
 from specfleet_api.units import Percent, Time
 
 Redaction = Literal["Secrets", "PersonalData", "None"]
+IPV6 = "(H:){7}H|(H(:H){0,5})?::(H(:H){0,5})?".replace("H", "[0-9A-Fa-f]{1,4}")
 # With no credentials, which belong in a Secret, and no `$`, which Kubernetes would expand in an argument.
-HOST = r"([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[[0-9A-Fa-f:]+\])"
+HOST = rf"([A-Za-z0-9]([-.A-Za-z0-9]*[A-Za-z0-9.])?|\[({IPV6})\])"
 PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 Url = Annotated[str, Field(max_length=512, pattern=rf"^https?://{HOST}(:{PORT})?(/[-A-Za-z0-9._~/]*)?$")]
 Entry = Annotated[str, Field(max_length=253, pattern=r"^\.?[-_A-Za-z0-9][-._A-Za-z0-9]*$")]

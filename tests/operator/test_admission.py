@@ -47,6 +47,7 @@ def runtime(**fields):
         ({"gateway": {"redaction": "secrets"}}, 'supported values: "Secrets", "PersonalData", "None"'),
         ({"gateway": {"redaction": "None", "fallbacks": [{"url": "https://me:pw@west.example"}]}}, "fallbacks[0].url"),
         ({"gateway": {"redaction": "None", "fallbacks": [{"url": "http://west:65536"}]}}, "fallbacks[0].url"),
+        ({"gateway": {"redaction": "None", "fallbacks": [{"url": "http://[fd00:1]"}]}}, "fallbacks[0].url"),
         ({"telemetry": {"otlpEndpoint": "collector:4318"}}, "spec.telemetry.otlpEndpoint"),
         ({"telemetry": {"otlpEndpoint": "http://collector/$(HF_TOKEN)"}}, "spec.telemetry.otlpEndpoint"),
         ({"golden": {"configMap": {"name": "cases", "key": ".."}}}, "spec.golden.configMap.key"),
