@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import re
 import secrets
 
 import pytest
@@ -76,4 +77,4 @@ async def tenant(plane, operator, api, namespace):
     log = plane.log.read_text()[logged:]
     print(log)
     assert " ERROR " not in log
-    assert tenant.may_be_refused or "403: " not in log
+    assert tenant.may_be_refused or not re.search(r"\b403: ", log)  # a random name may end in 403

@@ -58,6 +58,11 @@ async def end(tenant, pod, code, message=""):
     await tenant.kube.patch(f"pods/{pod['metadata']['name']}/status", {"status": status})
 
 
+async def set_finalizers(tenant, finalizers):
+    for name in names(await tenant.kube.select("pods", "")):
+        await tenant.kube.patch(f"pods/{name}", {"metadata": {"finalizers": finalizers}})
+
+
 async def serving(tenant, replicas, pods, without=()):
     def reached(found):
         labelled = sum(label(pod, SERVING_LABEL) in ("true", "following") for pod in found)
@@ -87,11 +92,13 @@ async def test_stages_find_the_first_which_alone_serves_and_everything_counts_re
     (figures,) = json.loads(await tenant.plugin("status", "-ojson"))["revisions"]
     assert (figures["pods"], figures["replicas"], figures["serving"]) == (4, 2, 2)
 
+    await set_finalizers(tenant, ["example.org/seen"])  # or a slow test could miss the drain
     await tenant.kubectl("scale", "specdep/chat", "--replicas=1")
     leaving = await tenant.listed(
         "pods", lambda pods: sum(DRAIN_ANNOTATION in p["metadata"]["annotations"] for p in pods) == 2
     )
     assert len({label(pod, GROUP_LABEL) for pod in leaving if label(pod, SERVING_LABEL) == "false"}) == 1
+    await set_finalizers(tenant, None)
     assert len({label(pod, GROUP_LABEL) for pod in await serving(tenant, 1, 2)}) == 1
 
 
@@ -115,7 +122,7 @@ async def test_a_group_that_was_left_half_made_gives_way_to_a_whole_one(tenant):
     await tenant.kubectl("create", "quota", "q", "--hard=pods=1")
     await tenant.kube.patch("resourcequotas/q/status", {"status": {"hard": {"pods": "1"}, "used": {"pods": "0"}}})
     await tenant.apply(**PIPELINE)
-    assert "exceeded quota" in (await tenant.condition("Stalled")).condition("Stalled").message
+    await tenant.status(lambda status: (stalled := status.condition("Stalled")) and "exceeded quota" in stalled.message)
     await tenant.listed("pods", lambda pods: not pods)
     await tenant.kube.delete("resourcequotas/q")
     assert len({label(pod, GROUP_LABEL) for pod in await serving(tenant, 1, 2)}) == 1
@@ -155,7 +162,7 @@ async def test_each_revision_reaches_its_own_pool_through_a_rollout_and_a_rollba
     ):
         assert tuple(port for port in ports if admits(policies, source, pod, port)) == expected
 
-    await tenant.apply(model="org/better", **drafting("nobody/nothing"))
+    await tenant.apply(model="org/better", rollout={"stepDuration": "1h"}, **drafting("nobody/nothing"))
     status = await tenant.status(lambda status: status.condition("PoolReady").reason == "PoolDegraded")
     assert "No model nobody/nothing" in await tenant.event("PoolDegraded")
     assert status.canary_revision

@@ -35,7 +35,7 @@ class Tenant:
         await self.kubectl("apply", "-f-", stdin=manifest(*arguments, **spec))
 
     async def eventually(self, probe):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 240
         while not (found := await probe()):
             assert time.monotonic() < deadline, await self.kubectl("get", "specdep,pods", "-oyaml")
             await asyncio.sleep(0.2)

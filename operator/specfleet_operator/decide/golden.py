@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from specfleet_api.gates import Golden, GoldenStatus
 from specfleet_api.status import Cause, Progress
+from specfleet_api.units import format_time
 from specfleet_operator.decide.intent import NOT_RUN, is_unrun
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.transitions import enter, roll_back
@@ -52,7 +53,7 @@ def _of_canary(ledger: Ledger, golden: Golden, progress: Progress) -> Check | No
     tolerance = golden.tolerance if against else _tolerance(ledger, golden)
     if (pod := _pod(ledger, progress.revision, serving=False)) is None or tolerance is None:
         return None
-    subject = digest([progress.revision, ledger.snapshot.golden_edition, round(progress.evidence_since, 2)])
+    subject = digest([progress.revision, ledger.snapshot.golden_edition, format_time(progress.evidence_since)])
     return Check(subject, progress.revision, pod, tolerance, against)
 
 
