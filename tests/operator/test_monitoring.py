@@ -31,7 +31,7 @@ def queries(objects, namespace):
         for rule in group["rules"] if group["name"] != "specfleet-gateways" else ():  # tests/cluster asks for those
             selectors = re.findall(r"[\w:]+\{[^}]*\}", rule["expr"])
             found += [
-                re.sub(r'type="(Stalled|Reconciling|GoldenPassed)"[^}]*', 'type="Ready", reason!=""', s)
+                re.sub(r'type="(Stalled|Reconciling|GoldenPassed|PoolReady)"[^}]*', 'type="Ready", reason!=""', s)
                 for s in selectors
             ]
     _, scaled = yaml.safe_load_all((ROOT / "examples/keda/autoscaled.yaml").read_text())
