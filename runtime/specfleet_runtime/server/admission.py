@@ -47,7 +47,7 @@ class Admission:
         stops = frozenset(request.stop_token_ids).union(() if request.ignore_eos else self._vocabulary.end_tokens)
         if grammar and not stops:
             raise RequestError("This model has no end token, so a grammar needs 'stop_token_ids'.")
-        generations = []
+        generations: list[Generation] = []
         for prompt, limit in zip(prompts, limits, strict=True):
             first = self._sampling(request, grammar)
             for choice in range(request.n):
