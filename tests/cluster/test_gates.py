@@ -194,7 +194,7 @@ class Story:
         wait_for("a trace from the gateway into the runtime", one_trace, PATIENCE)
         assert b"Margaret" not in self.collector.raw
 
-    def the_fallback_answers_while_the_only_pod_is_replaced(self):
+    def the_fallback_answers_while_no_pod_serves(self):
         Watch(self.cluster, "west").until("west was ready", lambda status: holds(status, "Ready"), PATIENCE)
         self.apply(gateway=GATEWAY, replicas=0)
         wait_for("the fallback's answer", lambda: self.ask(PRIVATE) == (len(REDACTED), "fallback-1"), PATIENCE)
@@ -243,7 +243,7 @@ def test_every_gate_under_traffic(cluster, tmp_path):
                 story.other_weights_are_rejected_before_any_traffic,
                 story.the_same_weights_pass_and_get_a_tenth_with_half_of_the_pods,
                 story.prometheus_and_the_collector_saw_it,
-                story.the_fallback_answers_while_the_only_pod_is_replaced,
+                story.the_fallback_answers_while_no_pod_serves,
                 story.the_nightly_check_notices_a_wrong_answer,
                 story.the_gateway_is_switched_off,
             ):
