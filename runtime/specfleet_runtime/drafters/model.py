@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
-from specfleet_kernels.interface import PAGE, SPAN
+from specfleet_kernels.interface import PAGE
 from specfleet_runtime.drafters.growth import CHOICES, Grower, Growth, Guesses
 from specfleet_runtime.drafters.interface import Ask, Read, Target
 from specfleet_runtime.models import families
@@ -61,7 +61,7 @@ class ModelDrafter(Grower):
         wanted = sorted(
             filter(self._wanted, self._read), key=lambda sequence: len(sequence.tokens) - self._read[sequence]
         )
-        room, progress = max(self._costs.rows_within(spare, 0), SPAN), []
+        room, progress = self._costs.rows_within(spare, 0), []
         for sequence in wanted[:1] + [other for other in wanted[1:] if drafting and self.repays(other)]:
             if self._lag(sequence) >= LAG and room:
                 progress.append((sequence, self._read[sequence] + (count := min(self._lag(sequence), room))))
