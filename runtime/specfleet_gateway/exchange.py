@@ -17,7 +17,7 @@ from specfleet_gateway import ext_proc_pb2 as pb
 from specfleet_gateway.grpc_socket import Call
 from specfleet_protocol.conversion import to_status_code
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.requests import MAX_BODY_BYTES
+from specfleet_protocol.requests import MAX_BODY_BYTES, body_too_large
 from specfleet_protocol.responses import ERROR_HEADERS, error_body
 
 OVERWRITE = 2  # Envoy's OVERWRITE_IF_EXISTS_OR_ADD
@@ -85,8 +85,7 @@ class Exchange:
                 raise RequestError("A request may have no trailers.")
             self._last = "request_body" if part.request_body.end_of_stream else ""
         if max(declared, len(body)) > MAX_BODY_BYTES:
-            message = f"The body is over the limit of {MAX_BODY_BYTES} bytes."
-            raise RequestError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+            raise body_too_large()
         return bytes(body)
 
     async def forward(self, headers: Mapping[str, str], body: bytes) -> None:

@@ -32,7 +32,6 @@ from specfleet_gateway.router import Router
 from specfleet_gateway.routes_file import RoutesFile
 from specfleet_gateway.services import Services
 from specfleet_gateway.table import Table, key_of
-from specfleet_gateway.targets import address
 from specfleet_protocol import api_key, faults, life
 from specfleet_protocol.keys import VARIABLE, split_keys
 from specfleet_protocol.otlp import Telemetry
@@ -111,7 +110,9 @@ class _Gateway:
         ports = await self._envoy.listening()
         services.port = ports[0]
         for name, port in (("HTTP", ports[0]), ("gRPC", ports[-1])):
-            log.info("Listening%s for %s on %s", " with TLS" if options.tls else "", name, address(options.host, port))
+            log.info(
+                "Listening%s for %s on %s", " with TLS" if options.tls else "", name, life.address(options.host, port)
+            )
         while not self._knows_its_targets():  # noqa: ASYNC110
             await asyncio.sleep(TICK_SECONDS)
         gc.freeze()  # a full collection over the libraries' objects would pause every stream
@@ -139,7 +140,7 @@ class _Gateway:
             await web.TCPSite(runner, host, port).start()
         except OSError as error:
             raise life.cannot_listen(host, port, "admin", "--admin-port", error) from None
-        log.info("Listening for admin on %s", address(host, runner.addresses[0][1]))
+        log.info("Listening for admin on %s", life.address(host, runner.addresses[0][1]))
 
     async def _open_sockets(self, router: Router, services: grpc.aio.Server) -> None:
         listen = asyncio.get_running_loop().create_unix_server

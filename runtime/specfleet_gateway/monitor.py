@@ -18,7 +18,8 @@ from specfleet_gateway.access import Access
 from specfleet_gateway.caller import NO_ANSWER, Caller
 from specfleet_gateway.options import FARTHER
 from specfleet_gateway.table import Table
-from specfleet_gateway.targets import Load, Target, address
+from specfleet_gateway.targets import Load, Target
+from specfleet_protocol.life import address
 
 PAUSE = 0.25  # seconds between checks
 METRICS_PAUSE = 1  # they cost a server more to write than /stats does

@@ -73,7 +73,3 @@ class Target:
 
 def was_relayed(headers: Mapping[str, str]) -> bool:
     return RELAYED.keys() <= headers.keys()
-
-
-def address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

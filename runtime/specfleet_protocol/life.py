@@ -66,6 +66,10 @@ async def first(*rivals: Coroutine[Any, Any, Any]) -> Any:
             task.cancel()
 
 
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def cannot_listen(host: str, port: int, name: str, flag: str, error: OSError) -> StartError:
     reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
     return StartError(f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host.")

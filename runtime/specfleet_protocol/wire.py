@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
-from specfleet_protocol.requests import MAX_BODY_BYTES
+from specfleet_protocol.requests import MAX_BODY_BYTES, body_too_large
 from specfleet_protocol.v1 import inference_pb2 as pb
 
 GENERATE = "/specfleet.v1.Inference/Generate"
@@ -84,9 +84,7 @@ def decompressed(data: bytes, encoding: str) -> bytes:
         message = f"The encoding {quoted(encoding)} is not supported. Use gzip, deflate or none."
         raise RequestError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
     if len(data) > MAX_BODY_BYTES:
-        raise RequestError(
-            f"The body is over the limit of {MAX_BODY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-        )
+        raise body_too_large()
     return data
 
 

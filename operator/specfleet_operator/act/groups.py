@@ -17,6 +17,7 @@ from specfleet_operator.labels import (
     stage_name,
 )
 from specfleet_operator.observe.groups import CRASHES
+from specfleet_operator.revisions import runtime_of
 from specfleet_operator.snapshot import Crashes, Replica
 
 STEM = 52  # characters, which leave room in a host name for the group's own and for the stage
@@ -44,7 +45,7 @@ def members(made: Body, stages: int, forerunner: Replica | None = None) -> list[
         counts = Counter(forerunner.crashes) + Counter([str(last.pod).rpartition("-")[2]])
         crashes = CRASHES.dump_json(Crashes(dict(counts), last)).decode()
         metadata = merge(metadata, {"annotations": {CRASHES_ANNOTATION: crashes}})
-    runtime = next(container for container in made["spec"]["containers"] if container["name"] == CONTAINER)
+    runtime = runtime_of(made)
 
     def member(stage: int) -> Body:
         name = stage_name(group, stage)

@@ -42,7 +42,7 @@ class Pace:
 
     def too_late(self, requests: Collection[Request], now: float) -> list[Request]:
         """Those of the waiting `requests` that others would keep from their first token in time."""
-        if not (self.running and self.orders.sheds):
+        if not (requests and self.running and self.orders.sheds):
             return []
         unread = [request.unread for request in self.running]
         rows = self.prompt_rows(decoding := -(-unread.count(0) // self.stages))

@@ -72,8 +72,9 @@ class Scheduler:
         decodes = tuple(Decode(request.order.id, tuple(request.pages)) for request in self._batch(decoding))
         admitted, loads, loading = self._admit()
         rows, picks = self._limits.rows - len(decodes), self._limits.picks - len(decodes)
-        shared, seconds = min(self._pace.prompt_rows(max(len(decodes), 1)), rows), self._pace.step_seconds
-        prefills = self._prefill(shared if decoding else rows, picks, loading)
+        pace = self._pace
+        shared = min(pace.prompt_rows(max(len(decodes), 1)), rows) if decoding else rows
+        prefills, seconds = self._prefill(shared, picks, loading), pace.step_seconds
         budget = min(rows - sum(p.end - p.start for p in prefills), picks - sum(p.picks for p in prefills))
         admitted += tuple(request.admission() for request in self._rewound.values())
         released, self._released, self._rewound = (*self._released, *self._rewound), [], {}

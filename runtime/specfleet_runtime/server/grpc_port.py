@@ -7,6 +7,7 @@ import os
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from specfleet_protocol.life import address
 from specfleet_protocol.tls import Certificate
 
 LAST_WRITE_SECONDS = 1
@@ -20,12 +21,11 @@ class GrpcPort:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
 
     async def open(self, host: str, port: int, certificate: Certificate | None) -> int:
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
             if certificate:
-                bound = self._server.add_secure_port(address, certificate.credentials)
+                bound = self._server.add_secure_port(address(host, port), certificate.credentials)
             else:
-                bound = self._server.add_insecure_port(address)
+                bound = self._server.add_insecure_port(address(host, port))
         except RuntimeError as error:  # it has no errno, so the cause comes from a try of our own
             (await asyncio.get_running_loop().create_server(asyncio.Protocol, host, port)).close()
             raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE)) from error

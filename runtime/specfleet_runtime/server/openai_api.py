@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from http import HTTPStatus
 from typing import TypeVar
 
 from aiohttp import web
@@ -15,7 +14,14 @@ from specfleet_protocol.answers import Delta, Usage
 from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.openapi import document
-from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, Detokenize, tokenize_request
+from specfleet_protocol.requests import (
+    MAX_BODY_BYTES,
+    ChatRequest,
+    CompletionRequest,
+    Detokenize,
+    body_too_large,
+    tokenize_request,
+)
 from specfleet_protocol.responses import ERROR_HEADERS, Json, Responses, error_body, model_card
 from specfleet_runtime.server.answers import Answers
 from specfleet_runtime.server.offload import parsed, shaped
@@ -154,7 +160,7 @@ async def _body(request: web.Request) -> bytes:
         pass  # chunked or compressed, so its size was not known
     except (web.RequestPayloadError, ConnectionError):
         raise RequestError("The body is cut short, or does not match its Content-Encoding.") from None
-    raise RequestError(f"The body is over the limit of {MAX_BODY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    raise body_too_large()
 
 
 def _event(body: Json) -> bytes:
