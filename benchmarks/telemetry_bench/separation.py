@@ -10,7 +10,7 @@ from scipy import stats
 
 import launcher
 from serving_bench.servers import LARGE, Result
-from specfleet_runtime.server.risk import Risk
+from specfleet_runtime.server.output.risk import Risk
 from telemetry_bench.questions import FORMS, Question, halves
 
 MODELS = ("HuggingFaceTB/SmolLM2-360M-Instruct", LARGE)

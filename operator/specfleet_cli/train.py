@@ -85,7 +85,7 @@ def train(
 
 def _source(contents: list[Any], checkpoint: "Checkpoint") -> "Source":
     """A repeated prompt counts once, or it might be both learnt and held out."""
-    from specfleet_runtime.server.vocabulary import Vocabulary
+    from specfleet_runtime.server.intake.vocabulary import Vocabulary
     from specfleet_runtime.training.distil import Source
 
     vocabulary = Vocabulary(checkpoint.name, checkpoint.folder)

@@ -16,8 +16,8 @@ import tiny_model
 from serving import SPECFLEET, Server, fetch, until
 from specfleet_api.pod import Exit
 from specfleet_api.settings import EngineSettings
-from specfleet_runtime.server import meeting
 from specfleet_runtime.server.options import Placement
+from specfleet_runtime.server.processes import meeting
 
 slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
 

@@ -5,8 +5,8 @@ from specfleet_protocol.faults import internal_error
 from specfleet_protocol.requests import Request
 from specfleet_runtime.engine.messages import Output, Ready, Submit
 from specfleet_runtime.sampling import Sampling
-from specfleet_runtime.server.generation import Generation
-from specfleet_runtime.server.metrics import Metrics
+from specfleet_runtime.server.output.generation import Generation
+from specfleet_runtime.server.telemetry.metrics import Metrics
 
 
 def test_a_gap_is_shared_among_the_tokens_delivered_after_it():

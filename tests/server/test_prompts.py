@@ -10,9 +10,9 @@ from specfleet_api.stats import EngineInfo
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest
 from specfleet_runtime.models.hub import fetch
-from specfleet_runtime.server.admission import Admission
-from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.vocabulary import Vocabulary
+from specfleet_runtime.server.intake.admission import Admission
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
 from tiny_model import END_ID
 
 INFO = EngineInfo("cpu", "bf16", "fp8", kv_tokens=8192, max_context=8192, vocab_size=49152, commits={})

@@ -16,10 +16,10 @@ from serving import SPECFLEET, Server, fetch, until
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
-from specfleet_runtime.server.answers import Answers
-from specfleet_runtime.server.exchange import Exchange
-from specfleet_runtime.server.risk import Risk
-from specfleet_runtime.server.spans import TRACED_ANSWERS
+from specfleet_runtime.server.output.answers import Answers
+from specfleet_runtime.server.output.risk import Risk
+from specfleet_runtime.server.telemetry.exchange import Exchange
+from specfleet_runtime.server.telemetry.spans import TRACED_ANSWERS
 
 RISK, CALLER = "specfleet.hallucination_risk", "b7ad6b7169203331"
 FLAGS = ("--served-model-name=tiny", "--kv-cache-size=32Mi", "--force-k")

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from specfleet_protocol.requests import CompletionRequest
 from specfleet_runtime.engine.messages import Output, Submit
 from specfleet_runtime.sampling import Logprob, Sampling
-from specfleet_runtime.server.generation import Generation
-from specfleet_runtime.server.text import Detokenizer, StopStrings
+from specfleet_runtime.server.output.generation import Generation
+from specfleet_runtime.server.output.text import Detokenizer, StopStrings
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 CORPUS = "the cat sat on the mat; 猫がマットに座った 🐈🐈 naïve café"

@@ -14,9 +14,9 @@ from specfleet_api.stats import EngineInfo
 from specfleet_protocol.requests import ChatRequest
 from specfleet_runtime.engine.messages import Output
 from specfleet_runtime.models.hub import fetch
-from specfleet_runtime.server.admission import Admission
-from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.vocabulary import Vocabulary
+from specfleet_runtime.server.intake.admission import Admission
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
 
 INFO = EngineInfo("cpu", "bf16", "fp8", kv_tokens=8192, max_context=8192, vocab_size=50_000, commits={})
 WEATHER = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 24}}, "required": ["city"]}

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from specfleet_runtime.engine.messages import Report
 from specfleet_runtime.pool.service import PoolService
-from specfleet_runtime.server.engine_process import EngineMain, EngineProcess
 from specfleet_runtime.server.lifecycle import Runtime
+from specfleet_runtime.server.processes.engine_process import EngineMain, EngineProcess
 
 HUNG_SECONDS = 30
 

@@ -15,8 +15,8 @@ from specfleet_protocol.v1 import pool_pb2 as pb
 from specfleet_protocol.v1 import pool_pb2_grpc
 from specfleet_runtime.engine.messages import Report
 from specfleet_runtime.pool.client import BadUpdate, Client
-from specfleet_runtime.server.engine_process import EngineProcess
-from specfleet_runtime.server.grpc_port import EXCLUSIVE, GrpcPort
+from specfleet_runtime.server.ports.grpc_port import EXCLUSIVE, GrpcPort
+from specfleet_runtime.server.processes.engine_process import EngineProcess
 
 SERVICE = pb.DESCRIPTOR.services_by_name["DraftPool"].full_name
 OPTIONS = [EXCLUSIVE, *KEEPALIVE, ("grpc.max_receive_message_length", MAX_UPDATE_BYTES)]

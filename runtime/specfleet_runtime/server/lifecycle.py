@@ -23,19 +23,19 @@ from specfleet_protocol.tls import Certificate
 from specfleet_runtime.engine import process
 from specfleet_runtime.engine.messages import Report, Speculate
 from specfleet_runtime.models.hub import fetch
-from specfleet_runtime.server.admin import Admin
 from specfleet_runtime.server.annotations import Annotations, Orders
-from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.engine_process import STACK_BYTES, EngineMain, EngineProcess
-from specfleet_runtime.server.group import Group
-from specfleet_runtime.server.grpc_listener import GrpcListener
-from specfleet_runtime.server.grpc_port import GrpcPort
-from specfleet_runtime.server.http_listener import HttpListener
-from specfleet_runtime.server.openai_api import OpenAIApi
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
 from specfleet_runtime.server.options import ServerOptions
+from specfleet_runtime.server.ports.admin import Admin
+from specfleet_runtime.server.ports.grpc_listener import GrpcListener
+from specfleet_runtime.server.ports.grpc_port import GrpcPort
+from specfleet_runtime.server.ports.http_listener import HttpListener
+from specfleet_runtime.server.ports.openai_api import OpenAIApi
+from specfleet_runtime.server.processes.engine_process import STACK_BYTES, EngineMain, EngineProcess
+from specfleet_runtime.server.processes.group import Group
 from specfleet_runtime.server.service import Service
 from specfleet_runtime.server.state import State
-from specfleet_runtime.server.vocabulary import Vocabulary
 
 PARTING_SECONDS = 5  # that a later stage allows the first, beyond its time to drain
 SWITCH_SECONDS = 0.0002  # the loop waits this long for the GIL after each system call while a thread is templating

@@ -11,16 +11,16 @@ from specfleet_protocol.faults import internal_error
 from specfleet_protocol.otlp import Telemetry
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
 from specfleet_runtime.engine.messages import Cancel, Output, Ready, Report, Speculate
-from specfleet_runtime.server.admission import Admission
-from specfleet_runtime.server.answers import Answers
-from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.engine_process import EngineProcess
-from specfleet_runtime.server.exchange import Exchange
-from specfleet_runtime.server.generation import Generation
-from specfleet_runtime.server.metrics import Metrics
+from specfleet_runtime.server.intake.admission import Admission
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
 from specfleet_runtime.server.options import ServerOptions
-from specfleet_runtime.server.recorder import Recorder
-from specfleet_runtime.server.vocabulary import Vocabulary
+from specfleet_runtime.server.output.answers import Answers
+from specfleet_runtime.server.output.generation import Generation
+from specfleet_runtime.server.processes.engine_process import EngineProcess
+from specfleet_runtime.server.telemetry.exchange import Exchange
+from specfleet_runtime.server.telemetry.metrics import Metrics
+from specfleet_runtime.server.telemetry.recorder import Recorder
 
 
 class Service:

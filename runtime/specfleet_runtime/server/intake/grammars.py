@@ -10,10 +10,10 @@ from llguidance import LLMatcher, LLParserLimits
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.requests import ChatRequest, Request
 from specfleet_protocol.structure import Function
-from specfleet_runtime.server.schemas import Schema, prepared
-from specfleet_runtime.server.tool_formats import ToolFormat
-from specfleet_runtime.server.tool_grammar import ToolGrammar
-from specfleet_runtime.server.vocabulary import Vocabulary
+from specfleet_runtime.server.intake.schemas import Schema, prepared
+from specfleet_runtime.server.intake.tool_grammar import ToolGrammar
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
+from specfleet_runtime.server.output.tool_formats import ToolFormat
 
 MAX_GRAMMAR_BYTES = 2**19  # all of a request's schemas together
 THREADS = 2

@@ -20,8 +20,8 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
-from specfleet_runtime.server.grpc_port import EXCLUSIVE, GrpcPort
-from specfleet_runtime.server.offload import parsed, shaped
+from specfleet_runtime.server.ports.grpc_port import EXCLUSIVE, GrpcPort
+from specfleet_runtime.server.ports.offload import parsed, shaped
 from specfleet_runtime.server.state import QUIET_SECONDS, State
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name

@@ -13,9 +13,9 @@ from specfleet_api.stats import EngineInfo
 from specfleet_protocol.conversation import Conversation
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
-from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.text import Detokenizer
-from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary, check_ids
+from specfleet_runtime.server.output.text import Detokenizer, Echo
 
 INLINE_CHARACTERS = 4096  # tokenised in about a millisecond, which a trip to a thread would only add to
 MESSAGE_OVERHEAD = 50  # characters that a template adds to a message, roughly
@@ -23,12 +23,6 @@ THREADS = 4  # so that one long prompt does not keep the next waiting
 HUGE_CHARACTERS = 2**18  # these take turns in a thread of their own, since each may need hundreds of megabytes
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Echo:
-    text: str
-    offsets: list[int]  # of each token, in characters
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from specfleet_protocol.answers import Delta, Usage
 from specfleet_protocol.errors import RequestError
-from specfleet_runtime.server.generation import Generation
+from specfleet_runtime.server.output.generation import Generation
 
 
 class Answers:

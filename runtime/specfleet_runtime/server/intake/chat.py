@@ -11,7 +11,7 @@ import jinja2
 
 from specfleet_protocol.conversation import Conversation, Message, ToolCall
 from specfleet_protocol.errors import RequestError, quoted
-from specfleet_runtime.server.tool_formats import EXPLAINED, format_of
+from specfleet_runtime.server.output.tool_formats import EXPLAINED, format_of
 
 Turn = dict[str, Any]
 

@@ -1,12 +1,21 @@
 """Tokens to text, one token at a time, so that nothing depends on how many the engine accepted in a step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from tokenizers import Tokenizer
 
 INCOMPLETE = "\ufffd"  # what a decoder writes for bytes that are not, or not yet, a character
 CONTEXT_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A prompt that its answer is to begin with."""
+
+    text: str
+    offsets: list[int]  # of each token, in characters
 
 
 class Detokenizer:

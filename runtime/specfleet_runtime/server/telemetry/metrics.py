@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, NameUse, PodStats, PoolStats, bucket_of, upper_bound
 from specfleet_runtime.engine.messages import Output, Ready
-from specfleet_runtime.server.generation import Generation
+from specfleet_runtime.server.output.generation import Generation
 
 MODEL = ["model_name"]
 SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]

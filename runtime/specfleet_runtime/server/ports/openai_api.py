@@ -23,8 +23,8 @@ from specfleet_protocol.requests import (
     tokenize_request,
 )
 from specfleet_protocol.responses import ERROR_HEADERS, Json, Responses, error_body, model_card
-from specfleet_runtime.server.answers import Answers
-from specfleet_runtime.server.offload import parsed, shaped
+from specfleet_runtime.server.output.answers import Answers
+from specfleet_runtime.server.ports.offload import parsed, shaped
 from specfleet_runtime.server.state import State
 
 SLICE_BYTES = 2**16  # the most that a client must take within the send timeout

@@ -7,8 +7,8 @@ from typing import Any
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
-from specfleet_runtime.server.link import Link, Silent
 from specfleet_runtime.server.options import Placement
+from specfleet_runtime.server.processes.link import Link, Silent
 
 TERMS = ("model", "device", "weights", "kv_cache", "max_context", "tensor_parallel", "pipeline_parallel")
 RETRY_SECONDS = 0.5

@@ -6,10 +6,9 @@ from operator import attrgetter
 from specfleet_protocol.answers import Delta, FinishReason, Token, Usage
 from specfleet_protocol.requests import ChatRequest, Request
 from specfleet_runtime.engine.messages import Output, Submit
-from specfleet_runtime.server.prompts import Echo
-from specfleet_runtime.server.risk import Risk
-from specfleet_runtime.server.text import Detokenizer, StopStrings
-from specfleet_runtime.server.tool_calls import CallReader
+from specfleet_runtime.server.output.risk import Risk
+from specfleet_runtime.server.output.text import Detokenizer, Echo, StopStrings
+from specfleet_runtime.server.output.tool_calls import CallReader
 
 
 class Generation:

@@ -8,8 +8,8 @@ from grpc.aio import InternalError
 
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import Request
-from specfleet_runtime.server.answers import Answers
-from specfleet_runtime.server.generation import Generation
+from specfleet_runtime.server.output.answers import Answers
+from specfleet_runtime.server.output.generation import Generation
 
 CANCELLED = "cancelled"
 

@@ -8,9 +8,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
 
 from specfleet_protocol.otlp import parent_of
-from specfleet_runtime.server.exchange import CANCELLED, Exchange
-from specfleet_runtime.server.genai_metrics import ERROR, RISK, identity
-from specfleet_runtime.server.generation import Generation
+from specfleet_runtime.server.output.generation import Generation
+from specfleet_runtime.server.telemetry.exchange import CANCELLED, Exchange
+from specfleet_runtime.server.telemetry.genai_metrics import ERROR, RISK, identity
 
 TRACED_ANSWERS = 8  # a request may have 256, whose phases would hold up every stream while they were written
 # Only numbers and flags: stop strings and the like are the user's text.

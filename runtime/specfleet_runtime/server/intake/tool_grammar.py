@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from specfleet_runtime.server.schemas import Schema
-from specfleet_runtime.server.tool_formats import ToolFormat
+from specfleet_runtime.server.intake.schemas import Schema
+from specfleet_runtime.server.output.tool_formats import ToolFormat
 
 
 class ToolGrammar:

@@ -21,10 +21,10 @@ from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine import rank
 from specfleet_runtime.engine.messages import Report
 from specfleet_runtime.runner.seat import Seat
-from specfleet_runtime.server.engine_process import EngineProcess, how_it_ended
-from specfleet_runtime.server.link import SILENCE_SECONDS, Link, Silent
-from specfleet_runtime.server.meeting import Reception, call_first_stage
 from specfleet_runtime.server.options import Placement
+from specfleet_runtime.server.processes.engine_process import EngineProcess, how_it_ended
+from specfleet_runtime.server.processes.link import SILENCE_SECONDS, Link, Silent
+from specfleet_runtime.server.processes.meeting import Reception, call_first_stage
 
 LOOPBACK = "127.0.0.1"
 

@@ -10,13 +10,13 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest, Request
 from specfleet_runtime.engine.messages import Submit
 from specfleet_runtime.sampling import GREEDY_BELOW, Sampling
-from specfleet_runtime.server.chat import ChatTemplate
-from specfleet_runtime.server.generation import Generation
-from specfleet_runtime.server.grammars import Grammars, has_form
-from specfleet_runtime.server.prompts import Prompt, Prompts
-from specfleet_runtime.server.text import Detokenizer
-from specfleet_runtime.server.tool_calls import CallReader
-from specfleet_runtime.server.vocabulary import Vocabulary, check_ids
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.grammars import Grammars, has_form
+from specfleet_runtime.server.intake.prompts import Prompt, Prompts
+from specfleet_runtime.server.intake.vocabulary import Vocabulary, check_ids
+from specfleet_runtime.server.output.generation import Generation
+from specfleet_runtime.server.output.text import Detokenizer
+from specfleet_runtime.server.output.tool_calls import CallReader
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat runs on to the end of the context
 MAX_LOGPROBS = 2**22  # that one request could come to hold; an answer of 128k tokens with 20 alternatives fits

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterable
 
 from specfleet_protocol.answers import Call
-from specfleet_runtime.server.text import StopStrings
-from specfleet_runtime.server.tool_formats import ToolFormat
+from specfleet_runtime.server.output.text import StopStrings
+from specfleet_runtime.server.output.tool_formats import ToolFormat
 
 
 class CallReader:

@@ -9,9 +9,9 @@ from opentelemetry.context import Context
 from prometheus_client import CollectorRegistry
 
 from specfleet_protocol.otlp import Telemetry
-from specfleet_runtime.server import spans
-from specfleet_runtime.server.exchange import Exchange
-from specfleet_runtime.server.genai_metrics import GenAIMetrics
+from specfleet_runtime.server.telemetry import spans
+from specfleet_runtime.server.telemetry.exchange import Exchange
+from specfleet_runtime.server.telemetry.genai_metrics import GenAIMetrics
 
 
 class Recorder:

@@ -7,7 +7,7 @@ from opentelemetry.context import Context
 from opentelemetry.metrics import Meter
 from prometheus_client import CollectorRegistry, Histogram
 
-from specfleet_runtime.server.exchange import Exchange
+from specfleet_runtime.server.telemetry.exchange import Exchange
 
 OPERATION, PROVIDER, MODEL = "gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model"
 ERROR, TOKEN_TYPE = "error.type", "gen_ai.token.type"

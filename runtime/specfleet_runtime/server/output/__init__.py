@@ -1,0 +1,1 @@
+"""From the engine's tokens to an answer: text, stop strings and tool calls."""

@@ -1,0 +1,1 @@
+"""What is told about requests: statistics, metrics and spans."""
