@@ -58,5 +58,5 @@ if __name__ == "__main__":
     from specfleet_runtime.server.options import ServerOptions
 
     logs.start()
-    options = ServerOptions("127.0.0.1", 0, 0, 0, ("scripted",), 256, None, drain_timeout=0, termination_log=None)
+    options = ServerOptions("127.0.0.1", 0, 0, 0, ("scripted",), drain_timeout=0)
     sys.exit(serve(EngineSettings(sys.argv[1]), options, partial(run, float(sys.argv[2]))))

@@ -1,11 +1,10 @@
 """The flags that spread a model over several processes."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-if TYPE_CHECKING:
-    from specfleet_runtime.server.options import Placement
+from specfleet_runtime.server.options import Placement
 
 Ranks = Annotated[int, typer.Option(min=1, help="Processes that share each layer, with a GPU each.")]
 Stages = Annotated[int, typer.Option(min=1, help="Stages among which the layers are divided.")]
@@ -14,9 +13,7 @@ Leader = Annotated[str | None, typer.Option(metavar="HOST", help="Where a later 
 GroupPort = Annotated[int, typer.Option(min=0, max=65535, help="Where stage 0 waits for the others.")]
 
 
-def placement(stages: int, stage: int | None, leader: str | None, host: str, port: int) -> "Placement | None":
-    from specfleet_runtime.server.options import Placement
-
+def placement(stages: int, stage: int | None, leader: str | None, host: str, port: int) -> Placement | None:
     if stage is None:
         if leader:
             raise typer.BadParameter("it needs --stage.", param_hint="'--leader'")

@@ -8,6 +8,7 @@ import typer
 from specfleet_api import pod
 from specfleet_api.settings import EngineSettings
 from specfleet_cli import engine, parallel
+from specfleet_runtime.server.options import ServerOptions
 
 app = typer.Typer()
 
@@ -48,9 +49,8 @@ def pool(
 ) -> None:
     """Run a draft model for any number of `specfleet serve --draft-pool`. Its port has no key and no TLS."""
     engine.prepare()
-    from specfleet_runtime.pool.lifecycle import Pool
+    from specfleet_runtime.pool.front import Pool
     from specfleet_runtime.server import lifecycle
-    from specfleet_runtime.server.options import ServerOptions
 
     settings = EngineSettings(
         model=model,
@@ -72,10 +72,8 @@ def pool(
         grpc_port=grpc_port,
         admin_port=admin_port,
         names=(model,),
-        max_queue=0,
-        annotations=None,
         drain_timeout=0,
         termination_log=termination_log,
         placement=parallel.placement(pipeline_parallel, stage, leader, host, group_port),
     )
-    raise typer.Exit(lifecycle.serve(settings, options, kind=Pool))
+    raise typer.Exit(lifecycle.serve(settings, options, front=Pool))

@@ -16,6 +16,7 @@ from specfleet_api.settings import (
 )
 from specfleet_cli import engine, parallel, pool, quantities
 from specfleet_cli.telemetry import OtlpEndpoint, TraceRatio
+from specfleet_runtime.server.options import ServerOptions
 
 app = typer.Typer()
 
@@ -85,10 +86,12 @@ def serve(
         ),
     ] = None,
     draft_pool: pool.DraftPool = None,
-    max_queue: Annotated[int, typer.Option(min=1, help="Answers that may wait for a first token; then 429.")] = 256,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="Answers that may wait for a first token; then 429.")
+    ] = ServerOptions.max_queue,
     send_timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds for which a client may read nothing before it is cut off.")
-    ] = 60,
+    ] = ServerOptions.send_timeout,
     tls_cert: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="A PEM chain for HTTP and gRPC; changes are followed."),
@@ -100,7 +103,9 @@ def serve(
     annotations: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The pod's annotations, which set K while running.")
     ] = None,
-    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")] = 300,
+    drain_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")
+    ] = ServerOptions.drain_timeout,
     termination_log: engine.TerminationLog = None,
 ) -> None:
     """Serve one model over OpenAI's API and gRPC, with no cluster."""
@@ -108,7 +113,6 @@ def serve(
         raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
     engine.prepare()
     from specfleet_runtime.server import lifecycle
-    from specfleet_runtime.server.options import ServerOptions
 
     settings = EngineSettings(
         model=model,

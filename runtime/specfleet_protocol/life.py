@@ -4,9 +4,11 @@ import asyncio
 import logging
 import os
 import signal
+import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import uvloop
 from prometheus_client import disable_created_metrics
@@ -16,6 +18,7 @@ from specfleet_api.pod import Exit, StartError
 LINGER_SECONDS = 2  # a load balancer goes on sending new connections for a moment after SIGTERM
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def exit_code(main: Coroutine[Any, Any, None], termination_log: Path | None) -> int:
@@ -66,10 +69,25 @@ async def first(*rivals: Coroutine[Any, Any, Any]) -> Any:
             task.cancel()
 
 
+async def in_background(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but the process can exit on a signal without waiting for a stalled download."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def cannot_listen(host: str, port: int, name: str, flag: str, error: OSError) -> StartError:
     reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-    return StartError(f"Cannot listen on {host}:{port} for {name}: {reason}; change {flag} or --host.")
+    return StartError(f"Cannot listen on {address(host, port)} for {name}: {reason}; change {flag} or --host.")

@@ -16,7 +16,7 @@ from serving import fetch, until
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
-from specfleet_runtime.server.state import MAX_CONNECTION_AGE
+from specfleet_runtime.server.ports.http_listener import MAX_CONNECTION_AGE
 
 LONG = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
 SHORT = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}

@@ -13,7 +13,7 @@ def test_a_gap_is_shared_among_the_tokens_delivered_after_it():
     metrics = Metrics("m", Ready(EngineInfo("cpu", "bf16", "fp8", 64, 64, 10, {}), EngineStats()))
     generation = Generation(Request(), Submit(0, (1,), 9, Sampling()), None, arrived=10.0)
     for now, count in [(12.0, 1), (12.4, 4), (12.7, 1)]:
-        metrics.delivered(generation, Output(0, (1,) * count, None), count, now)
+        metrics.delivered(generation, Output(0, (1,) * count, None), count, generation.lap(now))
     stats = metrics.stats()
     assert stats.time_to_first_token.counts == {bucket_of(2.0): 1}
     assert stats.time_per_token.counts == {bucket_of(0.1): 4, bucket_of(0.3): 1}

@@ -22,19 +22,9 @@ class Engine:
     def __init__(self, settings: EngineSettings, kernels: Kernels, world: World | None = None) -> None:
         self._stats = EngineStats()
         self.runner, self.info = assemble(settings, kernels, self._stats, world)
-        pages, speculation = (
-            Pages(self.info.kv_tokens // PAGE),
-            Speculate(settings.k, settings.min_acceptance, settings.time_per_token, settings.time_to_first_token),
-        )
-        self.scheduler = Scheduler(
-            pages,
-            Pages(self.runner.swap.count),
-            self.runner.decoder.limits,
-            self.runner.costs,
-            speculation,
-            self._stats,
-            self.runner.stages,
-        )
+        pages, host = Pages(self.info.kv_tokens // PAGE), Pages(self.runner.swap.count)
+        limits, costs, stages = self.runner.decoder.limits, self.runner.costs, self.runner.stages
+        self.scheduler = Scheduler(pages, host, limits, costs, Speculate.of(settings), self._stats, stages)
         self._flying: deque[Callable[[], Result]] = deque()
         self._next: Plan | None = None
         self._compiling: dict[int, tuple[Future[Guide], Submit]] = {}
@@ -81,7 +71,7 @@ class Engine:
 
     def _forget_ended(self, outputs: tuple[Output, ...]) -> tuple[Output, ...]:
         for output in outputs:
-            if output.finish or output.error or output.late:
+            if output.is_last:
                 self.runner.grammars.guides.pop(output.id, None)
         return outputs
 

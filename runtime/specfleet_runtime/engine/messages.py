@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
+from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineInfo, EngineStats
 from specfleet_runtime.sampling import Logprob, Sampling
 from specfleet_runtime.sequence import Finish
@@ -45,6 +47,10 @@ class Speculate:
     time_per_token: float = math.inf  # the SLO, in seconds
     time_to_first_token: float = math.inf
 
+    @classmethod
+    def of(cls, source: "EngineSettings | Speculate") -> Self:
+        return cls(source.k, source.min_acceptance, source.time_per_token, source.time_to_first_token)
+
     @property
     def sheds(self) -> bool:
         return self.time_to_first_token < math.inf
@@ -71,6 +77,10 @@ class Output:
     prompt_logprobs: tuple[Logprob, ...] = ()  # for each token of the prompt but the first
     basis: int = 0  # of a draft pool's guesses: the text's length where they began, which a rewind changes
     late: float = 0.0  # above 0 it was refused, since it would have missed this limit on its first token
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish or self.error or self.late)
 
 
 @dataclass(frozen=True)

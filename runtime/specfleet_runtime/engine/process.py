@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import math
-import signal
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -21,9 +20,7 @@ IDLE_INTERVAL = 1  # seconds between an idle engine's reports, which show that i
 
 
 def run(settings: EngineSettings, connection: Connection) -> None:
-    """Serves until the connection closes. Signals are the server's to handle, since it must drain first."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    """Serves until the connection closes."""
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             serve(settings, connection)
@@ -64,8 +61,7 @@ def serve(settings: EngineSettings, connection: Connection, world: "World | None
             listen()
             reported = -math.inf  # or a short request could come and go while the statistics said idle
         outputs = engine.step(meanwhile=listen)
-        ended = any(output.finish or output.error for output in outputs)
-        due = engine.idle or ended or time.monotonic() - reported > STATS_INTERVAL
+        due = engine.idle or any(output.is_last for output in outputs) or time.monotonic() - reported > STATS_INTERVAL
         connection.send(Report(outputs, engine.stats() if due else None))
         if due:
             reported = time.monotonic()

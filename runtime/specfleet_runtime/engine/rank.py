@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import select
-import signal
 import socket
 import threading
 import time
@@ -50,8 +49,6 @@ class _Pulse(threading.Thread):
 
 def run(seat: Seat, lifeline: socket.socket, settings: EngineSettings, connection: Connection | None = None) -> None:
     """Rank 0 is the engine, and has the `connection` to the server."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
     pulse = _Pulse(lifeline)
     pulse.start()
     try:

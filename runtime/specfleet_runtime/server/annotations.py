@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from specfleet_api.pod import (
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_api.settings import MAX_K
+from specfleet_runtime.engine.messages import Speculate
 
 POLL_SECONDS = 0.1
 
@@ -23,11 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Orders:
-    k: int
-    min_acceptance: float
-    time_per_token: float = math.inf
-    time_to_first_token: float = math.inf
+class Orders(Speculate):
     drain: bool = False
 
 

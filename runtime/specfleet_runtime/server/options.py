@@ -18,13 +18,13 @@ class Placement:
 class ServerOptions:
     host: str
     port: int | None  # here and below, 0 picks a free port; a draft pool has no HTTP API
-    grpc_port: int | None  # a later stage of a pipeline has neither
+    grpc_port: int
     admin_port: int | None
     names: tuple[str, ...]  # the first labels the metrics
-    max_queue: int
-    annotations: Path | None
-    drain_timeout: float  # seconds
-    termination_log: Path | None
+    max_queue: int = 256
+    annotations: Path | None = None
+    drain_timeout: float = 300  # seconds
+    termination_log: Path | None = None
     send_timeout: float = 60  # seconds for which a client may take none of its answer
     tls: tuple[Path, Path] | None = None  # the certificate chain and its key
     placement: Placement | None = None  # by default, every stage runs here

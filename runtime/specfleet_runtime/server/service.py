@@ -47,6 +47,7 @@ class Service:
         self._preparing = 0  # requests that are being tokenised or compiled
         self._ended: str | None = None
         self._sheds = False
+        engine.listen(self._receive)
 
     def obey(self, orders: Speculate) -> None:
         self._sheds = orders.sheds
@@ -59,11 +60,13 @@ class Service:
         return model or self.names[0]
 
     async def tokenize(self, request: TokenizeText | TokenizeChat) -> dict[str, Any]:
-        with self._queued(request.model):
+        self.resolve(request.model)
+        with self._queued():
             return await self._admission.prompts.tokenize(request)
 
     async def detokenize(self, request: Detokenize) -> dict[str, Any]:
-        with self._queued(request.model):
+        self.resolve(request.model)
+        with self._queued():
             return await self._admission.prompts.detokenize(request)
 
     @asynccontextmanager
@@ -74,7 +77,7 @@ class Service:
         exchange.request, exchange.model = request, self.resolve(request.model)
         if request.model:
             self.metrics.asked_for(request.model, exchange.arrived)
-        with self._queued(request.model):
+        with self._queued():
             answers = Answers(await self._admission.admit(request, caller, exchange.arrived))
         if self._ended:
             raise RequestError(self._ended, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -95,9 +98,8 @@ class Service:
                 self.metrics.cancelled.inc()
 
     @contextmanager
-    def _queued(self, model: str) -> Iterator[None]:
+    def _queued(self) -> Iterator[None]:
         """One free place admits a request, or one with more answers than the queue has places could never run."""
-        self.resolve(model)
         if (waiting := len(self._waiting) + self._preparing) >= self._max_queue:
             self.metrics.shed.inc()
             message = f"The queue is full: {waiting} requests are waiting. Try again shortly."
@@ -108,7 +110,7 @@ class Service:
         finally:
             self._preparing -= 1
 
-    def deliver(self, report: Report) -> None:
+    def _receive(self, report: Report) -> None:
         now = time.monotonic()
         for output in report.outputs:
             if running := self._running.get(output.id):
@@ -130,7 +132,7 @@ class Service:
             answers.fail(RequestError(output.error[:500], code="grammar_failed"))
             return
         self._waiting.discard(output.id)
-        self.metrics.delivered(generation, output, generation.take(output), now)
+        self.metrics.delivered(generation, output, generation.take(output), generation.lap(now))
         answers.gained(generation)
         if generation.finish:
             del self._running[output.id]

@@ -7,18 +7,16 @@ from specfleet_protocol.api_key import ApiKeys
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.faults import internal_error
 from specfleet_runtime.server.service import Service
-
-# A Service balances connections, not requests. Short lives let a new pod get its share, and an old one lose it.
-MAX_CONNECTION_AGE = 10  # seconds
-QUIET_SECONDS = 1  # a kept-alive connection that has been silent for this long is taken to be idle
+from specfleet_runtime.server.telemetry.metrics import Metrics
 
 
 @dataclass
 class State:
     keys: ApiKeys | None
     send_timeout: float
-    service: Service | None = None  # set once the engine is warm
-    joined: bool = False  # of a later stage, which has no service: its whole group is warm
+    metrics: Metrics | None = None  # set once the engine is warm
+    service: Service | None = None  # likewise, but a draft pool has none
+    joined: bool = False  # of a later stage, which has no engine: its whole group is warm
     draining: bool = False  # by annotation: healthy, but clients should reconnect
     stopping: bool = False
     dead: bool = False
@@ -37,6 +35,6 @@ class State:
         """Anything but a `RequestError` is the server's own fault, and is logged and counted."""
         if isinstance(error, RequestError):
             return error
-        if self.service:
-            self.service.metrics.failed()
+        if self.metrics:
+            self.metrics.failed()
         return internal_error(error)

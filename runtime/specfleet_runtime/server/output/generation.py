@@ -72,6 +72,14 @@ class Generation:
             self._end(finish)
         return self.completion_tokens - before
 
+    def lap(self, now: float) -> float | None:
+        """Notes a delivery, and returns the time since the one before, if there was one."""
+        before, self.last_delivery = self.last_delivery, now
+        if self.first_delivery is None:
+            self.first_delivery = now
+            return None
+        return now - before
+
     def read(self, choice: int) -> Delta:
         text, self._text, self.unread = self._text, "", False
         calls = self._calls.read() if self._calls else ()

@@ -27,7 +27,7 @@ class Admin:
     async def _health(self, _: web.Request) -> web.Response:
         if self._state.stopping:
             return _verdict("stopping")
-        if not (self._state.service or self._state.joined):
+        if not (self._state.metrics or self._state.joined):
             return _verdict("loading")
         response = _verdict("ok")
         if "HTTP" in self._state.ports:
@@ -35,14 +35,13 @@ class Admin:
         return response
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        service = self._state.service
-        body = generate_latest(service.metrics.registry) if service else b""
+        body = generate_latest(self._state.metrics.registry) if self._state.metrics else b""
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _stats(self, _: web.Request) -> web.Response:
-        if (service := self._state.service) is None:
+        if self._state.metrics is None:
             return _verdict("loading")
-        return web.Response(body=_STATS.dump_json(service.metrics.stats()), content_type="application/json")
+        return web.Response(body=_STATS.dump_json(self._state.metrics.stats()), content_type="application/json")
 
 
 def _verdict(status: str) -> web.Response:

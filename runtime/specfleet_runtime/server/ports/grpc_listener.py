@@ -20,9 +20,10 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
+from specfleet_runtime.server.ports import QUIET_SECONDS
 from specfleet_runtime.server.ports.grpc_port import EXCLUSIVE, GrpcPort
 from specfleet_runtime.server.ports.offload import parsed, shaped
-from specfleet_runtime.server.state import QUIET_SECONDS, State
+from specfleet_runtime.server.state import State
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 CONNECTION_AGE = 2  # seconds: a rollback takes this long to move a client, so it is shorter than HTTP's

@@ -9,8 +9,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from specfleet_protocol.life import address
 from specfleet_protocol.tls import Certificate
+from specfleet_runtime.server.ports import LAST_WRITE_SECONDS
 
-LAST_WRITE_SECONDS = 1
 EXCLUSIVE = ("grpc.so_reuseport", 0)  # or a second server on the port would silently take half of the calls
 
 
@@ -37,9 +37,6 @@ class GrpcPort:
         statuses = health_pb2.HealthCheckResponse
         for service in ("", self._service):
             await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
-
-    async def drain(self) -> None:
-        """Waits for the calls that should not be cut."""
 
     async def close(self) -> None:
         await self._server.stop(grace=LAST_WRITE_SECONDS)

@@ -15,10 +15,12 @@ from aiohttp.typedefs import Handler, Middleware
 from specfleet_protocol import faults
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.tls import Certificate
-from specfleet_runtime.server.state import MAX_CONNECTION_AGE, QUIET_SECONDS, State
+from specfleet_runtime.server.ports import LAST_WRITE_SECONDS, QUIET_SECONDS
+from specfleet_runtime.server.state import State
 
 BACKLOG = 2048
-LAST_WRITE_SECONDS = 1
+# A Service balances connections, not requests. Short lives let a new pod get its share, and an old one lose it.
+MAX_CONNECTION_AGE = 10  # seconds
 
 
 class HttpListener:

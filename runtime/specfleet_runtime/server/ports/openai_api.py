@@ -94,10 +94,10 @@ class OpenAIApi:
         service = self._state.warm()
         with service.recorder.exchange(kind is ChatRequest, http.headers, arrived) as exchange:
             request: CompletionRequest | ChatRequest = await _parse(body, kind.from_fields)
-            responses = Responses(request, service.resolve(request.model), service.spell)
-            exchange.response_id = responses.id
             caller = self._state.caller(http.headers.get("Authorization", ""))
             async with service.generate(request, caller, exchange) as answers:
+                responses = Responses(request, exchange.model, service.spell)
+                exchange.response_id = responses.id
                 return await self._respond(http, answers, responses, request.stream)
 
     async def _respond(

@@ -9,43 +9,40 @@ import logging
 import multiprocessing
 import os
 import pickle
-import signal
 import socket
 import struct
-import threading
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
-from specfleet_protocol import logs
+from specfleet_protocol.life import first
 from specfleet_runtime.engine.messages import Command, Ready, Report
+from specfleet_runtime.server.processes.child import ending, spawn
 
 EngineMain = Callable[[EngineSettings, Connection], None]  # what the engine's process runs
 
 EXIT_SECONDS = 5
-STACK_BYTES = 2**25  # threads of both processes compile schemas, by a recursion that takes about 4 KiB a level
 LENGTH = struct.Struct("!i")  # a `Connection` writes this before each pickle
 
 log = logging.getLogger(__name__)
 
 
 class EngineProcess(asyncio.Protocol):
-    def __init__(self, engine: EngineMain, settings: EngineSettings, on_report: Callable[[Report], None]) -> None:
-        self._on_report = on_report
+    def __init__(self, engine: EngineMain, settings: EngineSettings) -> None:
+        self._on_report: Callable[[Report], None] = lambda _: None
         self._commands: deque[Command] = deque()  # pickled only as the pipe takes them, since many may share a prompt
         self._writable = False
         self._received = bytearray()
         self._first: Ready | StartError | None = None
         self._spoke = asyncio.Event()
         self._ended = asyncio.Event()
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
+        ours, theirs = multiprocessing.Pipe()
         with ours, theirs:
             self._socket = socket.socket(fileno=os.dup(ours.fileno()))
-            self._process = context.Process(target=_run, args=(engine, settings, theirs), name="engine")
-            self._process.start()
+            self._process = spawn("engine", engine, settings, theirs)
         self._connecting = asyncio.create_task(self._connect())
         log.info("Started the engine as process %s", self._process.pid)
 
@@ -53,16 +50,21 @@ class EngineProcess(asyncio.Protocol):
         await self._spoke.wait()
         if isinstance(self._first, Ready):
             return self._first
-        raise self._first or StartError(f"{await self.death()} while it was starting.", Exit.CRASHED)
+        raise self._first or StartError(
+            f"The engine {await ending(self._process)} while it was starting.", Exit.CRASHED
+        )
+
+    def listen(self, on_report: Callable[[Report], None]) -> None:
+        """Earlier reports, which only say that it is idle, are dropped."""
+        self._on_report = on_report
 
     def send(self, command: Command) -> None:
         self._commands.append(command)
         self._write()
 
-    async def death(self) -> str:
-        """Waits for the engine to end, and says how it did."""
+    async def watch(self) -> NoReturn:
         await self._ended.wait()
-        return f"The engine {how_it_ended(self._process.exitcode)}"
+        raise StartError(f"The engine {await ending(self._process)}.", Exit.CRASHED)
 
     async def close(self, at_once: bool = False) -> None:
         if at_once or not isinstance(self._first, Ready):
@@ -105,24 +107,8 @@ class EngineProcess(asyncio.Protocol):
             self._pipe.write(LENGTH.pack(len(pickled)) + pickled)
 
     async def _reap(self) -> None:
-        await asyncio.to_thread(self._process.join, EXIT_SECONDS)
+        await first(ending(self._process), asyncio.sleep(EXIT_SECONDS))
         self._process.kill()
-        await asyncio.to_thread(self._process.join)
+        await ending(self._process)
         self._spoke.set()
         self._ended.set()
-
-
-def how_it_ended(code: int | None) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed (SIGKILL, which usually means that memory ran out)"
-    if code is not None and code < 0:
-        return f"was killed ({signal.Signals(-code).name})"
-    return f"stopped (exit code {code})"
-
-
-def _run(engine: EngineMain, settings: EngineSettings, connection: Connection) -> None:
-    """Runs in the child, the only process that imports torch."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C reaches both processes, perhaps mid-import
-    threading.stack_size(STACK_BYTES)
-    logs.start()
-    engine(settings, connection)

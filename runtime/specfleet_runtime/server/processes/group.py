@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import json
 import logging
-import multiprocessing
 import socket
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,10 +18,10 @@ from specfleet_api import layout
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine import rank
-from specfleet_runtime.engine.messages import Report
 from specfleet_runtime.runner.seat import Seat
 from specfleet_runtime.server.options import Placement
-from specfleet_runtime.server.processes.engine_process import EngineProcess, how_it_ended
+from specfleet_runtime.server.processes.child import ending, spawn
+from specfleet_runtime.server.processes.engine_process import EngineProcess
 from specfleet_runtime.server.processes.link import SILENCE_SECONDS, Link, Silent
 from specfleet_runtime.server.processes.meeting import Reception, call_first_stage
 
@@ -47,7 +46,7 @@ class Group:
     def joined(self) -> bool:
         return bool(self._stages)
 
-    async def lead(self, settings: EngineSettings, folder: Path, on_report: Callable[[Report], None]) -> EngineProcess:
+    async def lead(self, settings: EngineSettings, folder: Path) -> EngineProcess:
         """Starts the first stage, once the others have called. `folder` has the model's description."""
         _check(settings, folder)
         if self._placement and settings.pipeline_parallel > 1:
@@ -60,7 +59,7 @@ class Group:
                 link.send(store=seat.store[1], revision=settings.revision)
             with await self._lifeline(0) as lifeline:
                 main = partial(rank.run, replace(seat, listener=store), lifeline)
-                self._engine = EngineProcess(main, settings, on_report)
+                self._engine = EngineProcess(main, settings)
         await self._start(settings, [replace(seat, rank=local, local=local) for local in range(1, count)])
         return self._engine
 
@@ -98,7 +97,7 @@ class Group:
             process.kill()
         if self._engine:
             await self._engine.close(at_once=True)
-        await asyncio.gather(*map(_exit_code, self._processes.values()))
+        await asyncio.gather(*map(ending, self._processes.values()))
         await asyncio.gather(*(link.close() for link in self._ranks.values()))
 
     async def _lifeline(self, number: int) -> socket.socket:
@@ -108,12 +107,9 @@ class Group:
         return theirs
 
     async def _start(self, settings: EngineSettings, seats: list[Seat]) -> None:
-        context = multiprocessing.get_context("spawn")
         for seat in seats:
             with await self._lifeline(seat.rank) as lifeline:
-                process = context.Process(target=rank.run, args=(seat, lifeline, settings), name=f"rank {seat.rank}")
-                process.start()
-            self._processes[seat.rank] = process
+                process = self._processes[seat.rank] = spawn(f"rank {seat.rank}", rank.run, seat, lifeline, settings)
             log.info("Started rank %d as process %s", seat.rank, process.pid)
         for kind, links in (("Rank", self._ranks), ("Stage", self._stages)):
             self._watchers += [asyncio.create_task(self._watch(kind, *pair)) for pair in links.items()]
@@ -131,12 +127,12 @@ class Group:
         elif kind == "Stage":
             self._ends.put_nowait(StartError(f"{name} has gone.", Exit.CRASHED))
         elif number:  # rank 0's death is for its `EngineProcess` to tell
-            code = await _exit_code(self._processes[number])
-            self._ends.put_nowait(StartError(f"{name} {how_it_ended(code)}.", Exit.CRASHED))
+            self._ends.put_nowait(StartError(f"{name} {await ending(self._processes[number])}.", Exit.CRASHED))
 
     def _hear(self, news: str) -> None:
-        for link in (*self._stages.values(), *self._ranks.values()) if news == "ready" else ():
-            link.patience = SILENCE_SECONDS
+        if news == "ready":
+            for link in (*self._stages.values(), *self._ranks.values()):
+                link.patience = SILENCE_SECONDS
 
 
 def _failure(message: dict[str, Any], name: str) -> StartError | None:
@@ -163,9 +159,3 @@ def interface_of(address: str) -> str:
         if any(entry.address == wanted for entry in entries):
             return name
     raise StartError(f"No network interface has the address {address}, by which the stages met.")
-
-
-async def _exit_code(process: BaseProcess) -> int:
-    while process.exitcode is None:  # noqa: ASYNC110 (a thread that joined it could not be cancelled)
-        await asyncio.sleep(0.01)
-    return process.exitcode

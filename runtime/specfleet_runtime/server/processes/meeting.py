@@ -7,6 +7,7 @@ from typing import Any
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
+from specfleet_protocol.life import address, cannot_listen
 from specfleet_runtime.server.options import Placement
 from specfleet_runtime.server.processes.link import Link, Silent
 
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 async def call_first_stage(settings: EngineSettings, placement: Placement) -> tuple[Link, dict[str, Any]]:
     """Also returns that stage's word to start. Its name may not resolve yet, and it may restart meanwhile."""
-    where, told = f"{placement.leader}:{placement.port}", None
+    where, told = address(placement.leader, placement.port), None
     while True:
         try:
             async with asyncio.timeout(GREETING_SECONDS):
@@ -63,11 +64,8 @@ class Reception:
         try:
             server = await asyncio.start_server(self._greet, placement.host, placement.port)
         except OSError as error:
-            raise StartError(
-                f"Cannot listen on {placement.host}:{placement.port} for the other stages: {error.strerror}; "
-                "change --group-port or --host."
-            ) from None
-        log.info("Waiting for the other stages on %s:%d", placement.host, server.sockets[0].getsockname()[1])
+            raise cannot_listen(placement.host, placement.port, "the other stages", "--group-port", error) from None
+        log.info("Waiting for the other stages on %s", address(placement.host, server.sockets[0].getsockname()[1]))
         try:
             await self._full.wait()
         finally:

@@ -57,24 +57,22 @@ class Metrics:
         self._stats.engine = engine = engine or self._stats.engine
         self._busy_since = now if busy or engine.running or engine.waiting else None
 
-    def delivered(self, generation: Generation, output: Output, taken: int, now: float) -> None:
+    def delivered(self, generation: Generation, output: Output, taken: int, gap: float | None) -> None:
         """Timed as the engine delivers, so that a client that reads slowly cannot breach an SLO."""
-        if output.queue_seconds is not None:
-            self._queue_time.observe(output.queue_seconds)
-        if generation.first_delivery is None:
-            generation.first_delivery = now
+        elapsed = generation.last_delivery - generation.arrived
+        if gap is None:
+            self._queue_time.observe(generation.queue_seconds)
             self._prompt_tokens.inc(len(generation.submit.prompt))
-            self._first_token.observe(now - generation.arrived)
-            self._stats.time_to_first_token.observe(now - generation.arrived)
+            self._first_token.observe(elapsed)
+            self._stats.time_to_first_token.observe(elapsed)
         elif taken:
-            self._stats.time_per_token.observe((now - generation.last_delivery) / len(output.tokens), taken)
-        generation.last_delivery = now
+            self._stats.time_per_token.observe(gap / len(output.tokens), taken)
         self._generated.inc(taken)
         if generation.finish:
             self._stats.succeeded += 1
             self._finished["length" if generation.finish == "length" else "stop"].inc()
-            self._latency.observe(now - generation.arrived)
-            self._stats.request_latency.observe(now - generation.arrived)
+            self._latency.observe(elapsed)
+            self._stats.request_latency.observe(elapsed)
             if (mean := generation.seconds_per_token) is not None:
                 self._mean_token.observe(mean)
 

@@ -1,0 +1,94 @@
+"""What a runtime offers with its engine: the API here, or a draft pool."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from http import HTTPStatus
+from pathlib import Path
+from typing import Protocol
+
+from specfleet_api.settings import EngineSettings
+from specfleet_protocol.life import in_background
+from specfleet_protocol.otlp import Telemetry
+from specfleet_runtime.engine.messages import Speculate
+from specfleet_runtime.server.annotations import Annotations, Orders
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
+from specfleet_runtime.server.options import ServerOptions
+from specfleet_runtime.server.ports.admin import Admin
+from specfleet_runtime.server.ports.grpc_listener import GrpcListener
+from specfleet_runtime.server.ports.grpc_port import GrpcPort
+from specfleet_runtime.server.ports.http_listener import HttpListener
+from specfleet_runtime.server.ports.openai_api import OpenAIApi
+from specfleet_runtime.server.processes.engine_process import EngineProcess
+from specfleet_runtime.server.service import Service
+from specfleet_runtime.server.state import State
+from specfleet_runtime.server.telemetry.metrics import Metrics
+
+Listener = HttpListener | GrpcPort
+
+log = logging.getLogger(__name__)
+
+
+class Front(Protocol):
+    settings: EngineSettings  # to start the engine with
+    listeners: dict[str, Listener]  # "HTTP" and "gRPC"
+
+    async def start(self, engine: EngineProcess, folder: Path) -> Metrics:
+        """Returns once it serves. The engine is still loading, and `folder` has the model's description."""
+
+    async def watch(self) -> None:
+        """Runs for as long as it serves, or raises a `StartError`."""
+
+    async def drain(self, linger: float) -> None:
+        """Goes on taking connections for `linger` seconds, then waits for what should not be cut."""
+
+    def end(self, reason: str, status: HTTPStatus) -> None:
+        """Fails whatever is left."""
+
+
+MakeFront = Callable[[EngineSettings, ServerOptions, State, AsyncExitStack], Front]
+
+
+class Api:
+    def __init__(self, settings: EngineSettings, options: ServerOptions, state: State, cleanup: AsyncExitStack) -> None:
+        self._options, self._state = options, state
+        self._telemetry = Telemetry("specfleet-runtime", options.otlp_endpoint, options.trace_ratio)
+        cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)  # last, once every request has ended
+        self._annotations = Annotations(options.annotations, Orders.of(settings))
+        self.settings = replace(settings, k=self._annotations.orders.k)
+        api, guards = OpenAIApi(state), [state.keys.guard] if state.keys else []
+        self._http = HttpListener(state, [*api.routes(), *Admin(state).public_routes()], api.errors, *guards)
+        self._grpc = GrpcListener(state)
+        self.listeners: dict[str, Listener] = {"HTTP": self._http, "gRPC": self._grpc}
+
+    async def start(self, engine: EngineProcess, folder: Path) -> Metrics:
+        vocabulary = await in_background(lambda: Vocabulary(self.settings.model, folder))
+        template = await in_background(lambda: ChatTemplate(vocabulary.templates))
+        service = Service(self._options, engine, await engine.ready(), vocabulary, template, self._telemetry)
+        self._state.service = service
+        self._obey(self._annotations.orders)
+        await self._grpc.set_serving(True)
+        return service.metrics
+
+    async def watch(self) -> None:
+        async for orders in self._annotations.changes():
+            log.info(
+                "Annotations: K=%d, minimum acceptance %g, drain %s", orders.k, orders.min_acceptance, orders.drain
+            )
+            self._obey(orders)
+        await asyncio.Future()  # there is no file to watch
+
+    async def drain(self, linger: float) -> None:
+        await self._grpc.set_serving(False)
+        await asyncio.sleep(linger)
+        await asyncio.gather(self._http.drain(), self._grpc.drain())
+
+    def end(self, reason: str, status: HTTPStatus) -> None:
+        self._state.warm().end(reason, status)
+
+    def _obey(self, orders: Orders) -> None:
+        self._state.draining = orders.drain
+        self._state.warm().obey(Speculate.of(orders))
