@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -50,17 +50,20 @@ async def deployed(**spec: Any) -> AsyncIterator[Deployment]:
         deployment = Deployment(Kube(api, "default"), f"bench-{secrets.token_hex(2)}")
         await deployment.kube.create(PLURAL, workload.deployment(deployment.name, **spec))
         try:
-            await deployment.until(lambda status: holds(status, "Ready"))
+            await deployment.until(lambda status: holds(status, "Ready"), timeout=600)  # a first start compiles
             await asyncio.sleep(3)  # for kube-proxy and DNS to learn of the Service
             yield deployment
         finally:
             await deployment.kube.delete(f"{PLURAL}/{deployment.name}")
 
 
-def main(module: str, measure: Callable[[], Coroutine[None, None, tuple[bool, str]]]) -> NoReturn:
+def main(
+    module: str, measure: Callable[[], Coroutine[None, None, tuple[bool, str]]], models: Sequence[str] = workload.MODELS
+) -> NoReturn:
     if INSIDE in sys.argv:
         report.conclude(*asyncio.run(measure()))
     report.machine()
-    with sandbox.running(workload.MODELS, Display()) as cluster:
-        code = subprocess.run([*cluster.prefix, sys.executable, "-uPm", module, INSIDE], env=cluster.env).returncode
+    with sandbox.running(models, Display()) as cluster:
+        command = [*cluster.prefix, sys.executable, "-uPm", module, *sys.argv[1:], INSIDE]
+        code = subprocess.run(command, env=cluster.env).returncode
     sys.exit(code)

@@ -67,6 +67,7 @@ class EngineStats:
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0  # 0 to 1
+    swapped_pages: int = 0  # that preempted requests hold on the host
     preemptions: int = 0
     swaps: int = 0  # preemptions that kept the request's pages on the host
     prefix_queries: int = 0  # tokens of new prompts

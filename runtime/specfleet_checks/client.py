@@ -130,7 +130,7 @@ class Client:
         self, response: aiohttp.ClientResponse, started: float, on_text: Callable[[str], object] | None
     ) -> Answer:
         pieces, arrivals, finish, usage = [], [], None, None
-        async for event in _events(response):
+        async for event in events(response):
             if "error" in event:
                 raise RequestFailed(f"{self.url} failed mid-stream: {_message(event)}")
             usage = event.get("usage") or usage
@@ -193,7 +193,7 @@ def _call(function: Mapping[str, Any]) -> str:
     return json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
 
 
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+async def events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
     """Reads to the end of the body, past `[DONE]`, so that the connection can be used again."""
     rest = b""
     async for block in response.content.iter_any():

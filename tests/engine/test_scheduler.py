@@ -183,6 +183,19 @@ def test_a_swapped_request_reads_only_its_last_token_again():
     assert follower.prefilled == 2 * 60 + stats.swaps
 
 
+def test_the_statistics_count_a_swapped_requests_pages_until_it_is_cancelled():
+    scheduler, follower, stats = start(8, host=8)
+    for id in range(2):
+        scheduler.add(Submit(id, (id,) * 60, 300, Sampling()))
+    while not stats.swaps:
+        scheduler.apply(follower.run(scheduler.schedule()))
+    scheduler.publish()
+    assert stats.swapped_pages == 4
+    scheduler.cancel(1)
+    scheduler.publish()
+    assert stats.swapped_pages == 0
+
+
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 150), st.sampled_from("aab")), max_size=7), st.integers(6, 16), st.integers())
 def test_a_pools_requests_rewind_and_hold_without_mixing_up_a_page(openings, pages, seed):

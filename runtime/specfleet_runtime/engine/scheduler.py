@@ -106,6 +106,7 @@ class Scheduler:
     def publish(self) -> None:
         self._stats.k, self._stats.kv_usage = self.speculation.k, 1 - self.pages.free / self.pages.count
         self._stats.running, self._stats.waiting = len(self._running), len(self._waiting)
+        self._stats.swapped_pages = self.host.count - self.host.free
 
     @property
     def _pace(self) -> Pace:
