@@ -3,10 +3,11 @@
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 ROUTES_ANNOTATION = "specfleet.dev/routes"
 DEFAULT_LATENCY_LIMIT = 1.2  # seconds to a first token, at P99
+MAX_WEIGHT = 1e12  # so that their sum is finite
 
 
 def checked_url(url: str) -> str:
@@ -37,8 +38,8 @@ class Backend(_Frozen):
 
 
 class Revision(_Frozen):
-    name: str
-    weight: float = Field(ge=0, allow_inf_nan=False)  # relative to the others'; 0 gets nothing
+    name: str = Field(max_length=253, pattern=r"^[!-~]([ -~]*[!-~])?$")  # it goes into a header
+    weight: float = Field(ge=0, le=MAX_WEIGHT)  # relative to the others'; 0 gets nothing
     backends: tuple[Backend, ...] = ()
     certificate: str | None = None  # the file of the one that its pods show, since none names a pod's address
 
@@ -54,3 +55,10 @@ class Routes(_Frozen):
     revisions: tuple[Revision, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()  # in order of preference
     latency_limit: float = Field(DEFAULT_LATENCY_LIMIT, gt=0, allow_inf_nan=False)
+
+    @field_validator("revisions")
+    @classmethod
+    def _distinct(cls, revisions: tuple[Revision, ...]) -> tuple[Revision, ...]:
+        if len({revision.name for revision in revisions}) < len(revisions):
+            raise ValueError("two have the same name")
+        return revisions

@@ -7,7 +7,7 @@ import typer
 
 from specfleet_cli import extras, quantities
 from specfleet_cli.telemetry import OtlpEndpoint, TraceRatio
-from specfleet_gateway.options import DEFAULT_DEAD_AFTER, GatewayOptions, Redaction
+from specfleet_gateway.options import DEFAULT_DEAD_AFTER, LEAST_HELD, GatewayOptions, Redaction
 
 if TYPE_CHECKING:
     from specfleet_api.routes import Routes
@@ -51,6 +51,12 @@ def _time(text: str) -> float:
     return seconds
 
 
+def _held(text: str) -> int:
+    if (size := quantities.size(text)) < LEAST_HELD:
+        raise typer.BadParameter(f"it must be {LEAST_HELD >> 20}Mi or more.")
+    return size
+
+
 @app.command()
 def gateway(
     redact: Annotated[Redaction, typer.Option(help="What to take out of prompts; personal-data includes secrets.")],
@@ -90,6 +96,9 @@ def gateway(
         float | None,
         typer.Option(parser=_time, metavar="TIME", help="How long a check may go unanswered. Default: 1s."),
     ] = None,
+    max_held: Annotated[
+        int, typer.Option(parser=_held, metavar="SIZE", help="For the bodies of all requests in flight; then 429.")
+    ] = "256Mi",  # type: ignore[assignment]
     otlp_endpoint: OtlpEndpoint = None,
     trace_ratio: TraceRatio = None,
     drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")] = 300,
@@ -122,6 +131,7 @@ def gateway(
         tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
         ca_file=ca_file,
         dead_after=dead_after or DEFAULT_DEAD_AFTER,
+        max_held=max_held,
         drain_timeout=drain_timeout,
         termination_log=termination_log,
         otlp_endpoint=otlp_endpoint,

@@ -1,6 +1,7 @@
 """Who may use a fallback. It never sees a client's key, so it cannot tell for itself."""
 
 import hashlib
+from http import HTTPStatus
 
 from cachetools import TTLCache
 
@@ -9,6 +10,7 @@ from specfleet_protocol.api_key import ApiKeys, refusal
 
 REMEMBERED_SECONDS = 3600
 REMEMBERED_KEYS = 10_000
+UNAUTHORISED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 class Access:

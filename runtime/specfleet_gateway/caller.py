@@ -7,8 +7,9 @@ from typing import Any
 import aiohttp
 
 from specfleet_gateway.targets import RELAYED, Target
+from specfleet_protocol.wire import CHAT, COMPLETIONS
 
-NO_ANSWER = (aiohttp.ClientError, OSError)
+NO_ANSWER = (aiohttp.ClientError, OSError, UnicodeError)  # the last, for a host that can be no name, such as a..b
 
 
 @dataclass
@@ -16,12 +17,12 @@ class Sample:
     """What the backends last accepted, so that they accept a probe too. It holds nothing of the prompt."""
 
     authorization: str = ""
-    model: object = None
+    model: str = ""
     chat: bool = False
 
     @property
     def path(self) -> str:
-        return "/v1/chat/completions" if self.chat else "/v1/completions"
+        return CHAT if self.chat else COMPLETIONS
 
     @property
     def body(self) -> dict[str, Any]:

@@ -75,17 +75,20 @@ class Exchange:
         self.headers = _headers(head)
         self._last = "request_headers" if head.end_of_stream else ""
 
-    async def body(self) -> bytes:
+    async def body(self, hold: Callable[[int], None]) -> bytes:
+        """`hold` is told its size as it grows, and may refuse it."""
         body = bytearray()
-        declared = int(self.headers.get("content-length", 0))
-        while not self._last and max(declared, len(body)) <= MAX_BODY_BYTES:
+        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise body_too_large()
+        while not self._last:
             part = await self._read()
-            body += part.request_body.body
             if part.HasField("request_trailers"):
                 raise RequestError("A request may have no trailers.")
+            body += part.request_body.body
+            if len(body) > MAX_BODY_BYTES:
+                raise body_too_large()
+            hold(len(body))
             self._last = "request_body" if part.request_body.end_of_stream else ""
-        if max(declared, len(body)) > MAX_BODY_BYTES:
-            raise body_too_large()
         return bytes(body)
 
     async def forward(self, headers: Mapping[str, str], body: bytes) -> None:

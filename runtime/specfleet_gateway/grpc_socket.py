@@ -22,6 +22,7 @@ RESPONSE_HEADERS = b"\x88\x0f\x10\x10application/grpc"
 OK, INTERNAL = b"\x00\x0bgrpc-status\x010", b"\x00\x0bgrpc-status\x0213"
 
 _FRAME = struct.Struct(">IBI")  # 24 bits of length and 8 of type, flags, stream
+_SETTING = struct.Struct(">HI")  # number, value
 _MESSAGE = struct.Struct(">xI")  # Envoy never compresses
 
 
@@ -79,7 +80,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.send(SETTINGS, 0, 0, struct.pack(">HI", INITIAL_WINDOW_SIZE, STREAM_WINDOW))
+        self.send(SETTINGS, 0, 0, _SETTING.pack(INITIAL_WINDOW_SIZE, STREAM_WINDOW))
         self.send(WINDOW_UPDATE, 0, 0, CONNECTION_WINDOW.to_bytes(4))
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -98,18 +99,22 @@ class Connection(asyncio.Protocol):
             length_and_kind, flags, id = _FRAME.unpack_from(buffer, start)
             if len(buffer) < (end := start + _FRAME.size + (length_and_kind >> 8)):
                 break
-            (self._on_stream if id else self._on_connection)(
-                length_and_kind & 0xFF, flags, id, buffer[start + _FRAME.size : end]
-            )
+            kind, payload = length_and_kind & 0xFF, buffer[start + _FRAME.size : end]
+            if (kind == SETTINGS and len(payload) % _SETTING.size) or (kind == DATA and flags & PADDED and not payload):
+                return self._transport.abort()  # Envoy then fails the calls on it, and connects again
+            if id:
+                self._on_stream(kind, flags, id, payload)
+            else:
+                self._on_connection(kind, flags, payload)
             start = end
         self._skip = max(start - len(buffer), 0)
         del buffer[:start]
 
-    def _on_connection(self, kind: int, flags: int, _: int, payload: bytearray) -> None:
+    def _on_connection(self, kind: int, flags: int, payload: bytearray) -> None:
         if kind == WINDOW_UPDATE:
             self.window += int.from_bytes(payload)
         elif kind == SETTINGS and not flags & ACK:
-            self.initial_window = dict(struct.iter_unpack(">HI", payload)).get(INITIAL_WINDOW_SIZE, self.initial_window)
+            self.initial_window = dict(_SETTING.iter_unpack(payload)).get(INITIAL_WINDOW_SIZE, self.initial_window)
             self.send(SETTINGS, ACK, 0)
         elif kind == PING and not flags & ACK:
             self.send(PING, ACK, 0, payload)

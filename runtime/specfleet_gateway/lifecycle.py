@@ -23,11 +23,13 @@ from specfleet_gateway.access import Access
 from specfleet_gateway.caller import Caller, Sample
 from specfleet_gateway.envoy import Envoy, private_folder
 from specfleet_gateway.grpc_socket import Connection
+from specfleet_gateway.intake import Intake
 from specfleet_gateway.metrics import Metrics
 from specfleet_gateway.monitor import Monitor
 from specfleet_gateway.options import FARTHER, GatewayOptions
 from specfleet_gateway.probes import Prober
 from specfleet_gateway.redaction import NameModelError, Redactor
+from specfleet_gateway.room import Room
 from specfleet_gateway.router import Router
 from specfleet_gateway.routes_file import RoutesFile
 from specfleet_gateway.services import Services
@@ -65,7 +67,8 @@ class _Gateway:
         self._access = Access(api_key.from_environment(), guarded=False if self._file else None)
         self._certificate = Certificate(*options.tls) if options.tls else None
         self._sample = Sample(f"Bearer {split_keys(os.environ[VARIABLE])[0]}" if self._access.keys else "")
-        self._metrics = Metrics(self._table)
+        self._room = Room(options.max_held)
+        self._metrics = Metrics(self._table, self._room)
         self._envoy = Envoy(self._folder)
         cleanup.push_async_callback(self._envoy.close)
         self._services = Services(self._table, self._metrics, self._envoy)
@@ -102,9 +105,9 @@ class _Gateway:
             await self._open_admin(options.admin_port)
         telemetry = Telemetry("specfleet-gateway", options.otlp_endpoint, options.trace_ratio)
         self._cleanup.callback(telemetry.close)
-        redactor = await self._redactor()
+        intake, pages = Intake(await self._redactor(), self._metrics), services.pages()
         router = Router(
-            self._table, self._access, redactor, self._metrics, telemetry.tracer, self._sample, services.pages()
+            self._table, self._access, intake, self._room, self._metrics, telemetry.tracer, self._sample, pages
         )
         await self._open_sockets(router, services.grpc_server(self._access.keys))
         ports = await self._envoy.listening()

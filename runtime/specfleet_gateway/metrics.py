@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from specfleet_gateway.room import Room
 from specfleet_gateway.table import Table
 
 PREFIX = "specfleet_gateway_"
@@ -13,8 +14,8 @@ SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.8, 1.2, 2, 3, 5, 10, 30, 
 
 
 class Metrics(Collector):
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, room: Room) -> None:
+        self._table, self._room = table, room
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.requests = self._counter("requests", "Answers begun, by who gave them and their status.", "route", "code")
@@ -43,3 +44,4 @@ class Metrics(Collector):
             up.add_metric([route], sum(target.up for target in targets))
             active.add_metric([route], sum(target.active for target in targets))
         yield from (circuits, up, active)
+        yield GaugeMetricFamily(f"{PREFIX}held_bytes", "Of the bodies that count against --max-held.", self._room.used)

@@ -10,11 +10,11 @@ from contextlib import suppress
 from http import HTTPStatus
 
 import aiohttp
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.routes import Backend
-from specfleet_gateway.access import Access
+from specfleet_gateway.access import UNAUTHORISED, Access
 from specfleet_gateway.caller import NO_ANSWER, Caller
 from specfleet_gateway.options import FARTHER
 from specfleet_gateway.table import Table
@@ -26,6 +26,7 @@ METRICS_PAUSE = 1  # they cost a server more to write than /stats does
 FALLBACK_PAUSE, IDLE_FALLBACK_PAUSE = 0.5, 30  # it may be somebody else's
 STALL = 0.25  # a timeout that is this late shows that the router was not listening
 MAX_REPORT_BYTES = 2**22
+MOST_REQUESTS = 2**32  # that a report is believed to mean
 
 _GAUGE = re.compile(
     rb"^vllm:(num_requests_running|num_requests_waiting|kv_cache_usage_perc)(?:\{.*\})? (\d[\d.]*(?:e[-+]?\d+)?)",
@@ -36,9 +37,9 @@ log = logging.getLogger(__name__)
 
 
 class _Engine(BaseModel):
-    running: int
-    waiting: int
-    kv_usage: float
+    running: int = Field(ge=0)
+    waiting: int = Field(ge=0)
+    kv_usage: float = Field(ge=0, allow_inf_nan=False)
 
 
 class _Stats(BaseModel):
@@ -168,7 +169,7 @@ class Monitor:
         with suppress(*NO_ANSWER):
             async with asyncio.timeout(self._dead_after):
                 async with await self._caller.ask(target, f"{target.spec.url}/v1/models") as response:
-                    if response.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+                    if response.status in UNAUTHORISED:
                         self._access.refused("")
                     elif self._access.guarded is None and response.status < HTTPStatus.INTERNAL_SERVER_ERROR:
                         self._access.guarded = False
@@ -179,6 +180,7 @@ def _admin_port(target: Target) -> int:
 
 
 def _load(running: float, waiting: float, kv_usage: float, ours: int) -> Load:
+    running, waiting = min(running, MOST_REQUESTS), min(waiting, MOST_REQUESTS)
     return Load(max(running + waiting - ours, 0), waiting, min(kv_usage, 1))
 
 

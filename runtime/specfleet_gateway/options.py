@@ -8,6 +8,7 @@ Redaction = Literal["secrets", "personal-data", "none"]
 
 DEFAULT_DEAD_AFTER = 1.0  # seconds; with the pause between checks, a silent region is left within 1.25
 FARTHER = 3  # a fallback, and any new connection, gets this many times as long
+LEAST_HELD = 2**24  # bytes; a body at the limit must fit, with what redaction adds to it
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class GatewayOptions:
     tls: tuple[Path, Path] | None  # the certificate chain and its key
     ca_file: Path | None
     dead_after: float  # seconds
+    max_held: int  # bytes of all the bodies in flight
     drain_timeout: float  # seconds
     termination_log: Path | None
     otlp_endpoint: str | None

@@ -1,6 +1,6 @@
 """One-token requests that time a revision's first token when its traffic cannot.
 
-That is while its circuit is open, and when an answer that is not streamed is late: it may only be long.
+That is while its circuit is open, and when an answer is late that may only be long, or have a heavy prompt.
 """
 
 import asyncio

@@ -3,34 +3,37 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
-from specfleet_gateway.access import Access
-from specfleet_gateway.affinity import Prefixes
+from specfleet_gateway.access import UNAUTHORISED, Access
 from specfleet_gateway.caller import Sample
 from specfleet_gateway.envoy_config import MAX_TRIES, RETRY_HEADER
 from specfleet_gateway.exchange import Ended, Exchange, Opening
 from specfleet_gateway.grpc_socket import Call
+from specfleet_gateway.intake import Intake, check_endpoint, path_of
 from specfleet_gateway.metrics import Metrics
-from specfleet_gateway.outgoing import CHAT, Outgoing, check_endpoint, path_of, prepare
-from specfleet_gateway.redaction import Redactor
+from specfleet_gateway.outgoing import Outgoing
+from specfleet_gateway.redaction import Restorer
+from specfleet_gateway.room import Room
 from specfleet_gateway.table import Table
 from specfleet_gateway.targets import Target, was_relayed
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.faults import internal_error
 from specfleet_protocol.otlp import headers_for, parent_of
+from specfleet_protocol.wire import CHAT
 
 ROUTE_HEADER = "x-specfleet-route"
 OWN_ROUTE = "gateway"  # for the answers that the router gives itself
 RETRY_SECONDS = 5  # for which a request is remembered, should Envoy bring it back
-UNAUTHORISED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 Page = Callable[[Exchange], Awaitable[None]]
+Relay = Callable[[], Awaitable[None]]
 
 
 @dataclass
@@ -39,7 +42,6 @@ class Journey:
 
     outgoing: Outgoing
     turn: str | None
-    prefixes: Prefixes
     trace: Context
     tried: list[Target] = field(default_factory=list)
     judged: bool = True  # False while the last try has had no answer
@@ -50,7 +52,8 @@ class Journey:
 class Router:
     table: Table
     access: Access
-    redactor: Redactor | None
+    intake: Intake
+    room: Room
     metrics: Metrics
     tracer: Tracer
     sample: Sample
@@ -80,38 +83,48 @@ class Router:
         if path in self.pages:
             return await self.pages[path](exchange)
         check_endpoint(headers[":method"], path)
-        body, id = await exchange.body(), headers["x-request-id"]
-        journey = self._journeys.get(id)
-        span = self.tracer.start_span("route", journey.trace if journey else parent_of(headers), SpanKind.SERVER)
+        id = headers["x-request-id"]
         try:
-            if journey is None:
-                journey = self._journeys[id] = await self._set_out(headers, body, span)
-            await self._try(exchange, journey, span)
-        except RequestError as error:
-            _note_status(span, error.status)
+            with ExitStack() as answering:
+                if relay := await self._route(exchange, id, answering):
+                    self._journeys.pop(id, None)  # and with it the body, since no other try can follow
+                    await relay()
+        except RequestError:
+            self._journeys.pop(id, None)
             raise
         finally:
-            span.end()
-            if exchange.begun:
-                self._journeys.pop(id, None)
+            if journey := self._journeys.get(id):
+                asyncio.get_running_loop().call_later(RETRY_SECONDS, self._forget, id, len(journey.tried))
             else:
-                asyncio.get_running_loop().call_later(
-                    RETRY_SECONDS, self._forget, id, len(journey.tried) if journey else 0
-                )
+                self.room.release(id)
 
     def _forget(self, id: str, tries: int) -> None:
         if id in self._journeys and len(self._journeys[id].tried) == tries:
             del self._journeys[id]
+            self.room.release(id)
 
-    async def _set_out(self, headers: Mapping[str, str], body: bytes, span: Span) -> Journey:
-        outgoing = await prepare(headers, body, self.redactor)
-        for kind, count in outgoing.redacted.found.items() if outgoing.redacted else ():
-            self.metrics.redactions.labels(kind).inc(count)
-        turn, prefixes = (self.table.turn(), outgoing.prefixes()) if outgoing.generates else (None, ())
-        return Journey(outgoing, turn, prefixes, set_span_in_context(span))
+    async def _route(self, exchange: Exchange, id: str, answering: ExitStack) -> Relay | None:
+        """What passes the answer on, or None if Envoy was told to try again. `answering` ends with the answer."""
+        hold = partial(self.room.hold, id)
+        body, journey = await exchange.body(hold), self._journeys.get(id)
+        span = self.tracer.start_span(
+            "route", journey.trace if journey else parent_of(exchange.headers), SpanKind.SERVER
+        )
+        answering.callback(span.end)
+        try:
+            if journey is None:
+                outgoing = await self.intake.prepare(exchange.headers, body, hold)
+                turn = self.table.turn() if outgoing.generates else None
+                journey = self._journeys[id] = Journey(outgoing, turn, set_span_in_context(span))
+            del body
+            answering.enter_context(self._choose(journey).answering())
+            return await self._try(exchange, journey, span)
+        except RequestError as error:
+            _note_status(span, error.status)
+            raise
 
-    async def _try(self, exchange: Exchange, journey: Journey, span: Span) -> None:
-        target, outgoing = self._choose(journey), journey.outgoing
+    async def _try(self, exchange: Exchange, journey: Journey, span: Span) -> Relay | None:
+        target, values = journey.tried[-1], journey.outgoing.values
         span.set_attributes(
             {
                 "specfleet.route": target.route,
@@ -120,21 +133,18 @@ class Router:
                 "http.request.resend_count": len(journey.tried) - 1,
             }
         )
-        headers, body = outgoing.to(target)
-        target.active += 1
-        try:
-            opening = await self._send(exchange, journey, headers | headers_for(span), body)
-            if reason := self._judge(journey, opening):
-                span.set_status(StatusCode.ERROR, reason)
-                return await exchange.answer(HTTPStatus.SERVICE_UNAVAILABLE, b"", {RETRY_HEADER: reason})
-            assert opening
-            _note_status(span, opening.status)
-            self.metrics.requests.labels(target.route, opening.status).inc()
-            restores = outgoing.redacted and outgoing.redacted.restores
-            edit = outgoing.redacted.restorer(opening.headers).feed if outgoing.redacted and restores else None
-            await exchange.relay(opening, {ROUTE_HEADER: target.route}, edit, target.hear)
-        finally:
-            target.active -= 1
+        headers, body = await journey.outgoing.to(target)
+        await exchange.forward(headers | headers_for(span), body)
+        opening = await self._await_opening(exchange, journey)
+        if reason := self._judge(journey, opening):
+            span.set_status(StatusCode.ERROR, reason)
+            await exchange.answer(HTTPStatus.SERVICE_UNAVAILABLE, b"", {RETRY_HEADER: reason})
+            return None
+        assert opening
+        _note_status(span, opening.status)
+        self.metrics.requests.labels(target.route, opening.status).inc()
+        edit = Restorer(values, opening.headers).feed if values else None
+        return partial(exchange.relay, opening, {ROUTE_HEADER: target.route}, edit, target.hear)
 
     def _choose(self, journey: Journey) -> Target:
         broke = not journey.judged  # Envoy brought it back without showing an answer
@@ -146,7 +156,7 @@ class Router:
             candidates = journey.tried  # a kept connection may have been closing just then
         if not candidates:
             raise RequestError(journey.trouble, HTTPStatus.SERVICE_UNAVAILABLE, code="no_backend")
-        journey.tried.append(self.table.pick(candidates, journey.prefixes))
+        journey.tried.append(self.table.pick(candidates, journey.outgoing.prefixes))
         journey.judged = False
         return journey.tried[-1]
 
@@ -163,12 +173,9 @@ class Router:
     def _has_another(self, journey: Journey) -> bool:
         return any(target.up for target in self._candidates(journey))
 
-    async def _send(
-        self, exchange: Exchange, journey: Journey, headers: Mapping[str, str], body: bytes
-    ) -> Opening | None:
+    async def _await_opening(self, exchange: Exchange, journey: Journey) -> Opening | None:
         """The start of the answer, or None if the target fell silent and another can be tried."""
         target = journey.tried[-1]
-        await exchange.forward(headers, body)
         patience = asyncio.timeout(None)
 
         def move() -> None:
@@ -189,14 +196,17 @@ class Router:
 
     @contextmanager
     def _timed(self, target: Target, outgoing: Outgoing) -> Iterator[Callable[[Opening], None]]:
-        """A first token counts as late when the limit passes, since it may never come."""
+        """A first token counts as late when the limit passes, since it may never come.
+
+        A long answer or a heavy prompt may be late through no fault of its pod's, so a probe decides on those.
+        """
         group = self.table.judged_group(target) if outgoing.generates else None
         started, in_time = time.monotonic(), True
 
         def late() -> None:
             nonlocal in_time
             in_time = False
-            if group and outgoing.streams:
+            if group and outgoing.streams and outgoing.light:
                 group.circuit.first_token(time.monotonic(), slow=True)
             elif group:
                 group.doubts.append(target)
@@ -243,7 +253,7 @@ class Router:
             self.access.refused(outgoing.authorization)
         elif status == HTTPStatus.OK and outgoing.generates:
             self.access.accepted(outgoing.authorization)
-            self.sample.authorization, self.sample.model = outgoing.authorization, outgoing.fields.get("model")
+            self.sample.authorization, self.sample.model = outgoing.authorization, outgoing.model
             self.sample.chat = outgoing.path == CHAT
             if group := self.table.judged_group(pod):
                 group.circuit.answered()

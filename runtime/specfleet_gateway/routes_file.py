@@ -1,6 +1,6 @@
 """Follows the file that holds the routes, and the certificates that they name."""
 
-import codecs
+import json
 import logging
 from pathlib import Path
 
@@ -22,7 +22,7 @@ class RoutesFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._text = b""
+        self._data = b""
         self._complaints: dict[Path, str] = {}
         self.routes: Routes | None = None
         self.pins: dict[str, Pins] = {}
@@ -37,10 +37,11 @@ class RoutesFile:
 
     def _read_routes(self) -> None:
         try:
-            text = self._path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
-            if text and text != self._text:
-                self._text, self.routes = text, Routes.model_validate_json(text)
-                self._complaints.pop(self._path, None)
+            if (data := self._path.read_bytes()) != self._data:
+                self._data = data
+                if text := data.decode(json.detect_encoding(data), "replace").strip():
+                    self.routes = Routes.model_validate_json(text)
+                    self._complaints.pop(self._path, None)
         except OSError as error:
             self._complain(self._path, str(error.strerror))
         except ValidationError as error:

@@ -26,7 +26,7 @@ class Group:
     circuit: Circuit
     weight: float = 0
     pods: list[Target] = field(default_factory=list)
-    doubts: list[Target] = field(default_factory=list)  # pods whose unstreamed answers have passed the limit
+    doubts: list[Target] = field(default_factory=list)  # pods with a late answer that may be its own cause
 
 
 def key_of(fallback: Fallback) -> str | None:

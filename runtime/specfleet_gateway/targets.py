@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import SplitResult, urlsplit
@@ -63,6 +64,14 @@ class Target:
     def grpc_port(self) -> int | None:
         """A backend that names none may take both protocols on one port. A fallback is not tried on a guess."""
         return self.spec.grpc_port or self.advertised_grpc_port or (None if self.is_fallback else self.port)
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        self.active += 1
+        try:
+            yield
+        finally:
+            self.active -= 1
 
     def hear(self) -> None:
         self.heard = time.monotonic()

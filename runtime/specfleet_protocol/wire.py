@@ -15,53 +15,57 @@ from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.requests import MAX_BODY_BYTES, body_too_large
 from specfleet_protocol.v1 import inference_pb2 as pb
 
-GENERATE = "/specfleet.v1.Inference/Generate"
-ANSWERING_PATHS = ("/v1/completions", "/v1/chat/completions", GENERATE)
-
-_JSON_PATHS = ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
+COMPLETIONS, CHAT, GRPC = "/v1/completions", "/v1/chat/completions", "/specfleet.v1.Inference/"
+GENERATE = f"{GRPC}Generate"
 _MESSAGES: dict[str, type[Message]] = {
     GENERATE: pb.GenerateRequest,
-    "/specfleet.v1.Inference/Tokenize": pb.TokenizeRequest,
-    "/specfleet.v1.Inference/Detokenize": pb.DetokenizeRequest,
+    f"{GRPC}Tokenize": pb.TokenizeRequest,
+    f"{GRPC}Detokenize": pb.DetokenizeRequest,
 }
+ANSWERING_PATHS = (COMPLETIONS, CHAT, GENERATE)
+POSTED_PATHS = (COMPLETIONS, CHAT, "/tokenize", "/detokenize", *_MESSAGES)
+
 _FRAME_HEAD = struct.Struct(">?I")  # whether the message is compressed, and its length
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-def endpoint(path: str) -> str:
-    return path.partition("?")[0]
+def is_compressed(path: str, headers: Mapping[str, str], body: bytes) -> bool:
+    return "content-encoding" in headers or (path in _MESSAGES and not body.startswith(b"\0"))
 
 
-def is_compressed(headers: Mapping[str, str], body: bytes) -> bool:
-    return "content-encoding" in headers or body.startswith(b"\1")
+def inflated(path: str, headers: Mapping[str, str], body: bytes) -> bytes:
+    body = _decompressed(body, headers.get("content-encoding", ""))
+    return frame(_only_message(body, headers.get("grpc-encoding", ""))) if path in _MESSAGES else body
 
 
-def read_request(path: str, headers: Mapping[str, str], body: bytes) -> dict[str, Any]:
+def read_request(path: str, body: bytes) -> dict[str, Any]:
     """Of a repeated key the last is kept, and protobuf's unknown fields are dropped, as the server would."""
-    path = endpoint(path)
-    if path not in _JSON_PATHS and path not in _MESSAGES:
-        raise RequestError(f"Not Found: {quoted(path)}.", HTTPStatus.NOT_FOUND)
-    body = decompressed(body, headers.get("content-encoding", ""))
-    if path in _JSON_PATHS:
+    if not (kind := _MESSAGES.get(path)):
         return fields_of(body)
-    rest = bytearray(body)
-    messages = take_messages(rest, headers.get("grpc-encoding", ""))
-    if (message := next(messages, None)) is None or rest:
-        raise RequestError("The body must be exactly one gRPC message.")
     try:
-        return json_format.MessageToDict(_MESSAGES[path].FromString(message), preserving_proto_field_name=True)
+        return json_format.MessageToDict(kind.FromString(_only_message(body)), preserving_proto_field_name=True)
     except DecodeError:
-        raise RequestError(f"The message is not a valid {_MESSAGES[path].__name__}.") from None
+        raise RequestError(f"The message is not a valid {kind.__name__}.") from None
+
+
+def _only_message(body: bytes, encoding: str = "") -> bytes:
+    rest = bytearray(body)
+    if (message := next(take_messages(rest, encoding), None)) is None or rest:
+        raise RequestError("The body must be exactly one gRPC message.")
+    return message
 
 
 def write_request(path: str, fields: dict[str, Any]) -> bytes:
-    if kind := _MESSAGES.get(endpoint(path)):
+    if kind := _MESSAGES.get(path):
         return framed(json_format.ParseDict(fields, kind()))
     return to_json(fields)
 
 
 def framed(message: Message) -> bytes:
-    data = message.SerializeToString()
+    return frame(message.SerializeToString())
+
+
+def frame(data: bytes) -> bytes:
     return _FRAME_HEAD.pack(False, len(data)) + data
 
 
@@ -73,13 +77,13 @@ def take_messages(stream: bytearray, encoding: str) -> Iterator[bytes]:
             return
         message = bytes(stream[_FRAME_HEAD.size : end])
         del stream[:end]
-        yield decompressed(message, encoding or "gzip") if compressed else message
+        yield _decompressed(message, encoding or "gzip") if compressed else message
 
 
-def decompressed(data: bytes, encoding: str) -> bytes:
+def _decompressed(data: bytes, encoding: str) -> bytes:
     encoding = encoding.strip().lower()
     if encoding in ("gzip", "x-gzip", "deflate"):
-        data = _inflated(data)
+        data = _unzipped(data)
     elif encoding not in ("", "identity"):
         message = f"The encoding {quoted(encoding)} is not supported. Use gzip, deflate or none."
         raise RequestError(message, HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
@@ -88,7 +92,7 @@ def decompressed(data: bytes, encoding: str) -> bytes:
     return data
 
 
-def _inflated(data: bytes) -> bytes:
+def _unzipped(data: bytes) -> bytes:
     """Stops one byte past the limit."""
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:

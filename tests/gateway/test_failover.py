@@ -66,11 +66,11 @@ def test_requests_leave_a_region_that_goes_dark_with_no_reset(tmp_path, pod, spa
         until(lambda: gateway.ask().route == name)
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_late_first_tokens_open_the_circuit_and_probes_close_it(gateway, pod, near, far, stream):
+@pytest.mark.parametrize(("text", "stream"), [("Hi", True), ("Hi", False), ("long " * 300, True)], ids=range(3))
+def test_late_first_tokens_open_the_circuit_and_probes_close_it(gateway, pod, near, far, text, stream):
     name = gateway.route(stable := revision(near), fallbacks=[far], limit=0.1)
     near.delay = 0.1
-    until(lambda: gateway.ask(chat(stream=stream)).route == "fallback-1")
+    until(lambda: gateway.ask(chat(text, stream=stream)).route == "fallback-1")
     asked, probed = len(pod.seen), len(pod.probes)
     until(lambda: len(pod.probes) > probed + 3)
     assert (gateway.ask().route, len(pod.seen)) == ("fallback-1", asked)
@@ -81,12 +81,17 @@ def test_late_first_tokens_open_the_circuit_and_probes_close_it(gateway, pod, ne
     assert pod.probes[-1].body == chat(max_tokens=1)
 
 
-def test_an_answer_that_is_only_long_is_put_to_a_probe_and_opens_nothing(gateway, pod, spare):
+@pytest.mark.parametrize(
+    ("body", "place"),
+    [(chat(), "last token"), (chat("long " * 300, stream=True), "prompt")],
+    ids=["a long answer", "a long prompt"],
+)
+def test_an_answer_that_is_late_by_its_own_size_is_put_to_a_probe_and_opens_nothing(gateway, pod, spare, body, place):
     name = gateway.route(stable := revision(pod), fallbacks=[spare], limit=3)
-    pod.holds = "last token"
+    pod.holds = place
     with ExitStack() as asking:
         for _ in range(3):
-            asking.enter_context(gateway.asking(chat()))
+            asking.enter_context(gateway.asking(body))
         until(lambda: gateway.metric("requests_active", route=name) == 3)
         gateway.route(stable, fallbacks=[spare], limit=60)
         until(lambda: pod.probes)

@@ -112,7 +112,9 @@ class Stub(Background):
     def __init__(self, key=None, tls=None, host="127.0.0.1"):
         self.seen, self.probes = [], []
         self.status, self.gauges, self.crashes = 200, "", False
-        self.holds = None  # "headers", or "first token", "second token" or "last token": it waits there while set
+        self.holds = (
+            None  # it waits at "headers", "prompt" (not a probe), "first token", "second token" or "last token"
+        )
         self.waiting = self.flooded = 0
         self._key, self._tls, self._host = key, tls, host
 
@@ -148,6 +150,8 @@ class Stub(Background):
     async def _answer(self, request, body):
         text = body["messages"][-1]["content"] if "messages" in body else body["prompt"]
         await self._wait("headers")
+        if body.get("max_tokens") != 1:
+            await self._wait("prompt")
         if self.status != 200:
             return web.json_response({"error": {"message": "As told."}}, status=self.status)
         if body.get("flood"):

@@ -2,6 +2,11 @@
 
 import json
 
+from specfleet_gateway.intake import Intake
+from specfleet_gateway.metrics import Metrics
+from specfleet_gateway.room import Room
+from specfleet_gateway.table import Table
+
 CHAT = "/v1/chat/completions"
 
 
@@ -11,6 +16,11 @@ def user(content):
 
 async def redact(redactor, fields, path=CHAT, headers=None):
     return await redactor.redact(path, headers or {}, json.dumps(fields).encode())
+
+
+async def taken_in(redactor, path, headers, body):
+    """The whole way of a body into the gateway, with a redactor or None."""
+    return await Intake(redactor, Metrics(Table(), Room(0))).prepare({":path": path} | headers, body, lambda _: None)
 
 
 async def contents(redactor, *texts, headers=None):

@@ -2,18 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from pydantic_core import from_json, to_json
 
 from specfleet_gateway.redaction.restoring import Choice, Stream
 from specfleet_protocol.v1 import inference_pb2 as pb
-from specfleet_protocol.wire import framed, take_messages
+from specfleet_protocol.wire import frame, framed, take_messages
 
 _TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading other JSON as OpenAI's raises
+
+MAX_HELD_BYTES = 2**26  # of an answer that is not streamed, or of one event
 
 Json = dict[str, Any]
+
+
+class AnswerTooLarge(Exception):
+    """To pass it on with its placeholders would be a wrong answer, so it is cut."""
 
 
 class Restorer:
@@ -24,14 +33,17 @@ class Restorer:
         self._buffer = bytearray()
         self._grpc_encoding = headers.get("grpc-encoding", "")
         plain = headers.get("content-encoding", "identity") == "identity"
-        self._format = headers.get("content-type", "").partition(";")[0].strip().lower() if values and plain else ""
+        self._format = headers.get("content-type", "").partition(";")[0].strip().lower() if plain else ""
 
     def feed(self, chunk: bytes, last: bool) -> bytes:
         self._buffer += chunk
+        if len(self._buffer) > MAX_HELD_BYTES:
+            raise AnswerTooLarge
         if self._format in ("application/grpc", "application/grpc+proto"):
             return b"".join(map(self._reply, take_messages(self._buffer, self._grpc_encoding)))
         if self._format == "text/event-stream":
-            lines = self._take(len(self._buffer) if last else self._buffer.rfind(b"\n") + 1)
+            end = len(self._buffer)
+            lines = self._take(end if last else self._buffer.rfind(b"\n", end - len(chunk)) + 1)
             return b"".join(map(self._line, lines.splitlines(keepends=True)))
         if self._format == "application/json":
             return self._json(self._take(len(self._buffer)), whole=True) if last else b""
@@ -49,20 +61,19 @@ class Restorer:
         return line.replace(data, self._json(data, whole=False), 1)
 
     def _json(self, data: bytes, whole: bool) -> bytes:
-        try:
+        with suppress(*_MALFORMED):
             body = from_json(data)
-        except ValueError:
-            return data
-        match body:
-            case {"choices": [*choices]} if all(isinstance(choice, dict) for choice in choices):
-                for position, fields in enumerate(choices):
-                    last = whole or bool(fields.get("finish_reason"))
-                    _restore_choice(self._choices[fields.get("index", position)], fields, last)
-                return to_json(body)
+            for position, fields in enumerate(body["choices"]):
+                last = whole or bool(fields.get("finish_reason"))
+                _restore_choice(self._choices[fields.get("index", position)], fields, last)
+            return to_json(body)
         return data
 
     def _reply(self, message: bytes) -> bytes:
-        reply = pb.GenerateReply.FromString(message)
+        try:
+            reply = pb.GenerateReply.FromString(message)
+        except DecodeError:
+            return frame(message)
         choice, last = self._choices[reply.index], bool(reply.finish_reason)
         reply.text = choice.streams["text"].push(reply.text, last)
         for call in reply.tool_calls:
@@ -115,6 +126,8 @@ def _place_tokens(stream: Stream, fields: Json) -> None:
     logprobs = fields.get("logprobs") or {}
     offsets = logprobs.get("text_offset") or []
     rows = [{name: logprobs[name][row] for name in _COLUMNS if logprobs.get(name)} for row in range(len(offsets))]
+    if not all(type(offset) is int for offset in offsets):
+        raise ValueError  # before the stream holds on to one
     placed = stream.place(zip(offsets, rows, strict=True))
     if placed or offsets:
         columns = {name: [row[name] for _, row in placed if name in row] for name in _COLUMNS}

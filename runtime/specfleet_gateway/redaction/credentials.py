@@ -5,7 +5,7 @@ import re
 
 from specfleet_gateway.redaction.findings import Kind
 from specfleet_gateway.redaction.issuers import ISSUED
-from specfleet_gateway.redaction.rules import Candidate, Rule
+from specfleet_gateway.redaction.rules import LETTER, Candidate, Rule
 
 _BEGIN, _END = (rf"-{{4,5}} ?{word} [A-Z0-9 ]{{0,30}}PRIVATE KEY(?: BLOCK)? ?-{{4,5}}" for word in ("BEGIN", "END"))
 _BASE64_LINES = r"(?:[\s>#]*[A-Za-z0-9+/=]{16,})+"  # perhaps in a quotation or a comment
@@ -33,6 +33,14 @@ _SETTING = (
 )
 # Unindented and with no underscore in its value, as a program's lines seldom are.
 _INI_SETTING = rf"(?m)^[\w.-]*(?i:{_PASSWORD}) += +([A-Za-z0-9]{{4,}}) *\r?$"
+# Several words with no quotes, where something else marks their end: a line's, a connection string's `;`, or a tag.
+_WORD = rf"[\w{LETTER}][\w{LETTER}!?@%&*+.-]*"
+_PHRASE = rf"({_WORD}(?: {_WORD}){{1,23}})"
+_PHRASE_SETTING = (
+    rf"(?im)^[ \t-]*(?:(?:export|my|the|new|admin|root|wi-?fi) )?[\w.-]*{_PASSWORD}(?:=|: +| += +){_PHRASE}"
+    r"(?: +#.*| *\r?)$"
+    rf"""|; ?(?:password|pwd)={_PHRASE}(?:[;"']|\r?$)|<[\w:.-]*{_PASSWORD}>{_PHRASE}</"""
+)
 _ARGUMENT = r"""["']?([^\s"']{4,})"""
 
 # What people write where a secret would go.
@@ -48,6 +56,10 @@ _CODE = re.compile(
 )
 _NAMES_A_PASSWORD = re.compile(rf"(?i){_PASSWORD}$")
 _WORDS = re.compile(r"[(\[{]*[A-Za-z_/-]+[.,:;?)\]}]*")
+_PROSE = re.compile(
+    r"(?i)\.$|(?:^| )(?:an?|the|your?|this|that|it|of|to|for|in|on|at|from|with|as|and|or|if|not?|too|is|are|was|be|has"
+    r"|must|should|will|can|see|await|pass\w+|str|string|optional|required|characters|invalid|incorrect|failed)(?: |$)"
+)
 _PORT = re.compile(r"\d{2,5}(?:/|\?\w+=)|\$?\{\w+\}/|\$\w+/")
 _NEXT_FIELD = re.compile(r"[&;,][\w-]+=|[,;]$|\.$")
 
@@ -93,6 +105,15 @@ def _setting(candidate: Candidate) -> bool:
     """Here even a plain word is a value, unless the line is one of a program."""
     value = candidate.value
     return not (_STAND_IN.search(value[:64]) or _CODE.fullmatch(value[:64]) or value[-1] in ",;([{")
+
+
+def _phrase(candidate: Candidate) -> bool:
+    """After a colon or a spaced `=` there may as well be a description, an error or a line of a program."""
+    if candidate.before.endswith(("PGPASSWORD=", "MYSQL_PWD=")):  # a command follows the first word
+        return False
+    return not _STAND_IN.search(candidate.value[:64]) and not (
+        candidate.before.endswith(" ") and _PROSE.search(candidate.value)
+    )
 
 
 def is_password(name: str, value: str) -> bool:
@@ -152,6 +173,7 @@ SECRETS = (
     Rule(Kind.SECRET, rf"""curl (?:[^\n]|\\\r?\n)*?(?:-u|--user) ["']?[\w.@-]+:{_ARGUMENT}""", _in_url),
     Rule(Kind.SECRET, rf"(?:mysql(?:dump|admin)? (?:-\S+ (?:\w\S* )?){{0,4}}-p|sshpass -p ?){_ARGUMENT}", _in_url),
     Rule(Kind.SECRET, rf"{_SETTING}|{_INI_SETTING}", _setting),
+    Rule(Kind.SECRET, _PHRASE_SETTING, _phrase),
     Rule(Kind.SECRET, r"""(?:[;&?]|=[\w.-]+ )(?i:password|pwd)=([^\s;&?"'<]{4,})""", _setting),  # a connection string
     Rule(Kind.SECRET, rf"(?i:{_PASSWORD}{_IS}|{_BEFORE_PASSWORD}){_VALUE}", _password),
     Rule(Kind.SECRET, rf"{_NEAR}{_VALUE}", _after_the_word),

@@ -37,7 +37,8 @@ class Placeholders:
         if identity not in self._by_identity:
             self._by_identity[identity] = placeholder = self._issue(kind, value)
             self._issued.add(placeholder)
-            if kind is not Kind.SECRET and placeholder != value:
+            # No true value is longer, and a model that repeated its placeholder would multiply it without bound.
+            if kind is not Kind.SECRET and placeholder != value and len(value) <= LONGEST_VALUE:
                 self.values[placeholder] = " ".join(value.split())  # a line break would spoil JSON
         return self._by_identity[identity]
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
-from specfleet_gateway.redaction.answers import Restorer
+from specfleet_gateway.offload import HUGE_BYTES, INLINE_BYTES
 from specfleet_gateway.redaction.credentials import SECRETS
 from specfleet_gateway.redaction.findings import Budget, OverBudget
 from specfleet_gateway.redaction.names import Names, Piece, pieces_of
@@ -23,12 +23,9 @@ from specfleet_gateway.redaction.placeholders import LOOKALIKES, KnownValues, Pl
 from specfleet_gateway.redaction.rules import Rule
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.texts import Text, edited, text_of_part
-from specfleet_protocol.wire import ANSWERING_PATHS, endpoint, is_compressed, read_request, write_request
+from specfleet_protocol.wire import ANSWERING_PATHS, read_request, write_request
 
-# A request within both takes a few milliseconds at most, which a trip to a thread would only add to.
-INLINE_BYTES = 2**14
-INLINE_CHECKS = 400
-HUGE_BYTES = 2**18  # these take turns in a thread of their own, so that none keeps an ordinary request waiting
+INLINE_CHECKS = 400  # a small request with more to check goes to a thread after all
 
 _ENCODED = ("tokens", "prompt_token_ids", "input_ids", "prompt_embeds")
 
@@ -38,15 +35,7 @@ class Redacted:
     body: bytes
     request: dict[str, Any]
     found: Counter[str]  # distinct values, by kind
-    values: Mapping[str, str] = field(default_factory=dict)  # by placeholder
-    unbracketed: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def restores(self) -> bool:
-        return bool(self.values)
-
-    def restorer(self, headers: Mapping[str, str]) -> Restorer:
-        return Restorer({**self.values, **self.unbracketed}, headers)
+    values: Mapping[str, str] = field(default_factory=dict)  # to put back, by placeholder with and without brackets
 
 
 class Redactor:
@@ -68,9 +57,9 @@ class Redactor:
             self.names.close()
 
     async def redact(self, path: str, headers: Mapping[str, str], body: bytes) -> Redacted:
-        """Raises `RequestError` for a request that must not be sent on."""
+        """`body` is not compressed. Raises `RequestError` for a request that must not be sent on."""
         read = partial(_Draft, path, headers, body, self._rules, bool(self.names))
-        if len(body) <= INLINE_BYTES and not is_compressed(headers, body):
+        if len(body) <= INLINE_BYTES:
             with suppress(OverBudget):
                 return (await self._named(read(Budget(INLINE_CHECKS)))).finish()
         threads = self._threads if len(body) <= HUGE_BYTES else self._for_huge
@@ -91,7 +80,7 @@ class _Draft:
         self, path: str, headers: Mapping[str, str], body: bytes, rules: Sequence[Rule], names: bool, budget: Budget
     ) -> None:
         self._path, self._budget = path, budget
-        self._request = read_request(path, headers, body)
+        self._request = read_request(path, body)
         if param := next(_unreadable(self._request), None):
             message = f"{param!r} must be text: this gateway redacts prompts, and cannot read token ids or media."
             raise RequestError(message, param=param, code="cannot_redact")
@@ -116,9 +105,9 @@ class _Draft:
         if request.get("cache_salt") != (salt := self._request.get("cache_salt")):
             request["cache_salt"] = _digest(salt).hex()  # as placeholders, two tenants' salts would be one
         body = write_request(self._path, request)
-        if endpoint(self._path) not in ANSWERING_PATHS:
+        if self._path not in ANSWERING_PATHS:
             return Redacted(body, request, placeholders.found)
-        return Redacted(body, request, placeholders.found, placeholders.values, placeholders.unbracketed(body))
+        return Redacted(body, request, placeholders.found, placeholders.values | placeholders.unbracketed(body))
 
 
 def _digest(value: object) -> bytes:

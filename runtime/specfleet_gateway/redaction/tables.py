@@ -27,6 +27,7 @@ def cells(text: str, budget: Budget) -> Iterator[tuple[int, str, str]]:
                 break
             for (start, cell), heading in zip(found, headings, strict=True):
                 if heading and cell.strip("-:"):
+                    budget.spend()
                     yield position + start, cell, heading
             position = row.end()
 

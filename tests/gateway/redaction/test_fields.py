@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-from redacting import CHAT, contents, redact, user
+from redacting import CHAT, contents, redact, taken_in, user
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest
 from specfleet_protocol.v1 import inference_pb2 as pb
@@ -84,7 +84,7 @@ async def test_a_grpc_request_keeps_its_options(redactor):
     ],
 )
 async def test_an_odd_body_hides_nothing(redactor, body):
-    assert b"example" not in (await redactor.redact(COMPLETIONS + "?a=b", {}, body)).body
+    assert b"example" not in (await redactor.redact(COMPLETIONS, {}, body)).body
 
 
 async def test_arguments_are_read_with_their_keys_and_stay_json(redactor):
@@ -135,10 +135,12 @@ async def test_salts_that_are_redacted_stay_distinct(redactor):
 @pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
 async def test_a_compressed_body_is_redacted_and_sent_plain(redactor, encoding, compress):
     body = compress(json.dumps({"prompt": EMAIL}).encode())
-    assert (await redactor.redact(COMPLETIONS, {"content-encoding": encoding}, body)).body == b'{"prompt":"<EMAIL_1>"}'
+    assert (
+        await taken_in(redactor, COMPLETIONS, {"content-encoding": encoding}, body)
+    ).body == b'{"prompt":"<EMAIL_1>"}'
     message = compress(pb.GenerateRequest(prompt=EMAIL).SerializeToString())
-    redacted = await redactor.redact(
-        GENERATE, {"grpc-encoding": encoding}, struct.pack(">BI", 1, len(message)) + message
+    redacted = await taken_in(
+        redactor, GENERATE, {"grpc-encoding": encoding}, struct.pack(">BI", 1, len(message)) + message
     )
     assert redacted.body == framed(pb.GenerateRequest(prompt="<EMAIL_1>"))
 
@@ -154,7 +156,6 @@ REFUSED = [
     (GENERATE, {}, framed(pb.GenerateRequest(prompts=[{"token_ids": [1]}])), 400, "'prompts' must be text"),
     (GENERATE, {}, framed(pb.GenerateRequest(prompt="a")) * 2, 400, "exactly one gRPC message"),
     (GENERATE, {}, b"\0\0\0\0\1\xff", 400, "not a valid GenerateRequest"),
-    ("/v1/embeddings", {}, b"{}", 404, "Not Found"),
     (CHAT, {}, '{"prompt": "a"}'.encode("utf-16"), 400, "not valid JSON"),
     (CHAT, {}, gzip.compress(b"{}"), 400, "not valid JSON"),
     (CHAT, GZIP, gzip.compress(b"{}") * 2, 400, "does not match its encoding"),
@@ -168,5 +169,5 @@ REFUSED = [
 @pytest.mark.parametrize(("path", "headers", "body", "status", "why"), REFUSED, ids=[case[-1] for case in REFUSED])
 async def test_what_cannot_be_read_is_refused(redactor, path, headers, body, status, why):
     with pytest.raises(RequestError) as refusal:
-        await redactor.redact(path, headers, body)
+        await taken_in(redactor, path, headers, body)
     assert refusal.value.status == status and why in refusal.value.message

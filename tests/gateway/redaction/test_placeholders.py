@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redacting import contents, redact, user
-from specfleet_gateway.redaction import Redactor
+from specfleet_gateway.redaction import Redactor, Restorer
 from specfleet_gateway.redaction.placeholders import FEW_VALUES
 from specfleet_gateway.redaction.restoring import Stream
 
@@ -40,19 +40,19 @@ async def test_a_value_is_found_again_without_the_words_that_gave_it_away(redact
 async def test_a_name_without_brackets_is_restored_unless_the_client_wrote_it(redactor):
     redacted = await redact(redactor, {"prompt": "EMAIL_1=ada@example.com, bob@example.com"})
     answer = json.dumps({"choices": [{"text": "EMAIL_1 <EMAIL_1> EMAIL_2"}]}).encode()
-    restored = redacted.restorer({"content-type": "application/json"}).feed(answer, True)
+    restored = Restorer(redacted.values, {"content-type": "application/json"}).feed(answer, True)
     assert json.loads(restored)["choices"] == [{"text": "EMAIL_1 ada@example.com bob@example.com"}]
 
 
 async def test_a_secret_is_never_put_back_and_its_placeholder_survives_the_next_turn(redactor):
     redacted = await redact(redactor, {"messages": [user("password: hunter22"), user("password: <SECRET_1>")]})
     assert [message["content"] for message in json.loads(redacted.body)["messages"]] == ["password: <SECRET_1>"] * 2
-    assert not redacted.restores and redacted.found == {"SECRET": 1}
+    assert not redacted.values and redacted.found == {"SECRET": 1}
 
 
 async def test_a_value_that_spanned_lines_can_go_into_json(redactor):
     redacted = await redact(redactor, {"prompt": "4111 1111\r\n1111 1111"})
-    assert redacted.values == {"<CARD_1>": "4111 1111 1111 1111"}
+    assert redacted.values["<CARD_1>"] == "4111 1111 1111 1111"
 
 
 async def test_a_request_with_too_many_values_for_the_event_loop_is_still_redacted(redactor):

@@ -1,0 +1,94 @@
+"""Checks, decompresses, reads and redacts a client's request, without holding up the streams that are running."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic_core import to_json
+
+from specfleet_gateway.affinity import prefixes_of
+from specfleet_gateway.metrics import Metrics
+from specfleet_gateway.offload import HUGE_BYTES, INLINE_BYTES, sized
+from specfleet_gateway.outgoing import Outgoing
+from specfleet_gateway.redaction import Redactor
+from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.wire import POSTED_PATHS, inflated, is_compressed, read_request
+
+MODELS = re.compile(r"/v1/models(/.+)?")
+READ_AT_ONCE = 8  # a body's fields can take thirty times its bytes
+LIGHT_BYTES = 2**10
+
+_PROMPT = ("tools", "documents", "messages", "prompt", "prompts", "prompt_token_ids")
+_GRAMMAR = ("tools", "response_format", "structured_outputs")
+
+
+def path_of(headers: Mapping[str, str]) -> str:
+    """Without the query, which no endpoint reads."""
+    return headers.get(":path", "").partition("?")[0]
+
+
+def check_endpoint(method: str, path: str) -> None:
+    """Only what the redactor can read may pass, whatever else a target serves."""
+    listing = MODELS.fullmatch(path) and ".." not in unquote(path)
+    if not (listing or path in POSTED_PATHS):
+        raise RequestError(f"Not Found: {method} {quoted(path)}.", HTTPStatus.NOT_FOUND)
+    if method != ("GET" if listing else "POST"):
+        raise RequestError(f"Method Not Allowed: {method} {quoted(path)}.", HTTPStatus.METHOD_NOT_ALLOWED)
+
+
+class Intake:
+    def __init__(self, redactor: Redactor | None, metrics: Metrics) -> None:
+        self._redactor, self._metrics = redactor, metrics
+        self._large, self._huge = asyncio.Semaphore(READ_AT_ONCE), asyncio.Semaphore(1)
+
+    async def prepare(self, headers: Mapping[str, str], body: bytes, hold: Callable[[int], None]) -> Outgoing:
+        """`hold` is told the size that the body grows to, and may refuse it."""
+        path = path_of(headers)
+        if path not in POSTED_PATHS:
+            return Outgoing(path, headers)
+        if not body:
+            raise RequestError("The request has no body.")
+        if is_compressed(path, headers, body):
+            async with self._large:
+                body = await asyncio.to_thread(inflated, path, headers, body)
+                hold(len(body))
+        async with self._huge if len(body) > HUGE_BYTES else self._large if len(body) > INLINE_BYTES else nullcontext():
+            outgoing = await self._read(path, headers, body)
+        hold(len(outgoing.body))
+        return outgoing
+
+    async def _read(self, path: str, headers: Mapping[str, str], body: bytes) -> Outgoing:
+        if not self._redactor:
+            return await sized(len(body), lambda: _outgoing(path, headers, body, read_request(path, body)))
+        redacted = await self._redactor.redact(path, headers, body)
+        for kind, count in redacted.found.items():
+            self._metrics.redactions.labels(kind).inc(count)
+        outgoing = await sized(len(body), lambda: _outgoing(path, headers, redacted.body, redacted.request))
+        return replace(outgoing, values=redacted.values)
+
+
+def _outgoing(path: str, headers: Mapping[str, str], body: bytes, fields: dict[str, Any]) -> Outgoing:
+    outgoing = Outgoing(path, headers, body)
+    if not outgoing.generates:
+        return outgoing
+    # Cached prefixes are not shared between keys or salts, so neither is affinity.
+    tenant = outgoing.authorization, to_json(fields.get("cache_salt"))
+    return replace(
+        outgoing,
+        model=model if isinstance(model := fields.get("model"), str) else "",
+        streams=outgoing.is_grpc or fields.get("stream") in (True, "true"),
+        light=len(body) <= LIGHT_BYTES and not any(map(fields.get, _GRAMMAR)),
+        prefixes=prefixes_of(tenant, _prompt(fields)),
+    )
+
+
+def _prompt(fields: dict[str, Any]) -> Iterator[bytes]:
+    """As JSON, which is quick to write and serves for token ids too."""
+    for name in _PROMPT:
+        if value := fields.get(name):
+            yield from map(to_json, value if name == "messages" and isinstance(value, list) else [value])
