@@ -49,13 +49,23 @@ def edited(request: dict[str, Any], edit: Edit) -> dict[str, Any]:
     walk, copy = _Walk(edit), {}
     for name in dict.fromkeys([*(name for name in _PROMPT_ORDER if name in request), *request]):
         value = request[name]
-        # Protobuf's JSON writes a 64-bit seed as a string.
-        number = isinstance(value, int) or (name == "seed" and isinstance(value, str) and value.lstrip("-").isdigit())
         if name in _OPTIONS:
-            copy[name] = value if number else walk.member(name, value, _Zone.PROTOCOL, 1)
+            copy[name] = value if _is_numeric(name, value) else walk.member(name, value, _Zone.PROTOCOL, 1)
         else:
             copy |= walk.value({name: value}, "", _Zone.PROTOCOL, 0)
     return copy
+
+
+def _is_numeric(option: str, value: Any) -> bool:
+    """Such an option could not hold an edited text. Protobuf's JSON writes some numbers as strings."""
+    match option, value:
+        case "seed", str():
+            return value.lstrip("-").isdigit()
+        case "stop_token_ids", list():
+            return all(isinstance(token, int) for token in value)
+        case "logit_bias", dict():
+            return all(token.isdigit() and _is_numeric("", bias) for token, bias in value.items())
+    return isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity")
 
 
 class _Walk:

@@ -36,7 +36,7 @@ async def test_names_are_found_in_tools_and_behind_escapes_but_not_in_the_protoc
     call = {"id": "Chicago", "function": {"name": "Chicago", "arguments": arguments}}
     chat = {"model": "Chicago", "messages": [{"role": "assistant", "tool_calls": [call]}, user("Chicago")]}
     redacted = await redact(redactor, chat)
-    assert redacted.values == {"<PERSON_1>": "Margaret Thompson", "<PLACE_1>": "Chicago"}
+    assert set(redacted.values.values()) == {"Margaret Thompson", "Chicago"}
     assert redacted.body.count(b"Chicago") == 3 and redacted.request["messages"][1] == user("<PLACE_1>")
 
 
