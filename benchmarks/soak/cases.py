@@ -1,0 +1,72 @@
+"""What the clients ask. Every good request is greedy or seeded, so it has one right answer."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+
+from specfleet_protocol.requests import MAX_BODY_BYTES
+from specfleet_sandbox.demo import workload
+
+PLACEHOLDER = "<EMAIL_1>"  # a client of the gateway writes an address here, so the model reads this either way
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Lima"]}, "days": {"type": "array", "items": {"type": "boolean"}}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+
+PROMPTS: tuple[dict[str, Any], ...] = (
+    *({"prompt": passage} for passage in workload.PASSAGES),  # three pages each, which the cache can share
+    {"prompt": f"Write to {PLACEHOLDER} about the night train."},
+    {"prompt": "Grüße, 世界 🌍 " * 3},
+    *({"messages": [{"role": "user", "content": question}]} for question in workload.QUESTIONS),
+)
+SAMPLINGS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 0.7},
+    {"temperature": 1, "top_p": 0.9, "frequency_penalty": 0.2},
+)
+FORMS: tuple[dict[str, Any], ...] = (
+    {"max_tokens": 1},
+    {"max_tokens": 70, "logprobs": 0},
+    {"max_tokens": 40, "stop": ["e", "~"]},
+    {"max_tokens": 24, "n": 3, "logprobs": 2},
+    {"max_tokens": 60, "structured_outputs": {"json": json.dumps(SCHEMA)}},
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`fields` are named as in gRPC."""
+
+    fields: dict[str, Any]
+    refusal: HTTPStatus | None = None  # what bad input must get
+    body: bytes | None = None  # goes over HTTP in their place
+
+
+def _good() -> Iterator[Case]:
+    for seed, (prompt, sampling, form) in enumerate(itertools.product(PROMPTS, SAMPLINGS, FORMS)):
+        yield Case(prompt | sampling | form | {"seed": seed})
+
+
+GOOD = tuple(_good())
+# Each comes to a third of a pod's cache, so a few at once are preempted.
+LONG = tuple(
+    Case({"prompt": subject, "max_tokens": 600, "ignore_eos": True, "temperature": seed % 2, "seed": seed})
+    for seed, subject in enumerate(workload.SUBJECTS)
+)
+BAD = (
+    Case({"prompt": "Too hot", "temperature": 9}, HTTPStatus.BAD_REQUEST),
+    Case({"prompt": "Too long. " * 200}, HTTPStatus.BAD_REQUEST),
+    Case({"max_tokens": 4}, HTTPStatus.BAD_REQUEST),
+    Case({"prompt": "No such schema", "structured_outputs": {"json": '{"type": "nonsense"}'}}, HTTPStatus.BAD_REQUEST),
+    Case({"prompt": "No such model", "model": "another"}, HTTPStatus.NOT_FOUND),
+    *(
+        Case({}, HTTPStatus.BAD_REQUEST, body)
+        for body in (b"", b'{"prompt": "cut sh', b'{"prompt": "\xff\xfe"}', b'{"promt": "typo"}', b"[" * 5000)
+    ),
+    Case({}, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, b" " * (MAX_BODY_BYTES + 1)),
+)
