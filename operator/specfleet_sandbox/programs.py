@@ -31,12 +31,12 @@ DEBIAN = ("busybox-static=1:1.35.0*", "containerd=1.6.20*", "mmdebstrap=1.3.5*",
 NFT_LIBRARIES = "libbsd0 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libtinfo6 libxtables12"
 # Only the tests need these: Prometheus with promtool, which conda-forge's build lacks, and the Lua that Argo CD speaks.
 CHECKERS = ("prometheus=2.42.0*", "lua5.1=5.1.5*")
+REGISTRY = ("docker-registry=2.8.2*",)  # and only the slow ones this
 DEBIAN_RELEASE = "bookworm"
 DEBIAN_MIRROR = os.environ.get("SPECFLEET_DEBIAN_MIRROR", "http://deb.debian.org/debian")
 
 CONDA_ROOT = PROGRAMS / "conda-forge"
 DEBIAN_ROOT = PROGRAMS / "debian"
-CHECKERS_ROOT = PROGRAMS / "checkers"
 DEBIAN_KEY = DEBIAN_ROOT / "release-key.asc"
 DEBIAN_SOURCE = f"deb [signed-by={DEBIAN_KEY}] {DEBIAN_MIRROR} {DEBIAN_RELEASE} main"
 BUSYBOX = DEBIAN_ROOT / "bin/busybox"
@@ -56,9 +56,17 @@ def fetch() -> None:
 
 def fetch_checkers() -> Path:
     """Returns the folder that holds them."""
+    return _for_tests(PROGRAMS / "checkers", CHECKERS)
+
+
+def fetch_registry() -> Path:
+    return _for_tests(PROGRAMS / "registry", REGISTRY) / "docker-registry"
+
+
+def _for_tests(root: Path, packages: tuple[str, ...]) -> Path:
     _fill(DEBIAN_ROOT, DEBIAN, _from_debian)  # which has the archive's key
-    _fill(CHECKERS_ROOT, CHECKERS, lambda downloads: _unpack(CHECKERS, CHECKERS_ROOT, downloads))
-    return CHECKERS_ROOT / "usr/bin"
+    _fill(root, packages, lambda downloads: _unpack(packages, root, downloads))
+    return root / "usr/bin"
 
 
 def _fill(folder: Path, pins: tuple[str, ...], install: Callable[[Path], None]) -> None:
