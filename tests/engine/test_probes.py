@@ -4,18 +4,23 @@ from unittest import mock
 
 import pytest
 
-from engine_harness import GREEDY, Harness
+import tiny_model
+from engine_harness import GREEDY, SUFFIX, Harness
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_runtime.drafters.growth import CHOICES
 from specfleet_runtime.engine.messages import Speculate, Submit
+from specfleet_runtime.engine.pace import HEADROOM
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.runner.assemble import LIMITS
+from specfleet_runtime.runner.signal import Draft
+from specfleet_runtime.sampling import Sampling
 
 
 @pytest.fixture
 def harness(tiny):
-    return Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny))], k=0)
+    return Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny))], k=0, weights="fp8")
 
 
 def serve(engine, prompts, max_tokens, ceiling):
@@ -41,7 +46,67 @@ def test_at_k_0_it_follows_one_sequence_of_many_and_probes_still_tell_the_truth(
     read = serve(harness.engine, [(token,) * 300 for token in range(8)], 100, lambda step: 0)
     probes = harness.engine.stats().probes
     assert sum(read) < 3 * 400 and max(read) <= 2 * LIMITS["cpu"].rows
-    assert probes.matched > 0.8 * probes.count > 10
+    assert probes.matched == probes.count > 10
+
+
+@pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.parametrize("k", [0, 5])
+def test_probes_find_what_drafts_at_their_positions_would_have(tiny, tmp_path, k, blind):
+    other = tiny_model.write(tmp_path, seed=1)
+    sampling, score, found = Sampling(temperature=1.0, seed=3), Draft.score, {}
+
+    def record(draft, tokens, probes):
+        found[draft.length, bool(draft.probe)] = [draft._known(node.token) for node in draft.proposals[0][1][:CHOICES]]
+        return score(draft, tokens, probes)
+
+    def answer(k):
+        harness = Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(other))], blind=blind, force_k=True)
+        with mock.patch.object(Draft, "score", record):
+            harness.generate([[7] * 20], 150, k, sampling)
+        return harness.engine.stats().probes
+
+    probes = answer(k)
+    answer(1)
+    both = [length for length, probe in found if probe and (length, False) in found]
+    assert len(both) > 15 and all(found[length, True] == found[length, False] for length in both)
+    assert 0 < probes.matched < probes.count
+
+
+def test_short_answers_are_probed_at_k_0(harness):
+    for token in range(5):
+        serve(harness.engine, [(token,) * 10], 12, lambda step: 0)
+    assert harness.engine.stats().probes.matched >= 5
+
+
+@pytest.mark.parametrize("k", [0, 5])
+def test_no_step_gives_it_more_than_the_slo_leaves_and_probes_go_on(harness, k):
+    costs = harness.engine.runner._speculator._drafters[0]._costs = Costs(tuple(0.01 * rows for rows in range(97)))
+    launch, spent = Decoder.launch, []
+
+    def charge(decoder, rows):
+        spent[-1] += (harness.engine.runner.costs if decoder is harness.engine.runner.decoder else costs).seconds(
+            len(rows.tokens), 0
+        )
+        launch(decoder, rows)
+
+    harness.engine.obey(Speculate(k, 0.0, 1.3 / HEADROOM))
+    harness.engine.obey(Submit(0, (7,) * 90, 200, GREEDY))
+    with mock.patch.object(Decoder, "launch", charge):
+        while not harness.engine.idle:
+            spent.append(0.0)
+            harness.engine.step()
+    assert 1.2 < max(spent) <= 1.3 + 1e-9
+    assert harness.engine.stats().probes.matched > 10 and (harness.accepted > 50) == (k > 0)
+
+
+def test_where_no_step_has_time_for_it_the_other_drafters_are_still_probed(tiny):
+    harness = Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny)), SUFFIX], k=0)
+    harness.engine.runner._speculator._drafters[0]._costs = Costs((1.0,) * 97)
+    harness.engine.obey(Speculate(0, 0.0, 1.3 / HEADROOM))
+    harness.engine.obey(Submit(0, (7,) * 90, 200, GREEDY))
+    while not harness.engine.idle:
+        harness.engine.step()
+    assert harness.engine.stats().probes.count > 10
 
 
 def test_when_k_rises_it_catches_up_a_pass_at_a_time_and_drafts_for_all(harness):
@@ -67,8 +132,8 @@ def test_pages_that_it_has_filled_are_not_read_again_until_they_are_recycled(tin
 
 
 def test_short_prompts_are_not_read_while_drafts_would_not_repay_it(harness):
-    speculator = harness.engine.runner._speculator
-    speculator._until_probe = 1000  # a probe reads a short prompt whatever it costs
-    speculator._drafters[0]._costs = Costs(tuple(0.1 * rows for rows in range(LIMITS["cpu"].rows + 1)))
+    harness.engine.runner._speculator._drafters[0]._costs = Costs(
+        tuple(0.1 * rows for rows in range(LIMITS["cpu"].rows + 1))
+    )
     read = serve(harness.engine, [(token,) * 100 for token in range(4)], 12, lambda step: 5)
     assert 100 <= sum(read) < 4 * 90

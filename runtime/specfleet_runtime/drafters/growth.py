@@ -20,9 +20,8 @@ LEVELS = 10  # of confidence that are calibrated apart
 PROMISE = 1.1  # what a pass yields over its children's hit rate, since it also opens the way to deeper ones
 UNLIKELY = 0.1  # a node less likely to survive is not extended
 
-Guesses = Iterator[
-    tuple[list[int], list[float]]
-]  # for each node of a frontier, its children and the confidence in each
+Guess = tuple[list[int], list[float]]  # a node's children, and the confidence in each
+Guesses = Iterator[Guess]  # for each node of a frontier
 
 
 @dataclass
@@ -62,27 +61,38 @@ class Grower(Drafter):
         """Whether drafts for the rest of its answer should save more time than the work put off for it takes."""
         return True
 
+    def backlog(self, growing: list[Growth]) -> float:
+        """Seconds that the work put off for them adds to the first level."""
+        return 0.0
+
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:
         growths = [Growth(replace(ask, depth=min(ask.depth, self.reach(ask)))) for ask in asks]
-        growing = [growth for growth in growths if growth.ask.depth > 0 and self.ready(growth.ask.sequence)]
+        growing = [growth for growth in growths if growth.ask.depth > 0]
         if not prices.insist:
             self._saving = self._profit(growths, 0, prices) / len(growths)
-            growing = [growth for growth in growing if self.repays(growth.ask.sequence)]
+            growing = self._affordable([g for g in growing if self.repays(g.ask.sequence)], prices.spare / 4)
         depth, spent = 0, 0.0
         # A probe tries one level that does not pay, which could otherwise never show that it does again.
         trial = prices.insist
         while growing and (
             (pays := self._profit(growing, depth, prices) >= 0) or (trial and depth < self.distinct_levels)
         ):
-            if spent + self.seconds(growing) > prices.spare / 2:  # the other half is for verifying
+            seconds = self.seconds(growing) + (0 if depth else self.backlog(growing))
+            if spent + seconds > prices.spare / 2:  # the other half is for verifying
                 break
-            trial, spent = trial and pays, spent + self.seconds(growing)
+            trial, spent = trial and pays, spent + seconds
             guesses, beam = self.guess(growing, depth), min(BEAM, self._target.limits.picks // len(growing))
             for growth in growing:
                 self._grow(growth, guesses, depth, beam, prices)
             depth += 1
             growing = [growth for growth in growing if growth.frontier and depth < growth.ask.depth]
         return Offer([growth.nodes for growth in growths], spent)
+
+    def _affordable(self, growing: list[Growth], seconds: float) -> list[Growth]:
+        """So that one sequence with much to catch up on does not cost the others their drafts."""
+        if not growing or self.backlog(growing) <= seconds:
+            return growing
+        return [growth for growth in growing if self.backlog([growth]) <= seconds / len(growing)]
 
     def _guesses(self, chosen: Tensor, chances: Tensor) -> Guesses:
         """From the device's buffers, waiting for them only where that is free."""

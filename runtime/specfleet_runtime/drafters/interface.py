@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -49,6 +49,15 @@ class Prices:
     spare: float = math.inf  # seconds that drafting and verifying may add to the step
     insist: bool = False  # propose something, even if it will not pay
     forced: bool = False  # propose one branch to the full depth, whatever it costs
+
+
+class Postponed(Protocol):
+    """A drafter's part in a probe, which it will know once it has read on."""
+
+    complete: bool
+
+    def offer(self, prices: Prices) -> Offer | None:
+        """What it would have proposed, and in what time; None if it never read that far."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +105,12 @@ class Drafter:
         """It may have been seen before, under another `Sequence`, if it was preempted."""
 
     def ready(self, sequence: Sequence) -> bool:
-        """False while it has put off reading the sequence, and so would propose nothing."""
+        """Whether it can be probed here: not where it has put off reading, and so would seem to know nothing."""
         return True
+
+    def postpone(self, ask: Ask, spare: float) -> Postponed | None:
+        """Comes first in a probe; with None, it is asked to `propose`. Steps without prompts have `spare` seconds."""
+        return None
 
     @abstractmethod
     def propose(self, asks: list[Ask], prices: Prices) -> Offer:

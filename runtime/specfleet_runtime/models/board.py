@@ -17,6 +17,7 @@ class Board:
         self._entries = torch.zeros(ENTRIES, dtype=torch.int32, device=device)
         self._scratch = torch.zeros(2, ENTRIES, dtype=torch.int32, device=device)
         self._count = 0
+        self.last: list[int] = []  # the entries of the step that ended last
 
     def post(self, values: Tensor) -> int:
         """Returns the entry at which the values start."""
@@ -39,5 +40,5 @@ class Board:
 
     def read(self) -> list[int]:
         """Waits for the device, and clears the board for the next step."""
-        entries, self._count = self.peek(), 0
-        return entries
+        self.last, self._count = self.peek(), 0
+        return self.last

@@ -1,11 +1,12 @@
 """Scores drafts against the tokens that were committed later, which needs no verification."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from specfleet_api.settings import MAX_K
 from specfleet_api.stats import Probes
 from specfleet_runtime.drafters.calibration import Calibration
-from specfleet_runtime.drafters.interface import ROOT, Node
+from specfleet_runtime.drafters.interface import ROOT, Ask, Node
 from specfleet_runtime.runner.tree import Tree
 
 
@@ -17,11 +18,19 @@ class Probe:
 
 @dataclass
 class Draft:
-    length: int  # of the sequence when it was made
+    ask: Ask
     proposals: list[tuple[Calibration, list[Node]]]
-    tree: Tree
     probe: Probe | None = None
     entries: list[int] | None = None  # the board of its step, once that has ended
+
+    @property
+    def length(self) -> int:
+        return self.ask.length
+
+    @cached_property
+    def tree(self) -> Tree:
+        """Once every proposal is in."""
+        return Tree.merge(self.ask.sequence.tokens[self.length - 1], (nodes for _, nodes in self.proposals))
 
     def decided(self, tokens: list[int]) -> bool:
         """Whether a later token can no longer lengthen the path that was right."""

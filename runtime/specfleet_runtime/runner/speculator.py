@@ -1,32 +1,25 @@
 """Asks the drafters for guesses, has the planner choose among them, and learns from how they turn out."""
 
 import math
-import random
-import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from specfleet_api.settings import MAX_K
 from specfleet_api.stats import EngineStats
-from specfleet_kernels.interface import SPAN
 from specfleet_runtime.drafters.interface import Ask, Drafter, Prices, Read
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.runner.planner import Load, Planner
-from specfleet_runtime.runner.signal import Draft, Probe
+from specfleet_runtime.runner.prober import Prober
+from specfleet_runtime.runner.signal import Draft
 from specfleet_runtime.runner.tree import Tree
 from specfleet_runtime.sequence import Sequence
 
-PROBE_SHARE = 0.01  # of decoding time
-CLOSEST_PROBES = 2  # positions apart, on average
 ACCEPTANCE_RATE = 0.1  # the weight of the latest outcome in a request's moving average
-TIMING_RATE = 0.2
 
 
 @dataclass
 class _Track:
     acceptance: float = 0.5
     drafts: list[Draft] = field(default_factory=list)  # not yet scored
-    due: list[int] = field(default_factory=list)  # lengths to probe from, once the next plan brings pages for it
 
 
 class Speculator:
@@ -35,9 +28,8 @@ class Speculator:
         self._spare = math.inf  # seconds left in this step
         self._tracks: dict[Sequence, _Track] = {}
         self._fresh: list[Draft] = []  # made in this step
-        self._random = random.Random(0)
-        self._until_probe = 1  # committed tokens, over all sequences
-        self._probe_seconds = self._level_seconds = self.drafting_seconds = 0.0
+        self._prober = Prober(drafters, planner, stats)
+        self.drafting_seconds = 0.0
         self._flying: deque[tuple[Load, int, float]] = deque()  # each step's load, nodes and seconds of drafting
 
     @property
@@ -52,6 +44,7 @@ class Speculator:
     def release(self, sequence: Sequence) -> None:
         for draft in self._tracks.pop(sequence).drafts:
             draft.score(sequence.tokens, self._stats.probes)
+        self._prober.release(sequence)
         for drafter in self._drafters:
             drafter.release(sequence)
 
@@ -78,11 +71,11 @@ class Speculator:
 
         The step is kept within `seconds`, unless even a plain one would be longer: then only drafts can help.
         """
-        plain = self._planner.seconds(load)
-        self._spare = seconds - plain if self._planner.seconds(load.without_prompts) <= seconds else math.inf
-        for ask in asks:
-            while due := self._tracks[ask.sequence].due:
-                self._probe(Ask(ask.sequence, due.pop(0), MAX_K), load.without_prompts)
+        plain, alone = self._planner.seconds(load), self._planner.seconds(load.without_prompts)
+        seconds = seconds if alone <= seconds else math.inf
+        probes, probing = self._prober.begin([ask.sequence for ask in asks], load.without_prompts, seconds - alone)
+        self._fresh += probes
+        self._spare = seconds - plain - probing
         trees = {ask.sequence: Tree(ask.sequence.tokens[-1:]) for ask in asks}
         self.drafting_seconds = 0.0
         if not (wanted := [ask for ask in asks if ask.depth and budget]):
@@ -106,9 +99,14 @@ class Speculator:
         while self._fresh:
             self._fresh.pop().entries = entries
         for sequence, count in gains:
-            self._mark_probes(sequence, count, load.without_prompts)
+            self._prober.mark(sequence, count, load.without_prompts)
 
     def learn(self) -> None:
+        for sequence, draft in self._prober.finish():
+            if sequence in self._tracks:
+                self._tracks[sequence].drafts.append(draft)
+            else:
+                draft.score(sequence.tokens, self._stats.probes)
         for sequence, track in self._tracks.items():
             drafts, track.drafts = track.drafts, []
             for draft in drafts:
@@ -117,33 +115,6 @@ class Speculator:
                     track.acceptance += (matched - track.acceptance) * ACCEPTANCE_RATE
                 else:
                     track.drafts.append(draft)
-
-    def _mark_probes(self, sequence: Sequence, count: int, load: Load) -> None:
-        """Probes fall on positions, even inside an accepted run, because at high K steps start on the hard ones."""
-        self._until_probe -= count
-        if self._until_probe > 0 or not all(drafter.ready(sequence) for drafter in self._drafters):
-            return
-        self._until_probe = max(self._until_probe, 1 - count)  # it may have fallen on a sequence that was not ready
-        while self._until_probe <= 0:
-            self._tracks[sequence].due.append(len(sequence.tokens) + self._until_probe)
-            spacing = max(self._probe_seconds * self._planner.prices(load).second / PROBE_SHARE, CLOSEST_PROBES)
-            self._until_probe += round(self._random.uniform(0.5, 1.5) * spacing)
-
-    def _probe(self, ask: Ask, load: Load) -> None:
-        """Prices the draft as if every sequence of the batch had made the same."""
-        start = time.thread_time()
-        (draft,), seconds = self._propose([ask], replace(self._planner.prices(load), insist=True), set())
-        kept = len(self._planner.select([draft.tree] * load.decoding, load, load.decoding * SPAN)[0].tokens)
-        depths = draft.tree.depths()
-        levels, plain = max(*depths, 1), self._planner.seconds(load)
-        self._level_seconds += (seconds / levels - self._level_seconds) * TIMING_RATE
-
-        def cost(k: int, nodes: int) -> float:
-            return (self._planner.seconds(load, nodes * load.decoding) + min(k, levels) * self._level_seconds) / plain
-
-        draft.probe = Probe(kept, [cost(k, sum(depth <= k for depth in depths[1:kept])) for k in range(MAX_K + 1)])
-        self._stats.break_even = cost(1, 1) - 1
-        self._probe_seconds += (max(seconds, time.thread_time() - start) - self._probe_seconds) * TIMING_RATE
 
     def _propose(self, asks: list[Ask], prices: Prices, cautious: set[Sequence]) -> tuple[list[Draft], float]:
         """Also returns the seconds that the drafters took."""
@@ -157,8 +128,7 @@ class Speculator:
             proposals = [
                 (d.calibration, offer.proposals[index]) for d, offer in zip(self._drafters, offers, strict=True)
             ]
-            tree = Tree.merge(ask.sequence.tokens[ask.length - 1], (nodes for _, nodes in proposals))
-            drafts.append(Draft(ask.length, proposals, tree))
+            drafts.append(Draft(ask, proposals))
             self._tracks[ask.sequence].drafts.append(drafts[-1])
         self._fresh += drafts
         return drafts, sum(offer.seconds for offer in offers)
