@@ -5,6 +5,7 @@ from typing import Literal
 
 Verdict = Literal["Passed", "Drifted", "Invalid", "Unreachable"]
 EXIT_CODES: dict[Verdict, int] = {"Passed": 0, "Drifted": 1, "Invalid": 2, "Unreachable": 3}
+STARTER_DIGEST = "9283bc3828"  # of the starter set's file: what a revision failed of other cases is no baseline
 
 
 @dataclass(frozen=True)

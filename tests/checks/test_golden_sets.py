@@ -1,11 +1,13 @@
 """Reading a set, and scoring answers against it."""
 
 import csv
+import hashlib
 import io
 import json
 
 import pytest
 
+from specfleet_api.golden import STARTER_DIGEST
 from specfleet_checks.files import BadPrompts
 from specfleet_checks.golden import cases, scorers
 from specfleet_checks.golden.judging import conclude, judge
@@ -167,3 +169,7 @@ def test_the_tolerance_is_a_share_of_the_cases_that_were_judged(read):
     results = [passed] * 7 + [failed] * 3 + [skipped] * 20
     assert [conclude(results, tolerance).verdict for tolerance in (0.29, 0.3)] == ["Drifted", "Passed"]
     assert conclude([skipped], 0.99).verdict == "Invalid"
+
+
+def test_the_operator_can_tell_when_the_starter_set_has_changed():
+    assert hashlib.sha256(cases.STARTER.read_text("utf-8").encode()).hexdigest()[:10] == STARTER_DIGEST

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from specfleet_api.gates import Golden
+from specfleet_api.golden import STARTER_DIGEST
 from specfleet_operator.act import jobs
 from specfleet_operator.act.merge import merge
 from specfleet_operator.act.template import API_KEY, TERMINATION_LOG, Flags, options
@@ -25,9 +26,10 @@ class Asked:
     endpoint: jobs.Endpoint
 
 
-def edition(golden: Golden | None, config: RuntimeConfig) -> str:
-    """Of what decides a result. The image does, since it holds the starter set."""
-    return digest([golden.model_dump(exclude={"schedule", "concurrency"}), config.operator_image]) if golden else ""
+def edition(golden: Golden) -> str:
+    """Of what decides a result. Not of the Job's image, or each upgrade would make any drift the new baseline."""
+    settings = golden.model_dump(exclude={"schedule", "concurrency"}, exclude_defaults=True)
+    return digest([settings, None if golden.config_map else STARTER_DIGEST])
 
 
 def _arguments(golden: Golden, check: Check, asked: jobs.Endpoint, against: jobs.Endpoint | None) -> list[str]:

@@ -234,7 +234,7 @@ class Observer:
             name=metadata["name"],
             front=_front(objects, self._config),
             golden_runs=tuple(gates.run(job, objects.golden_pods) for job in objects.golden_jobs()),
-            golden_edition=golden.edition(objects.spec.golden, self._config),
+            golden_edition=golden.edition(objects.spec.golden) if objects.spec.golden else "",
             golden_scheduled=bool(objects.ours("cronjobs")),
         )
 
