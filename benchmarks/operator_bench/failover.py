@@ -17,9 +17,9 @@ from aiohttp import web
 from kubernetes.aio.client import ApiClient
 
 from api_proxy import Proxy
-from control_plane import ControlPlane, is_serving
+from control_plane import ControlPlane, is_serving, resource
 from operator_bench import report
-from operator_bench.plane import api_server, resource
+from operator_bench.plane import api_server
 from operator_bench.stand_ins import SLOW_MODEL, StandIns
 from specfleet_api.pod import REVISION_LABEL
 from specfleet_api.resource import PLURAL

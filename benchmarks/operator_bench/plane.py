@@ -10,7 +10,6 @@ from pathlib import Path
 from kubernetes.aio.client import ApiClient
 
 from control_plane import ControlPlane, control_plane
-from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_operator.kube import Body, connect
 from specfleet_sandbox import host, programs
 
@@ -38,8 +37,3 @@ async def watch(api: ApiClient, path: str) -> AsyncIterator[tuple[str, Body]]:
         event = json.loads(line)
         yield event["type"], event["object"]
     raise ConnectionError(f"The watch on {path} ended.")
-
-
-def resource(name: str, **spec: object) -> Body:
-    spec = {"replicas": 2, "model": {"name": "org/good"}, **spec}
-    return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": {"name": name}, "spec": spec}

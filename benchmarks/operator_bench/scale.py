@@ -14,9 +14,9 @@ import aiohttp
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from control_plane import ControlPlane, free_port, is_serving
+from control_plane import ControlPlane, free_port, is_serving, resource
 from operator_bench import report
-from operator_bench.plane import api_server, resource
+from operator_bench.plane import api_server
 from operator_bench.stand_ins import StandIns
 from specfleet_api.pod import DEPLOYMENT_LABEL, MIN_ACCEPTANCE_ANNOTATION
 from specfleet_api.resource import PLURAL
@@ -102,7 +102,7 @@ async def populate(fleet: dict[str, Kube], pods: StandIns) -> None:
 
     began = time.monotonic()
     for index, (name, kube) in enumerate(fleet.items()):
-        await kube.create(PLURAL, resource(name, slo=SLO))
+        await kube.create(PLURAL, resource(name, replicas=2, slo=SLO))
         if index % 10 == 0:
             await serving(2 * index - IN_FLIGHT)
     await serving(2 * len(fleet))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from kubernetes.aio.client import ApiClient
 
-from control_plane import ADDRESSES, STATS, is_serving
+from control_plane import ADDRESSES, is_serving
 from operator_bench.plane import watch
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.settings import MAX_K
@@ -23,6 +23,7 @@ from specfleet_api.stats import (
     bucket_of,
 )
 from specfleet_operator.kube import ApiError, Body, Kube
+from specfleet_operator.observe.scraper import STATS
 
 SLOW_MODEL = "org/slow"
 SLOWDOWN = 15

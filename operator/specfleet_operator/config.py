@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from specfleet_api.resource import Part
+from specfleet_api.parts import Part
 
 
 class RuntimeConfig(Part):

@@ -1,20 +1,9 @@
-"""What a decision knows of the gateway and the golden checks, and how their objects are marked."""
+"""What a decision knows of the gateway and the golden checks."""
 
 from dataclasses import dataclass
 
 from specfleet_api.golden import GoldenSummary
-from specfleet_operator.labels import label_value
 from specfleet_operator.revisions import digest
-
-# On pods, instead of the deployment's label: they are not its replicas.
-GATEWAY_LABEL, GOLDEN_LABEL = "specfleet.dev/gateway", "specfleet.dev/golden"
-EDITION_ANNOTATION = "specfleet.dev/edition"  # a digest of the spec that it was made from
-SUBJECT_ANNOTATION, KEY_ANNOTATION = "specfleet.dev/subject", "specfleet.dev/key"  # of a Check
-GOLDEN = "golden"  # among the refusals
-
-
-def gateway_selector(name: str) -> dict[str, str]:
-    return {GATEWAY_LABEL: label_value(name)}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ POOL_LABEL = "specfleet.dev/pool"  # which a draft pool's pods have instead of a
 CRASHES_ANNOTATION = "specfleet.dev/crashes"
 PROBE_LABEL = "specfleet.dev/probe"  # on a probe Job's pods, which must not count as the deployment's
 OWNER_ANNOTATION = "specfleet.dev/owner"  # the resource's uid, which outlasts a backup where ownerReferences do not
+# On pods, instead of the deployment's label: they are not its replicas.
+GATEWAY_LABEL, GOLDEN_LABEL = "specfleet.dev/gateway", "specfleet.dev/golden"
+EDITION_ANNOTATION = "specfleet.dev/edition"  # a digest of the spec that it was made from
+SUBJECT_ANNOTATION, KEY_ANNOTATION = "specfleet.dev/subject", "specfleet.dev/key"  # of a Check
 MAX_LABEL = 63
 
 
@@ -44,6 +48,14 @@ def pool_service(name: str, pool: str) -> str:
     return short_name(f"{name}.pool.{pool}")
 
 
+def gateway_name(name: str) -> str:
+    return short_name(f"{name}.gateway")
+
+
+def gateway_selector(name: str) -> dict[str, str]:
+    return {GATEWAY_LABEL: label_value(name)}
+
+
 def serving_selector(name: str) -> dict[str, str]:
     return {DEPLOYMENT_LABEL: label_value(name), SERVING_LABEL: "true"}
 
@@ -63,6 +75,10 @@ def child_metadata(resource: Body) -> Body:
     }
 
 
+def is_terminating(child: Body) -> bool:
+    return "deletionTimestamp" in child["metadata"]
+
+
 def owns(resource: Body, child: Body) -> bool:
     return any(owner["uid"] == resource["metadata"]["uid"] for owner in child["metadata"].get("ownerReferences", ()))
 
@@ -75,7 +91,7 @@ def inherits(resource: Body, child: Body) -> bool:
     ours, theirs = resource["metadata"], child["metadata"]
     return (
         not theirs.get("ownerReferences")
-        and "deletionTimestamp" not in theirs
+        and not is_terminating(child)
         and theirs.get("labels", {}).get(DEPLOYMENT_LABEL) == label_value(ours["name"])
         and theirs.get("annotations", {}).get(OWNER_ANNOTATION, ours["uid"]) != ours["uid"]
     )

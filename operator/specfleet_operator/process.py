@@ -23,6 +23,13 @@ class Stopped(Exception):
     """The operator cannot go on, for a reason that fits in one sentence."""
 
 
+async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
+    try:
+        await web.TCPSite(runner, host, port).start()
+    except OSError as error:
+        raise Stopped(f"/live and /metrics cannot be served on {host}:{port}: {error.strerror}.") from error
+
+
 @contextlib.asynccontextmanager
 async def _serving(host: str, port: int | None) -> AsyncIterator[None]:
     async def live(_: web.Request) -> web.Response:
@@ -40,7 +47,7 @@ async def _serving(host: str, port: int | None) -> AsyncIterator[None]:
     lag = asyncio.create_task(metrics.measure_lag())
     try:
         if port is not None:
-            await web.TCPSite(runner, host, port).start()
+            await _listen(runner, host, port)
         yield
     finally:
         lag.cancel()

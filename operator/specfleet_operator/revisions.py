@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from specfleet_api.resource import CONTAINER, REVISION_FIELDS, Part
+from specfleet_api.parts import Part
+from specfleet_api.resource import CONTAINER, REVISION_FIELDS
 from specfleet_api.stats import StepTime
 from specfleet_api.status import Ending, Pin, Receipt, Stored
 

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import TypeAdapter
+
 from specfleet_api.orders import Verb
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.gates import Front, Run
 from specfleet_operator.revisions import PoolBlueprint, Record
 from specfleet_operator.series import Series
+
+PROBES, GOLDEN = "probes", "golden"  # the Jobs, among the refusals
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Crashes:
 
     counts: dict[str, int]  # by the stage that failed first
     last: Exited
+
+
+CRASHES = TypeAdapter(Crashes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +56,14 @@ class Replica:
     incomplete: bool = False  # a group of which a pod was deleted, or never made
     crashed: bool = False  # a group that ended by itself; otherwise `exited` is its forerunner's
 
+    @property
+    def serves(self) -> bool:
+        return self.ready and self.serving
+
+    @property
+    def unschedulable(self) -> bool:
+        return self.obstacle is not None and self.obstacle.reason == "Unschedulable"
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -61,12 +76,11 @@ class Snapshot:
     orders: dict[Verb, str] = field(default_factory=dict)  # each annotation's value
     terminating: int = 0  # pods on their way out, which may still hold a GPU
     conflict: Cause | None = None  # the Service's name is taken
-    refusals: dict[str, Cause] = field(default_factory=dict)  # by revision: why the API server refused its last pod
-    probe_refusal: Cause | None = None  # and why it refused the probe Job
+    # What the API server said, by what it refused: a revision's or a pool's pod, a Job, or a plural such as "services".
+    refusals: dict[str, str] = field(default_factory=dict)
     newer_images: dict[str, str] = field(default_factory=dict)  # by revision: the chart's image, where it has moved on
     name: str = ""
     pool: tuple[Replica, ...] = ()  # of every draft pool
-    refused_changes: dict[str, str] = field(default_factory=dict)  # by plural: what the API server said
     front: Front = field(default_factory=Front)
     golden_runs: tuple[Run, ...] = ()
     golden_edition: str = ""  # a digest of the golden check's settings
@@ -74,6 +88,9 @@ class Snapshot:
 
     def of(self, revision: str | None) -> list[Replica]:
         return [replica for replica in self.replicas if replica.revision == revision]
+
+    def series_of(self, revision: str | None) -> list[Series]:
+        return [replica.series for replica in self.of(revision)]
 
     def pool_of(self, revision: str) -> PoolBlueprint | None:
         return record.blueprint.pool if (record := self.records.get(revision)) else None

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import aiohttp
 from kubernetes.aio.client import ApiClient
@@ -13,11 +13,13 @@ from kubernetes.aio.client import ApiClient
 from specfleet_api.status import NewerFormat
 from specfleet_operator import logs, metrics
 from specfleet_operator.act.actor import Actor
+from specfleet_operator.act.status import write_status
 from specfleet_operator.act.writer import Refusals, Writer
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import FAST, decide
 from specfleet_operator.kube import FAILURES, ApiError, Kube
-from specfleet_operator.observe.observer import Objects, Observer, fetch
+from specfleet_operator.observe.objects import Objects, fetch
+from specfleet_operator.observe.observer import Observer
 from specfleet_operator.observe.scraper import Scraper
 from specfleet_operator.series import STALE
 
@@ -107,15 +109,15 @@ class Worker:
             self._read_at = time.time()
             await self._observer.read(self._objects)
         now = time.time()
-        snapshot = self._observer.snapshot(self._objects, self._refusals.causes, now)
-        decision = decide(replace(snapshot, refused_changes=self._refusals.changes), now)
+        decision = decide(self._observer.snapshot(self._objects, self._refusals.said, now), now)
         writer = Writer(self._kube, self._objects, self._refusals, now)
-        await Actor(writer, self._shared.config, decision).act()
-        if writer.wrote:
-            self.wake()
+        await write_status(writer, decision.status)  # first, so that nothing is done which a new leader could not know
         status = self.report.status = decision.status
         self.report.desired = self._objects.spec.replicas
         self.report.events.update(event.reason for event in decision.events)
+        await Actor(writer, self._shared.config, decision).act()
+        if writer.wrote:
+            self.wake()
         if (
             status.condition("Stalled")
             or status.condition("Reconciling")

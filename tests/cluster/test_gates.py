@@ -22,7 +22,7 @@ from chart import rendered, scrape_config
 from collector import PROMPTLY, Collector
 from control_plane import process
 from specfleet_api.pod import ADMIN_PORT
-from specfleet_operator.gates import GATEWAY_LABEL
+from specfleet_operator.labels import GATEWAY_LABEL
 from specfleet_sandbox import programs
 from specfleet_sandbox.demo import traffic, workload
 from specfleet_sandbox.demo.watch import Watch, holds

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import re
 import secrets
@@ -66,15 +65,9 @@ async def tenant(plane, operator, api, namespace):
     from specfleet_operator.kube import Kube
     from tenant import Tenant
 
-    logged, pods = plane.log.stat().st_size, StandIns(Kube(api, namespace))
-    kubelet = asyncio.create_task(pods.run())
-    tenant = Tenant(plane, namespace, pods.kube, pods)
-    yield tenant
-    await tenant.kube.delete(PLURAL)
-    kubelet.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await kubelet
-    log = plane.log.read_text()[logged:]
-    print(log)
+    async with StandIns(Kube(api, namespace)) as pods:
+        yield (tenant := Tenant(plane, namespace, pods.kube, pods, plane.log_from_now()))
+        await tenant.kube.delete(PLURAL)
+    print(log := tenant.log())
     assert " ERROR " not in log
     assert tenant.may_be_refused or not re.search(r"\b403: ", log)  # a random name may end in 403

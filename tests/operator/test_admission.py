@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from control_plane import Refused, manifest
+from control_plane import Refused, manifest, resource
 from specfleet_api.resource import KIND, Spec
-from specfleet_operator.act import children
-from specfleet_operator.act.template import template
 from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.manifests import children
+from specfleet_operator.manifests.template import template
 from specfleet_operator.revisions import Blueprint, Record, revision_of
 
 MANIFESTS = sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml"))
@@ -86,15 +86,15 @@ def test_defaulting_marks_a_resource_unseen_and_leaves_its_revision_alone(plane)
     stored = admit(plane, manifest())
     assert stored["status"] == {"observedGeneration": -1}
     assert stored["spec"]["rollout"]["steps"] == [10, 50, 100]
-    assert revision_of(stored["spec"]) == revision_of(yaml.safe_load(manifest())["spec"])
+    assert revision_of(stored["spec"]) == revision_of(resource()["spec"])
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_each_example_and_its_pod_are_admitted(plane, path):
     (written,) = (document for document in yaml.safe_load_all(path.read_text()) if document["kind"] == KIND)
     written["metadata"].pop("namespace", None)  # which this API server does not have
-    resource = admit(plane, json.dumps(written))
-    spec, config = Spec.model_validate(resource["spec"]), RuntimeConfig(image="cuda", cpu_image="cpu")
-    blueprint = Blueprint(model=spec.model.name, template=template(resource["metadata"]["name"], spec, config))
-    pod = admit(plane, json.dumps(children.pod(resource, "abc", Record(name="abc", blueprint=blueprint), {}, 300)))
+    stored = admit(plane, json.dumps(written))
+    spec, config = Spec.model_validate(stored["spec"]), RuntimeConfig(image="cuda", cpu_image="cpu")
+    blueprint = Blueprint(model=spec.model.name, template=template(stored["metadata"]["name"], spec, config))
+    pod = admit(plane, json.dumps(children.pod(stored, "abc", Record(name="abc", blueprint=blueprint), {}, 300)))
     assert pod["spec"]["containers"][0]["args"][:2] == ["serve", spec.model.name]

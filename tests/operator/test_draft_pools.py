@@ -6,8 +6,8 @@ from fleet_simulator import Fleet
 from pod_model import Behaviour
 from specfleet_api.resource import Spec
 from specfleet_api.stats import PoolStats
-from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.manifests.blueprint import blueprint
 from specfleet_operator.revisions import revision_of
 from specfleet_operator.snapshot import Exited
 

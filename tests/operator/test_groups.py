@@ -5,12 +5,12 @@ import pytest
 from specfleet_api.resource import Spec
 from specfleet_api.status import Progress, Status
 from specfleet_api.units import format_time
-from specfleet_operator.act import children, groups
-from specfleet_operator.act.blueprint import blueprint
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import decide
 from specfleet_operator.decide.faults import fault
 from specfleet_operator.labels import CRASHES_ANNOTATION, SERVING_LABEL
+from specfleet_operator.manifests import children, groups
+from specfleet_operator.manifests.blueprint import blueprint
 from specfleet_operator.observe.groups import by_replica, replica
 from specfleet_operator.revisions import Record
 from specfleet_operator.series import Series

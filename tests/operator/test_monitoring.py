@@ -68,18 +68,15 @@ def runtime(tmp_path):
 @pytest.fixture
 async def pod(plane, api, namespace):
     """A deployment's pod as the operator made it, and the address of that operator's metrics."""
-    port, stand_ins = free_port(), StandIns(Kube(api, namespace))
-    kubelet = asyncio.create_task(stand_ins.run())
-    with plane.operator(options=[f"--health-port={port}", f"--namespace={namespace}"]):
-        plane.kubectl("apply", "-n", namespace, "-f-", stdin=manifest(slo={"errorRate": "1%"}))
-        async with asyncio.timeout(120):
-            while not (pods := await stand_ins.kube.select("pods", "")):  # noqa: ASYNC110
-                await asyncio.sleep(0.3)
-        yield pods[0], f"127.0.0.1:{port}"
-    plane.kubectl("delete", "-n", namespace, "specdep/chat")
-    kubelet.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await kubelet
+    port = free_port()
+    async with StandIns(Kube(api, namespace)) as stand_ins:
+        with plane.operator(options=[f"--health-port={port}", f"--namespace={namespace}"]):
+            plane.kubectl("apply", "-n", namespace, "-f-", stdin=manifest(slo={"errorRate": "1%"}))
+            async with asyncio.timeout(120):
+                while not (pods := await stand_ins.kube.select("pods", "")):  # noqa: ASYNC110
+                    await asyncio.sleep(0.3)
+            yield pods[0], f"127.0.0.1:{port}"
+        plane.kubectl("delete", "-n", namespace, "specdep/chat")
 
 
 async def test_every_query_has_an_answer(programs, checkers, runtime, pod, namespace, tmp_path):

@@ -12,12 +12,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from typer.testing import CliRunner
 
-from control_plane import STATS
 from fleet_simulator import Fleet
 from pod_model import Behaviour
 from specfleet_api.pod import REVISION_LABEL
 from specfleet_cli.main import app
 from specfleet_operator.labels import SERVING_LABEL
+from specfleet_operator.observe.scraper import STATS
 
 SLO = {"timePerToken": {"limit": "50ms"}}
 PLUGIN = [sys.executable, "-c", "from specfleet_cli.plugin.commands import main; main()"]

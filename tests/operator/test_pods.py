@@ -5,11 +5,11 @@ import typer.main
 
 from specfleet_api.resource import Spec
 from specfleet_cli.main import app
-from specfleet_operator.act import children, groups
-from specfleet_operator.act.blueprint import blueprint as draw
-from specfleet_operator.act.template import template
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.faults import fault
+from specfleet_operator.manifests import children, groups
+from specfleet_operator.manifests.blueprint import blueprint as draw
+from specfleet_operator.manifests.template import template
 from specfleet_operator.observe.pods import replica
 from specfleet_operator.revisions import Blueprint, Findings, Record, revision_of
 from specfleet_operator.series import Series

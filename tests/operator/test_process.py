@@ -1,18 +1,19 @@
 """The operator's process, confined to one namespace, through an API server's bad spells and a change of token."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
+import socket
 from dataclasses import dataclass
 
 import aiohttp
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from api_proxy import Proxy, refusal
-from control_plane import StandIns, free_port, manifest
+from control_plane import StandIns, free_port, resource
 from specfleet_api.resource import PLURAL
 from specfleet_operator.kube import Kube
 
@@ -57,8 +58,8 @@ class Confined:
     async def handled(self):
         async def probe():
             assert self.process.poll() is None
-            resource = await self.kube.get(f"{PLURAL}/chat")
-            return resource["status"]["observedGeneration"] == resource["metadata"]["generation"]
+            body = await self.kube.get(f"{PLURAL}/chat")
+            return body["status"]["observedGeneration"] == body["metadata"]["generation"]
 
         await eventually(probe)
 
@@ -96,9 +97,7 @@ async def confined(plane, api, namespace):
     confined = Confined(plane, namespace, Kube(api, namespace), free_port())
     grant(plane, namespace)
     confined.rotate()
-    plane.log.touch()
-    logged = plane.log.stat().st_size
-    confined.log = lambda: plane.log.read_bytes()[logged:].decode()
+    confined.log = plane.log_from_now()
     options = [f"--{flag}={namespace}" for flag in ("namespace", "lease-namespace")]
     options += [f"--health-port={confined.port}", "--log-format=json"]
     async with Proxy(plane, confined.intercept) as confined.proxy:
@@ -106,7 +105,7 @@ async def confined(plane, api, namespace):
         prefix = ["unshare", "--mount", "sh", "-c", AS_IN_A_POD, plane.folder / namespace, *service]
         with plane.operator(options=options, user="nobody", prefix=prefix) as confined.process:
             try:
-                await confined.kube.create(PLURAL, yaml.safe_load(manifest()))
+                await confined.kube.create(PLURAL, resource())
                 await confined.handled()
                 yield confined
             finally:
@@ -116,10 +115,10 @@ async def confined(plane, api, namespace):
 
 async def test_it_keeps_to_its_namespace_and_its_metrics_and_log_follow_a_resources_life(confined, api):
     elsewhere = Kube(api, "default")
-    await elsewhere.create(PLURAL, yaml.safe_load(manifest(replicas=0)))
-    kubelet = asyncio.create_task(StandIns(confined.kube).run())
+    await elsewhere.create(PLURAL, resource(replicas=0))
     ours = {"namespace": confined.namespace, "deployment": "chat"}
-    try:
+    async with contextlib.AsyncExitStack() as stack, StandIns(confined.kube):
+        stack.push_async_callback(elsewhere.delete, PLURAL)
         await confined.metric_becomes(1, "condition", type="Ready", **ours)
         await confined.edit(3)
         await confined.metric_becomes(3, "k", **ours)
@@ -129,10 +128,6 @@ async def test_it_keeps_to_its_namespace_and_its_metrics_and_log_follow_a_resour
         assert await confined.metric("api_requests_total", method="POST", resource="pods", code="201") == 1
         assert await confined.metric("events_total", reason="KChanged", **ours) == 1
         assert (await elsewhere.get(f"{PLURAL}/chat"))["status"]["observedGeneration"] == -1
-    finally:
-        kubelet.cancel()
-        await asyncio.wait([kubelet])
-        await elsewhere.delete(PLURAL)
     await confined.kube.delete(PLURAL)
     await confined.metric_becomes(0, "resources")
     assert await confined.metric("k") == 0
@@ -161,6 +156,14 @@ async def test_watches_and_writes_go_on_after_a_rotated_token_and_after_each_kin
     await eventually(watching)
     assert confined.process.poll() is None
     assert confined.refused_watches >= 3
+
+
+def test_a_health_port_that_is_taken_is_one_sentence(plane):
+    log = plane.log_from_now()
+    taken = socket.create_server(("127.0.0.1", 0))
+    with taken, plane.operator(options=[f"--health-port={taken.getsockname()[1]}"]) as process:
+        assert process.wait(120) == 1
+    assert "cannot be served on 127.0.0.1" in log() and "Traceback" not in log()
 
 
 @pytest.mark.skipif(not SLOW, reason="it waits out the Lease: make test-slow")

@@ -179,7 +179,7 @@ async def test_an_edit_made_while_the_api_server_refuses_the_operator_is_handled
     rename = '[{"op": "replace", "path": "/subjects/0/name", "value": "%s"}]'
 
     async def refused():
-        return "403: " in tenant.plane.log.read_text()
+        return "403: " in tenant.log()
 
     await tenant.kubectl(*binding, rename % "someone-else")
     try:

@@ -12,8 +12,7 @@ from control_plane import is_serving
 from specfleet_api.golden import EXIT_CODES, GoldenSummary
 from specfleet_api.routes import ROUTES_ANNOTATION, Routes
 from specfleet_api.units import format_time
-from specfleet_operator.gates import GATEWAY_LABEL
-from specfleet_operator.labels import PROBE_LABEL, SERVING_LABEL
+from specfleet_operator.labels import GATEWAY_LABEL, PROBE_LABEL, SERVING_LABEL
 
 KEYS = {"name": "keys", "key": "api"}
 HELD = {"steps": [5], "stepDuration": "1h"}

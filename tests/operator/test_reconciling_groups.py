@@ -180,3 +180,22 @@ async def test_each_revision_reaches_its_own_pool_through_a_rollout_and_a_rollba
     await tenant.listed("services", lambda services: names(services) == {"chat"})
     await tenant.listed("poddisruptionbudgets", lambda budgets: budgets[0]["spec"].get("maxUnavailable") == 1)
     assert (await tenant.condition("Ready")).condition("PoolReady") is None
+
+
+@pytest.mark.parametrize(
+    ("counted", "plural", "what"),
+    [
+        ("networkpolicies.networking.k8s.io", "networkpolicies", "a NetworkPolicy"),
+        ("services", "services", "a Service"),
+    ],
+)
+async def test_a_refused_policy_or_service_stalls_the_resource_until_it_is_allowed(tenant, counted, plural, what):
+    tenant.may_be_refused, none = True, {f"count/{counted}": "0"}
+    await tenant.kube.create("resourcequotas", {"metadata": {"name": "q"}, "spec": {"hard": none}})
+    await tenant.kube.patch("resourcequotas/q/status", {"status": {"hard": none, "used": none}})
+    await tenant.apply(gpus=2)
+    stalled = (await tenant.status(lambda s: s.ready_replicas and s.condition("Stalled"))).condition("Stalled")
+    assert stalled.reason == "NetworkRefused" and f"refused {what}" in stalled.message and "quota" in stalled.message
+    await tenant.kube.delete("resourcequotas/q")
+    await tenant.condition("Ready")
+    assert await tenant.kube.select(plural, "")

@@ -1,12 +1,14 @@
 """Whole rollouts, in a simulated cluster."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from fleet_simulator import Fleet, Start
 from pod_model import Behaviour
 from specfleet_api.status import Cause, Condition
+from specfleet_operator.decide.decision import decide
 from specfleet_operator.snapshot import Exited
 
 SLO = {"timePerToken": {"limit": "50ms"}}
@@ -214,6 +216,21 @@ def test_a_retry_redraws_a_revision_that_never_ran(fleet):
     assert fleet.records[revision].blueprint.retry_token == fleet.status.receipt("retry").token
     assert len(fleet.pods) == 1
     assert not stuck & set(fleet.pods)
+
+
+def test_a_rejected_revisions_record_outlasts_its_pods_since_it_tells_what_else_is_left(fleet):
+    fleet.settle(slo=SLO)
+    slow = fleet.apply("slow", slo=SLO)
+    fleet.until(lambda: fleet.told("RolledBack") and fleet.models() == ["good"])
+    fleet.apply(slo=SLO)
+    assert [decide(replace(fleet.snapshot(), terminating=pods), fleet.now).forget for pods in (1, 0)] == [set(), {slow}]
+
+
+def test_a_stable_revision_whose_record_was_deleted_says_so_when_it_needs_a_pod(fleet):
+    fleet.behaviours["good"] = Behaviour(asked_for="assistant")  # which holds the next revision back
+    del fleet.records[fleet.settle()]
+    fleet.apply("better", replicas=2)
+    assert decide(fleet.snapshot(), fleet.now).status.condition("Stalled").reason == "RecordMissing"
 
 
 def test_a_third_revision_supersedes_the_second_and_traffic_follows_ready_capacity(fleet):

@@ -2,6 +2,7 @@
 
 Each file in `stored/` is a deployment as a real cluster held it, with a paused canary, a rejected revision and a pinned
 K, and one pod's `/stats`. Never edit one: a new format adds another. In format 2, replicas have two stages and a pool.
+`gates.json` is a steady one with a gateway and a golden check, which the operator wrote among the tests' stand-in pods.
 """
 
 import json
@@ -12,12 +13,14 @@ import pytest
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import FIRST_FORMAT, FORMAT, NewerFormat
 from specfleet_api.units import parse_time
-from specfleet_operator.act import children, groups
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import decide
 from specfleet_operator.kube import Kube
 from specfleet_operator.labels import SERVING_LABEL
-from specfleet_operator.observe.observer import Observer, fetch
+from specfleet_operator.manifests import children, groups
+from specfleet_operator.metrics import API_REQUESTS
+from specfleet_operator.observe.objects import fetch
+from specfleet_operator.observe.observer import Observer
 from specfleet_operator.observe.scraper import STATS, Scraper
 from specfleet_operator.revisions import FINDINGS_ANNOTATION, MEMORY_ANNOTATION
 
@@ -40,14 +43,16 @@ async def load(kube, dump):
 
     old = dump["resource"]["metadata"].pop("uid")
     new = (await create(PLURAL, dump["resource"]))["metadata"]["uid"]
-    for plural in ("controllerrevisions", "pods"):
-        for child in json.loads(json.dumps(dump[plural]).replace(old, new)):
+    for plural in ("controllerrevisions", "pods", "services", "networkpolicies", "deployments", "cronjobs"):
+        for child in json.loads(json.dumps(dump.get(plural, [])).replace(old, new)):
             await create(plural, child)
     return await fetch(kube, "chat")
 
 
 def decided(objects, dump):
-    observer = Observer(Scraper(None), RuntimeConfig(image="later", cpu_image="later-cpu"))
+    observer = Observer(
+        Scraper(None), RuntimeConfig(image="later", cpu_image="later-cpu", operator_image="later-operator")
+    )
     now = parse_time(dump["time"])
     return decide(observer.snapshot(objects, {}, now), now)
 
@@ -91,6 +96,26 @@ async def test_the_records_alone_bring_back_what_ran_and_what_was_rejected(kube,
     (before,), (commit,) = ran["spec"]["containers"], dump["stats"]["info"]["commits"].values()
     assert container["image"] == before["image"]
     assert flags(container) == flags(before) | {f"--revision={commit}"}
+
+
+async def test_an_upgrade_keeps_the_gateway_in_front_and_the_starter_sets_baseline(kube):
+    dump = json.loads((FOLDER / "gates.json").read_text())
+    decision, written = decided(await load(kube, dump), dump), dump["resource"]["status"]
+    status = decision.status.model_dump(mode="json", by_alias=True, exclude_none=True)
+    for key in ("format", "stableRevision", "latestRevision", "gateway", "golden"):
+        assert status[key] == written[key], key
+    assert (decision.placement.create, decision.placement.delete, decision.events) == ((), {}, [])
+    assert (decision.checks.start, decision.checks.nightly.tolerance) == ((), written["golden"]["knownFailures"])
+
+
+async def test_a_plain_deployment_is_fetched_with_five_requests(kube):
+    def requests():
+        return sum(s.value for family in API_REQUESTS.collect() for s in family.samples if s.name.endswith("_total"))
+
+    await load(kube, stored())
+    before = requests()
+    await fetch(kube, "chat")
+    assert requests() - before == 5
 
 
 @every_format

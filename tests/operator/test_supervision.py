@@ -5,9 +5,8 @@ import secrets
 
 import aiohttp
 import pytest
-import yaml
 
-from control_plane import StandIns, manifest
+from control_plane import StandIns, resource
 from specfleet_api.resource import PLURAL
 from specfleet_operator import lease, metrics
 from specfleet_operator.config import RuntimeConfig
@@ -27,7 +26,7 @@ async def workers(api):
 
 
 async def create(kube, name):
-    await kube.create(PLURAL, yaml.safe_load(manifest(name, replicas=0)))
+    await kube.create(PLURAL, resource(name, replicas=0))
 
 
 def tasks_of(*classes):
@@ -41,7 +40,7 @@ async def test_a_hundred_resources_deleted_during_scrapes_all_go_and_leave_no_ta
     kube, names = Kube(api, namespace), [f"chat-{n}" for n in range(100)]
     pods = StandIns(kube)
     for name in names:
-        await kube.create(PLURAL, yaml.safe_load(manifest(name)))
+        await kube.create(PLURAL, resource(name))
         workers.wake(namespace, name, start=True)
     async with asyncio.timeout(240):
         while len(tasks_of("Scraper")) < 100:

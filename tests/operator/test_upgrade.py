@@ -135,16 +135,11 @@ def reinstall(cluster, midway):
 
 
 async def test_an_upgrade_restarts_no_pod_and_a_reinstall_takes_up_the_rollout(plane, api, namespace, tmp_path):
-    cluster, stand_ins = Cluster(plane, namespace), StandIns(Kube(api, namespace))
-    kubelet = asyncio.create_task(stand_ins.run())
-    try:
+    cluster = Cluster(plane, namespace)
+    async with StandIns(Kube(api, namespace)) as stand_ins:
         midway = await asyncio.to_thread(upgrade, cluster, earlier_chart(tmp_path / "chart"))
         stand_ins.fewest_serving = None
         await asyncio.to_thread(reinstall, cluster, midway)
-    finally:
-        kubelet.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await kubelet
     assert stand_ins.fewest_serving >= 2
     log = [json.loads(line) for line in plane.log.read_text().splitlines()]
     assert [entry for entry in log if entry["level"] == "error" or "403: " in entry["message"]] == []

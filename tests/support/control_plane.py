@@ -16,17 +16,15 @@ from pathlib import Path
 
 import yaml
 from aiohttp import web
-from pydantic import TypeAdapter
 
 from pod_model import Behaviour, PodModel
 from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, Exit
-from specfleet_api.stats import PodStats
 from specfleet_operator import install
 from specfleet_operator.kube import ApiError
 from specfleet_operator.labels import SERVING_LABEL
+from specfleet_operator.observe.scraper import STATS
 
 NAMESPACE = "specfleet-system"
-STATS = TypeAdapter(PodStats)
 ADDRESSES = (f"127.{os.getpid() % 200 + 20}.{n // 250}.{n % 250 + 1}" for n in itertools.count())
 
 
@@ -100,6 +98,12 @@ class ControlPlane:
     def log(self):
         return self.folder / "operator.log"
 
+    def log_from_now(self):
+        """The operators of earlier tests wrote to the same file."""
+        self.log.touch()
+        start = self.log.stat().st_size
+        return lambda: self.log.read_bytes()[start:].decode(errors="replace")
+
     def install(self):
         deadline = time.monotonic() + 120
         while True:
@@ -159,6 +163,15 @@ class StandIns:
         self.fewest_serving = None
         self.models, self.runners = {}, []
 
+    async def __aenter__(self):
+        self.task = asyncio.create_task(self.run())
+        return self
+
+    async def __aexit__(self, *_):
+        self.task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self.task
+
     async def run(self):
         try:
             while True:
@@ -208,6 +221,10 @@ def is_serving(pod):
     return ready and pod["metadata"]["labels"].get(SERVING_LABEL) == "true"
 
 
-def manifest(name="chat", model="org/good", **spec):
-    resource = {"apiVersion": "specfleet.dev/v1alpha1", "kind": "SpeculativeDeployment", "metadata": {"name": name}}
-    return yaml.safe_dump(resource | {"spec": {"model": {"name": model} if isinstance(model, str) else model} | spec})
+def resource(name="chat", model="org/good", **spec):
+    head = {"apiVersion": "specfleet.dev/v1alpha1", "kind": "SpeculativeDeployment", "metadata": {"name": name}}
+    return head | {"spec": {"model": {"name": model} if isinstance(model, str) else model} | spec}
+
+
+def manifest(*arguments, **spec):
+    return yaml.safe_dump(resource(*arguments, **spec))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from typer.testing import CliRunner
@@ -19,6 +20,7 @@ class Tenant:
     namespace: str
     kube: Kube
     pods: StandIns
+    log: Callable[[], str]
     may_be_refused: bool = False
     name: str = "chat"
 

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from specfleet_api.pod import REVISION_LABEL
 from specfleet_api.routes import ROUTES_ANNOTATION
-from specfleet_operator.act import gateway
-from specfleet_operator.act.children import stamped
-from specfleet_operator.act.golden import Asked, Checker
-from specfleet_operator.act.jobs import Endpoint
+from specfleet_operator.act.drift import stamped
 from specfleet_operator.act.writer import Writer
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.decide.decision import Decision
-from specfleet_operator.decide.intent import NOT_RUN
-from specfleet_operator.gates import GOLDEN
-from specfleet_operator.observe.observer import Objects
+from specfleet_operator.manifests import gateway
+from specfleet_operator.manifests.golden import Asked, Checker
+from specfleet_operator.manifests.jobs import Endpoint
+from specfleet_operator.observe.objects import Objects
+from specfleet_operator.observe.pods import has_ended
+from specfleet_operator.snapshot import GOLDEN
 
 
 def _revision(objects: Objects, pod: str) -> str:
@@ -41,11 +41,8 @@ class Gates:
             return
         members: dict[str, list[Endpoint]] = {}
         for name in sorted(self.decision.placement.serving):
-            status = objects.pods.get(name, {}).get("status", {})
-            if "podIP" in status and status.get("phase") not in (
-                "Failed",
-                "Succeeded",
-            ):  # or another may have its address
+            member = objects.pods.get(name)
+            if member and "podIP" in member["status"] and not has_ended(member):  # or another may have its address
                 members.setdefault(_revision(objects, name), []).append(endpoint(objects, name))
         for pod in objects.gateway_pods:
             metadata, routes = pod["metadata"], gateway.routes_for(pod, objects.spec, front.weights, members)
@@ -55,35 +52,30 @@ class Gates:
 
     async def keep_gateway(self) -> None:
         """While it leaves, it stays as it was."""
-        objects, name = self.writer.objects, self.writer.objects.resource["metadata"]["name"]
-        pods = gateway.pod_template(name, objects.spec, self.decision.status, objects.records, self.config)
-        live = objects.listed.get("deployments", {})
+        objects = self.writer.objects
+        pods = gateway.pod_template(objects.name, objects.spec, self.decision.status, objects.records, self.config)
         if objects.spec.gateway and pods:
             wanted = gateway.deployment(objects.resource, objects.spec.gateway, pods)
-            await self.writer.keep_all("deployments", [stamped(wanted)], live)
+            await self.writer.keep("deployments", [stamped(wanted)])
         elif self.decision.gateway_unneeded:
-            await self.writer.keep_all("deployments", [], live)
+            await self.writer.keep("deployments", [])
 
     async def keep_checks(self) -> None:
         objects, checks = self.writer.objects, self.decision.checks
         for name in checks.stop:
             await self.writer.writing().delete(f"jobs/{name}", propagationPolicy="Background")
         if not checks.start:
-            self.writer.refusals.causes.pop(GOLDEN, None)
-        live = objects.listed.get("cronjobs", {})
+            self.writer.refusals.said.pop(GOLDEN, None)
         if objects.spec.golden is None:
-            return await self.writer.keep_all("cronjobs", [], live)
+            return await self.writer.keep("cronjobs", [])
         checker = Checker(objects.resource, objects.spec.golden, self.config, objects.spec.rollout.progress_deadline)
         for check in checks.start:
-            job = checker.job(
-                check, _asked(objects, check.pod), _asked(objects, check.against) if check.against else None
-            )
-            await self.writer.try_to_create("jobs", [job], GOLDEN, NOT_RUN, "The golden Job")
+            against = _asked(objects, check.against) if check.against else None
+            await self.writer.create("jobs", [checker.job(check, _asked(objects, check.pod), against)], GOLDEN)
         if checks.nightly:
             wanted = checker.nightly(checks.nightly, _asked(objects, checks.nightly.pod))
-            return await self.writer.keep_all("cronjobs", [stamped(wanted)], live)
+            return await self.writer.keep("cronjobs", [stamped(wanted)])
         for nightly in objects.ours("cronjobs"):  # it has no pod to ask, and would send the key to a stale address
             if not nightly["spec"].get("suspend"):
-                await self.writer.writing().patch(
-                    f"cronjobs/{nightly['metadata']['name']}", {"spec": {"suspend": True}}
-                )
+                path = f"cronjobs/{nightly['metadata']['name']}"
+                await self.writer.writing().patch(path, {"spec": {"suspend": True}})

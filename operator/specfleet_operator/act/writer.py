@@ -1,12 +1,13 @@
 """The ways in which a deployment's children are written, and what the API server refused."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from specfleet_api.status import Cause
-from specfleet_operator.act import children
+from specfleet_operator.act import drift
 from specfleet_operator.kube import ApiError, Body, Kube
-from specfleet_operator.observe.observer import Objects
+from specfleet_operator.labels import is_terminating
+from specfleet_operator.observe.objects import Objects
 
 REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
 REFUSAL_PAUSE = 10.0  # seconds
@@ -17,10 +18,9 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Refusals:
-    """Why the API server last refused each revision's pod, a Job or a kind of child, and when to ask again."""
+    """They are only noted, for the next snapshot: a worker's back-off would slow its rollbacks too."""
 
-    causes: dict[str, Cause] = field(default_factory=dict)
-    changes: dict[str, str] = field(default_factory=dict)  # by plural
+    said: dict[str, str] = field(default_factory=dict)
     retry_at: dict[str, float] = field(default_factory=dict)
 
 
@@ -36,36 +36,33 @@ class Writer:
         self.wrote = True
         return self.kube
 
-    async def keep(self, plural: str, wanted: Body, live: Body | None) -> None:
-        if live is not None and not (self.objects.is_ours(live) and children.has_drifted(live, wanted)):
+    async def _keep(self, path: str, wanted: Body, live: Body | None) -> None:
+        if live is not None and not (self.objects.is_ours(live) and drift.has_drifted(live, wanted)):
             return
-        path = f"{plural}/{wanted['metadata']['name']}"
-        if live is not None and (patch := children.obstruction(live, wanted)):
+        if live is not None and (patch := drift.obstruction(live, wanted)):
             await self.writing().patch(path, patch)
         await self.writing().apply(path, wanted)
 
-    async def keep_all(self, plural: str, wanted: list[Body], live: dict[str, Body]) -> None:
-        """Makes these, and deletes our others. A refusal is only noted: back-off would slow the rollbacks too."""
+    async def keep(
+        self, plural: str, wanted: list[Body], spare: Collection[str] = (), pause: float = REFUSAL_PAUSE
+    ) -> None:
+        """Makes these, and deletes our others of the kind but those named in `spare`."""
         if self.now < self.refusals.retry_at.get(plural, 0):
             return
-        named = {body["metadata"]["name"]: body for body in wanted}
+        named, live = {body["metadata"]["name"]: body for body in wanted}, self.objects.children[plural]
         try:
             for name, body in named.items():
-                found = live.get(name) or await self.kube.get(f"{plural}/{name}")  # a stranger's has not our label
-                await self.keep(plural, body, found)
+                path = f"{plural}/{name}"
+                await self._keep(path, body, live.get(name) or await self.kube.get(path))  # a stranger's is not listed
             for name, body in live.items():
-                if name not in named and self.objects.is_ours(body) and "deletionTimestamp" not in body["metadata"]:
+                if name not in (*named, *spare) and self.objects.is_ours(body) and not is_terminating(body):
                     await self.writing().delete(f"{plural}/{name}")
         except ApiError as error:
-            if error.status not in REFUSED:
-                raise
-            log.warning("A change to %s was refused: %s", plural, error)
-            self.refusals.retry_at[plural] = self.now + 6 * REFUSAL_PAUSE
-            self.refusals.changes[plural] = error.message[:MAX_MESSAGE]
+            self._note(plural, error, error.message, pause)
         else:
-            self.refusals.changes.pop(plural, None)
+            self.refusals.said.pop(plural, None)
 
-    async def try_to_create(self, plural: str, bodies: list[Body], key: str, reason: str, what: str) -> None:
+    async def create(self, plural: str, bodies: list[Body], key: str) -> None:
         """A group that is left half made is deleted in the next round, like any other that lacks a pod."""
         if self.now < self.refusals.retry_at.get(key, 0):
             return
@@ -73,12 +70,14 @@ class Writer:
             for body in bodies:
                 await self.writing().create(plural, body)
         except ApiError as error:
-            if error.status not in REFUSED:
-                raise
             # Each attempt's pod has a new name, which would make each refusal a new status.
-            return self.refuse(key, reason, what, error.message.split('" ', 1)[-1])
-        self.refusals.causes.pop(key, None)
+            self._note(key, error, error.message.split('" ', 1)[-1], REFUSAL_PAUSE)
+        else:
+            self.refusals.said.pop(key, None)
 
-    def refuse(self, key: str, reason: str, what: str, why: str) -> None:
-        self.refusals.causes[key] = Cause(reason=reason, message=f"{what} cannot be made: {why}"[:MAX_MESSAGE])
-        self.refusals.retry_at[key] = self.now + REFUSAL_PAUSE
+    def _note(self, key: str, error: ApiError, said: str, pause: float) -> None:
+        if error.status not in REFUSED:
+            raise error
+        if key not in self.refusals.said:
+            log.warning("A write was refused: %s", error)
+        self.refusals.said[key], self.refusals.retry_at[key] = said[:MAX_MESSAGE], self.now + pause

@@ -39,7 +39,7 @@ class Trial:
     now: float
 
     def window(self, revision: str, since: float) -> Interval:
-        return total((replica.series for replica in self.snapshot.of(revision)), since)
+        return total(self.snapshot.series_of(revision), since)
 
     def kv_tokens(self, revision: str) -> int | None:
         record = self.snapshot.records.get(revision)
@@ -47,7 +47,7 @@ class Trial:
 
 
 def _lost_capacity(trial: Trial, window: Interval) -> str | None:
-    serving = sum(replica.ready and replica.serving for replica in trial.snapshot.replicas)
+    serving = sum(replica.serves for replica in trial.snapshot.replicas)
     gives_up_pods = trial.snapshot.spec.rollout.max_unavailable or trial.snapshot.status.held_replicas
     if gives_up_pods and serving < trial.progress.capacity:
         return f"the rollout left {serving} pods serving, of {trial.progress.capacity} before"
@@ -59,7 +59,7 @@ def _lost_capacity(trial: Trial, window: Interval) -> str | None:
 
 def _worse_drafts(trial: Trial, window: Interval) -> str | None:
     """Equal steps can still yield fewer tokens."""
-    stable = [replica.series for replica in trial.snapshot.of(trial.stable)]
+    stable = trial.snapshot.series_of(trial.stable)
     theirs = next(ceiling.windows(stable, 0.0, trial.now), None)
     if theirs is None or window.probes.count < ceiling.MIN_PROBES:
         return None
@@ -92,7 +92,7 @@ def _blame(trial: Trial, verdict: Verdict) -> Situation:
 
     onset = verdict.finding.onset
     if verdict.objective.kind == "errors":
-        stable = [replica.series for replica in trial.snapshot.of(trial.stable)]
+        stable = trial.snapshot.series_of(trial.stable)
         shared = objectives.assess(verdict.objective, stable, trial.progress.evidence_since, trial.now)
         return because("Load", "the stable revision fails too") if shared else because("Breach", "not so on stable")
     window = trial.window(trial.progress.revision, onset)

@@ -10,21 +10,19 @@ from specfleet_operator.decide.faults import fault
 from specfleet_operator.decide.intent import Intent, past_deadline
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.placement import Placement
+from specfleet_operator.snapshot import PROBES, Snapshot
 
-OURS = (
-    "Ready",
-    "Reconciling",
-    "Stalled",
-    "Available",
-    "SLOMet",
-    "Outdated",
-    "PoolReady",
-    "GatewayReady",
-    "GoldenPassed",
-)
 WORDS: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
 NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."
+
+
+def _unmade(snapshot: Snapshot, revision: str) -> Cause | None:
+    unmade = f"A pod of revision {revision} cannot be made"
+    if revision != snapshot.revision and revision not in snapshot.records:  # the spec's own is drawn up again
+        return Cause(reason="RecordMissing", message=f"{unmade}: its ControllerRevision was deleted")
+    said = snapshot.refusals.get(revision)
+    return Cause(reason="PodRefused", message=f"{unmade}: {said}") if said else None
 
 
 def _cannot_start(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
@@ -38,7 +36,7 @@ def _cannot_start(ledger: Ledger, intent: Intent, placement: Placement) -> Cause
         if not making_room:
             hint = f" {NO_ROOM}" if not intent.lead.proven and not snapshot.spec.rollout.max_unavailable else ""
             return Cause(reason=found.cause.reason, message=found.cause.message + hint)
-    return snapshot.refusals.get(lead) if lead in placement.create else None
+    return _unmade(snapshot, lead) if lead in placement.create else None
 
 
 def _unprobed(ledger: Ledger) -> Cause | None:
@@ -49,7 +47,15 @@ def _unprobed(ledger: Ledger) -> Cause | None:
     if progress.stopped_at is None and ledger.now - progress.since >= deadline:
         message = f"No probe has reached revision {progress.revision} in {format_duration(deadline)}. See the Job."
         return Cause(reason="ProbesFailed", message=message)
-    return snapshot.probe_refusal
+    said = snapshot.refusals.get(PROBES)
+    return Cause(reason="ProbesFailed", message=f"The probe Job cannot be made: {said}") if said else None
+
+
+def _network_refused(snapshot: Snapshot) -> Cause | None:
+    for plural, what in (("services", "a Service"), ("networkpolicies", "a NetworkPolicy")):
+        if said := snapshot.refusals.get(plural):
+            return Cause(reason="NetworkRefused", message=f"The API server refused {what}: {said}")
+    return None
 
 
 def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
@@ -63,7 +69,7 @@ def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | No
         message = f"Revision {progress.revision} is out of traffic: {progress.hold.message}. {RETRY}"
         return Cause(reason="PausedOnBreach", message=message)
     cause = snapshot.conflict or _cannot_start(ledger, intent, placement) or _unprobed(ledger)
-    cause = cause or golden.stalled(ledger) or gateway.stalled(ledger)
+    cause = cause or golden.stalled(ledger) or gateway.stalled(ledger) or _network_refused(snapshot)
     stuck = intent.lead.proven and any(
         not replica.ready and now - replica.ready_changed >= deadline for replica in snapshot.of(intent.lead.revision)
     )
@@ -100,7 +106,7 @@ def _reconciling(ledger: Ledger, intent: Intent) -> Cause | None:
     status, lead = ledger.status, intent.lead
     if status.rollout and (not lead.proven or clients.holds(status.rollout)):
         return _canary(ledger, status.rollout)
-    ready = sum(replica.ready and replica.serving for replica in ledger.snapshot.of(lead.revision))
+    ready = sum(replica.serves for replica in ledger.snapshot.of(lead.revision))
     if ready < lead.pods:
         return Cause(reason="Loading", message=f"{ready} of {lead.pods} replicas of revision {lead.revision} serve.")
     return None
@@ -166,8 +172,9 @@ def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, t
 
 
 def settle(ledger: Ledger, intent: Intent, placement: Placement) -> None:
-    before, conditions = ledger.snapshot.status, []
-    for kind, state in _states(ledger, intent, placement).items():
+    before, states, conditions = ledger.snapshot.status, _states(ledger, intent, placement), []
+    rejected = ledger.status.rejection(ledger.snapshot.revision)  # RolledBack has said so
+    for kind, state in states.items():
         if state is None:
             continue
         (holds, cause), old = state, before.condition(kind)
@@ -182,9 +189,8 @@ def settle(ledger: Ledger, intent: Intent, placement: Placement) -> None:
                 last_transition_time=old.last_transition_time if old and old.status == word else ledger.now,
             )
         )
-        rejected = ledger.status.rejection(ledger.snapshot.revision)  # RolledBack has said so
         alarming = not rejected if kind == "Stalled" else cause.reason == pools.POOL_DEGRADED
         if alarming and not (old and old.reason == cause.reason):
             ledger.tell(cause.reason, cause.message, warning=True, decided=kind == "Stalled")
-    ledger.status.conditions = conditions + [other for other in before.conditions if other.type not in OURS]
+    ledger.status.conditions = conditions + [other for other in before.conditions if other.type not in states]
     ledger.status.observed_generation = ledger.snapshot.generation

@@ -52,7 +52,7 @@ class Baseline:
 
 def baseline(snapshot: Snapshot, revision: str, since: float) -> Baseline:
     """The revision's curve, the freshest source winning: what slows a whole node now slows both revisions."""
-    series = [replica.series for replica in snapshot.of(revision)]
+    series = snapshot.series_of(revision)
     record, recent = snapshot.records.get(revision), total(series, since)
     sources = (
         record.findings.curve if record and record.findings else {},

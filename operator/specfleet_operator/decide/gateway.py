@@ -27,7 +27,7 @@ def _arrive(ledger: Ledger, wanted: Gateway) -> None:
     seen, now = ledger.snapshot.front, ledger.now
     known = ledger.status.gateway = ledger.status.gateway or GatewayStatus()
     known.leaving_since = None
-    clients = any(replica.ready and replica.serving for replica in ledger.snapshot.replicas)
+    clients = any(replica.serves for replica in ledger.snapshot.replicas)
     if known.in_front_since is None and (seen.leads or seen.current or not clients):
         known.in_front_since = now
         if not seen.leads:
@@ -81,10 +81,9 @@ def weights(snapshot: Snapshot, intent: Intent, placement: Placement) -> dict[st
 def _trouble(snapshot: Snapshot) -> Cause | None:
     if trouble := snapshot.front.trouble:
         return Cause(reason="GatewayFailed", message=f"The gateway cannot start: {trouble}.")
-    said = snapshot.refused_changes.get("deployments") or snapshot.refused_changes.get("networkpolicies")
-    return (
-        Cause(reason="GatewayFailed", message=f"The API server refused part of the gateway: {said}.") if said else None
-    )
+    if said := snapshot.refusals.get("deployments") or snapshot.refusals.get("networkpolicies"):
+        return Cause(reason="GatewayFailed", message=f"The API server refused part of the gateway: {said}.")
+    return None
 
 
 def stalled(ledger: Ledger) -> Cause | None:

@@ -12,8 +12,9 @@ from specfleet_api.units import format_time
 from specfleet_operator.decide.intent import NOT_RUN, is_unrun
 from specfleet_operator.decide.ledger import Ledger
 from specfleet_operator.decide.transitions import enter, roll_back
-from specfleet_operator.gates import GOLDEN, Check, Run
+from specfleet_operator.gates import Check, Run
 from specfleet_operator.revisions import digest
+from specfleet_operator.snapshot import GOLDEN
 
 GATE_RETRY, STABLE_RETRY = 30.0, 300.0  # seconds before a check that could not run is tried again
 DRIFT = "GoldenDrift"
@@ -77,6 +78,11 @@ def _said(run: Run) -> str:
     return (run.summary.message if run.summary else run.trouble or "its pod is gone").rstrip(".")
 
 
+def _refusal(ledger: Ledger) -> Cause | None:
+    said = ledger.snapshot.refusals.get(GOLDEN)
+    return Cause(reason=NOT_RUN, message=f"The golden Job cannot be made: {said}") if said else None
+
+
 def gate(ledger: Ledger, progress: Progress, golden: Golden) -> None:
     snapshot, check = ledger.snapshot, _of_canary(ledger, golden, progress)
     run, has_pod = _run(ledger, check), _pod(ledger, progress.revision, serving=False) is not None
@@ -98,7 +104,7 @@ def gate(ledger: Ledger, progress: Progress, golden: Golden) -> None:
         progress.hold = progress.hold or Cause(reason=NOT_RUN, message=_said(run))
     elif has_pod and check is None:
         progress.hold = Cause(reason=NOT_RUN, message=NOTHING_TO_COMPARE)
-    elif check and not run and (refusal := snapshot.refusals.get(GOLDEN)):
+    elif check and not run and (refusal := _refusal(ledger)):
         progress.hold = refusal
 
 
@@ -195,9 +201,9 @@ def state(ledger: Ledger) -> tuple[bool | None, Cause] | None:
     known = _standing(ledger)
     if known and known.verdict == "Drifted":
         return False, _cause(known)
-    if said := ledger.snapshot.refused_changes.get("cronjobs"):
+    if said := ledger.snapshot.refusals.get("cronjobs"):
         return None, Cause(reason=NOT_RUN, message=f"The nightly check was refused: {said}")
-    if refusal := ledger.snapshot.refusals.get(GOLDEN):
+    if refusal := _refusal(ledger):
         return None, refusal
     if known is None:
         return None, Cause(reason="Checking", message="The stable revision has not been checked yet.")

@@ -58,8 +58,9 @@ def canary_pods(spec: Spec, weight: int) -> int:
 
 def past_deadline(snapshot: Snapshot, status: Status, now: float) -> bool:
     progress = status.rollout
-    waiting = progress is not None and progress.phase == "Waiting" and progress.stopped_at is None
-    return bool(waiting and progress and now - progress.since >= snapshot.spec.rollout.progress_deadline)
+    if progress is None or progress.phase != "Waiting" or progress.stopped_at is not None:
+        return False
+    return now - progress.since >= snapshot.spec.rollout.progress_deadline
 
 
 def stable_size(snapshot: Snapshot, status: Status) -> int:

@@ -61,7 +61,7 @@ def _deletions(snapshot: Snapshot, retiring: list[Replica], now: float) -> dict[
     for replica in retiring:
         if replica.crashed or hung_for(replica, now) >= HUNG:
             deletions[replica.name] = 0.0  # its requests will never finish, and it may hold the only GPU
-        elif replica.serving and replica.ready:
+        elif replica.serves:
             continue  # it leaves the Service first
         elif not replica.ready or replica.left is None:
             deletions[replica.name] = timeout
@@ -82,8 +82,8 @@ def _is_over(replica: Replica, intent: Intent, now: float) -> bool:
 def _plan(snapshot: Snapshot, intent: Intent, replicas: list[Replica]) -> tuple[list[Replica], Counter[str], int]:
     """The pods to keep, those missing by revision, and how many pods there is room for."""
     lead, other = intent.lead, intent.other
-    crowded = any(r.revision == lead.revision and r.obstacle and r.obstacle.reason == "Unschedulable" for r in replicas)
-    crowded |= (refusal := snapshot.refusals.get(lead.revision)) is not None and "exceeded quota" in refusal.message
+    crowded = any(r.revision == lead.revision and r.unschedulable for r in replicas)
+    crowded |= "exceeded quota" in snapshot.refusals.get(lead.revision, "")
     # Where the cluster has no room for a surge, pods that are merely kept give way and maxUnavailable is used, unless a
     # terminating pod is about to make room. Even then nothing is made that could take that room.
     free = min(intent.max_pods, intent.capacity) if crowded else intent.max_pods

@@ -54,16 +54,12 @@ def is_lacking(snapshot: Snapshot, revision: str, now: float) -> bool:
     return _ready(snapshot, pool.name) < size or any(link.refusal or not link.connected for link in links)
 
 
-def _is_unschedulable(replica: Replica) -> bool:
-    return replica.obstacle is not None and replica.obstacle.reason == "Unschedulable"
-
-
 def place(ledger: Ledger, targets: Placement) -> PoolPlacement:
     """The target comes first: a pool waits for one of its replicas to have a node, and a new one for all of them."""
     snapshot = ledger.snapshot
     revisions = sorted({replica.revision for replica in snapshot.replicas} | set(targets.create))
     wanted = {pool.name: pool for revision in revisions if (pool := snapshot.pool_of(revision))}
-    crowded = any(map(_is_unschedulable, snapshot.replicas))
+    crowded = any(replica.unschedulable for replica in snapshot.replicas)
     kept: list[Replica] = []
     missing: Counter[str] = Counter()
     ledger.status.pools = []
@@ -99,8 +95,9 @@ def _trouble(ledger: Ledger, pool: PoolStatus) -> str | None:
             return f"{found.cause.reason}: {found.cause.message}"
         if not replica.ready and ledger.now - replica.ready_changed >= deadline:
             return f"Pod {replica.name} has not turned ready within the progress deadline"
-    refusal = snapshot.refusals.get(pool.name)
-    return refusal.message if refusal and pool.ready_replicas < pool.replicas else _cut_off(ledger, pool)
+    if (said := snapshot.refusals.get(pool.name)) and pool.ready_replicas < pool.replicas:
+        return f"A pod of draft pool {pool.name} cannot be made: {said}"
+    return _cut_off(ledger, pool)
 
 
 def health(ledger: Ledger) -> tuple[bool, Cause] | None:

@@ -87,7 +87,7 @@ def _follow_revision(ledger: Ledger) -> None:
 
 def _start(ledger: Ledger) -> None:
     snapshot, status = ledger.snapshot, ledger.status
-    serving = sum(replica.ready and replica.serving for replica in snapshot.replicas)
+    serving = sum(replica.serves for replica in snapshot.replicas)
     status.rollout = Progress(
         revision=snapshot.revision,
         since=ledger.now,
@@ -150,7 +150,7 @@ def _with_doubt(ledger: Ledger, progress: Progress) -> Situation | None:
     if (doubt := progress.doubt) is None or ledger.snapshot.terminating:
         return None
     replicas = ledger.snapshot.of(progress.revision)
-    if not replicas or not all(r.obstacle and r.obstacle.reason == "Unschedulable" for r in replicas):
+    if not replicas or not all(r.unschedulable for r in replicas):
         return None
     cause = Cause(reason=doubt.reason, message=f"{doubt.message}; no other node has room for a second opinion")
     return Situation("Breach", cause, onset=doubt.onset)
@@ -213,7 +213,7 @@ def _step(ledger: Ledger, progress: Progress) -> None:
     spec, now, doubt = ledger.snapshot.spec, ledger.now, progress.doubt
     progress.step = min(progress.step, len(spec.rollout.steps) - 1)
     replicas = [r for r in ledger.snapshot.of(progress.revision) if not (doubt and r.node == doubt.node)]
-    ready = [replica for replica in replicas if replica.ready and replica.serving]
+    ready = [replica for replica in replicas if replica.serves]
     had_traffic = progress.had_traffic
     progress.had_traffic |= any(replica.series.since(progress.evidence_since) for replica in replicas)
     progress.probing &= spec.rollout.probes is not None
@@ -237,7 +237,7 @@ def _step(ledger: Ledger, progress: Progress) -> None:
 
 def _observed(ledger: Ledger, progress: Progress) -> bool:
     duration, now = ledger.snapshot.spec.rollout.step_duration, ledger.now
-    series = [replica.series for replica in ledger.snapshot.of(progress.revision)]
+    series = ledger.snapshot.series_of(progress.revision)
     return now - progress.since >= duration and any(
         one.fresh(now) and one.read_at >= progress.since and now - one.first_read >= min(duration, OBSERVED)
         for one in series
@@ -259,7 +259,7 @@ def _grounds(ledger: Ledger, progress: Progress) -> Cause:
 
 def _watch(ledger: Ledger, progress: Progress) -> None:
     window = ledger.snapshot.spec.rollout.watch_window
-    series = [replica.series for replica in ledger.snapshot.of(progress.revision)]
+    series = ledger.snapshot.series_of(progress.revision)
     busy = max((sum(interval.busy for interval in one.since(progress.since)) for one in series), default=0)
     if progress.watched_seconds + busy >= window:
         ledger.status.rollout = None

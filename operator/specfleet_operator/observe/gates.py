@@ -6,18 +6,18 @@ from pydantic import TypeAdapter, ValidationError
 
 from specfleet_api.golden import GoldenSummary
 from specfleet_api.units import parse_time
-from specfleet_operator.gates import (
+from specfleet_operator.gates import Front, Run
+from specfleet_operator.kube import Body
+from specfleet_operator.labels import (
     EDITION_ANNOTATION,
     GATEWAY_LABEL,
     GOLDEN_LABEL,
     KEY_ANNOTATION,
     SUBJECT_ANNOTATION,
-    Front,
-    Run,
+    is_terminating,
+    owns,
 )
-from specfleet_operator.kube import Body
-from specfleet_operator.labels import owns
-from specfleet_operator.observe.pods import MAX_MESSAGE, exited, is_ready, obstacle
+from specfleet_operator.observe.pods import MAX_MESSAGE, exited, has_ended, is_ready, obstacle
 
 SUMMARY = TypeAdapter(GoldenSummary)
 
@@ -37,7 +37,7 @@ def pods_of(deployment: str, pods: list[Body]) -> list[Body]:
         pod
         for pod in pods
         if any(owner["name"].startswith(f"{deployment}-") for owner in pod["metadata"].get("ownerReferences", ()))
-        and pod["status"].get("phase") not in ("Failed", "Succeeded")
+        and not has_ended(pod)
     ]
 
 
@@ -62,7 +62,7 @@ def _trouble(pod: Body) -> str | None:
 def front(
     service: Body | None, policies: list[Body], deployment: Body | None, pods: list[Body], edition: str | None
 ) -> Front:
-    staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    staying = [pod for pod in pods if not is_terminating(pod)]
     outdated = [pod for pod in pods if pod["metadata"].get("annotations", {}).get(EDITION_ANNOTATION) != edition]
     current = [pod for pod in staying if pod not in outdated]
     troubles = [found for pod in current if not is_ready(pod) and (found := _trouble(pod))]

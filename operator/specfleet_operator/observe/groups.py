@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from specfleet_api.pod import Exit
 from specfleet_api.units import parse_time
@@ -12,10 +12,9 @@ from specfleet_operator.kube import Body
 from specfleet_operator.labels import CRASHES_ANNOTATION, GROUP_LABEL, STAGES_LABEL, stage_name
 from specfleet_operator.observe import pods
 from specfleet_operator.series import Series
-from specfleet_operator.snapshot import Crashes, Exited, Replica
+from specfleet_operator.snapshot import CRASHES, Crashes, Exited, Replica
 
 FORGIVEN = 3600.0  # seconds that a group must last for its forerunners' crashes to be forgotten
-CRASHES = TypeAdapter(Crashes)
 
 
 def replica_name(pod: Body) -> str:

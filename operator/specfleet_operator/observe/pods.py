@@ -22,6 +22,10 @@ def is_ready(pod: Body) -> bool:
     return _condition(pod, "Ready").get("status") == "True"
 
 
+def has_ended(pod: Body) -> bool:
+    return pod["status"].get("phase") in ("Failed", "Succeeded")
+
+
 def is_disrupted(pod: Body) -> bool:
     """Whether Kubernetes ended it: by eviction, preemption or a node's shutdown."""
     turned_out = pod["status"].get("phase") == "Failed" and "reason" in pod["status"]
@@ -70,7 +74,7 @@ def replica(pod: Body, series: Series, left: float | None) -> Replica:
         ready_changed=parse_time(_condition(pod, "Ready").get("lastTransitionTime") or metadata["creationTimestamp"]),
         serving=metadata["labels"].get(SERVING_LABEL) == "true",
         left=left,
-        finished=status.get("phase") in ("Failed", "Succeeded"),
+        finished=has_ended(pod),
         obstacle=obstacle(pod),
         restarts=container.get("restartCount", 0),
         exited=exited(metadata["name"], container) or exited(metadata["name"], _failed_start(pod)),

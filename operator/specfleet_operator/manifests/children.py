@@ -1,4 +1,4 @@
-"""The objects that a deployment owns."""
+"""The pods, records, Service and disruption budget that every deployment has."""
 
 import math
 from typing import get_args
@@ -6,9 +6,6 @@ from typing import get_args
 from specfleet_api.pod import DEPLOYMENT_LABEL, GRPC_PORT, HTTP_PORT, REVISION_LABEL
 from specfleet_api.resource import CONTAINER, DisruptionBudget
 from specfleet_api.settings import DrafterType
-from specfleet_operator.act.merge import merge
-from specfleet_operator.act.template import PRE_STOP
-from specfleet_operator.gates import EDITION_ANNOTATION
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import (
     FOLLOWING,
@@ -23,7 +20,9 @@ from specfleet_operator.labels import (
     serving_selector,
     short_name,
 )
-from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record, digest
+from specfleet_operator.manifests.merge import merge
+from specfleet_operator.manifests.parts import PRE_STOP
+from specfleet_operator.revisions import Blueprint, PoolBlueprint, Record
 
 SHUTDOWN = PRE_STOP + 7  # seconds that a pod needs on top of its requests
 # A pod template that set these could put a canary straight into traffic, or a pod into another's group.
@@ -143,46 +142,3 @@ def disruption_budget(resource: Body, name: str, limit: Body) -> Body:
         "metadata": child_metadata(resource) | {"name": name},
         "spec": limit | {"unhealthyPodEvictionPolicy": "AlwaysAllow"},  # or a broken revision would block every drain
     }
-
-
-def stamped(child: Body) -> Body:
-    """For one that holds a pod template, which the server fills in and respells, so that it cannot be compared."""
-    return merge(child, {"metadata": {"annotations": {EDITION_ANNOTATION: digest(child["spec"])}}})
-
-
-def _gist(spec: Body, stamped: bool) -> Body:
-    """Of a stamped child, what a person might change by hand to the worst effect."""
-    if not stamped:
-        return spec
-    containers = spec.get("template", {}).get("spec", {}).get("containers", ())
-    arguments = [container.get("args") for container in containers if container["name"] == "gateway"]
-    return {name: spec.get(name) for name in ("replicas", "schedule", "suspend")} | {"args": arguments}
-
-
-def has_drifted(live: Body, wanted: Body) -> bool:
-    """Looks only at the fields that we set: a Service's type, node ports and the rest may be someone else's."""
-    ports = live["spec"].get("ports", ())
-    found, ours = (
-        _gist(each["spec"], EDITION_ANNOTATION in wanted["metadata"]["annotations"]) for each in (live, wanted)
-    )
-    return (
-        any(found.get(name) != value for name, value in ours.items() if name != "ports")
-        or any(
-            not wanted["metadata"][kind].items() <= live["metadata"].get(kind, {}).items()
-            for kind in ("labels", "annotations")
-        )
-        or not all(any(port.items() <= other.items() for other in ports) for port in wanted["spec"].get("ports", ()))
-    )
-
-
-def obstruction(live: Body, wanted: Body) -> Body | None:
-    """A patch for the edits that an apply cannot undo, since it would leave the object invalid."""
-    if rivals := {"minAvailable", "maxUnavailable"} & live["spec"].keys() - wanted["spec"].keys():
-        return {"spec": dict.fromkeys(rivals)}
-    # An apply merges ports by number, so a renumbered one would come back as a second of the same name.
-    ours = {port["name"]: port for port in wanted["spec"].get("ports", ())}
-    ports = live["spec"].get("ports", [])
-    mended = [port | ours.get(port.get("name"), {}) for port in ports]
-    if mended == ports:
-        return None
-    return {"metadata": {"resourceVersion": live["metadata"]["resourceVersion"]}, "spec": {"ports": mended}}

@@ -5,13 +5,20 @@ from dataclasses import dataclass
 
 from specfleet_api.gates import Golden
 from specfleet_api.golden import STARTER_DIGEST
-from specfleet_operator.act import jobs
-from specfleet_operator.act.merge import merge
-from specfleet_operator.act.template import API_KEY, TERMINATION_LOG, Flags, options
 from specfleet_operator.config import RuntimeConfig
-from specfleet_operator.gates import GOLDEN_LABEL, KEY_ANNOTATION, SUBJECT_ANNOTATION, Check
+from specfleet_operator.gates import Check
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import child_metadata, label_value, short_name
+from specfleet_operator.labels import (
+    GOLDEN_LABEL,
+    KEY_ANNOTATION,
+    SUBJECT_ANNOTATION,
+    child_metadata,
+    label_value,
+    short_name,
+)
+from specfleet_operator.manifests import jobs
+from specfleet_operator.manifests.merge import merge
+from specfleet_operator.manifests.parts import API_KEY, TERMINATION_LOG, Flags, options
 from specfleet_operator.revisions import Blueprint, digest
 
 SET = "/etc/specfleet-golden"
@@ -83,9 +90,8 @@ class Checker:
         return merge(made, {"metadata": {"labels": {GOLDEN_LABEL: label_value(name)}}, "spec": pod})
 
     def _job(self, check: Check, asked: Asked, against: Asked | None) -> Body:
-        labels = child_metadata(self.resource)["labels"] | {
-            GOLDEN_LABEL: label_value(self.resource["metadata"]["name"])
-        }
+        name = self.resource["metadata"]["name"]
+        labels = child_metadata(self.resource)["labels"] | {GOLDEN_LABEL: label_value(name)}
         return {
             "metadata": {"labels": labels, "annotations": {SUBJECT_ANNOTATION: check.subject}},
             "spec": {

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from specfleet_api.resource import CONTAINER
-from specfleet_operator.act.merge import merge
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import (
     CRASHES_ANNOTATION,
@@ -16,9 +15,9 @@ from specfleet_operator.labels import (
     ranks_service,
     stage_name,
 )
-from specfleet_operator.observe.groups import CRASHES
+from specfleet_operator.manifests.merge import merge
 from specfleet_operator.revisions import runtime_of
-from specfleet_operator.snapshot import Crashes, Replica
+from specfleet_operator.snapshot import CRASHES, Crashes, Replica
 
 STEM = 52  # characters, which leave room in a host name for the group's own and for the stage
 UNRESPONSIVE = 5  # seconds from a failed liveness probe to the kill: a hung stage drains nothing

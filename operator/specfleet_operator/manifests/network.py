@@ -7,7 +7,6 @@ exactly one, and all of them are written here.
 from collections.abc import Iterable
 
 from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, GRPC_PORT, HTTP_PORT, POOL_PORT, REVISION_LABEL
-from specfleet_operator.act.merge import merge
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import (
     GROUP_LABEL,
@@ -19,6 +18,7 @@ from specfleet_operator.labels import (
     ranks_service,
     short_name,
 )
+from specfleet_operator.manifests.merge import merge
 from specfleet_operator.revisions import Blueprint, PoolBlueprint
 
 OUR_PORTS = (HTTP_PORT, GRPC_PORT, ADMIN_PORT, POOL_PORT)

@@ -4,9 +4,10 @@ from specfleet_api.pod import ADMIN_PORT, POOL_PORT
 from specfleet_api.resource import CONTAINER, KvCache, Spec
 from specfleet_api.scale import Pool
 from specfleet_api.status import GROUPS_FORMAT
-from specfleet_operator.act.template import command, model_flags, template
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.kube import Body
+from specfleet_operator.manifests.parts import options
+from specfleet_operator.manifests.template import model_flags, template
 from specfleet_operator.revisions import Blueprint, PoolBlueprint, digest, runtime_of
 
 
@@ -46,7 +47,7 @@ def _pool(name: str, spec: Spec, pool: Pool, config: RuntimeConfig) -> PoolBluep
     like = _as_target(spec, pool)
     drawn = template(name, like, config)
     runtime_of(drawn).update(
-        args=command("pool", like.model.name, [*model_flags(like), ("grpc-port", POOL_PORT)]),
+        args=["pool", like.model.name, *options([*model_flags(like), ("grpc-port", POOL_PORT)])],
         ports=[{"name": "pool", "containerPort": POOL_PORT}, {"name": "admin", "containerPort": ADMIN_PORT}],
     )
     return PoolBlueprint(name=digest(drawn), template=drawn, stages=pool.pipeline_parallel, replicas=pool.replicas)

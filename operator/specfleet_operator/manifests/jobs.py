@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from yarl import URL
 
 from specfleet_api.pod import HTTP_PORT
-from specfleet_operator.act.template import API_KEY, CERTIFICATE, CONFINED, IDENTITY, secret_volume
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import PROBE_LABEL, label_value
+from specfleet_operator.manifests.parts import API_KEY, CERTIFICATE, CONFINED, IDENTITY, secret_volume
 from specfleet_operator.revisions import Blueprint
 
 PLACEMENT = ("imagePullSecrets", "nodeSelector", "tolerations")  # from the revision, whose nodes can pull the image
 PEERS = "/etc/specfleet-peers"
-
-
-def certificate(secret: str) -> str:
-    return f"{PEERS}/{secret}/{CERTIFICATE}"
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Endpoint:
     @property
     def certificate(self) -> str | None:
         """The one that the pod must show, since none names its address."""
-        return certificate(self.tls_secret) if self.tls_secret else None
+        return f"{PEERS}/{self.tls_secret}/{CERTIFICATE}" if self.tls_secret else None
 
 
 def keys(blueprint: Blueprint) -> Body:

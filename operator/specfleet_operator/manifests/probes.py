@@ -1,9 +1,9 @@
 """The Job that sends synthetic probes."""
 
 from specfleet_api.resource import SyntheticProbes
-from specfleet_operator.act import jobs
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import child_metadata, short_name
+from specfleet_operator.manifests import jobs
 from specfleet_operator.revisions import Blueprint, digest
 
 LIFETIME = 3600  # seconds: it ends by itself if the operator is gone, and is made again if it is still wanted

@@ -10,21 +10,24 @@ from specfleet_api.gates import Fallback, Gateway
 from specfleet_api.pod import ADMIN_PORT, GRPC_PORT
 from specfleet_api.resource import Spec
 from specfleet_api.status import Status
-from specfleet_operator.act import jobs, telemetry, template
-from specfleet_operator.act.children import disruption_budget, grace_period
-from specfleet_operator.act.merge import merge
 from specfleet_operator.config import RuntimeConfig
-from specfleet_operator.gates import EDITION_ANNOTATION, GATEWAY_LABEL, gateway_selector
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import PROBE_LABEL, child_metadata, label_value, short_name
+from specfleet_operator.labels import (
+    EDITION_ANNOTATION,
+    GATEWAY_LABEL,
+    PROBE_LABEL,
+    child_metadata,
+    gateway_name,
+    gateway_selector,
+    label_value,
+)
+from specfleet_operator.manifests import jobs, parts, telemetry
+from specfleet_operator.manifests.children import disruption_budget, grace_period
+from specfleet_operator.manifests.merge import merge
 from specfleet_operator.revisions import Blueprint, Record, digest
 
 REDACT = {"Secrets": "secrets", "PersonalData": "personal-data", "None": "none"}
 KEYS_ANNOTATION = "specfleet.dev/keys-of"
-
-
-def name_of(resource: Body) -> str:
-    return short_name(f"{resource['metadata']['name']}.gateway")
 
 
 def clients(resource: Body) -> list[Body]:
@@ -39,7 +42,7 @@ def _key_variable(fallback: Fallback) -> str | None:
     return f"SPECFLEET_FALLBACK_KEY_{digest(secret.model_dump()).upper()}" if secret else None
 
 
-def _redaction_flags(gateway: Gateway) -> template.Flags:
+def _redaction_flags(gateway: Gateway) -> parts.Flags:
     no_names = gateway.redaction == "PersonalData" and not gateway.names
     return [("redact", REDACT[gateway.redaction]), ("no-names", no_names or None)]
 
@@ -49,21 +52,21 @@ def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blue
     flags = [
         ("host", "0.0.0.0"),
         ("admin-port", ADMIN_PORT),
-        *template.listener_flags(stable.tls_secret is not None),
+        *parts.listener_flags(stable.tls_secret is not None),
         *_redaction_flags(gateway),
-        ("routes", f"{template.MOUNTS['podinfo']}/routes"),
+        ("routes", f"{parts.MOUNTS['podinfo']}/routes"),
         ("drain-timeout", f"{spec.rollout.drain_timeout:g}"),
-        ("termination-log", template.TERMINATION_LOG),
+        ("termination-log", parts.TERMINATION_LOG),
         *telemetry.flags(spec.telemetry),
     ]
     secrets = {_key_variable(fallback): fallback.api_key_secret_ref for fallback in gateway.fallbacks}
     keys = jobs.keys(stable)
-    keys["env"] += [template.from_secret(name, secret) for name, secret in secrets.items() if name and secret]
+    keys["env"] += [parts.from_secret(name, secret) for name, secret in secrets.items() if name and secret]
     requests = {"cpu": "250m", "memory": "768Mi" if personal and gateway.names else "256Mi"}
-    return template.server(config) | {
+    return parts.server(config) | {
         "name": "gateway",
         "image": gateway.image or config.gateway_image,
-        "args": ["gateway", *template.options(flags)],
+        "args": ["gateway", *parts.options(flags)],
         "env": [{"name": "HOME", "value": "/tmp"}, *keys["env"], *telemetry.environment(spec.telemetry)],
         "envFrom": keys["envFrom"],
         "resources": gateway.resources.model_dump(exclude_defaults=True) or {"requests": requests},
@@ -73,7 +76,7 @@ def _container(spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blue
 def _pod(name: str, spec: Spec, gateway: Gateway, config: RuntimeConfig, stable: Blueprint) -> Body:
     file = {"path": "routes", "fieldRef": {"fieldPath": f"metadata.annotations['{routes.ROUTES_ANNOTATION}']"}}
     container = _container(spec, gateway, config, stable)
-    return template.hardened(container, config, gateway_selector(name), file, stable.tls_secret) | {
+    return parts.hardened(container, config, gateway_selector(name), file, stable.tls_secret) | {
         "terminationGracePeriodSeconds": grace_period(spec.rollout.drain_timeout),
         "nodeSelector": gateway.node_selector,
         "tolerations": [toleration.model_dump(exclude_none=True) for toleration in gateway.tolerations],
@@ -102,7 +105,7 @@ def deployment(resource: Body, gateway: Gateway, pods: Body) -> Body:
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
-        "metadata": child_metadata(resource) | {"name": name_of(resource)},
+        "metadata": child_metadata(resource) | {"name": gateway_name(resource["metadata"]["name"])},
         "spec": {
             "replicas": gateway.replicas,
             "selector": {"matchLabels": pods["metadata"]["labels"]},
@@ -114,8 +117,9 @@ def deployment(resource: Body, gateway: Gateway, pods: Body) -> Body:
 
 
 def budget(resource: Body) -> Body:
-    selector = {"matchLabels": gateway_selector(resource["metadata"]["name"])}
-    return disruption_budget(resource, name_of(resource), {"selector": selector, "maxUnavailable": 1})
+    name = resource["metadata"]["name"]
+    limit = {"selector": {"matchLabels": gateway_selector(name)}, "maxUnavailable": 1}
+    return disruption_budget(resource, gateway_name(name), limit)
 
 
 def _known_urls(pod: Body) -> set[str]:
@@ -133,7 +137,7 @@ def _fallbacks(pod: Body, gateway: Gateway) -> tuple[routes.Fallback, ...]:
     )
     container = next(each for each in pod["spec"]["containers"] if each["name"] == "gateway")
     redaction = [flag for flag in container.get("args", ()) if flag.startswith(("--redact=", "--no-names"))]
-    if redaction == template.options(_redaction_flags(gateway)):
+    if redaction == parts.options(_redaction_flags(gateway)):
         return wanted
     known = _known_urls(pod)
     return tuple(fallback for fallback in wanted if fallback.url in known)
