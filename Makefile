@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo meltdown can-run-demo test test-slow test-gpu lint bench bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo meltdown soak can-run-demo test test-slow test-gpu lint bench bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -98,6 +98,9 @@ $(OPERATOR_BENCHMARKS): bench-%: install
 
 meltdown: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uPm meltdown
+
+soak: install
+	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm soak $(call option,minutes,$(MINUTES)) $(OPTIONS)
 
 images: install
 	$(BIN)/specfleet images build $(IMAGE_OPTIONS)

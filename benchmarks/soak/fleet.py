@@ -21,8 +21,8 @@ from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.resource import CONTAINER, PLURAL
 from specfleet_api.stats import PodStats
 from specfleet_api.status import Status
-from specfleet_operator.gates import GATEWAY_LABEL
 from specfleet_operator.kube import FAILURES, Body
+from specfleet_operator.labels import GATEWAY_LABEL
 from specfleet_operator.observe.pods import is_ready
 from specfleet_operator.observe.scraper import STATS
 from specfleet_sandbox.demo.watch import holds
