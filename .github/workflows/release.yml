@@ -1,10 +1,15 @@
-# Builds the images, the chart and the wheel. The first two go to ghcr.io/OWNER/REPOSITORY, the last two to a draft release.
+# Runs the tests, then builds the images, the chart and the wheel. The first two go to ghcr.io/OWNER/REPOSITORY, and the
+# last two to a draft release.
 name: Release
 on:
   push: {tags: ["v*"]}
-permissions: {contents: write, packages: write}
+permissions: {contents: read}
 jobs:
+  test:
+    uses: ./.github/workflows/test.yml
   release:
+    needs: test
+    permissions: {contents: write, packages: write}
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:

@@ -2,6 +2,7 @@ name: Test
 on:
   pull_request:
   push: {branches: [main]}
+  workflow_call:
 permissions: {contents: read}
 concurrency:
   group: test-${{ github.ref }}
@@ -13,6 +14,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with: {persist-credentials: false}
+      - name: Make room for the sandbox's images and the models
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup
       - uses: ./.github/actions/install
       - name: Lint and test, as root for the sandbox
         run: sudo env "PATH=$PATH" CI=true make test
