@@ -85,7 +85,10 @@ def _explain(window: Probes, speculation: Speculation, break_even: float, k: int
 
 
 def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: float, now: float) -> Move | None:
-    """Moves K only when even the reading least favourable to the move asks for it."""
+    """Moves K only when even the reading least favourable to the move asks for it.
+
+    It then goes as high as the evidence allows: pods weigh each draft, so too high a ceiling costs less than too low.
+    """
     if k not in speculation.allowed_k:
         return Move(highest(speculation, k), f"allowedK is {speculation.allowed_k}")
     evens = [one.latest.engine.break_even for one in series if one.latest]
@@ -95,8 +98,7 @@ def next_k(k: int, series: list[Series], speculation: Speculation, changed_at: f
         surely_worth = WORTH_KEEPING + SAVING_NOISE / math.sqrt(window.count)
         at_least = _choice(window, speculation, break_even, wilson(window, -Z_UP) - MARGIN, surely_worth)
         if not at_least <= k <= at_most:
-            new = at_most if at_most < k else at_least
-            return Move(new, _explain(window, speculation, break_even, min(k, new)))
+            return Move(at_most, _explain(window, speculation, break_even, min(k, at_most)))
         if at_least == at_most:
             break  # the recent past is clear, and a longer window would only add stale traffic
     return None
