@@ -191,6 +191,9 @@ def bench(
     from specfleet_checks import load, report, workload
     from specfleet_checks.client import RequestFailed
 
+    def say(line: str) -> None:
+        typer.echo(report.printable(line), err=True)  # it may quote a server
+
     if min_ratio is not None and peer is None:
         raise typer.BadParameter("it needs --peer.", param_hint="--min-ratio")
     targets = [load.Target(url, model, api_key, ca_file)]
@@ -199,9 +202,9 @@ def bench(
     plan = load.Plan(concurrency, completions, options | ({"ignore_eos": True} if ignore_eos else {}))
     try:
         chosen = workload.spread(workload.read(prompts) if prompts else workload.built_in(), limit)
-        runs = asyncio.run(load.measure(targets, chosen, plan, lambda line: typer.echo(line, err=True)))
+        runs = asyncio.run(load.measure(targets, chosen, plan, say))
     except (workload.BadPrompts, RequestFailed) as error:
-        typer.echo(error, err=True)
+        say(str(error))
         raise typer.Exit(2) from None
     summary = report.summarise(runs, plan, min_ratio)
     (report.print_json if as_json else report.print_tables)(summary)

@@ -6,11 +6,13 @@ import json
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LocalServer
+from typer.testing import CliRunner
 
 from specfleet_checks.client import Answer, Client, RequestFailed
 from specfleet_checks.load import Plan, Run, Target, measure
 from specfleet_checks.report import print_tables, summarise
 from specfleet_checks.workload import Prompt
+from specfleet_cli import main
 
 PLAN = Plan(1, False, {"max_tokens": 4})
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": None}, "finish_reason": None}]}
@@ -70,6 +72,12 @@ async def test_tokens_come_from_usage_and_a_role_chunk_is_not_the_first_token():
 async def test_a_stream_that_goes_wrong_is_a_failure(script, says):
     with pytest.raises(RequestFailed, match=says):
         await ask(scripted(*script))
+
+
+async def test_a_servers_error_cannot_steer_the_terminal():
+    async with scripted({"error": "\x1b]0;title\x07"}) as server:
+        result = await asyncio.to_thread(CliRunner().invoke, main.app, ["bench", str(server.make_url(""))])
+    assert (result.exit_code, "\\x1b]0;title\\x07" in result.stderr) == (2, True)
 
 
 async def test_peers_are_warmed_and_then_take_turns_going_first():
