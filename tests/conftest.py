@@ -1,4 +1,4 @@
-"""Fixtures that need a cluster. They import late, so that this file loads on a bare GPU host."""
+"""The tiny model, and fixtures that need a cluster. They import late, so that this file loads on a bare GPU host."""
 
 import os
 import secrets
@@ -10,14 +10,27 @@ import pytest
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only under `make test-slow`")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("slow") and not os.environ.get("SPECFLEET_SLOW_TESTS"):
+            item.add_marker(pytest.mark.skip(reason="it takes minutes: make test-slow"))
         if "can_run_sandbox" in item.fixturenames:
             item.add_marker("cluster")
             item.add_marker(pytest.mark.timeout(1800))  # the first one may download programs and build images
     # The shared sandbox runs until the last test, so start it as late as possible.
     items.sort(key=lambda item: "sandbox" in item.fixturenames)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    import tiny_model
+
+    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ import pytest
 from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
+from certificates import issue
 from specfleet_checks.golden import asking
 from specfleet_cli.main import app
 
@@ -175,19 +176,16 @@ def test_a_silent_or_absent_server_cannot_be_asked(serve, check):
 
 
 def test_tls_to_an_address_that_the_certificate_does_not_name(serve, check, tmp_path):
-    for name in ("other", "chat"):
-        command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out {name}"
-        subject = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}.example"]
-        subprocess.run([*command.split(), *subject], cwd=tmp_path, check=True, capture_output=True)
+    other, chat = (issue(tmp_path / name, f"DNS:{name}.example") for name in ("other", "chat"))
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(ours := tmp_path / "chat", tmp_path / "key")
+    tls.load_cert_chain(ours := chat / "tls.crt", chat / "tls.key")
     url = serve(GOOD | {"2 + 2?": "4"}, tls).url
     for flags, code in [
         ([], 3),
         (["--ca-file", ours], 3),
         (["--ca-file", ours, "--server-name", "other.example"], 3),
-        (["--pin-cert", tmp_path / "other"], 3),
-        (["--pin-cert", tmp_path / "key"], 2),
+        (["--pin-cert", other / "tls.crt"], 3),
+        (["--pin-cert", chat / "tls.key"], 2),
         (["--ca-file", ours, "--server-name", "chat.example"], 0),
         (["--pin-cert", ours, "--against", url], 3),
         (["--pin-cert", ours, "--against", url, "--against-pin-cert", ours], 0),

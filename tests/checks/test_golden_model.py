@@ -18,7 +18,6 @@ pytestmark = pytest.mark.hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHECKOUT = Path(__file__).parents[2]
-slow = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="a measurement for docs/golden.md")
 
 
 def serving(folder, model, *flags):
@@ -80,7 +79,7 @@ def test_the_workflow_passes_an_unchanged_model(unchanged, recorded, tmp_path):
     assert "Golden check: Passed" in (tmp_path / "summary.md").read_text()
 
 
-@pytest.mark.parametrize("bits", [pytest.param(5, marks=slow), 4, pytest.param(3, marks=slow)])
+@pytest.mark.parametrize("bits", [pytest.param(5, marks=pytest.mark.slow), 4, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_workflow_stops_a_model_with_damaged_weights(tmp_path, bits):
     with serving(tmp_path, damage.rounded(MODEL, tmp_path / "model", bits)) as damaged:
         assert workflow(damaged.ready().url, tmp_path) == 1
@@ -88,7 +87,7 @@ def test_the_workflow_stops_a_model_with_damaged_weights(tmp_path, bits):
     assert "<failure" in (tmp_path / "golden/junit.xml").read_text()
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--weights", "fp8"), ("--kv-cache", "bf16")])
 def test_the_committed_baseline_passes_each_precision(tmp_path, flags):
     with serving(tmp_path, MODEL, *flags) as server:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from dataclasses import dataclass
 
 import pytest
@@ -15,8 +14,6 @@ from specfleet_operator.observe.pods import is_ready
 from specfleet_sandbox.demo import traffic, workload
 from specfleet_sandbox.demo.watch import Watch, holds
 from specfleet_sandbox.shell import SandboxError, wait_for
-
-slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
 
 NAME, PATIENCE = "sharded", 600
 QUESTION = {"prompt": "one two three one two", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
@@ -144,7 +141,7 @@ def test_it_goes_through_a_rollout_and_the_killing_of_each_pod_in_turn(deploymen
     assert [*map(name, deployment.pods(POOL_LABEL))] == [name(drafter)]
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "signal"), [(0, None), (1, None), (1, "STOP"), (0, "STOP")])
 def test_one_replica_serves_on_while_the_other_loses_a_pod_to_deletion_or_a_hang(deployment, stage, signal):
     deployment.apply("second", replicas=2)
@@ -162,7 +159,7 @@ def test_one_replica_serves_on_while_the_other_loses_a_pod_to_deletion_or_a_hang
     assert {*map(name, spared)} < {*map(name, pods)}
 
 
-@slow
+@pytest.mark.slow
 def test_a_canary_whose_second_stage_keeps_crashing_is_rolled_back_for_that(deployment):
     deployment.apply("second")
     stable = deployment.whole()
@@ -177,7 +174,7 @@ def test_a_canary_whose_second_stage_keeps_crashing_is_rolled_back_for_that(depl
     assert "-1: No room for the weights. (exit code 3)" in rejection.message
 
 
-@slow
+@pytest.mark.slow
 def test_a_pool_of_two_stages_drafts_and_is_replaced_whole(deployment):
     deployment.apply("first", pool={"pipelineParallel": 2})
     deployment.whole()
@@ -188,7 +185,7 @@ def test_a_pool_of_two_stages_drafts_and_is_replaced_whole(deployment):
         deployment.whole()
 
 
-@slow
+@pytest.mark.slow
 def test_two_ranks_in_each_stage_start_together_with_no_kernel_compiled(deployment):
     cold = 'NUMBA_CACHE_DIR=/tmp/numba exec specfleet "$@"'
     deployment.apply(tensorParallel=2, launch=["sh", "-c", cold, "-"], pool={"replicas": 0})
@@ -197,7 +194,7 @@ def test_two_ranks_in_each_stage_start_together_with_no_kernel_compiled(deployme
     assert not any(CRASHES_ANNOTATION in pod["metadata"]["annotations"] for pod in deployment.pods())
 
 
-@slow
+@pytest.mark.slow
 def test_a_pool_with_another_tokenizer_is_named_in_status_and_the_revision_serves(deployment):
     deployment.apply("second", pool={"model": {"name": "/models/stranger", "kvCacheSize": "8Mi"}})
 

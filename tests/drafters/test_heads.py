@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import random_heads
 import tiny_model
 from engine_harness import Harness, assert_same_bits, oracle_for
 from specfleet_api.pod import StartError
@@ -19,7 +20,6 @@ from specfleet_runtime.drafters.heads import Chooser
 from specfleet_runtime.drafters.interface import ROOT
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.sampling import Sampling
-from specfleet_runtime.training import eagle3, medusa
 
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 59, 140)]
 HOT = Sampling(temperature=5.0, seed=4)  # the shared noise decides most tokens, so even random heads guess right
@@ -77,7 +77,7 @@ def assert_near(ours, theirs):
 
 @torch.no_grad()
 def test_medusa_gives_the_logits_of_its_torch_module(tiny, config, tmp_path):
-    heads, model = medusa.write_random(tmp_path, config, blocks=2), AutoModelForCausalLM.from_pretrained(tiny).float()
+    heads, model = random_heads.medusa(tmp_path, config, blocks=2), AutoModelForCausalLM.from_pretrained(tiny).float()
     for text, path, logits in drafted(start(tiny, "medusa", tmp_path))[::7]:
         state = model.model(torch.tensor([text[:-1]])).last_hidden_state[0, -1:]
         assert_near(logits[: config["vocab_size"]], heads(state)[len(path), 0])
@@ -86,7 +86,7 @@ def test_medusa_gives_the_logits_of_its_torch_module(tiny, config, tmp_path):
 @torch.no_grad()
 @pytest.mark.parametrize("flags", FLAGS, ids=lambda flags: "+".join(flags) or "authors")
 def test_eagle3_gives_the_logits_of_its_torch_module_down_every_branch(tiny, config, tmp_path, flags):
-    layer = eagle3.write_random(tmp_path, config, 230, **dict.fromkeys(flags, True))
+    layer = random_heads.eagle3(tmp_path, config, 230, **dict.fromkeys(flags, True))
     model = AutoModelForCausalLM.from_pretrained(tiny).float()
     for text, path, logits in drafted(start(tiny, "eagle3", tmp_path))[::7]:
         states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
@@ -98,8 +98,8 @@ def test_eagle3_gives_the_logits_of_its_torch_module_down_every_branch(tiny, con
 
 @pytest.mark.parametrize("blind", [False, True], ids=["looking", "blind"])
 def test_all_four_kinds_feed_one_tree_through_swaps_and_shared_prefixes(tiny, config, plain, tmp_path, blind):
-    medusa.write_random(tmp_path / "medusa", config)
-    eagle3.write_random(tmp_path / "eagle3", config, 258)
+    random_heads.medusa(tmp_path / "medusa", config)
+    random_heads.eagle3(tmp_path / "eagle3", config, 258)
     others = DrafterSettings("medusa", str(tmp_path / "medusa")), DrafterSettings("model", str(tiny))
     options = {"limits": Limits(30, 3, 24, 9), "kv_cache_size": 1_750_000, "swap_size": 2 << 20, "blind": blind}
     harness = start(tiny, "eagle3", tmp_path / "eagle3", *others, DrafterSettings("suffix"), **options)
@@ -110,7 +110,7 @@ def test_all_four_kinds_feed_one_tree_through_swaps_and_shared_prefixes(tiny, co
 
 
 def test_heads_follow_the_accepted_path_when_it_is_a_second_child(tiny, config, plain, tmp_path):
-    eagle3.write_random(tmp_path, config, 258)
+    random_heads.eagle3(tmp_path, config, 258)
     alone, beside = start(tiny, "eagle3", tmp_path), start(tiny, "eagle3", tmp_path, oracle_for(PROMPTS, plain))
     caches = []
     for harness, k in ((alone, 0), (beside, 5)):
@@ -133,7 +133,7 @@ def same_guesses(one, other):
 
 
 def test_medusa_is_read_from_a_whole_pickled_model_that_miscounts_its_heads(tiny, config, tmp_path):
-    medusa.write_random(tmp_path, config)
+    random_heads.medusa(tmp_path, config)
     expected = start(tiny, "medusa", tmp_path)
     (tmp_path / "config.json").write_text('{"medusa_num_heads": 2}')
     resave(
@@ -146,7 +146,7 @@ def test_medusa_is_read_from_a_whole_pickled_model_that_miscounts_its_heads(tiny
 
 
 def test_eagle3_is_read_from_the_layout_of_speculators(tiny, config, tmp_path):
-    eagle3.write_random(tmp_path, config, 230, norm_before_residual=True)
+    random_heads.eagle3(tmp_path, config, 230, norm_before_residual=True)
     expected, flat = start(tiny, "eagle3", tmp_path), json.loads((tmp_path / "config.json").read_text())
     nested = {key: flat.pop(key) for key in ("norm_before_residual", "draft_vocab_size")}
     (tmp_path / "config.json").write_text(json.dumps(nested | {"transformer_layer_config": flat}))
@@ -170,9 +170,10 @@ def test_eagle3_is_read_from_the_layout_of_speculators(tiny, config, tmp_path):
     ],
 )
 def test_heads_for_another_model_are_refused(tiny, config, tmp_path, kind, changes, cause):
-    medusa.write_random(tmp_path, config | changes) if kind == "medusa" else eagle3.write_random(
-        tmp_path, config | changes, 99
-    )
+    if kind == "medusa":
+        random_heads.medusa(tmp_path, config | changes)
+    else:
+        random_heads.eagle3(tmp_path, config | changes, 99)
     with pytest.raises(StartError, match=f"cannot be loaded as {kind}: .*{cause}"):
         start(tiny, kind, tmp_path)
 

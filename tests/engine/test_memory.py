@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import random_heads
 from engine_harness import Harness, assert_same_bits
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
@@ -15,7 +16,6 @@ from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import PAGE
 from specfleet_runtime.engine.messages import Submit
 from specfleet_runtime.sampling import Sampling
-from specfleet_runtime.training import eagle3, medusa
 
 SEEDED = Sampling(temperature=0.8, seed=3)
 PROMPT = random.Random(0).choices(range(256), k=3 * PAGE)
@@ -79,8 +79,8 @@ def test_the_answers_to_one_prompt_share_it_and_differ(tiny):
 @pytest.mark.parametrize("blind", [False, True], ids=["looking", "blind"])
 def test_the_steady_decode_loop_allocates_no_tensor_memory(tiny, tmp_path, blind):
     config = json.loads((tiny / "config.json").read_text())
-    medusa.write_random(tmp_path / "medusa", config)
-    eagle3.write_random(tmp_path / "eagle3", config, 200, norm_before_residual=True, fc_norm=True, norm_output=True)
+    random_heads.medusa(tmp_path / "medusa", config)
+    random_heads.eagle3(tmp_path / "eagle3", config, 200, norm_before_residual=True, fc_norm=True, norm_output=True)
     names = {"model": tiny, "medusa": tmp_path / "medusa", "eagle3": tmp_path / "eagle3"}
     drafters = [DrafterSettings("suffix"), *(DrafterSettings(kind, str(name)) for kind, name in names.items())]
     harness = Harness(CpuKernels(1), tiny, drafters, blind=blind)

@@ -14,14 +14,9 @@ from specfleet_runtime.engine.engine import Engine
 from specfleet_runtime.runner import machine
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
-
-
 @pytest.fixture
-def model(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "model")
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
 
 
 def refusal(model, **settings):

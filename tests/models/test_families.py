@@ -1,4 +1,3 @@
-import os
 import random
 
 import pytest
@@ -60,7 +59,7 @@ def test_logit_bits_do_not_depend_on_k_or_on_the_batch(tmp_path, case, weights):
 
 
 @pytest.mark.hub
-@pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="downloads 2.7 GB; run by `make test-slow`")
+@pytest.mark.slow  # it downloads 2.7 GB
 @pytest.mark.parametrize(("weights", "kv_cache", "most"), [("checkpoint", "bf16", 3e-3), ("fp8", "fp8", 0.03)])
 def test_granite_matches_transformers(weights, kv_cache, most):
     name, chat = (

@@ -1,7 +1,6 @@
 """A scale-down under real pods, each in the middle of an answer that takes 40 s."""
 
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ from specfleet_sandbox.demo import client_pod, workload
 from specfleet_sandbox.demo.watch import Watch
 from specfleet_sandbox.shell import wait_for
 
-pytestmark = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
+pytestmark = pytest.mark.slow
 
 NAME, SECONDS, CONTEXT = "shrinking", 40, 8192
 

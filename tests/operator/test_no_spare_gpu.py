@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,7 @@ from specfleet_sandbox.demo.watch import Watch, holds, summary
 from specfleet_sandbox.node.network import NODE_NAME
 from specfleet_sandbox.shell import wait_for
 
-pytestmark = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
+pytestmark = pytest.mark.slow
 
 NAME, GPU = "lone", "nvidia.com/gpu"
 ON_CPU = {

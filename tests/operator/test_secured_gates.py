@@ -1,7 +1,6 @@
 """The gateway and the starter set on a real model, whose pods need a key and speak TLS."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -11,7 +10,7 @@ from specfleet_sandbox.demo import workload
 from specfleet_sandbox.demo.watch import Watch, holds
 from specfleet_sandbox.shell import wait_for
 
-pytestmark = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
+pytestmark = pytest.mark.slow
 
 NAME = "secure"
 PATIENCE = 900  # seconds

@@ -12,30 +12,22 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-import tiny_model
 from serving import SPECFLEET, Server, fetch, until
 from specfleet_api.pod import Exit
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.server.options import Placement
 from specfleet_runtime.server.processes import meeting
 
-slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
-
 FLAGS = ("--kv-cache-size", "4Mi", "--drain-timeout", 600)  # a slow machine must not cut a drain short
 BODY = {"prompt": "a", "max_tokens": 50, "ignore_eos": True}
 HANG_ON_SIGNAL = "import signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: time.sleep(600))\n"
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_model.write(tmp_path_factory.mktemp("model"))
-
-
 @pytest.fixture
-def start(tmp_path_factory, model):
+def start(tmp_path_factory, tiny):
     with ExitStack() as stack:
         yield lambda *flags, **options: stack.enter_context(
-            Server(tmp_path_factory.mktemp("server"), model, *FLAGS, *flags, **options)
+            Server(tmp_path_factory.mktemp("server"), tiny, *FLAGS, *flags, **options)
         )
 
 
@@ -120,14 +112,14 @@ def test_sigterm_to_a_later_stage_drains_the_whole_group(start):
     assert "finishing requests" in first.log and "Traceback" not in first.log + second.log
 
 
-@slow
+@pytest.mark.slow
 def test_no_rank_outlives_its_server(start):
     server = start("--tensor-parallel", 2, "--pipeline-parallel", 2).ready()
     with leaving_nobody(server):
         server.process.kill()
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGKILL, "The engine was killed"), (signal.SIGSTOP, "Rank 0 has not responded")]
 )
@@ -138,7 +130,7 @@ def test_every_stage_ends_with_an_idle_first_rank(start, number, message):
         assert_failed(message, first, second)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "has gone"), (signal.SIGSTOP, "has not responded")])
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_stage_ends_when_the_other_vanishes_or_freezes(start, stage, number, message):
@@ -147,7 +139,7 @@ def test_a_stage_ends_when_the_other_vanishes_or_freezes(start, stage, number, m
     assert_failed(f"Stage {stage} {message}", stages[1 - stage])
 
 
-@slow
+@pytest.mark.slow
 def test_a_rank_that_hangs_with_a_live_heartbeat_is_noticed(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HANG_ON_SIGNAL)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
@@ -159,7 +151,7 @@ def test_a_rank_that_hangs_with_a_live_heartbeat_is_noticed(start, tmp_path):
         assert_failed("A rank hangs", server)
 
 
-@slow
+@pytest.mark.slow
 def test_a_later_stage_that_cannot_load_ends_the_first_with_its_reason(start):
     first, flags = first_stage(start)
     second = start(*flags, "--kv-cache-size", "1Ki")
@@ -212,7 +204,7 @@ async def test_a_later_stage_retries_a_name_that_does_not_resolve_and_may_leave_
         ("--pipeline-parallel 2 --stage 1", 2, "needs --leader"),
     ],
 )
-def test_an_impossible_layout_is_refused_before_any_rank_starts(model, flags, code, message):
-    command = [SPECFLEET, "serve", model, "--port", "0", "--grpc-port", "0", *flags.split()]
+def test_an_impossible_layout_is_refused_before_any_rank_starts(tiny, flags, code, message):
+    command = [SPECFLEET, "serve", tiny, "--port", "0", "--grpc-port", "0", *flags.split()]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"}, check=False)
     assert result.returncode == code and message in result.stderr and "as process" not in result.stderr

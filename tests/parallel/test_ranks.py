@@ -1,6 +1,5 @@
 """Real processes: near to one process, and with the same bits at every K."""
 
-import os
 import random
 from dataclasses import replace
 
@@ -16,8 +15,6 @@ from specfleet_kernels.interface import PAGE
 from specfleet_runtime.engine.messages import Cancel, Submit
 from specfleet_runtime.sampling import Sampling
 
-slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
-
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 40, 45, 100)]
 HOT = Sampling(temperature=5.0, seed=4)  # the noise decides most tokens, so that roundings do not
 NOISE = Sampling(temperature=1e6, seed=4)  # and here all of them, on any processor
@@ -26,9 +23,9 @@ SHAPE = {"num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers"
 LAYOUTS = [
     pytest.param((2, 1, None), id="tensor-2"),
     pytest.param((1, 2, None), id="pipeline-2"),
-    pytest.param((2, 2, GLOO), id="tensor-2-over-gloo-pipeline-2", marks=slow),
-    pytest.param((8, 1, None), id="tensor-8", marks=slow),
-    pytest.param((1, 4, None), id="pipeline-4", marks=slow),
+    pytest.param((2, 2, GLOO), id="tensor-2-over-gloo-pipeline-2", marks=pytest.mark.slow),
+    pytest.param((8, 1, None), id="tensor-8", marks=pytest.mark.slow),
+    pytest.param((1, 4, None), id="pipeline-4", marks=pytest.mark.slow),
 ]
 
 

@@ -1,7 +1,6 @@
 """Real processes with real drafters, and with real models."""
 
 import json
-import os
 import random
 from unittest import mock
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-import tiny_model
+import random_heads
 from engine_harness import Harness, Oracle, assert_same_bits
 from oracle import divergence, load, read_with
 from ranks import GLOO, sharded
@@ -17,23 +16,15 @@ from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.sampling import Sampling
-from specfleet_runtime.training import eagle3, medusa
-
-slow = pytest.mark.skipif("SPECFLEET_SLOW_TESTS" not in os.environ, reason="it takes minutes: make test-slow")
 
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 59, 100)]
 HOT = Sampling(temperature=5.0, seed=4)  # the shared noise decides most tokens, so even random heads guess right
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
-
-
 def test_all_kinds_of_drafter_work_on_a_tensor_parallel_target_as_on_a_gpu(tiny, tmp_path):
     config = json.loads((tiny / "config.json").read_text())
-    medusa.write_random(tmp_path / "medusa", config)
-    eagle3.write_random(tmp_path / "eagle3", config, 258)
+    random_heads.medusa(tmp_path / "medusa", config)
+    random_heads.eagle3(tmp_path / "eagle3", config, 258)
     drafters = [DrafterSettings(kind, str(tmp_path / kind)) for kind in ("medusa", "eagle3")]
     with sharded(tiny, 2, 1, [*drafters, DrafterSettings("model", str(tiny))], GLOO, weights="fp8") as harness:
         plain, harness.engine.runner.board.blind = harness.generate(PROMPTS, 40, 0, HOT), True
@@ -67,9 +58,11 @@ def test_heads_are_refused_with_a_pipeline_before_anything_is_loaded():
     ("name", "ranks", "stages", "most"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 2, 1, 1e-3),
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 2, 0, marks=slow),
-        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2, 1, 1e-3, marks=slow),
-        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", 2, 1, 0.01, marks=slow),  # experts all but tie
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 2, 0, marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2, 1, 1e-3, marks=pytest.mark.slow),
+        pytest.param(
+            "ibm-granite/granite-3.1-1b-a400m-instruct", 2, 1, 0.01, marks=pytest.mark.slow
+        ),  # experts all but tie
     ],
 )
 def test_real_models_stay_near_one_process_and_keep_their_bits_at_every_k(name, ranks, stages, most):

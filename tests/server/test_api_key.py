@@ -20,10 +20,8 @@ WRONG = ["", "Bearer", "Bearer ", f"Bearer {KEY[:-1]}", f"Bearer {KEY}0", f"Bear
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory, model):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPECFLEET_API_KEY", f"{KEY}, {OTHER}\r\n{THIRD}\n")
-        server = Server(tmp_path_factory.mktemp("guarded"), model, "--kv-cache-size", "8Mi", "--max-context", 256)
-    with server:
+    flags, keys = ("--kv-cache-size=8Mi", "--max-context=256"), {"SPECFLEET_API_KEY": f"{KEY}, {OTHER}\r\n{THIRD}\n"}
+    with Server(tmp_path_factory.mktemp("guarded"), model, *flags, environment=keys) as server:
         yield server.ready()
 
 

@@ -18,7 +18,7 @@ from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 from specfleet_runtime.server.ports.http_listener import MAX_CONNECTION_AGE
 
-LONG = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+LONG = {"prompt": "a", "max_tokens": 8000, "n": 16, "ignore_eos": True}
 SHORT = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}
 
 
@@ -48,8 +48,7 @@ async def test_a_full_queue_sheds_load_and_a_hung_engine_blocks_nothing(server, 
     with server.engine_hung():
         for _ in range(40):  # these submissions are several times what the pipe holds
             (await session.post("/v1/completions", json=body | {"prompt": [200] * 8000})).close()
-        await asyncio.sleep(0.5)
-        assert server.stats().longest_wait >= 0.5, "clients that gave up should not make it look idle"
+        await asyncio.to_thread(until, lambda: server.stats().longest_wait >= 0.5)  # they gave up, yet it is not idle
         waiting = [await session.post("/v1/completions", json=body) for _ in range(16)]
         async with session.post("/v1/completions", json=body) as shed:
             assert (shed.status, shed.headers["Retry-After"]) == (429, "1")

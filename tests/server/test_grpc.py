@@ -81,11 +81,11 @@ def test_a_refusal_has_the_right_status(channel, fields, code, says):
 
 def test_a_cancelled_call_and_a_missed_deadline_free_their_requests(channel, server):
     before = server.metric("specfleet_requests_cancelled_total")
-    call = generate(channel, prompt="a", max_tokens=8000, ignore_eos=True)
+    call = generate(channel, prompt="a", n=8, max_tokens=8000, ignore_eos=True)
     next(call)
     call.cancel()
     with server.engine_hung(), pytest.raises(grpc.RpcError) as late:
-        list(generate(channel, timeout=1, prompt="a", max_tokens=8000, ignore_eos=True))
+        list(generate(channel, timeout=3, prompt="a", max_tokens=8000, ignore_eos=True))
     assert late.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     until(lambda: server.metric("specfleet_requests_cancelled_total") == before + 2)
 

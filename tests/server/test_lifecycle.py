@@ -19,7 +19,9 @@ from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 
 SMALL = ("--kv-cache-size", "32Mi")
+NAME = ("--served-model-name", "tiny")
 SHORT = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}
+NAMED = SHORT | {"model": "tiny"}
 
 
 def assert_gone(pid):
@@ -27,34 +29,36 @@ def assert_gone(pid):
         os.kill(pid, 0)
 
 
-async def keep_asking(url):
+async def keep_asking(url, connected):
     """Asks over one kept-alive connection, with no retry, until told to close it."""
     async with aiohttp.ClientSession(url) as session:
         while True:
             async with session.post("/v1/completions", json=SHORT | {"stream": True}) as response:
                 assert '"finish_reason":"length"' in await response.text()
+                connected.set()
                 if response.headers.get("Connection") == "close":
                     return
 
 
 async def test_it_is_ready_only_when_warm_and_sigterm_fails_no_request(tmp_path, model):
-    with Server(tmp_path, model, *SMALL) as server:
+    with Server(tmp_path, model, *SMALL, *NAME) as server:
         with server.engine_hung():
             assert [fetch(server.admin + path)[0] for path in ("/live", "/health", "/stats")] == [200, 503, 503]
             assert fetch(f"{server.url}/v1/completions", SHORT)[0] == 503
         assert fetch(f"{server.ready().admin}/health")[0] == 200
-        async with Client(server.url) as client, grpc.aio.insecure_channel(server.grpc) as channel:
-            askers = [asyncio.create_task(keep_asking(server.url)) for _ in range(16)]
-            await asyncio.sleep(0.5)
+        async with Client(server.url, "tiny") as client, grpc.aio.insecure_channel(server.grpc) as channel:
+            connected = [asyncio.Event() for _ in range(16)]
+            askers = [asyncio.create_task(keep_asking(server.url, event)) for event in connected]
+            await asyncio.gather(*(event.wait() for event in connected))
             with server.engine_hung():  # so that these are still in flight when the ports have closed
                 stream = asyncio.create_task(client.generate("a", max_tokens=50, ignore_eos=True))
-                call = InferenceStub(channel).Generate(GenerateRequest(**SHORT))
-                await asyncio.sleep(0.5)
-                os.killpg(server.process.pid, signal.SIGTERM)
+                call = InferenceStub(channel).Generate(GenerateRequest(**NAMED))
+                await server.has_taken(2)
+                server.signal(signal.SIGTERM)
                 until(lambda: fetch(f"{server.admin}/health")[0] == 503)
                 assert fetch(f"{server.admin}/live")[0] == 200
                 server.process.terminate()  # a repeat must not cut the drain short
-                await asyncio.sleep(4)
+                await server.has_closed()
             await asyncio.gather(*askers)
             assert (await stream).completion_tokens == 50
             assert [reply async for reply in call][-1].usage.completion_tokens == 4
@@ -65,7 +69,7 @@ async def test_it_is_ready_only_when_warm_and_sigterm_fails_no_request(tmp_path,
 
 async def test_a_slow_reader_stalls_nobody_and_the_drain_timeout_ends_what_is_left(tmp_path, model):
     name = "n" * 100_000  # every chunk repeats it, so that a short answer overflows the sockets' buffers
-    body = SHORT | {"max_tokens": 300, "seed": 1}
+    body = SHORT | {"max_tokens": 1000, "seed": 1}
     with Server(tmp_path, model, *SMALL, "--drain-timeout", 0, "--served-model-name", name) as server:
         async with aiohttp.ClientSession(server.ready().url) as session:
             slow, absent = [await session.post("/v1/completions", json=body | {"stream": True}) for _ in range(2)]
@@ -73,7 +77,7 @@ async def test_a_slow_reader_stalls_nobody_and_the_drain_timeout_ends_what_is_le
             until(lambda: server.stats().succeeded == 3)
             texts = [json.loads(event[6:])["choices"][0]["text"] for event in (await slow.read()).split(b"\n\n")[:-2]]
             assert "".join(texts) == expected
-            assert len(texts[-1]) > 50, "what it had not read should have been gathered into one chunk"
+            assert len(texts) < 400, "what it had not read should have been gathered into one chunk"
             cut = await session.post("/v1/completions", json=body | {"stream": True, "max_tokens": 8000})
             server.process.terminate()
             assert "stopped before the answer was finished" in await cut.text()
@@ -103,7 +107,7 @@ async def test_a_client_that_never_reads_is_cut_off_and_its_request_is_cancelled
             stream = await session.post("/v1/completions", json=long | {"stream": True})
             await asyncio.to_thread(until, lambda: server.metric("specfleet_requests_cancelled_total") == 2)
             whole = await session.post("/v1/completions", json=echo)
-            await asyncio.sleep(2)
+            await asyncio.to_thread(until, lambda: server.metric("gen_ai_server_request_duration_seconds_count") == 3)
             for response in (stream, whole):
                 with pytest.raises((aiohttp.ClientError, ConnectionError)):
                     await response.read()
@@ -114,16 +118,16 @@ async def test_a_client_that_never_reads_is_cut_off_and_its_request_is_cancelled
 
 
 async def test_a_dead_engine_fails_its_requests_and_ends_the_process(tmp_path, model):
-    with Server(tmp_path, model, *SMALL) as server:
+    with Server(tmp_path, model, *SMALL, *NAME) as server:
         async with (
             aiohttp.ClientSession(server.ready().url) as session,
             grpc.aio.insecure_channel(server.grpc) as channel,
         ):
             with server.engine_hung():
-                whole = asyncio.create_task(session.post("/v1/completions", json=SHORT))
-                call = InferenceStub(channel).Generate(GenerateRequest(**SHORT))
-                streamed = await session.post("/v1/completions", json=SHORT | {"stream": True})
-                await asyncio.sleep(1)
+                whole = asyncio.create_task(session.post("/v1/completions", json=NAMED))
+                call = InferenceStub(channel).Generate(GenerateRequest(**NAMED))
+                streamed = await session.post("/v1/completions", json=NAMED | {"stream": True})
+                await server.has_taken(3)
                 os.kill(server.engine_pid, signal.SIGKILL)
             assert (await whole).status == 500
             assert await call.code() == grpc.StatusCode.INTERNAL

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import shutil
+import threading
 
 import pytest
 from transformers import AutoTokenizer
@@ -12,6 +13,7 @@ from specfleet_protocol.requests import ChatRequest, CompletionRequest
 from specfleet_runtime.models.hub import fetch
 from specfleet_runtime.server.intake.admission import Admission
 from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.prompts import HUGE_CHARACTERS, THREADS
 from specfleet_runtime.server.intake.vocabulary import Vocabulary
 from tiny_model import END_ID
 
@@ -86,21 +88,30 @@ def test_a_request_sets_a_templates_variables_but_not_the_template(folder):
         render(chat_template="{{ 1 }}")
 
 
-async def test_the_loop_runs_on_and_a_short_prompt_passes_while_a_long_one_and_a_schema_are_prepared(folder):
-    gate, turns = admission(folder), 0
-    schema = {"properties": {f"p{i}": {"type": "string", "pattern": f"^a{i}[a-z]+$"} for i in range(1000)}}
-    slow = [
-        CompletionRequest(prompt="a b " * 250_000, truncate_prompt_tokens=10),
-        CompletionRequest(prompt="a", structured_outputs={"json": schema}),
-    ]
+async def test_a_short_prompt_passes_while_huge_ones_and_a_schema_are_prepared(folder, monkeypatch):
+    gate, released, threads = admission(folder), threading.Event(), set()
+
+    def hold(owner, name, applies):
+        work = getattr(owner, name)
+
+        def held(subject, *more, **options):
+            if applies(subject):
+                threads.add(threading.current_thread())
+                assert released.wait(60), "the short prompt waited for this"
+            return work(subject, *more, **options)
+
+        monkeypatch.setattr(owner, name, held)
+
+    hold(gate.prompts, "_encode", lambda text: len(text) > HUGE_CHARACTERS)
+    hold(gate._grammars, "_checked", bool)
+    slow = [CompletionRequest(prompt="a" * (HUGE_CHARACTERS + 1), truncate_prompt_tokens=10)] * (THREADS + 1)
+    slow.append(CompletionRequest(prompt="a", structured_outputs={"json_object": True}))
     tasks = [asyncio.create_task(gate.admit(request, b"", 0.0)) for request in slow]
     await asyncio.sleep(0)
     assert await gate.admit(CompletionRequest(prompt="a" * 5000), b"", 0.0)
-    while not any(task.done() for task in tasks):
-        turns += 1
-        await asyncio.sleep(0.001)
+    released.set()
     await asyncio.gather(*tasks)
-    assert turns > 10, "work that held the loop or the GIL would have let it turn once or twice"
+    assert len(threads) == 2, "huge prompts should take turns"
 
 
 @pytest.mark.hub

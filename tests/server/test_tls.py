@@ -36,10 +36,8 @@ def secret(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model, secret):
     flags = "--tls-cert", secret / "tls.crt", "--tls-key", secret / "tls.key", "--kv-cache-size", "8Mi"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPECFLEET_API_KEY", KEY)
-        server = Server(tmp_path_factory.mktemp("server"), model, *flags, "--max-context", 2048, "--swap-size", "1Mi")
-    with server:
+    flags += "--max-context", 2048, "--swap-size", "1Mi", "--served-model-name", "tiny"
+    with Server(tmp_path_factory.mktemp("server"), model, *flags, environment={"SPECFLEET_API_KEY": KEY}) as server:
         yield server.ready()
         assert "Traceback" not in server.log
 
@@ -113,16 +111,17 @@ async def test_draining_and_sigterm_fail_no_request(server, secret):
         until(lambda: server.stats().engine.k == 2)
         assert await closes(session)
     async with (
-        Client(server.url, api_key=KEY, ca_file=secret / "tls.crt") as client,
+        Client(server.url, "tiny", api_key=KEY, ca_file=secret / "tls.crt") as client,
         channel_to(server, secret, grpc.aio) as channel,
     ):
         with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)):  # it never begins its handshake
+            taken = server.named_requests()
             with server.engine_hung():
                 stream = asyncio.create_task(client.generate("a", max_tokens=50, ignore_eos=True))
-                call = InferenceStub(channel).Generate(GenerateRequest(**SHORT), metadata=BEARER)
-                await asyncio.sleep(0.5)
+                call = InferenceStub(channel).Generate(GenerateRequest(model="tiny", **SHORT), metadata=BEARER)
+                await server.has_taken(taken + 2)
                 server.process.terminate()
-                await asyncio.sleep(2.5)
+                await server.has_closed()
             assert (await stream).completion_tokens == 50
             assert [reply async for reply in call][-1].usage.completion_tokens == 4
             assert await asyncio.to_thread(server.process.wait, 30) == 0

@@ -1,16 +1,11 @@
 """A real `specfleet pool`, and a target in this process that can wait for it."""
 
-import os
-import signal
 import socket
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from unittest import mock
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from engine_harness import Harness
-from launcher import SPECFLEET, Launched
-from serving import fetch, until
+from serving import Runtime, until
 from specfleet_api.stats import PoolStats
 from specfleet_runtime.drafters import pool_link
 from specfleet_runtime.drafters.pool import PoolDrafter
@@ -19,28 +14,13 @@ from specfleet_runtime.models.checkpoint import Checkpoint
 NAME = "pool.invalid"
 
 
-class Pool(Launched):
+class Pool(Runtime):
     """It keeps the checkpoint's weights, so on the target's own model it is never wrong."""
-
-    patience = 500
 
     def __init__(self, model, *flags, port=0):
         shape = ["--device", "cpu", "--weights", "checkpoint", "--kv-cache-size", "8Mi"]
-        command = [SPECFLEET, "pool", model, *shape, "--grpc-port", port, "--admin-port", 0, *flags]
-        super().__init__(command, os.environ | {"OMP_NUM_THREADS": "1"}, own_session=True)
-
-    def __exit__(self, *_):
-        self.signal(signal.SIGKILL)
-        super().__exit__()
-
-    def signal(self, number):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
-    def metric(self, name):
-        families = text_string_to_metric_families(fetch(f"{self.admin}/metrics")[1])
-        [value] = [sample.value for family in families for sample in family.samples if sample.name == name]
-        return value
+        command = ["pool", model, *shape, "--grpc-port", port, "--admin-port", 0, *flags]
+        super().__init__(command, {"OMP_NUM_THREADS": "1"})
 
 
 class Target(Harness):

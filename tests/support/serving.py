@@ -1,11 +1,14 @@
 """A real `specfleet serve` on free loopback ports."""
 
+import asyncio
 import json
 import os
 import signal
+import socket
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
@@ -33,25 +36,43 @@ def fetch(url, body=None):
             return error.status, error.read().decode()
 
 
-class Server(Launched):
+class Runtime(Launched):
+    """A command that runs an engine, with all its processes in one group."""
+
     patience = 500
 
+    def __init__(self, command, environment):
+        super().__init__([SPECFLEET, *command], os.environ | environment, own_session=True)
+
+    def __exit__(self, *_):
+        self.signal(signal.SIGKILL)
+        super().__exit__()
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    @property
+    def engine_pid(self):
+        return int(self.logged(r"engine as process (\d+)\n"))
+
+    def samples(self):
+        families = text_string_to_metric_families(fetch(f"{self.admin}/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name):
+        values = [sample.value for sample in self.samples() if sample.name == name]
+        assert values, f"there is no metric {name}"
+        return sum(values)
+
+
+class Server(Runtime):
     def __init__(self, folder, model, *flags, environment=None):
         self._annotations = folder / "annotations"
         self.termination_log = folder / "termination-log"
         self.annotate()
         files = ["--annotations", self._annotations, "--termination-log", self.termination_log]
-        command = [SPECFLEET, "serve", model, "--device", "cpu", *FREE_PORTS, *files, *flags]
-        super().__init__(command, os.environ | (environment or {}), own_session=True)
-
-    def __exit__(self, *_):
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-        super().__exit__()
-
-    @property
-    def engine_pid(self):
-        return int(self.logged(r"engine as process (\d+)\n"))
+        super().__init__(["serve", model, "--device", "cpu", *FREE_PORTS, *files, *flags], environment or {})
 
     def annotate(self, **values):
         """Replaces the file in one step, as the kubelet does."""
@@ -67,14 +88,21 @@ class Server(Launched):
     def stats(self):
         return TypeAdapter(PodStats).validate_json(fetch(f"{self.admin}/stats")[1])
 
-    def samples(self):
-        families = text_string_to_metric_families(fetch(f"{self.url}/metrics")[1])
-        return [sample for family in families for sample in family.samples]
+    def named_requests(self):
+        """Those that name their model are counted on their way to the engine, even a hung one."""
+        return sum(use.count for use in self.stats().requests_by_name.values())
 
-    def metric(self, name):
-        values = [sample.value for sample in self.samples() if sample.name == name]
-        assert values, f"there is no metric {name}"
-        return sum(values)
+    async def has_taken(self, count):
+        await asyncio.to_thread(until, lambda: self.named_requests() >= count)
+
+    async def has_closed(self):
+        """Waits until a draining server has stopped listening."""
+
+        def refuses():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", urlsplit(self.url).port)) != 0
+
+        await asyncio.to_thread(until, refuses)
 
     @contextmanager
     def accepting_drafts(self, at_least=1):

@@ -6,9 +6,10 @@ from safetensors.torch import load_file, save_file
 from transformers import DynamicCache, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
+import random_heads
 import tiny_model
 from specfleet_runtime.models.checkpoint import Checkpoint
-from specfleet_runtime.training import acceptance, eagle3, medusa
+from specfleet_runtime.training import acceptance
 from specfleet_runtime.training.target import Target
 
 TARGET = LlamaConfig(**tiny_model.CONFIG | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16})
@@ -19,7 +20,7 @@ def shapes(path):
 
 
 def test_medusa_is_stored_under_its_authors_names(tmp_path):
-    medusa.write_random(tmp_path, TARGET.to_dict(), heads=2)
+    random_heads.medusa(tmp_path, TARGET.to_dict(), heads=2)
     parts = {"0.linear.weight": [64, 64], "0.linear.bias": [64], "1.weight": [258, 64]}
     expected = {f"{head}.{name}": shape for head in range(2) for name, shape in parts.items()}
     assert shapes(tmp_path / "medusa_lm_head.safetensors") == expected
@@ -28,7 +29,7 @@ def test_medusa_is_stored_under_its_authors_names(tmp_path):
 
 
 def test_eagle3_is_stored_under_its_authors_names(tmp_path):
-    eagle3.write_random(tmp_path, TARGET.to_dict(), 100)
+    random_heads.eagle3(tmp_path, TARGET.to_dict(), 100)
     layer = {f"{name}norm": [64] for name in ("hidden_", "input_layer", "post_attention_layer")}
     layer |= {
         f"self_attn.{x}_proj": shape
@@ -45,7 +46,7 @@ def test_eagle3_is_stored_under_its_authors_names(tmp_path):
 
 @torch.no_grad()
 def test_unrolling_equals_drafting_each_chain_with_a_cache(tmp_path):
-    eagle = eagle3.write_random(tmp_path, TARGET.to_dict(), 100)
+    eagle = random_heads.eagle3(tmp_path, TARGET.to_dict(), 100)
     config, layer = LlamaConfig.from_pretrained(tmp_path, attn_implementation="sdpa"), eagle.midlayer
     attention, rotary = LlamaAttention(config, 0), LlamaRotaryEmbedding(config)
     for name, projection in layer.self_attn.named_children():

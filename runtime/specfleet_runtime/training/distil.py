@@ -32,9 +32,8 @@ class Source:
 def distil(
     target: Target, source: Source, corpus: Corpus, settings: FitSettings, output: Path, kernels: Kernels, say: Say
 ) -> Acceptance:
-    if corpus.folder.resolve().is_relative_to(output.resolve()) or output.resolve().is_relative_to(
-        corpus.folder.resolve()
-    ):
+    data, heads = corpus.folder.resolve(), output.resolve()
+    if data.is_relative_to(heads) or heads.is_relative_to(data):
         raise TrainingError("The heads and the data need a folder each, and neither may lie inside the other.")
     origin = {"model": target.fingerprint(), "prompts": source.fingerprint} | asdict(corpus.settings)
     report, checkpoint = output / "report.json", output / "checkpoint.pt"

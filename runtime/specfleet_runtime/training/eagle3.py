@@ -157,7 +157,7 @@ class Eagle3(nn.Module):
             mask = torch.cat([mask[:count], torch.eye(count, dtype=torch.bool, device=mask.device)], 1)
         return logits
 
-    def save(self, folder: Path, target: str = "") -> None:
+    def save(self, folder: Path, target: str) -> None:
         config = FIXED | asdict(self.config) | {"base_model_name_or_path": target}
         storage.write_heads(folder / "model.safetensors", self, config)
 
@@ -166,12 +166,3 @@ class Eagle3(nn.Module):
             return self.input_norm(features)
         parts = features.chunk(len(self.fc_norm), 1)
         return torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], 1)
-
-
-def write_random(folder: Path, target: dict[str, Any], draft_vocab_size: int, seed: int = 0, **changes: Any) -> Eagle3:
-    """An untrained layer for the target with this config.json, rounded as it is stored."""
-    ids = torch.randperm(target["vocab_size"], generator=torch.Generator().manual_seed(seed))[:draft_vocab_size]
-    eagle = Eagle3(Config.for_target(target, draft_vocab_size, **changes), ids.sort().values)
-    storage.randomise(eagle, seed)
-    eagle.save(folder)
-    return eagle.bfloat16().float()

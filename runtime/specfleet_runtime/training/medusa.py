@@ -1,7 +1,6 @@
 """Medusa's heads. The state dict is that of the authors' `medusa_lm_head.safetensors`."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,14 +34,6 @@ class Medusa(nn.ModuleList):
         """From the target's states after its final norm: [heads, rows, vocab]. Head i at t predicts token t + i + 2."""
         return torch.stack([head(states) for head in self])
 
-    def save(self, folder: Path, target: str = "") -> None:
+    def save(self, folder: Path, target: str) -> None:
         config = self.config | {"base_model_name_or_path": target}
         storage.write_heads(folder / "medusa_lm_head.safetensors", self, config)
-
-
-def write_random(folder: Path, target: dict[str, Any], heads: int = 3, blocks: int = 1, seed: int = 0) -> Medusa:
-    """Untrained heads for the target with this config.json, rounded as they are stored."""
-    medusa = Medusa(target["hidden_size"], target["vocab_size"], heads, blocks)
-    storage.randomise(medusa, seed)
-    medusa.save(folder)
-    return medusa.bfloat16().float()

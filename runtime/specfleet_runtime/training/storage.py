@@ -83,11 +83,3 @@ def write_heads(weights: Path, heads: torch.nn.Module, config: dict[str, Any]) -
         weights, {name: x.bfloat16() if x.is_floating_point() else x for name, x in heads.state_dict().items()}
     )
     write_json(weights.with_name("config.json"), config | {"torch_dtype": "bfloat16"})
-
-
-def randomise(heads: torch.nn.Module, seed: int) -> None:
-    """Leaves no weight at 0 or 1, where leaving it out of the arithmetic would not show."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in heads.named_parameters():
-        mean, deviation = (0, weight.shape[1] ** -0.5) if weight.ndim == 2 else (int(name.endswith("weight")), 0.2)
-        weight.data.normal_(mean, deviation, generator=generator)

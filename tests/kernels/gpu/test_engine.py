@@ -2,7 +2,6 @@
 
 import random
 
-import pytest
 import torch
 
 import tiny_model
@@ -12,11 +11,6 @@ from specfleet_kernels.reference import ReferenceKernels
 from specfleet_runtime.sampling import Sampling
 
 SEEDED = Sampling(temperature=0.8, top_p=0.9, seed=11)
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
 
 
 def start(kernels, model, drafters, **settings):

@@ -10,7 +10,6 @@ import pytest
 import torch
 import triton
 
-import tiny_model
 from engine_harness import Harness
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.gpu.numbers import INTERPRETED
@@ -23,11 +22,6 @@ from specfleet_runtime.sequence import Sequence
 
 on_a_gpu = pytest.mark.skipif(bool(INTERPRETED), reason="the interpreter has no device to wait for, and no graphs")
 IDS = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
