@@ -4,13 +4,21 @@ import math
 from dataclasses import dataclass
 
 from specfleet_api.gates import Golden
-from specfleet_operator.act import jobs
-from specfleet_operator.act.merge import merge
-from specfleet_operator.act.template import API_KEY, TERMINATION_LOG, Flags, options
+from specfleet_api.golden import STARTER_DIGEST
 from specfleet_operator.config import RuntimeConfig
-from specfleet_operator.gates import GOLDEN_LABEL, KEY_ANNOTATION, SUBJECT_ANNOTATION, Check
+from specfleet_operator.gates import Check
 from specfleet_operator.kube import Body
-from specfleet_operator.labels import child_metadata, label_value, short_name
+from specfleet_operator.labels import (
+    GOLDEN_LABEL,
+    KEY_ANNOTATION,
+    SUBJECT_ANNOTATION,
+    child_metadata,
+    label_value,
+    short_name,
+)
+from specfleet_operator.manifests import jobs
+from specfleet_operator.manifests.merge import merge
+from specfleet_operator.manifests.parts import API_KEY, TERMINATION_LOG, Flags, options
 from specfleet_operator.revisions import Blueprint, digest
 
 SET = "/etc/specfleet-golden"
@@ -25,9 +33,10 @@ class Asked:
     endpoint: jobs.Endpoint
 
 
-def edition(golden: Golden | None, config: RuntimeConfig) -> str:
-    """Of what decides a result. The image does, since it holds the starter set."""
-    return digest([golden.model_dump(exclude={"schedule", "concurrency"}), config.operator_image]) if golden else ""
+def edition(golden: Golden) -> str:
+    """Of what decides a result. Not of the Job's image, or each upgrade would make any drift the new baseline."""
+    settings = golden.model_dump(exclude={"schedule", "concurrency"}, exclude_defaults=True)
+    return digest([settings, None if golden.config_map else STARTER_DIGEST])
 
 
 def _arguments(golden: Golden, check: Check, asked: jobs.Endpoint, against: jobs.Endpoint | None) -> list[str]:
@@ -81,9 +90,8 @@ class Checker:
         return merge(made, {"metadata": {"labels": {GOLDEN_LABEL: label_value(name)}}, "spec": pod})
 
     def _job(self, check: Check, asked: Asked, against: Asked | None) -> Body:
-        labels = child_metadata(self.resource)["labels"] | {
-            GOLDEN_LABEL: label_value(self.resource["metadata"]["name"])
-        }
+        name = self.resource["metadata"]["name"]
+        labels = child_metadata(self.resource)["labels"] | {GOLDEN_LABEL: label_value(name)}
         return {
             "metadata": {"labels": labels, "annotations": {SUBJECT_ANNOTATION: check.subject}},
             "spec": {
