@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo meltdown soak can-run-demo test test-slow test-gpu lint bench bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -50,6 +50,10 @@ test-slow: install
 	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/checks/test_golden_model.py tests/models/test_families.py tests/kernels/gpu/test_compile.py tests/server/test_openapi.py \
 		tests/pool/test_hang.py tests/parallel tests/cluster/test_pipeline.py \
 		$(patsubst %,tests/operator/test_%.py,process long_stream no_spare_gpu synthetic_probes secured_gates)
+
+# Every block of the manual that can run here, those too slow for `test` included.
+test-docs: install
+	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/docs
 
 lint: install
 	$(BIN)/ruff check .

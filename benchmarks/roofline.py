@@ -108,7 +108,7 @@ def measure(name: str, fp8: bool, kernels: Kernels, cpu: Device) -> tuple[int, l
 
 
 def published() -> Iterator[tuple[str, float, float]]:
-    """What, our prediction, and the published figure. docs/sizing.md names the sources."""
+    """What, our prediction, and the published figure. docs/benchmarks.md names the sources."""
     h100 = device("h100", CARDS["h100"])
 
     def llama(shape: Shape, fp8: bool = False) -> Described:

@@ -18,7 +18,7 @@ from terminal import Terminal, slow
 
 pytestmark = slow
 
-REMOVE = "kubectl delete specdep --all --cascade=foreground && helm uninstall specfleet --namespace specfleet-system --wait"
+REMOVE = "kubectl delete specdep --all --cascade=foreground && helm uninstall specfleet -n specfleet-system --wait"
 
 
 @pytest.fixture
@@ -47,7 +47,9 @@ def examples_on_cpu(folder):
 @contextmanager
 def registry(terminal, storage, port):
     config = {"version": "0.1", "storage": {"filesystem": {"rootdirectory": str(storage)}}}
-    (path := terminal.folder / f"registry-{port}.json").write_text(json.dumps(config | {"http": {"addr": f"127.0.0.1:{port}"}}))
+    (path := terminal.folder / f"registry-{port}.json").write_text(
+        json.dumps(config | {"http": {"addr": f"127.0.0.1:{port}"}})
+    )
     with terminal.background(f"{programs.fetch_registry()} serve {path}") as server:
         yield server.logged(r"listening on 127.0.0.1:(\d+)")
 

@@ -92,7 +92,9 @@ async def test_the_commands_for_a_running_deployment(plane, bare, monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 
     def read():
-        bare.run("kubectl apply -f examples/minimal.yaml && kubectl wait --for=condition=Ready specdep/chat --timeout=5m")
+        bare.run(
+            "kubectl apply -f examples/minimal.yaml && kubectl wait --for=condition=Ready specdep/chat --timeout=5m"
+        )
         for block in labelled("run", "cluster"):
             bare.follow(block)
 

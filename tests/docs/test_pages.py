@@ -1,21 +1,23 @@
-"""What the manual points to exists."""
+"""What the manual points to exists, and each of its blocks is run or says why it cannot be."""
 
 import re
-from pathlib import Path
 
+import pytest
 import typer
-from markdown_it import MarkdownIt
 
+from manual import BLOCKS, CHECKOUT, PAGES, PARSER, PLACES, read
 from specfleet_api.crd import definition
 from specfleet_cli.main import app
 
-CHECKOUT = Path(__file__).parents[2]
-PARSER = MarkdownIt("commonmark").enable("table")
+COMMANDS = typer.main.get_command(app).commands
+
+
+def spans(page):
+    return [span for block in PARSER.parse(page.read_text()) for span in block.children or ()]
 
 
 def links(page):
-    spans = (span for block in PARSER.parse(page.read_text()) for span in block.children or ())
-    return [target for span in spans if (target := span.attrGet("href") or span.attrGet("src"))]
+    return [target for span in spans(page) if (target := span.attrGet("href") or span.attrGet("src"))]
 
 
 def anchors(page):
@@ -33,10 +35,77 @@ def resolves(page, link):
 
 
 def test_every_relative_link_and_anchor_resolves():
-    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
-    relative = [(page, link) for page in pages for link in links(page) if not re.match("[a-z]+:", link)]
-    assert len(relative) > len(pages)
+    relative = [(page, link) for page in PAGES for link in links(page) if not re.match("[a-z]+:", link)]
+    assert len(relative) > len(PAGES)
     assert [(page.name, link) for page, link in relative if not resolves(page, link)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *others = PAGES
+    assert [page.name for page in others if f"docs/{page.name}" not in links(readme)] == []
+
+
+def is_accounted_for(block):
+    match block.label:
+        case "run" | "slow":
+            return block.value in PLACES[block.label] and block.language in ("sh", "console", "python")
+        case "make":
+            return all(re.match("(sudo )?make ", command) for command, _ in block.commands())
+        case "file":
+            users = (other for other in read(block.page) if other.label in PLACES)
+            return any(block.value in other.text.split() for other in users)
+        case "unrun":
+            return " " in block.value
+    return block.is_manifest
+
+
+def test_every_block_is_accounted_for():
+    unaccounted = [str(block) for block in BLOCKS if not is_accounted_for(block)]
+    assert unaccounted == [], "Label each, as docs/sandbox.md says."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```sh\nls\n```",
+        "    ls",
+        "```sh run=mars\nls\n```",
+        "```sh make\nls\n```",
+        "```sh unrun\nls\n```",
+        "```csv file=a\n```",
+    ],
+)
+def test_a_block_that_nothing_would_check_is_found(tmp_path, text):
+    (page := tmp_path / "page.md").write_text(text)
+    assert [is_accounted_for(block) for block in read(page)] == [False]
+
+
+def mentions(program):
+    """The words after each call of it, in a block or in a line of text, whether or not that is run."""
+    inline = [span.content for page in PAGES for span in spans(page) if span.type == "code_inline"]
+    scripts = [block.text.replace("\\\n", "") for block in BLOCKS if block.language in ("sh", "console")]
+    call = rf"(?m)^(?:\$ |sudo |kubectl )?{program} ([a-z].*?)(?: -- | \| |#|$)"
+    found = [words.split() for text in inline + scripts for words in re.findall(call, text)]
+    assert len(found) > 20
+    return found
+
+
+def is_flag_of(command, flag):
+    return any(flag in (*parameter.opts, *parameter.secondary_opts) for parameter in command.params)
+
+
+def test_every_command_and_flag_that_is_named_exists():
+    for name, *words in mentions("specfleet"):
+        command = COMMANDS[name]
+        if words and hasattr(command, "commands"):
+            command = command.commands[words[0]]
+        flags = re.findall(r"(?<!\S)--[a-z-]+", " ".join(words))
+        assert [flag for flag in flags if flag != "--help" and not is_flag_of(command, flag)] == [], name
+
+
+def test_every_make_target_that_is_named_exists():
+    makefile = (CHECKOUT / "Makefile").read_text()
+    assert {target for target, *_ in mentions("make")} <= set(re.findall(r"(?<!\S)[a-z-]+(?=[\s:])", makefile))
 
 
 def test_the_fields_and_flags_that_replace_vllms_exist():
@@ -52,6 +121,5 @@ def test_the_fields_and_flags_that_replace_vllms_exist():
         for name in "spec", *field.split("."):
             assert name in schema["properties"], field
             schema = schema["properties"][name]
-    commands = typer.main.get_command(app).commands
     for command, flag in flags:
-        assert any(flag in parameter.opts for parameter in commands[command].params), flag
+        assert is_flag_of(COMMANDS[command], flag), flag

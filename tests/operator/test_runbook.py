@@ -10,7 +10,7 @@ from specfleet_api.resource import LatencyObjective, Slo
 from specfleet_operator.decide import objectives
 
 RUNBOOK = (ROOT / "docs/runbook.md").read_text()
-ENTRIES = re.findall(r"^### (\w+)\n\S", RUNBOOK, re.MULTILINE)
+ENTRIES = ["".join(names) for names in re.findall(r"^### (\w+)\n\S|^\| `(\w+)` \| \S", RUNBOOK, re.MULTILINE)]
 
 
 def parameters(node):

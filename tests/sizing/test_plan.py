@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -161,14 +160,3 @@ def test_what_cannot_be_planned_gets_its_cause_and_no_manifest(tmp_path, config,
     result = plan(changed(tmp_path, **config), "--gpu=h100", *flags)
     assert (result.exit_code, "apiVersion" in result.stdout) == (code, False)
     assert says in result.stderr
-
-
-def test_the_docs_show_what_the_command_prints(monkeypatch):
-    monkeypatch.chdir(CHECKOUT)
-    shown = re.findall(
-        r"```console\n\$ specfleet plan (.*?)(?<!\\)\n(.*?)```", Path("docs/sizing.md").read_text(), re.S
-    )
-    assert len(shown) >= 2
-    for command, output in shown:
-        assert "Chosen" in output
-        assert plan(*shlex.split(command.replace("\\\n", ""))).stdout.startswith(output)

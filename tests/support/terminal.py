@@ -17,7 +17,7 @@ from specfleet_sandbox.node.network import without_proxies
 
 BIN = Path(sys.executable).parent
 SERVER = re.compile(r"(\w+=\S+\s+)*specfleet (serve|gateway|pool) ")
-ASK = """curl --retry 500 --retry-delay 1 --retry-all-errors http://127.0.0.1:{}/v1/completions -d '{{"prompt": "Hi"}}'"""
+ASK = """curl --retry 500 --retry-delay 1 --retry-all-errors 127.0.0.1:{}/v1/completions -d '{{"prompt": "Hi"}}'"""
 
 slow = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="`make test-docs` runs it")
 
