@@ -1,0 +1,96 @@
+"""Anyone can edit an annotation, and a pod runs whatever image its user chose. Neither may stop a rollback."""
+
+import json
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from fleet_simulator import Fleet
+from fuzzing import altered, assert_linear, damaged, fuzz
+from pod_model import Behaviour
+from specfleet_api.orders import ANNOTATIONS, token_of
+from specfleet_api.status import Status
+from specfleet_operator.decide.decision import decide
+from specfleet_operator.observe.scraper import STATS
+from specfleet_operator.revisions import Findings, Memory
+
+SLO = {"timePerToken": {"limit": "50ms"}, "errorRate": "1%"}
+
+
+@pytest.fixture(scope="module", params=[SLO, {}], ids=["with an SLO", "with none"])
+def on_trial(request):
+    """Gives copies of a fleet whose slow canary has just begun to serve."""
+    fleet = Fleet(step=1)
+    fleet.behaviours |= {"good": Behaviour(probes_per_second=5), "slow": Behaviour(0.15, probes_per_second=5)}
+    fleet.settle(slo=request.param)
+    fleet.order("pin-k", k=1, lasts="3s")
+    fleet.apply("slow", slo=request.param)
+    fleet.until(lambda: "slow" in fleet.serving())
+    stored = pickle.dumps(fleet)
+    return lambda: pickle.loads(stored)
+
+
+def texts(valid):
+    return altered(valid).map(json.dumps) | damaged(json.dumps(valid).encode()).map(lambda text: text.decode("latin-1"))
+
+
+@fuzz(60)
+@given(st.sampled_from([*ANNOTATIONS]), st.data())
+def test_any_order_gets_one_receipt(on_trial, verb, data):
+    fleet = on_trial()
+    order = {"revision": fleet.status.subject(verb), "issued": "2027-01-01T00:00:00Z", "k": 3, "for": "99999h"}
+    fleet.orders[verb] = text = data.draw(texts(order | {"to": fleet.status.stable_revision}))
+    fleet.run(2)
+    assert fleet.status.receipt(verb).token == token_of(text)
+    assert len(fleet.told("OrderDone") + fleet.told("OrderRefused")) == 2  # with the pin's
+
+
+@fuzz(60)
+@given(st.sampled_from([("findings", Findings), ("memory", Memory)]), st.data())
+def test_whatever_a_record_says_the_operator_goes_on(on_trial, note, data):
+    (name, kind), fleet = note, on_trial()
+    record = fleet.records[fleet.status.stable_revision]
+    written = getattr(record, name).model_dump(mode="json", by_alias=True, exclude={"format"})
+    try:
+        setattr(record, name, kind.model_validate_json(data.draw(texts(written))))
+    except ValidationError:
+        return
+    if kind is Memory:
+        fleet.status = Status()  # as after a restore
+    fleet.run(5)
+    assert fleet.status.stable_revision
+
+
+@fuzz(100)
+@given(st.sampled_from(["good", "slow"]), st.booleans(), st.data())
+def test_whatever_a_pod_reports_the_operator_goes_on(on_trial, model, lasting, data):
+    fleet = on_trial()
+    fleet.run(1)
+    [pod] = [pod for pod in fleet.pods.values() if pod.model == model]
+    pod.counters.run(7, fleet.behaviours[model], traffic=True)
+    report = json.loads(STATS.dump_json(pod.counters.stats))
+    probes = report["engine"]["probes"]
+    probes["tokens"], probes["cost"], report["engine"]["accepted_by_depth"] = probes["tokens"][:2], probes["cost"][:2], []
+    with suppress(ValidationError):
+        stats = STATS.validate_json(json.dumps(data.draw(altered(report))))
+        pod.replica = replace(pod.replica, series=pod.replica.series.after_reading(stats, fleet.now + 0.5))
+    pod.readable = not lasting
+    fleet.run(8)
+    json.dumps(fleet.status.model_dump(mode="json"), allow_nan=False)
+
+
+def test_a_decision_takes_linear_time_in_the_number_of_replicas():
+    def settled(replicas):
+        fleet = Fleet(step=2)
+        fleet.behaviours |= dict.fromkeys(["good", "better"], Behaviour(probes_per_second=1))
+        fleet.settle(replicas=replicas, slo=SLO)
+        fleet.apply("better", replicas=replicas, slo=SLO, rollout={"maxSurge": replicas, "steps": [50]})
+        fleet.run(10)
+        return fleet
+
+    assert_linear(lambda fleet: decide(fleet.snapshot(), fleet.now), settled, 20)

@@ -1,0 +1,190 @@
+"""A request's way from its fields to the engine, and an answer's back to text, on inputs that are nearly right."""
+
+import asyncio
+import itertools
+import json
+from contextlib import suppress
+
+import pytest
+from google.protobuf.message import DecodeError
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fuzzing import altered, assert_linear, capped, cut, damaged, fuzz, joined
+from specfleet_api.settings import MAX_K
+from specfleet_api.stats import EngineInfo
+from specfleet_protocol.conversation import CalledFunction
+from specfleet_protocol.conversion import to_request
+from specfleet_protocol.errors import RequestError
+from specfleet_protocol.requests import ChatRequest, CompletionRequest
+from specfleet_protocol.v1 import inference_pb2 as pb
+from specfleet_runtime.server.annotations import Annotations, Orders
+from specfleet_runtime.server.intake.admission import Admission
+from specfleet_runtime.server.intake.chat import ChatTemplate
+from specfleet_runtime.server.intake.vocabulary import Vocabulary
+from specfleet_runtime.server.output import tool_formats
+from specfleet_runtime.server.output.text import StopStrings
+from specfleet_runtime.server.output.tool_calls import CallReader
+
+CONTEXT = 2**18
+INFO = EngineInfo("cpu", "bf16", "fp8", kv_tokens=CONTEXT, max_context=CONTEXT, vocab_size=258, commits={})
+HELLO = {"role": "user", "content": "Hello"}
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"$ref": "#/$defs/b"}, "c": {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["x"]}]}},
+    "required": ["a"],
+    "$defs": {"b": {"type": "array", "items": {"type": "string", "pattern": "x+", "maxLength": 3}, "minItems": 1}},
+}
+CALLED = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": '{"a": 1}'}}]}
+REQUESTS = [
+    {"messages": [HELLO], "structured_outputs": {"json": SCHEMA}},
+    {"messages": [HELLO], "tools": [{"function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "required"},
+    {"messages": [HELLO, CALLED, {"role": "tool", "content": "1"}], "chat_template_kwargs": {"a": 1}, "documents": [{}]},
+    {"messages": [HELLO], "continue_final_message": True, "structured_outputs": {"choice": ["a", "b"]}},
+    {"prompt": [[1, 2], "a"], "echo": True, "logprobs": 1, "truncate_prompt_tokens": 1, "logit_bias": {"1": 1}, "top_k": 2},
+    {"prompt": "a", "structured_outputs": {"regex": "a+"}, "stop_token_ids": [1], "max_tokens": 2, "min_tokens": 0},
+]
+MESSAGE = pb.GenerateRequest(
+    messages=[HELLO, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{}"}]}],
+    tools=[{"name": "f", "parameters": "{}"}],
+    tool_name="f",
+    logit_bias={1: 0.5},
+    temperature=0.5,
+    logprobs=1,
+)
+
+
+@pytest.fixture(scope="module")
+def admit(model):
+    vocabulary = Vocabulary("m", model)
+    admission = Admission(vocabulary, ChatTemplate(vocabulary.templates), INFO)
+
+    def admit(request):
+        if isinstance(request, dict):
+            request = (CompletionRequest if "prompt" in request else ChatRequest).from_fields(request)
+        return asyncio.run(admission.admit(request, b"", 0.0))
+
+    return admit
+
+
+@fuzz(400)
+@given(st.sampled_from(REQUESTS).flatmap(altered).filter(lambda fields: isinstance(fields, dict)))
+def test_any_request_is_refused_or_fits_the_engine(admit, fields):
+    try:
+        generations = admit(fields)
+    except RequestError as refusal:
+        assert refusal.status == 400 and refusal.message.encode()
+        return
+    for submit in (generation.submit for generation in generations):
+        assert 0 < len(submit.prompt) < len(submit.prompt) + submit.max_tokens <= CONTEXT
+        assert all(0 <= token < INFO.vocab_size for token in (*submit.prompt, *dict(submit.sampling.bias)))
+
+
+@fuzz(200)
+@given(damaged(MESSAGE.SerializeToString()))
+def test_any_grpc_message_that_decodes_is_admitted_or_refused(admit, data):
+    with suppress(DecodeError, RequestError):
+        assert admit(to_request(pb.GenerateRequest.FromString(data)))
+
+
+@pytest.mark.parametrize(
+    ("make", "limit", "says"),
+    [
+        (lambda n: {"prompt": "a" * n, "max_tokens": 1}, CONTEXT - 1, "maximum context"),
+        (lambda n: {"prompt": "a", "max_tokens": n}, CONTEXT - 1, "maximum context"),
+        (lambda n: {"prompt": "a", "max_tokens": n, "n": 2, "logprobs": 15}, 2**22 // 32, "4194304"),
+        (lambda n: {"prompt": [n]}, 257, "token id"),
+    ],
+    ids=["prompt", "answer", "logprobs", "token id"],
+)
+def test_what_depends_on_the_model_is_taken_at_its_limit_and_refused_past_it(admit, make, limit, says):
+    with capped():
+        assert admit(make(limit))
+        with pytest.raises(RequestError, match=says):
+            admit(make(limit + 1))
+
+
+def test_tools_may_make_512_kib_of_grammar(admit):
+    def with_tools(size):
+        schema = {"description": "a" * size, "required": []}
+        tools = [{"function": {"name": f"f{number}", "parameters": schema}} for number in range(8)]
+        return {"messages": [HELLO], "tools": tools, "truncate_prompt_tokens": 8}
+
+    with capped():
+        most = (2**19 - len(admit(with_tools(0))[0].submit.sampling.grammar)) // 8
+        assert admit(with_tools(most))
+        with pytest.raises(RequestError, match="more than 524288 bytes"):
+            admit(with_tools(most + 1))
+
+
+GROWING = {
+    "text": lambda n: {"prompt": "word " * 10 * n, "echo": True},
+    "echoed ids": lambda n: {"prompt": [200] * 2 * n, "echo": True},
+    "results": lambda n: {"messages": [HELLO, *[{"role": "tool", "content": "a" * 50}] * n]},
+    "properties": lambda n: {"prompt": "a", "structured_outputs": {"json": {"properties": dict.fromkeys(map(str, range(n)), True)}}},
+    "choices": lambda n: {"prompt": "a", "structured_outputs": {"choice": list(map(str, range(n)))}},
+}
+
+
+@pytest.mark.parametrize("make", GROWING.values(), ids=GROWING)
+def test_a_request_is_admitted_in_linear_time_and_memory(admit, make):
+    salts = itertools.count()  # or a grammar's verdict would be remembered
+    assert_linear(lambda fields: admit(fields | {"cache_salt": str(next(salts))}), make, 200)
+
+
+FORMATS = st.sampled_from([one for one in vars(tool_formats).values() if isinstance(one, tool_formats.ToolFormat)])
+NAMES = ["f", "ff", "a.f"]
+MARKS = joined("<tool_call>", "[TOOL_CALLS]", "f[ARGS]", '{"name": "f", "arguments": ', "{", "}", '"', "\\", "<", "\xe9")
+ARGUMENTS = st.dictionaries(MARKS, MARKS | st.dictionaries(MARKS, st.none(), max_size=1), max_size=2)
+
+
+def read(format, pieces, at_start_only=False):
+    reader, text, calls = CallReader(format, NAMES, at_start_only), "", []
+    for piece in pieces:
+        text += reader.push(piece)
+        for call in reader.read():
+            calls += [[call.name, []]] if call.name else []
+            calls[call.index][1].append(call.arguments)
+    return text + reader.flush(), [(name, "".join(arguments)) for name, arguments in calls]
+
+
+@fuzz(150)
+@given(FORMATS, st.lists(st.tuples(st.sampled_from(NAMES), ARGUMENTS), min_size=1, max_size=3), st.booleans(), st.data())
+def test_calls_are_read_as_they_were_written_however_they_are_cut(format, calls, at_start_only, data):
+    calls = calls if format.between else calls[:1]
+    prose = "Let me see <" if format.openings[0] and not at_start_only else ""
+    written = prose + format.write([CalledFunction(name=name, arguments=arguments) for name, arguments in calls])
+    text, found = read(format, data.draw(cut(written)), at_start_only)
+    assert (text, [(name, json.loads(arguments)) for name, arguments in found]) == (prose, calls)
+
+
+@fuzz(150)
+@given(FORMATS, MARKS, st.booleans(), st.data())
+def test_any_text_is_read_the_same_however_it_is_cut(format, text, at_start_only, data):
+    assert read(format, data.draw(cut(text)), at_start_only) == read(format, [text], at_start_only)
+
+
+def test_a_long_answer_is_read_in_linear_time():
+    def calling(size):
+        return list(tool_formats.HERMES.write([CalledFunction(name="f", arguments={"a": '\\"{' * size})]))
+
+    def nearly_stopping(text):
+        stops = StopStrings(["a" * 255 + "b", "ab" * 128])
+        assert "".join(map(stops.push, text)) + stops.flush() == text
+
+    assert_linear(lambda pieces: read(tool_formats.HERMES, pieces), calling, 300)
+    assert_linear(nearly_stopping, lambda size: "a" * size, 1000)
+
+
+ANNOTATIONS = (
+    b'specfleet.dev/k="15"\nspecfleet.dev/min-acceptance="0.5"\nspecfleet.dev/time-per-token="0.1"\n'
+    b'specfleet.dev/drain="true"\nother="a\\nspecfleet.dev/k=\\"99\\""'
+)
+
+
+@fuzz(150)
+@given(damaged(ANNOTATIONS))
+def test_any_annotations_give_orders_that_can_be_obeyed(tmp_path, text):
+    (tmp_path / "annotations").write_bytes(text)
+    orders = Annotations(tmp_path / "annotations", Orders(5, 0.25)).orders
+    assert orders.k in range(MAX_K + 1) and 0 <= orders.min_acceptance <= 1 and orders.time_per_token > 0
