@@ -1,15 +1,15 @@
 """Starts the servers that the sections measure, on free loopback ports."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
-from pathlib import Path
 from typing import Any
+
+import psutil
 
 import launcher
 
@@ -41,8 +41,8 @@ class Server:
 
 def cpu_seconds(pid: int) -> float:
     """Of the server's process alone, without the engine's."""
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system
 
 
 def scripted_command(step_seconds: float) -> list[object]:

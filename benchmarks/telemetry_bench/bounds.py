@@ -1,13 +1,12 @@
 """What a broken collector does to the server's memory, log and exit, under as many requests as it can take."""
 
 import asyncio
-import re
 import signal
 import time
 from contextlib import nullcontext
-from pathlib import Path
 
 import aiohttp
+import psutil
 
 import launcher
 from collector import broken
@@ -29,7 +28,7 @@ async def flood(url: str, count: int, body: dict[str, object]) -> None:
 
 
 def _resident_mib(pid: int) -> float:
-    return int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 2**10
+    return psutil.Process(pid).memory_info().rss / 2**20
 
 
 def _suffer(collector: str) -> tuple[float, int, float]:

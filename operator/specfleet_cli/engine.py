@@ -1,6 +1,5 @@
 """What the commands that run an engine have in common."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,6 @@ from specfleet_api import settings
 from specfleet_cli import extras, quantities
 
 Revision = Annotated[str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub.")]
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
 GrpcPort = Annotated[int, typer.Option(min=0, max=65535, help="For gRPC; 0 picks a free one.")]
 AdminPort = Annotated[
     int | None, typer.Option(min=0, max=65535, help="For /live, /health, /metrics and /stats; off by default.")
@@ -23,7 +21,6 @@ CacheSize = Annotated[
 Context = Annotated[
     int | None, typer.Option(min=2, help="Tokens in a prompt and its answer. Default: the model's own.")
 ]
-TerminationLog = Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")]
 
 
 def prepare() -> None:

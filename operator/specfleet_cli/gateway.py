@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from specfleet_cli import extras, quantities
-from specfleet_cli.telemetry import OtlpEndpoint, TraceRatio
+from specfleet_cli import extras, quantities, servers
 from specfleet_gateway.options import DEFAULT_DEAD_AFTER, LEAST_HELD, GatewayOptions, Redaction
 
 if TYPE_CHECKING:
@@ -81,14 +80,14 @@ def gateway(
         typer.Option(exists=True, dir_okay=False, help="JSON in place of those three, with weights; it is followed."),
     ] = None,
     names: Annotated[bool, typer.Option(help="Whether personal data includes names and places.")] = True,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    host: servers.Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP and gRPC; 0 picks a free one.")] = 8080,
     grpc_port: Annotated[int | None, typer.Option(min=0, max=65535, help="A second port, like the first.")] = None,
     admin_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="For /live, /health and /metrics; off by default.")
     ] = None,
-    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="A PEM chain; changes are followed.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key, unencrypted.")] = None,
+    tls_cert: servers.TlsCert = None,
+    tls_key: servers.TlsKey = None,
     ca_file: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="PEM certificates to trust besides the system's.")
     ] = None,
@@ -99,14 +98,13 @@ def gateway(
     max_held: Annotated[
         int, typer.Option(parser=_held, metavar="SIZE", help="For the bodies of all requests in flight; then 429.")
     ] = "256Mi",  # type: ignore[assignment]
-    otlp_endpoint: OtlpEndpoint = None,
-    trace_ratio: TraceRatio = None,
-    drain_timeout: Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")] = 300,
-    termination_log: Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")] = None,
+    otlp_endpoint: servers.OtlpEndpoint = None,
+    trace_ratio: servers.TraceRatio = None,
+    drain_timeout: servers.DrainTimeout = 300,
+    termination_log: servers.TerminationLog = None,
 ) -> None:
     """Run Envoy and the router in front of servers and fallbacks, with no cluster."""
-    if (tls_cert is None) != (tls_key is None):
-        raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
+    tls = servers.tls(tls_cert, tls_key)
     if routes and (backend or fallback or latency_limit):
         raise typer.BadParameter(
             "it takes the place of --backend, --fallback and --latency-limit.", param_hint="--routes"
@@ -128,7 +126,7 @@ def gateway(
         port=port,
         grpc_port=grpc_port,
         admin_port=admin_port,
-        tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        tls=tls,
         ca_file=ca_file,
         dead_after=dead_after or DEFAULT_DEAD_AFTER,
         max_held=max_held,

@@ -7,7 +7,7 @@ import typer
 
 from specfleet_api import pod
 from specfleet_api.settings import EngineSettings
-from specfleet_cli import engine, parallel
+from specfleet_cli import engine, parallel, servers
 from specfleet_runtime.server.options import ServerOptions
 
 app = typer.Typer()
@@ -32,7 +32,7 @@ def address(text: str | None) -> tuple[str, int] | None:
 def pool(
     model: Annotated[str, typer.Argument(help="The draft model: a name on the Hugging Face hub, or a folder.")],
     revision: engine.Revision = None,
-    host: engine.Host = "127.0.0.1",
+    host: servers.Host = "127.0.0.1",
     grpc_port: engine.GrpcPort = pod.POOL_PORT,
     admin_port: engine.AdminPort = None,
     device: engine.Device = "auto",
@@ -45,7 +45,7 @@ def pool(
     stage: parallel.Stage = None,
     leader: parallel.Leader = None,
     group_port: parallel.GroupPort = pod.GROUP_PORT,
-    termination_log: engine.TerminationLog = None,
+    termination_log: servers.TerminationLog = None,
 ) -> None:
     """Run a draft model for any number of `specfleet serve --draft-pool`. Its port has no key and no TLS."""
     engine.prepare()

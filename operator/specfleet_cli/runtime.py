@@ -14,8 +14,7 @@ from specfleet_api.settings import (
     DrafterType,
     EngineSettings,
 )
-from specfleet_cli import engine, parallel, pool, quantities
-from specfleet_cli.telemetry import OtlpEndpoint, TraceRatio
+from specfleet_cli import engine, parallel, pool, quantities, servers
 from specfleet_runtime.server.options import ServerOptions
 
 app = typer.Typer()
@@ -37,7 +36,7 @@ def _drafter(text: str) -> DrafterSettings:
 def serve(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
     revision: engine.Revision = None,
-    host: engine.Host = "127.0.0.1",
+    host: servers.Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP; 0 picks a free one.")] = pod.HTTP_PORT,
     grpc_port: engine.GrpcPort = pod.GRPC_PORT,
     admin_port: engine.AdminPort = None,
@@ -92,25 +91,19 @@ def serve(
     send_timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds for which a client may read nothing before it is cut off.")
     ] = ServerOptions.send_timeout,
-    tls_cert: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A PEM chain for HTTP and gRPC; changes are followed."),
-    ] = None,
-    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key, unencrypted.")] = None,
-    otlp_endpoint: OtlpEndpoint = None,
-    trace_ratio: TraceRatio = None,
+    tls_cert: servers.TlsCert = None,
+    tls_key: servers.TlsKey = None,
+    otlp_endpoint: servers.OtlpEndpoint = None,
+    trace_ratio: servers.TraceRatio = None,
     risk_score: Annotated[bool, typer.Option(help="Report how unsure the model was of each answer.")] = True,
     annotations: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="The pod's annotations, which set K while running.")
     ] = None,
-    drain_timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")
-    ] = ServerOptions.drain_timeout,
-    termination_log: engine.TerminationLog = None,
+    drain_timeout: servers.DrainTimeout = ServerOptions.drain_timeout,
+    termination_log: servers.TerminationLog = None,
 ) -> None:
     """Serve one model over OpenAI's API and gRPC, with no cluster."""
-    if (tls_cert is None) != (tls_key is None):
-        raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
+    tls = servers.tls(tls_cert, tls_key)
     engine.prepare()
     from specfleet_runtime.server import lifecycle
 
@@ -145,7 +138,7 @@ def serve(
         drain_timeout=drain_timeout,
         termination_log=termination_log,
         send_timeout=send_timeout,
-        tls=(tls_cert, tls_key) if tls_cert and tls_key else None,
+        tls=tls,
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,
         risk_score=risk_score,

@@ -1,9 +1,16 @@
-"""The flags that `serve` and `gateway` share for OTLP."""
+"""The flags that `serve`, `pool` and `gateway` share."""
 
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
+
+
+def tls(cert: Path | None, key: Path | None) -> tuple[Path, Path] | None:
+    if (cert is None) != (key is None):
+        raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
+    return (cert, key) if cert and key else None
 
 
 def _collector(text: str) -> str:
@@ -30,6 +37,13 @@ def _ratio(text: str) -> float:
     raise typer.BadParameter(f"{text!r} is not a number from 0 to 1.")
 
 
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+TlsCert = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A PEM chain for HTTP and gRPC; changes are followed.")
+]
+TlsKey = Annotated[Path | None, typer.Option(metavar="FILE", help="Its PEM key, unencrypted.")]
+DrainTimeout = Annotated[float, typer.Option(min=0, help="Seconds that requests get after SIGTERM.")]
+TerminationLog = Annotated[Path | None, typer.Option(dir_okay=False, help="Gets the cause of a failure.")]
 OtlpEndpoint = Annotated[
     str | None,
     typer.Option(
