@@ -1,0 +1,1 @@
+"""Times every feature through each interface that offers it, for one table."""

@@ -1,0 +1,103 @@
+"""The rows that sections find, and the table, ranking and verdict that are made of them."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+INTERFACES = HTTP, GRPC, GATEWAY_HTTP, GATEWAY_GRPC, CLI, KUBECTL = (
+    "HTTP",
+    "gRPC",
+    "Gateway, HTTP",
+    "Gateway, gRPC",
+    "CLI",
+    "kubectl",
+)
+NOTICEABLE = 0.05  # seconds over the yardstick; any less is no gap, whatever the ratio
+RANKED = 12
+
+
+class Cell(NamedTuple):
+    """Seconds: the first time, and again where that can be done."""
+
+    cold: float
+    warm: float | None = None
+
+    def __str__(self) -> str:
+        return " / ".join(_milliseconds(seconds) for seconds in self if seconds is not None)
+
+
+class Yardstick(NamedTuple):
+    """What the work should cost."""
+
+    name: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    cells: dict[str, Cell] = field(default_factory=dict)  # by interface
+    yardstick: Yardstick | None = None
+    limit: float | None = None  # for every warm time
+
+    @property
+    def slowest(self) -> float:
+        return max(cell.cold for cell in self.cells.values())
+
+    @property
+    def gap(self) -> float:
+        return self.slowest / self.yardstick.seconds if self.yardstick else 0
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def repeated(measure: Callable[[], float], again: int = 3) -> Cell:
+    return Cell(measure(), statistics.median(measure() for _ in range(again)))
+
+
+def collected(rows: Iterable[Row]) -> list[Row]:
+    """Shows each as it comes, since a section takes minutes."""
+    found, started = [], time.monotonic()
+    for row in rows:
+        print(f"{time.monotonic() - started:3.0f} s {_line(row)}", file=sys.stderr)
+        found.append(row)
+    return found
+
+
+def markdown(rows: list[Row]) -> str:
+    headings = ["Milliseconds, cold / warm", *INTERFACES, "Yardstick", "Gap"]
+    return "\n".join([f"| {' | '.join(headings)} |", "|---" * len(headings) + "|", *map(_line, rows)])
+
+
+def widest_gaps(rows: list[Row]) -> str:
+    gaps = [row for row in rows if row.yardstick and row.slowest - row.yardstick.seconds > NOTICEABLE]
+    gaps.sort(key=lambda row: -row.gap)
+    return "\n".join(["The widest gaps:", *(f"{row.gap:6.1f}x {row.what}" for row in gaps[:RANKED])])
+
+
+def verdict(rows: list[Row]) -> tuple[bool, str]:
+    limited = [(cell.warm or cell.cold, row.limit) for row in rows if row.limit for cell in row.cells.values()]
+    if not limited:
+        return True, f"{len(rows)} rows, of which none has a target"
+    seconds, limit = max(limited, key=lambda pair: pair[0] / pair[1])
+    figure = f"help and the plugin take at most {_milliseconds(seconds)} ms before any network call"
+    return seconds <= limit, f"{figure}, against {_milliseconds(limit)}"
+
+
+def _line(row: Row) -> str:
+    cells = [str(row.cells.get(interface, "")) for interface in INTERFACES]
+    against = ["", ""]
+    if row.yardstick:
+        against = [f"{_milliseconds(row.yardstick.seconds)} {row.yardstick.name}", f"{row.gap:.1f}x"]
+    return f"| {' | '.join([row.what, *cells, *against])} |".replace("  ", " ")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.{1 if seconds < 0.00995 else 0}f}"
