@@ -9,15 +9,16 @@ from functools import partial
 from pathlib import Path
 
 import launcher
-from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL
+from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.status import Status
-from specfleet_operator.act.template import USER
+from specfleet_cli.plugin import reports
+from specfleet_operator.manifests.parts import USER
 from specfleet_sandbox import host, image_store, images, sandbox
 from specfleet_sandbox.cluster import OPERATOR_LABEL, Cluster, Manifest
 from specfleet_sandbox.demo import workload
 from specfleet_sandbox.demo.watch import Watch, holds
 from specfleet_sandbox.shell import wait_for
-from timing.commands import seconds_of
+from timing.commands import helping, seconds_of
 from timing.inputs import MODEL
 from timing.table import CLI, KUBECTL, Cell, Row, Yardstick, repeated, timed
 
@@ -31,13 +32,16 @@ PLUGINS = {CLI: ("specfleet",), KUBECTL: ("kubectl", "specfleet")}
 class Subject:
     cluster: Cluster
 
+    @property
+    def watch(self) -> Watch:
+        return Watch(self.cluster, NAME)
+
     def seconds(self, *command: str) -> float:
         environment = {**self.cluster.env, "PYTHONDONTWRITEBYTECODE": ""}
         return seconds_of(*self.cluster.prefix, *command, environment=environment)
 
     def until(self, reached: Callable[[Status], object]) -> float:
-        watch = Watch(self.cluster, NAME)
-        return timed(lambda: wait_for(f"{NAME} to get there", lambda: reached(watch.status()), 180, POLL))
+        return timed(lambda: wait_for(f"{NAME} to get there", lambda: reached(self.watch.status()), 180, POLL))
 
     def patch(self, **spec: object) -> float:
         return self.seconds("kubectl", "patch", f"specdep/{NAME}", "--type=merge", "-p", json.dumps({"spec": spec}))
@@ -49,7 +53,8 @@ class Subject:
         return timed(partial(self.cluster.apply, manifest)) + self.wait("Ready")
 
     def delete(self) -> float:
-        return self.seconds("kubectl", "delete", f"specdep/{NAME}", "--cascade=foreground")
+        seconds = self.seconds("kubectl", "delete", f"specdep/{NAME}")
+        return seconds + timed(lambda: wait_for("the pod to go", lambda: not self.watch.pods(), 120, POLL))
 
     def k_reaches(self, k: int, pod: str) -> float:
         path = f"/api/v1/namespaces/{self.cluster.namespace}/pods/{pod}:{ADMIN_PORT}/proxy/stats"
@@ -93,11 +98,12 @@ def _reports(subject: Subject, size: str, *verbs: str) -> Iterator[Row]:
     yield Row(f"`get specdep`, {size}", {KUBECTL: get})
     for verb in verbs:
         cells = {name: calls(*plugin, verb, NAME) for name, plugin in PLUGINS.items()}
-        yield Row(f"`{verb}`, {size}", cells, Yardstick("`get`", get.warm or get.cold))
+        name, sampling = ("`get` and its sample", reports.PERIOD) if verb == "status" else ("`get`", 0)
+        yield Row(f"`{verb}`, {size}", cells, Yardstick(name, (get.warm or get.cold) + sampling))
 
 
 def _pin(subject: Subject, patch: Yardstick) -> Iterator[Row]:
-    pod = subject.cluster.items("pods", f"--selector={DEPLOYMENT_LABEL}={NAME}")[0]["metadata"]["name"]
+    pod = subject.watch.pods()[0]["metadata"]["name"]
     answered, in_force = {}, {}
     for k, (name, plugin) in enumerate(PLUGINS.items(), 2):
         answered[name] = Cell(seconds := subject.seconds(*plugin, "pin-k", NAME, str(k), "--for=1h"))
@@ -112,7 +118,7 @@ def _rollout(subject: Subject, name: str) -> Iterator[tuple[str, float]]:
     def order(verb: str) -> tuple[str, float]:
         return f"`{verb}`", subject.seconds(*PLUGINS[name], verb, NAME)
 
-    stable = Watch(subject.cluster, NAME).status().stable_revision
+    stable = subject.watch.status().stable_revision
     subject.patch(podTemplate={"metadata": {"annotations": {"example.com/interface": name}}})
     subject.until(lambda status: status.canary_revision)
     yield from map(order, ("pause", "resume", "abort", "retry"))
@@ -138,7 +144,7 @@ def _deployment(subject: Subject, kernels: Path) -> Iterator[Row]:
     container = {"name": "runtime", "env": [{"name": "NUMBA_CACHE_DIR", "value": f"/cache/{kernels.name}"}]}
     manifest = workload.deployment(NAME, podTemplate={"spec": {"containers": [container]}})
     cold, deleted, warm = subject.ready(manifest), subject.delete(), subject.ready(manifest)
-    yield Row("Start: a pod, from `apply` to Ready", {KUBECTL: Cell(cold, warm)})
+    yield Row("Start: a pod, from `apply` to Ready", {KUBECTL: Cell(cold, warm)}, Yardstick("warm", warm))
     yield _once("`delete`, until the pod is gone", deleted)
     yield from _reports(subject, "small", "status", "why", "history")
     yield from _orders(subject)
@@ -159,11 +165,14 @@ def measure() -> Iterator[Row]:
     command = partial(seconds_of, launcher.SPECFLEET)
     build = partial(command, "images", "build", f"--registry={images.LOCAL_REGISTRY}", *sandbox.TARGETS)
     build()
-    yield Row("`images build`, with nothing changed", {CLI: Cell(build())})
+    bare = helping()
+    yield Row("`images build`, with nothing changed", {CLI: Cell(build())}, bare)
     try:
-        yield Row("Start: `sandbox up`", {CLI: repeated(partial(command, "sandbox", "up", f"--model={MODEL}"), 1)})
+        up = partial(command, "sandbox", "up", f"--model={MODEL}")
+        yield Row("Start: `sandbox up`, with its images built", {CLI: Cell(up())})
+        yield Row("`sandbox up` again, with nothing changed", {CLI: Cell(up())}, bare)
         yield from _image_sizes()
-        yield Row("`sandbox exec`", {CLI: repeated(partial(command, "sandbox", "exec", "--", "true"))})
+        yield Row("`sandbox exec`", {CLI: repeated(partial(command, "sandbox", "exec", "--", "true"))}, bare)
         subject = Subject(sandbox.connect())
         yield _operator(subject)
         with tempfile.TemporaryDirectory(dir=host.POD_CACHE) as kernels:

@@ -76,7 +76,7 @@ def _before_the_network(folder: Path) -> Iterator[Row]:
 
 def _alone(folder: Path) -> Iterator[Row]:
     """These only compute a little, and print."""
-    bare = Yardstick("`--help`", seconds_of(launcher.SPECFLEET, "--help"))
+    bare = helping()
     yield Row("`manifests`", _specfleet("manifests"), bare)
     yield Row("`fetch-name-model`, which is there", _specfleet("fetch-name-model"), bare)
     yield Row("`plan`, small", _specfleet("plan", MODEL, "--gpu=h100", again=1), bare)
@@ -105,6 +105,10 @@ def _training(folder: Path) -> Iterator[Row]:
     for kind in ("medusa", "eagle3"):
         command = launcher.SPECFLEET, "train", kind, MODEL, *options, "--epochs=1", f"--output={folder / kind}"
         yield Row(f"`train {kind}`, 10 prompts", {CLI: Cell(seconds_of(*command))})
+
+
+def helping() -> Yardstick:
+    return Yardstick("`--help`", min(seconds_of(launcher.SPECFLEET, "--help") for _ in range(3)))
 
 
 def importing(*modules: str) -> Yardstick:

@@ -15,7 +15,6 @@ INTERFACES = HTTP, GRPC, GATEWAY_HTTP, GATEWAY_GRPC, CLI, KUBECTL = (
     "CLI",
     "kubectl",
 )
-NOTICEABLE = 0.05  # seconds over the yardstick; any less is no gap, whatever the ratio
 RANKED = 12
 
 
@@ -49,7 +48,8 @@ class Row:
 
     @property
     def gap(self) -> float:
-        return self.slowest / self.yardstick.seconds if self.yardstick else 0
+        """Seconds over the yardstick."""
+        return self.slowest - self.yardstick.seconds if self.yardstick else 0
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -72,14 +72,13 @@ def collected(rows: Iterable[Row]) -> list[Row]:
 
 
 def markdown(rows: list[Row]) -> str:
-    headings = ["Milliseconds, cold / warm", *INTERFACES, "Yardstick", "Gap"]
+    headings = ["Milliseconds, cold / warm", *INTERFACES, "Yardstick", "Ratio"]
     return "\n".join([f"| {' | '.join(headings)} |", "|---" * len(headings) + "|", *map(_line, rows)])
 
 
 def widest_gaps(rows: list[Row]) -> str:
-    gaps = [row for row in rows if row.yardstick and row.slowest - row.yardstick.seconds > NOTICEABLE]
-    gaps.sort(key=lambda row: -row.gap)
-    return "\n".join(["The widest gaps:", *(f"{row.gap:6.1f}x {row.what}" for row in gaps[:RANKED])])
+    widest = sorted((row for row in rows if row.gap > 0), key=lambda row: -row.gap)[:RANKED]
+    return "\n".join(["The longest waits over a yardstick:", *(f"{row.gap:6.2f} s {row.what}" for row in widest)])
 
 
 def verdict(rows: list[Row]) -> tuple[bool, str]:
@@ -95,7 +94,10 @@ def _line(row: Row) -> str:
     cells = [str(row.cells.get(interface, "")) for interface in INTERFACES]
     against = ["", ""]
     if row.yardstick:
-        against = [f"{_milliseconds(row.yardstick.seconds)} {row.yardstick.name}", f"{row.gap:.1f}x"]
+        against = [
+            f"{_milliseconds(row.yardstick.seconds)} {row.yardstick.name}",
+            f"{row.slowest / row.yardstick.seconds:.1f}x",
+        ]
     return f"| {' | '.join([row.what, *cells, *against])} |".replace("  ", " ")
 
 
