@@ -27,7 +27,7 @@ def lay_out(folder):
     for name in "Makefile", "charts", "examples":
         (folder / name).symlink_to(CHECKOUT / name)
     (folder / ".venv").symlink_to(BIN.parent)
-    (folder / ".curlrc").write_text("fail-with-body\nno-progress-meter\n")
+    (folder / ".curlrc").write_text("fail\nno-progress-meter\n")
     for block in labelled("file"):
         (folder / block.value).write_text(block.text)
     return folder
@@ -50,7 +50,6 @@ class Terminal:
         self.folder, self.prefix = folder, prefix
         self.env = env | {
             "PATH": os.pathsep.join([str(BIN), str(programs.CLIENTS), env["PATH"]]),
-            "CURL_HOME": str(folder),
             "MAKEFLAGS": r"INSTALLED= ENGINE= IMAGES=operator\ gateway\ runtime-cpu",  # this environment is installed
         }
 
@@ -59,7 +58,8 @@ class Terminal:
 
     def run(self, command, shown=""):
         """It must succeed, or print what the page shows."""
-        done = subprocess.run(self._typed(command), env=self.env, capture_output=True, text=True, input="")
+        env = self.env if shown else self.env | {"CURL_HOME": str(self.folder)}  # there, an HTTP error fails curl
+        done = subprocess.run(self._typed(command), env=env, capture_output=True, text=True, input="")
         print(f"$ {command}\n{done.stdout}{done.stderr}")
         if shown:
             assert "".join(done.stdout.split()).startswith("".join(shown.split())), command
