@@ -1,5 +1,6 @@
 """The flags that `serve`, `pool` and `gateway` share."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -11,6 +12,14 @@ def tls(cert: Path | None, key: Path | None) -> tuple[Path, Path] | None:
     if (cert is None) != (key is None):
         raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
     return (cert, key) if cert and key else None
+
+
+def _host(text: str) -> str:
+    """An empty one, as from a variable that is not set, would listen on every address."""
+    with suppress(UnicodeError):
+        if text.encode("idna"):
+            return text
+    raise typer.BadParameter(f"{text!r} is not a host's name or address, such as 127.0.0.1 or 0.0.0.0.")
 
 
 def _collector(text: str) -> str:
@@ -37,7 +46,7 @@ def _ratio(text: str) -> float:
     raise typer.BadParameter(f"{text!r} is not a number from 0 to 1.")
 
 
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Host = Annotated[str, typer.Option(parser=_host, metavar="ADDRESS", help="The address to listen on.")]
 TlsCert = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A PEM chain for HTTP and gRPC; changes are followed.")
 ]

@@ -35,7 +35,10 @@ def exit_code(main: Coroutine[Any, Any, None], termination_log: Path | None) -> 
         )
     log.error("%s", failure)
     if termination_log:
-        termination_log.write_text(failure.message)
+        try:
+            termination_log.write_text(failure.message)
+        except OSError as error:
+            log.warning("Cannot write %s: %s", termination_log, error.strerror)
     return failure.code
 
 

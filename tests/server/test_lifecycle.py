@@ -144,11 +144,11 @@ def test_a_signal_while_loading_stops_both_processes(tmp_path, model):
         assert_gone(server.engine_pid)
 
 
-def failure(tmp_path, *arguments):
+def failure(tmp_path, *arguments, log=False):
     with Server(tmp_path, *arguments) as server:
         assert server.process.wait(300) == Exit.MISCONFIGURED, server.log
         assert "Traceback" not in server.log
-        return server.termination_log.read_text()
+        return server.log if log else server.termination_log.read_text()
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
@@ -161,6 +161,10 @@ def test_a_port_in_use_is_named(tmp_path, model, flag):
 
 def test_a_missing_model_is_named(tmp_path):
     assert str(tmp_path / "absent") in failure(tmp_path, tmp_path / "absent")
+
+
+def test_a_termination_log_that_cannot_be_written_leaves_the_exit_code(tmp_path):
+    assert "Cannot write" in failure(tmp_path, tmp_path / "absent", "--termination-log", tmp_path / "no/log", log=True)
 
 
 def test_a_broken_tokenizer_is_named(tmp_path, model):
@@ -182,6 +186,8 @@ def test_the_engines_reason_for_not_starting_is_passed_on(tmp_path, model):
         ("--k", "16"),
         ("--swap-size", "-1"),
         ("--tls-cert", "alone"),
+        ("--host", ""),
+        ("--host", "a..b"),
     ],
 )
 def test_a_bad_flag_is_named(flag, value):
