@@ -56,12 +56,19 @@ class Message(Body):
         return self
 
 
-def _text_of(part: Any) -> str:
+def text_of_part(part: Any) -> str | None:
+    """The gateway must find a message's text just where the server does."""
     match part:
         case {"type": "text", "text": str(text)} | str(text):
             return text
-        case {"type": str(kind)} if kind != "text":
-            raise ValueError(f"has a part of type {quoted(kind)}, and only text is supported")
+    return None
+
+
+def _text_of(part: Any) -> str:
+    if (text := text_of_part(part)) is not None:
+        return text
+    if isinstance(part, dict) and isinstance(kind := part.get("type"), str) and kind != "text":
+        raise ValueError(f"has a part of type {quoted(kind)}, and only text is supported")
     raise ValueError('must have parts of the form {"type": "text", "text": "..."}')
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from specfleet_protocol.conversation import text_of_part
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import ChatRequest, CompletionRequest
 
@@ -129,10 +130,3 @@ class _Walk:
 
     def _string(self, text: Text) -> str:
         return self._edit(text)[0]
-
-
-def text_of_part(part: Any) -> str | None:
-    match part:
-        case {"type": "text", "text": str(text)} | str(text):
-            return text
-    return None

@@ -21,8 +21,9 @@ from specfleet_gateway.redaction.passage import Passage
 from specfleet_gateway.redaction.personal import PERSONAL
 from specfleet_gateway.redaction.placeholders import LOOKALIKES, KnownValues, Placeholders
 from specfleet_gateway.redaction.rules import Rule
+from specfleet_protocol.conversation import text_of_part
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.texts import Text, edited, text_of_part
+from specfleet_protocol.texts import Text, edited
 from specfleet_protocol.wire import ANSWERING_PATHS, read_request, write_request
 
 INLINE_CHECKS = 400  # a small request with more to check goes to a thread after all

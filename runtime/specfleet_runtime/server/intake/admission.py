@@ -57,11 +57,11 @@ class Admission:
         return generations
 
     def _generation(self, request: Request, submit: Submit, prompt: Prompt, arrived: float) -> Generation:
-        calls, chat = None, isinstance(request, ChatRequest)
-        if isinstance(request, ChatRequest) and (functions := request.callable):
-            calls = CallReader(self._tool_format, [function.name for function in functions], has_form(request))
-        # A completion continues its prompt's text, whereas a chat's answer starts afresh.
-        afresh = chat and not getattr(request, "continue_final_message", False)
+        calls, afresh = None, False  # a completion continues its prompt's text
+        if isinstance(request, ChatRequest):
+            afresh = not request.continue_final_message
+            if functions := request.callable:
+                calls = CallReader(self._tool_format, [function.name for function in functions], has_form(request))
         skip_special = request.skip_special_tokens and not calls  # some of them mark calls
         detokenizer = Detokenizer(self._vocabulary.tokenizer, () if afresh else prompt.ids, skip_special)
         return Generation(request, submit, detokenizer, arrived, prompt.echo, calls)

@@ -77,7 +77,10 @@ def _defaults(name: str, generation: dict[str, Any]) -> tuple[dict[str, Any], in
 
 
 def _guidance(file: Path) -> LLTokenizer | None:
-    """None where tokens are not made of bytes. Slices only speed up masks, which are the engine's work."""
+    """None where tokens are not made of bytes.
+
+    llguidance takes only JSON, so it parses the file again. Slices only speed up masks, which are the engine's work.
+    """
     try:
         return LLTokenizer(file.read_text(encoding="utf-8"), slices=[])
     except ValueError:

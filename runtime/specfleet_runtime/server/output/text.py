@@ -21,7 +21,8 @@ class Echo:
 class Detokenizer:
     """A token's text depends on its neighbours: on leading spaces, and on characters that span tokens.
 
-    So it decodes a short window, which begins with tokens whose text has already been given out.
+    So it decodes a short window, which begins with tokens whose text has already been given out. The
+    library's `DecodeStream` cannot give up what it holds when an answer ends in the middle of a character.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = (), skip_special: bool = True) -> None:
