@@ -823,6 +823,7 @@ spec:
                                           key: {type: string}
                                           name: {type: string}
                                           optional: {type: boolean}
+                                required: [name]
                             envFrom:
                               type: array
                               items:
@@ -963,6 +964,7 @@ spec:
                                   hostPort: {type: integer}
                                   name: {type: string}
                                   protocol: {type: string}
+                                required: [containerPort]
                             readinessProbe:
                               type: object
                               properties:
@@ -1255,6 +1257,7 @@ spec:
                                           key: {type: string}
                                           name: {type: string}
                                           optional: {type: boolean}
+                                required: [name]
                             envFrom:
                               type: array
                               items:
@@ -1395,6 +1398,7 @@ spec:
                                   hostPort: {type: integer}
                                   name: {type: string}
                                   protocol: {type: string}
+                                required: [containerPort]
                             readinessProbe:
                               type: object
                               properties:
@@ -1585,6 +1589,7 @@ spec:
                                   subPath: {type: string}
                                   subPathExpr: {type: string}
                             workingDir: {type: string}
+                          required: [name]
                       nodeName: {type: string}
                       nodeSelector:
                         type: object
@@ -2306,7 +2311,8 @@ spec:
                 properties:
                   readyReplicas: {description: Gateway pods that are ready., type: integer}
                   inFrontSince: {format: date-time, type: string, description: Since when the Service has led to them.}
-                  sealed: {description: Whether the NetworkPolicy keeps clients from the runtime's pods., type: boolean}
+                  sealed: {description: 'Whether clients have moved, so that the NetworkPolicy, if enabled, is to keep them
+                      from the runtime''s pods.', type: boolean}
                   weights:
                     additionalProperties: {type: integer}
                     description: Each revision's percentage of the requests.

@@ -103,7 +103,7 @@ class GatewayStatus(Part):
     in_front_since: Time | None = None
     """Since when the Service has led to them."""
     sealed: bool = False
-    """Whether the NetworkPolicy keeps clients from the runtime's pods."""
+    """Whether clients have moved, so that the NetworkPolicy, if enabled, is to keep them from the runtime's pods."""
     weights: dict[str, int] = Field(default={})
     """Each revision's percentage of the requests."""
     leaving_since: Time | None = None

@@ -16,6 +16,7 @@ SCALARS: dict[str, dict[str, Any]] = {
 }
 QUANTITIES = {"limits", "requests", "overhead", "sizeLimit", "divisor"}  # the client calls these strings
 OMITTED = {"ephemeralContainers"}  # cannot be set when a pod is made
+KEYS = {"V1Container": "name", "V1EnvVar": "name", "V1ContainerPort": "containerPort"}  # that the operator reads
 
 
 def _schema(kind: str, quantity: bool = False) -> dict[str, Any]:
@@ -29,15 +30,15 @@ def _schema(kind: str, quantity: bool = False) -> dict[str, Any]:
     model = getattr(models, kind)
     fields = {model.attribute_map[name]: inner for name, inner in model.openapi_types.items()}
     names = ("labels", "annotations") if kind == "V1ObjectMeta" else [name for name in fields if name not in OMITTED]
-    return {"type": "object", "properties": {name: _schema(fields[name], name in QUANTITIES) for name in names}}
+    schema = {"type": "object", "properties": {name: _schema(fields[name], name in QUANTITIES) for name in names}}
+    return schema | ({"required": [KEYS[kind]]} if kind in KEYS else {})
 
 
 def pod_template_schema() -> dict[str, Any]:
-    """Every field is optional, since the template is a patch."""
+    """The template is a patch, so nothing is required but what identifies an item to merge."""
     schema = _schema("V1PodTemplateSpec")
     containers = schema["properties"]["spec"]["properties"]["containers"]
     containers["maxItems"] = 32
-    containers["items"]["required"] = ["name"]
     containers["items"] |= rules(
         (
             f"self.name == '{CONTAINER}' || has(self.image)",

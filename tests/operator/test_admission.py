@@ -32,6 +32,8 @@ def runtime(**fields):
         ({"resources": {"limts": {}}}, 'unknown field "spec.resources.limts"'),
         ({"podTemplate": {"spec": {"nodeSelectr": {}}}}, 'unknown field "spec.podTemplate.spec.nodeSelectr"'),
         ({"podTemplate": runtime(env=[{"name": "A", "vaule": "b"}])}, "containers[0].env[0].vaule"),
+        ({"podTemplate": runtime(env=[{"value": "b"}])}, "env[0].name: Required"),
+        ({"podTemplate": runtime(ports=[{"name": "debug"}])}, "ports[0].containerPort: Required"),
         ({"podTemplate": runtime(name="runtim")}, "container is named runtime"),
         ({"apiKeySecretRef": {"name": "keys"}}, "spec.apiKeySecretRef.key: Required"),
         ({"rollout": {"probes": {"prompts": []}}}, "spec.rollout.probes.prompts"),

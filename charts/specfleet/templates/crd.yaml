@@ -824,6 +824,7 @@ spec:
                                           key: {type: string}
                                           name: {type: string}
                                           optional: {type: boolean}
+                                required: [name]
                             envFrom:
                               type: array
                               items:
@@ -964,6 +965,7 @@ spec:
                                   hostPort: {type: integer}
                                   name: {type: string}
                                   protocol: {type: string}
+                                required: [containerPort]
                             readinessProbe:
                               type: object
                               properties:
@@ -1256,6 +1258,7 @@ spec:
                                           key: {type: string}
                                           name: {type: string}
                                           optional: {type: boolean}
+                                required: [name]
                             envFrom:
                               type: array
                               items:
@@ -1396,6 +1399,7 @@ spec:
                                   hostPort: {type: integer}
                                   name: {type: string}
                                   protocol: {type: string}
+                                required: [containerPort]
                             readinessProbe:
                               type: object
                               properties:
@@ -1586,6 +1590,7 @@ spec:
                                   subPath: {type: string}
                                   subPathExpr: {type: string}
                             workingDir: {type: string}
+                          required: [name]
                       nodeName: {type: string}
                       nodeSelector:
                         type: object
@@ -2307,7 +2312,8 @@ spec:
                 properties:
                   readyReplicas: {description: Gateway pods that are ready., type: integer}
                   inFrontSince: {format: date-time, type: string, description: Since when the Service has led to them.}
-                  sealed: {description: Whether the NetworkPolicy keeps clients from the runtime's pods., type: boolean}
+                  sealed: {description: 'Whether clients have moved, so that the NetworkPolicy, if enabled, is to keep them
+                      from the runtime''s pods.', type: boolean}
                   weights:
                     additionalProperties: {type: integer}
                     description: Each revision's percentage of the requests.
