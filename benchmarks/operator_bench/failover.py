@@ -25,6 +25,7 @@ from specfleet_api.pod import REVISION_LABEL
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Status
 from specfleet_operator.kube import Body, Kube
+from specfleet_sandbox.demo.watch import current, holds
 
 Forward = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -87,12 +88,11 @@ class Cases:
 
     async def _settled(self, case: str) -> Status | None:
         body = await Kube(self.api, case).get(PATH)
-        assert body
-        status = Status.model_validate(body["status"])
-        ended = any(c.type in ("Ready", "Stalled") and c.status == "True" for c in status.conditions)
+        if not (status := current(body) if body else None):
+            return None
+        ended = holds(status, "Ready") or holds(status, "Stalled")
         counts = {len(self._pods(case)), status.replicas, status.ready_replicas}
-        current = status.observed_generation == body["metadata"]["generation"]
-        return status if current and ended and counts == {REPLICAS} and status.acceptance_rate else None
+        return status if ended and counts == {REPLICAS} and status.acceptance_rate else None
 
     async def outcome(self, case: str, or_else: Callable[[], bool] = lambda: False) -> Outcome | None:
         async with asyncio.timeout(240):

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from operator_bench import report
+from specfleet_api.pod import DEPLOYMENT_LABEL
 from specfleet_api.resource import PLURAL
 from specfleet_api.status import Status
 from specfleet_operator.kube import Body, Kube, connect
 from specfleet_sandbox import sandbox
 from specfleet_sandbox.demo import workload
-from specfleet_sandbox.demo.watch import holds, summary
+from specfleet_sandbox.demo.watch import current, holds, summary
 from specfleet_sandbox.display import Display
 
 INSIDE = "--inside"
@@ -34,14 +35,13 @@ class Deployment:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while body := await self.kube.get(f"{PLURAL}/{self.name}"):
-                    status = Status.model_validate(body["status"])
-                    if status.observed_generation == body["metadata"]["generation"] and reached(status):
+                    if (seen := current(body)) and reached(status := seen):
                         return status
                     await asyncio.sleep(0.25)
         report.conclude(False, f"{self.name} got no further than {summary(status)}")
 
     async def pods(self) -> list[Body]:
-        return await self.kube.select("pods", f"specfleet.dev/deployment={self.name}")
+        return await self.kube.select("pods", f"{DEPLOYMENT_LABEL}={self.name}")
 
 
 @contextlib.asynccontextmanager

@@ -3,6 +3,7 @@
 import pytest
 
 import tiny_model
+from host_folder import mounted
 from specfleet_checks.client import RequestFailed
 from specfleet_sandbox.demo import traffic, workload
 from specfleet_sandbox.demo.watch import Watch, holds
@@ -55,13 +56,7 @@ def test_status_names_an_unknown_model(watch):
 
 
 def test_status_names_a_drafter_with_another_tokenizer(watch, tmp_path):
-    folder = tiny_model.write(tmp_path / "drafter")
-    for path in (folder, *folder.iterdir()):
-        path.chmod(0o755)
-    pod = {
-        "volumes": [{"name": "drafter", "hostPath": {"path": str(folder)}}],
-        "containers": [{"name": "runtime", "volumeMounts": [{"name": "drafter", "mountPath": "/models/stranger"}]}],
-    }
+    pod = mounted(tiny_model.write(tmp_path / "drafter"), "/models/stranger")
     speculation = {"drafters": [{"type": "model", "name": "/models/stranger"}]}
     message = stall_message(watch, workload.deployment(NAME, speculation=speculation, podTemplate={"spec": pod}))
     assert "/models/stranger" in message

@@ -21,6 +21,7 @@ import tiny_model
 from chart import rendered, scrape_config
 from collector import PROMPTLY, Collector
 from control_plane import process
+from host_folder import mounted
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_operator.labels import GATEWAY_LABEL
 from specfleet_sandbox import programs
@@ -83,13 +84,10 @@ class Story:
         )
         for name, seed in (("good", 0), ("other", 1)):
             tiny_model.write(folder / "models" / name, seed)
-        for path in (folder / "models", *(folder / "models").rglob("*")):
-            path.chmod(0o755)
 
     def manifest(self, name, model="good", edition="1", **spec):
-        runtime = {"name": "runtime", "volumeMounts": [{"name": "models", "mountPath": "/models"}]}
-        runtime["env"] = [{"name": key, "value": value} for key, value in PROMPTLY.items() if "BSP" in key]
-        pod = {"volumes": [{"name": "models", "hostPath": {"path": f"{self.folder}/models"}}], "containers": [runtime]}
+        env = [{"name": key, "value": value} for key, value in PROMPTLY.items() if "BSP" in key]
+        pod = mounted(self.folder / "models", "/models", env=env)
         template = {"metadata": {"labels": {"edition": edition}}, "spec": pod}
         made = workload.deployment(
             name, podTemplate=template, resources={"limits": {"cpu": 1}, "requests": {"cpu": "50m"}}, **spec

@@ -3,10 +3,12 @@
 import contextlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 import tiny_model
+from host_folder import mounted
 from specfleet_api.pod import ADMIN_PORT, REVISION_LABEL
 from specfleet_checks.client import RequestFailed
 from specfleet_operator.labels import CRASHES_ANNOTATION, POOL_LABEL, STAGE_LABEL
@@ -29,16 +31,11 @@ def name(pod):
 class Deployment:
     watch: Watch
     user: traffic.Traffic
-    folder: str
+    folder: Path
     replicas: int = 1
 
     def apply(self, model="first", pool=(), launch=LAUNCH, **spec):
-        mount = {"name": "models", "mountPath": "/models"}
-        pod = {
-            "shareProcessNamespace": True,
-            "volumes": [{"name": "models", "hostPath": {"path": self.folder}}],
-            "containers": [{"name": "runtime", "command": launch, "volumeMounts": [mount]}],
-        }
+        pod = mounted(self.folder, "/models", command=launch) | {"shareProcessNamespace": True}
         resources = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": 1, "memory": "2Gi"}}
         pool = {"model": {"name": "/models/first", "kvCacheSize": "8Mi"}, "resources": resources} | dict(pool)
         manifest = workload.deployment(NAME, speculation={"pool": pool, "allowedK": [3]}, podTemplate={"spec": pod})
@@ -107,10 +104,8 @@ def deployment(sandbox, tmp_path_factory):
     for seed, model in enumerate(("first", "second")):
         tiny_model.write(folder / model, seed)
     tiny_model.write(folder / "stranger", reverse_vocabulary=True)
-    for path in (folder, *folder.rglob("*")):
-        path.chmod(0o755)
     with traffic.to_service(sandbox, NAME) as user:
-        yield Deployment(Watch(sandbox, NAME), user, str(folder))
+        yield Deployment(Watch(sandbox, NAME), user, folder)
         print(sandbox.kubectl("get", "specdep,pods,events", "--output=wide"))
         sandbox.kubectl("delete", "specdep", NAME, "--ignore-not-found", "--wait=false")
 

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import ssl
-import subprocess
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from certificates import issue
 from specfleet_operator import prober
 
 
@@ -44,19 +44,10 @@ async def test_it_finds_the_key_that_a_pod_knows_takes_the_prompts_in_turn_and_o
         assert [(await said.get()).split()[-1] for _ in range(4)] == ["401", "200", "503", "200"]
 
 
-@pytest.fixture
-def certificates(programs, tmp_path):
-    for name in ("pod", "other"):
-        files = ["-keyout", tmp_path / f"{name}.key", "-out", tmp_path / f"{name}.crt"]
-        command = ["req", "-x509", "-newkey", "ed25519", "-noenc", "-subj", "/CN=chat.team.svc", *files]
-        subprocess.run([programs / "openssl", *command], check=True, capture_output=True)
-    return tmp_path
-
-
-async def test_over_tls_the_key_goes_only_to_a_pod_with_the_mounted_certificate(monkeypatch, certificates):
-    context, mounted = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), certificates / "tls.crt"
-    context.load_cert_chain(certificates / "pod.crt", certificates / "pod.key")
-    ours, other = ((certificates / f"{name}.crt").read_text() for name in ("pod", "other"))
+async def test_over_tls_the_key_goes_only_to_a_pod_with_the_mounted_certificate(monkeypatch, tmp_path):
+    ours, other = ((issue(tmp_path / name, "DNS:chat.team.svc") / "tls.crt").read_text() for name in ("pod", "other"))
+    context, mounted = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), tmp_path / "tls.crt"
+    context.load_cert_chain(tmp_path / "pod/tls.crt", tmp_path / "pod/tls.key")
     mounted.write_text(other)
     async with probing(monkeypatch, ["a"], "old", context, mounted) as (seen, said):
         assert "shows another certificate" in await said.get()

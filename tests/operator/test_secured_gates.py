@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import damage
+from host_folder import mounted
 from specfleet_sandbox.demo import workload
 from specfleet_sandbox.demo.watch import Watch, holds
 from specfleet_sandbox.shell import wait_for
@@ -17,15 +18,12 @@ PATIENCE = 900  # seconds
 
 
 def deployment(folder, model=workload.MODEL, certificate="first"):
-    mount = {"name": "runtime", "volumeMounts": [{"name": "damaged", "mountPath": "/damaged"}]}
     return workload.deployment(
         NAME,
         model,
         apiKeySecretRef={"name": "keys", "key": "api"},
         tlsSecretRef={"name": certificate},
-        podTemplate={
-            "spec": {"volumes": [{"name": "damaged", "hostPath": {"path": str(folder)}}], "containers": [mount]}
-        },
+        podTemplate={"spec": mounted(folder, "/damaged")},
         resources={"limits": {"cpu": 1}, "requests": {"cpu": "100m"}},
         slo={"timeToFirstToken": {"limit": "5m"}},
         rollout={"steps": [50], "stepDuration": "1h"},
@@ -36,8 +34,6 @@ def deployment(folder, model=workload.MODEL, certificate="first"):
 
 def test_a_damaged_model_is_stopped_and_a_new_certificate_rolls_out_behind_the_gateway(cluster, tmp_path):
     folder, watch = damage.rounded(workload.MODEL, tmp_path / "damaged", bits=4), Watch(cluster, NAME)
-    for path in (folder, *folder.iterdir()):
-        path.chmod(0o755)
     cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=api=sesame")
     for name in ("first", "second"):
         issue = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=secure -out {name}.crt -keyout {name}.key"

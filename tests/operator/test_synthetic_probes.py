@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import tiny_model
+from host_folder import mounted
 from specfleet_sandbox.demo import workload
 from specfleet_sandbox.demo.watch import Watch, holds
 from specfleet_sandbox.shell import wait_for
@@ -16,14 +17,12 @@ NAME = "quiet-1.0"
 
 
 def deployment(folder, edition):
-    mount = {"name": "runtime", "volumeMounts": [{"name": "model", "mountPath": "/model"}]}
-    pod = {"volumes": [{"name": "model", "hostPath": {"path": str(folder)}}], "containers": [mount]}
     manifest = workload.deployment(
         NAME,
         apiKeySecretRef={"name": "keys", "key": "api"},
         tlsSecretRef={"name": "certificate"},
         maxQueue=8,
-        podTemplate={"metadata": {"labels": {"edition": edition}}, "spec": pod},
+        podTemplate={"metadata": {"labels": {"edition": edition}}, "spec": mounted(folder, "/model")},
         resources={"limits": {"cpu": 1}, "requests": {"cpu": "100m"}},
         slo={"timePerToken": {"limit": "10s"}},
         rollout={"steps": [50], "stepDuration": "1h", "probes": {"after": "1s", "maxTokens": 16}},
@@ -34,8 +33,6 @@ def deployment(folder, edition):
 
 def test_probes_reach_a_canary_that_needs_a_key_and_the_plugin_shows_them(cluster, tmp_path):
     folder, watch = tiny_model.write(tmp_path / "model"), Watch(cluster, NAME)
-    for path in (folder, *folder.iterdir()):
-        path.chmod(0o755)
     cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=api=sesame")
     issue = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=chat.example -out tls.crt -keyout tls.key"
     subprocess.run(issue.split(), cwd=tmp_path, check=True, capture_output=True)

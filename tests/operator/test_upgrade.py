@@ -14,8 +14,8 @@ import pytest
 from chart import CHART
 from control_plane import Refused, StandIns, control_plane, free_port, is_serving, manifest, process
 from specfleet_api.pod import K_ANNOTATION
-from specfleet_api.status import Status
 from specfleet_operator.kube import Kube
+from specfleet_sandbox.demo.watch import current
 
 HOME = "fleet"  # the release's name, and its namespace
 
@@ -80,9 +80,8 @@ class Cluster:
     def until(self, reached):
         deadline = time.monotonic() + 120
         while True:
-            resource = json.loads(self.kubectl("get", "specdep/chat", "-ojson"))
-            status = Status.model_validate(resource["status"])
-            if status.observed_generation == resource["metadata"]["generation"] and reached(status):
+            status = current(json.loads(self.kubectl("get", "specdep/chat", "-ojson")))
+            if status and reached(status):
                 return status
             assert time.monotonic() < deadline, (status, self.plane.log.read_text())
             time.sleep(0.3)

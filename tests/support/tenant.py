@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from control_plane import ControlPlane, StandIns, manifest
 from specfleet_api.resource import PLURAL
-from specfleet_api.status import Status
 from specfleet_cli.plugin.commands import app as plugin
 from specfleet_operator.kube import Kube
+from specfleet_sandbox.demo.watch import current, holds
 
 
 @dataclass
@@ -45,14 +45,13 @@ class Tenant:
 
     async def status(self, reached):
         async def probe():
-            resource = await self.kube.get(f"{PLURAL}/{self.name}")
-            status = Status.model_validate(resource["status"])
-            return status.observed_generation == resource["metadata"]["generation"] and reached(status) and status
+            status = current(await self.kube.get(f"{PLURAL}/{self.name}"))
+            return status and reached(status) and status
 
         return await self.eventually(probe)
 
     async def condition(self, kind):
-        return await self.status(lambda status: status.condition(kind) and status.condition(kind).status == "True")
+        return await self.status(lambda status: holds(status, kind))
 
     async def listed(self, plural, reached):
         async def probe():

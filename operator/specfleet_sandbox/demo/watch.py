@@ -17,6 +17,12 @@ class Event:
     message: str
 
 
+def current(resource: Manifest) -> Status | None:
+    """Its status, once the operator has seen the latest spec."""
+    status = Status.model_validate(resource.get("status", {}))
+    return status if status.observed_generation == resource["metadata"]["generation"] else None
+
+
 def holds(status: Status, kind: str) -> bool:
     condition = status.condition(kind)
     return condition is not None and condition.status == "True"
@@ -34,9 +40,7 @@ class Watch:
 
     def status(self) -> Status:
         """Empty until the operator has seen the latest spec."""
-        resource = self.cluster.get(CRD, self.name)
-        status = Status.model_validate(resource.get("status", {}))
-        return status if status.observed_generation == resource["metadata"]["generation"] else Status()
+        return current(self.cluster.get(CRD, self.name)) or Status()
 
     def until(self, what: str, reached: Callable[[Status], object], timeout: float = 300) -> Status:
         """Gives up early on a deployment that has stalled short of the goal."""
