@@ -2,9 +2,10 @@
 
 import re
 from datetime import UTC, datetime
+from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
 NUMBER = r"[0-9]{1,19}(\.[0-9]{1,9})?"
 SECONDS = {"ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
@@ -28,7 +29,7 @@ def parse_duration(text: object) -> float:
 def parse_size(value: object) -> int:
     text = _checked(str(value), SIZE, "512Mi or 2Gi")
     number = text.rstrip("kKMGTi")
-    return int(float(number) * BYTES[text.removeprefix(number)])
+    return int(Fraction(number) * BYTES[text.removeprefix(number)])
 
 
 def parse_percent(text: object) -> float:
@@ -43,6 +44,12 @@ def format_duration(seconds: float) -> str:
 
 def parse_time(value: str | float) -> float:
     return datetime.fromisoformat(value).timestamp() if isinstance(value, str) else value
+
+
+def _datable(seconds: float) -> float:
+    if not -(2**35) < seconds < 2**37:  # the years 881 to 6325
+        raise ValueError("it is too far in the past or the future")
+    return seconds
 
 
 def format_time(seconds: float) -> str:
@@ -61,6 +68,7 @@ Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({**INT_OR_STRI
 Time = Annotated[  # seconds since the epoch
     float,
     BeforeValidator(parse_time),
+    AfterValidator(_datable),
     PlainSerializer(format_time),
     WithJsonSchema({"type": "string", "format": "date-time", "x-unit": "time"}),
 ]

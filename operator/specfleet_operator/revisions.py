@@ -2,18 +2,31 @@
 
 import hashlib
 import json
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from specfleet_api.parts import Part
 from specfleet_api.resource import CONTAINER, REVISION_FIELDS
 from specfleet_api.stats import StepTime
 from specfleet_api.status import Ending, Pin, Receipt, Stored
 
-Curve = dict[str, StepTime]  # step time by "ROWS/CONTEXT"
 FINDINGS_ANNOTATION = "specfleet.dev/findings"
 MEMORY_ANNOTATION = "specfleet.dev/memory"
+LARGEST = 2**53  # no count or time comes near it, and sums of such are safe
+
+_WORK = re.compile(r"[0-9]{1,12}/[0-9]{1,12}")
+
+
+def checked_curve(curve: dict[str, StepTime]) -> dict[str, StepTime]:
+    for key, time in curve.items():
+        if not (_WORK.fullmatch(key) and 0 <= time.count < LARGEST and 0 <= time.seconds < LARGEST):
+            raise ValueError("a step time is out of range")
+    return curve
+
+
+Curve = Annotated[dict[str, StepTime], AfterValidator(checked_curve)]  # step time by "ROWS/CONTEXT"
 
 
 def digest(value: Any) -> str:

@@ -115,7 +115,8 @@ class Series:
         intervals = [interval for interval in self.intervals if interval.end > now - HORIZON]
         if self.latest and self.latest.boot == stats.boot:
             interval = between(self.latest, stats, self.read_at, now)
-            if interval.busy:
+            counted = interval.succeeded, interval.failed, interval.probes.count, interval.probes.matched
+            if interval.busy and min(counted) >= 0:  # counters that fall have started again
                 intervals.append(interval)
         # Three in a row, so that one missed reading costs a rollout none of its evidence.
         sparse = all(interval.end - interval.start >= SPARSE for interval in intervals[-3:])

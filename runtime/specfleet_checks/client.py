@@ -17,7 +17,9 @@ from specfleet_protocol.pinning import fingerprint
 
 Messages = Sequence[Mapping[str, Any]]
 
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading some other JSON as OpenAI's raises
+MAX_EVENT_BYTES = 2**24
+# What reading some other JSON as OpenAI's raises.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class RequestFailed(Exception):
@@ -149,6 +151,8 @@ class Client:
         if usage is None:
             raise RequestFailed(f"{self.url} sent no usage, so its tokens cannot be counted")
         counts = usage["prompt_tokens"], usage["completion_tokens"]
+        if not all(type(count) is int and 0 <= count < 2**32 for count in counts):
+            raise ValueError("its usage holds no counts of tokens")
         return Answer("".join(pieces), finish, *counts, arrivals[0] - started, arrivals[-1] - arrivals[0])
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
@@ -156,7 +160,7 @@ class Client:
             return
         try:
             reason = _message(await response.json())
-        except (aiohttp.ContentTypeError, ValueError):
+        except (aiohttp.ContentTypeError, ValueError, RecursionError):
             reason = response.reason or ""
         raise RequestFailed(f"{self.url} answered {response.status}: {reason}", response.status)
 
@@ -188,19 +192,23 @@ def _trusting(ca_file: Path | None, pinned: Path | None) -> ssl.SSLContext | aio
 
 def _call(function: Mapping[str, Any]) -> str:
     arguments = function["arguments"]
-    with suppress(ValueError, TypeError):
+    with suppress(*_MALFORMED):
         arguments = json.loads(arguments)
     return json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
 
 
 async def events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
     """Reads to the end of the body, past `[DONE]`, so that the connection can be used again."""
-    rest = b""
+    line = bytearray()
     async for block in response.content.iter_any():
-        *lines, rest = (rest + block).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                yield json.loads(data)
+        for number, piece in enumerate(block.split(b"\n")):
+            if number:
+                if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                    yield json.loads(data)
+                line.clear()
+            line += piece
+            if len(line) > MAX_EVENT_BYTES:
+                raise ValueError(f"an event has more than {MAX_EVENT_BYTES >> 20} MiB")
 
 
 def _message(body: Any) -> str:

@@ -53,11 +53,12 @@ async def measure(targets: Sequence[Target], prompts: Sequence[Prompt], plan: Pl
             client.model = client.model or next(iter(await client.models()), None)
             await client.generate(_content(WARM_UP, plan), **brief)
             sides.append((client, Run(client.url, client.model, prompts)))
+        workers = min(plan.concurrency, len(prompts))
         size = plan.concurrency if len(sides) > 1 else len(prompts)
         for turn, start in enumerate(range(0, len(prompts), size)):
             for client, run in reversed(sides) if turn % 2 else sides:
                 indices, started = iter(range(len(prompts))[start : start + size]), time.perf_counter()
-                await asyncio.gather(*(_work(client, run, indices, plan, progress) for _ in range(plan.concurrency)))
+                await asyncio.gather(*(_work(client, run, indices, plan, progress) for _ in range(workers)))
                 run.seconds += time.perf_counter() - started
         return [run for _, run in sides]
 

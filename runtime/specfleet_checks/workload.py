@@ -1,6 +1,7 @@
 """Prompts for a benchmark: read from a file, and chosen evenly."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,5 +52,9 @@ def prompt_of(record: Any, where: str) -> Prompt:
                 f'{where}: expected an object with "turns" (a list of strings), "prompt" (a string) '
                 'or "messages" (a list of objects with "role" and "content"), and not empty.'
             )
+    try:
+        json.dumps(content, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # as when a program has cut a text inside an emoji
+        raise BadPrompts(f"{where}: the prompt has half of a character, an escape such as \\ud83d with no pair.") from None
     category = record.get("category")
     return Prompt(NO_CATEGORY if category is None else " ".join(str(category).split()) or NO_CATEGORY, content)

@@ -19,6 +19,7 @@ from specfleet_protocol.requests import (
     tokenize_request,
 )
 from specfleet_protocol.v1 import inference_pb2 as pb
+from specfleet_protocol.wire import check_parts
 
 REPLY_TOKENS = 1024  # with their alternatives they stay far under the 4 MiB that a client takes by default
 
@@ -69,6 +70,7 @@ _SHAPES: dict[str, Callable[[Any], Any]] = {
 
 
 def to_request(message: pb.GenerateRequest) -> CompletionRequest | ChatRequest:
+    check_parts(message)
     fields = _fields(message)
     if len(given := fields.keys() & _INPUTS) != 1:
         raise RequestError(f"Set exactly one of {', '.join(map(repr, _INPUTS))}.")
@@ -83,6 +85,7 @@ def to_request(message: pb.GenerateRequest) -> CompletionRequest | ChatRequest:
 
 
 def to_tokenize(message: pb.TokenizeRequest) -> TokenizeText | TokenizeChat:
+    check_parts(message)
     return tokenize_request(_fields(message))
 
 

@@ -24,6 +24,7 @@ _MESSAGES: dict[str, type[Message]] = {
 }
 ANSWERING_PATHS = (COMPLETIONS, CHAT, GENERATE)
 POSTED_PATHS = (COMPLETIONS, CHAT, "/tokenize", "/detokenize", *_MESSAGES)
+MAX_PARTS = 2**16
 
 _FRAME_HEAD = struct.Struct(">?I")  # whether the message is compressed, and its length
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -43,9 +44,18 @@ def read_request(path: str, body: bytes) -> dict[str, Any]:
     if not (kind := _MESSAGES.get(path)):
         return fields_of(body)
     try:
-        return json_format.MessageToDict(kind.FromString(_only_message(body)), preserving_proto_field_name=True)
+        message = kind.FromString(_only_message(body))
     except DecodeError:
         raise RequestError(f"The message is not a valid {kind.__name__}.") from None
+    check_parts(message)
+    return json_format.MessageToDict(message, preserving_proto_field_name=True)
+
+
+def check_parts(request: Message) -> None:
+    """An empty part takes two bytes on the wire, and a hundred times that once it is converted."""
+    count = sum(len(getattr(request, name, ())) for name in ("messages", "prompts", "tools", "documents"))
+    if count > MAX_PARTS or count + sum(len(one.tool_calls) for one in getattr(request, "messages", ())) > MAX_PARTS:
+        raise RequestError(f"The request has more than {MAX_PARTS} messages, prompts, tools, calls and documents.")
 
 
 def _only_message(body: bytes, encoding: str = "") -> bytes:

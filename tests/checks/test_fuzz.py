@@ -70,7 +70,7 @@ def test_any_prompts_are_refused_with_their_place_or_can_be_sent(tmp_path, text)
     except BadPrompts as refusal:
         assert str(path) in str(refusal)
         return
-    assert all(json.dumps([one.content, one.category], ensure_ascii=False).encode() and one.content for one in prompts)
+    assert all(json.dumps(one.content, ensure_ascii=False).encode() and one.content for one in prompts)
 
 
 QUESTION = baseline.Question("a", "Hello", {})

@@ -21,8 +21,8 @@ def flags(command, *path):
 
 
 FLAGS = list(flags(typer.main.get_command(app)))
-RANGED = [case for case in FLAGS if hasattr(case.values[1].type, "min")]
-PARSED = [case for case in FLAGS if hasattr(case.values[1].type, "func")]
+RANGED = [case for case in FLAGS if case.values[1].min is not None or case.values[1].max is not None]
+PARSED = [case for case in FLAGS if case.values[1].type_descriptor.parameter_info.parser]
 TEXTS = joined(
     *("http://", "127.0.0.1", "[", "]", ":", "/", ",", "=", "@", "%", ".", "-", " ", "0", "8", "9" * 400, "\xb2"),
     *("Gi", "B", "ms", "nan", "x", "model", "grpc-port", "\u0661"),
@@ -37,8 +37,8 @@ def read(command, flag, text):
 
 @pytest.mark.parametrize(("command", "flag"), RANGED)
 def test_a_number_is_taken_up_to_each_bound_and_no_further(command, flag):
-    whole = "int" in flag.type.name
-    for bound, way in ((flag.type.min, -1), (flag.type.max, 1)):
+    whole = "int" in flag.bare_type().lower()
+    for bound, way in ((flag.min, -1), (flag.max, 1)):
         if bound is not None:
             assert read(command, flag, str(bound)) == bound
             with pytest.raises(typer.BadParameter):

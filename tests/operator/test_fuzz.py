@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from fleet_simulator import Fleet
-from fuzzing import altered, assert_linear, damaged, fuzz
+from fuzzing import alterations, altered, assert_linear, damaged, fuzz
 from pod_model import Behaviour
 from specfleet_api.orders import ANNOTATIONS, token_of
 from specfleet_api.status import Status
@@ -26,7 +26,7 @@ SLO = {"timePerToken": {"limit": "50ms"}, "errorRate": "1%"}
 def on_trial(request):
     """Gives copies of a fleet whose slow canary has just begun to serve."""
     fleet = Fleet(step=1)
-    fleet.behaviours |= {"good": Behaviour(probes_per_second=5), "slow": Behaviour(0.15, probes_per_second=5)}
+    fleet.behaviours |= {"good": Behaviour(probes_per_second=10), "slow": Behaviour(0.15, probes_per_second=10)}
     fleet.settle(slo=request.param)
     fleet.order("pin-k", k=1, lasts="3s")
     fleet.apply("slow", slo=request.param)
@@ -50,38 +50,42 @@ def test_any_order_gets_one_receipt(on_trial, verb, data):
     assert len(fleet.told("OrderDone") + fleet.told("OrderRefused")) == 2  # with the pin's
 
 
-@fuzz(60)
-@given(st.sampled_from([("findings", Findings), ("memory", Memory)]), st.data())
-def test_whatever_a_record_says_the_operator_goes_on(on_trial, note, data):
-    (name, kind), fleet = note, on_trial()
-    record = fleet.records[fleet.status.stable_revision]
-    written = getattr(record, name).model_dump(mode="json", by_alias=True, exclude={"format"})
-    try:
-        setattr(record, name, kind.model_validate_json(data.draw(texts(written))))
-    except ValidationError:
-        return
-    if kind is Memory:
-        fleet.status = Status()  # as after a restore
-    fleet.run(5)
-    assert fleet.status.stable_revision
+def readable(read, value, most):
+    for altered_value in alterations(value, most):
+        with suppress(ValidationError):
+            yield read(json.dumps(altered_value))
 
 
-@fuzz(100)
-@given(st.sampled_from(["good", "slow"]), st.booleans(), st.data())
-def test_whatever_a_pod_reports_the_operator_goes_on(on_trial, model, lasting, data):
-    fleet = on_trial()
-    fleet.run(1)
-    [pod] = [pod for pod in fleet.pods.values() if pod.model == model]
+@pytest.mark.parametrize(("name", "kind"), [("findings", Findings), ("memory", Memory)])
+def test_whatever_a_record_says_the_operator_goes_on(on_trial, name, kind):
+    stable = on_trial().status.stable_revision
+    written = getattr(on_trial().records[stable], name).model_dump(mode="json", by_alias=True, exclude={"format"})
+    for note in readable(kind.model_validate_json, written, 200):
+        fleet = on_trial()
+        setattr(fleet.records[stable], name, note)
+        if kind is Memory:
+            fleet.status = Status()  # as after a restore
+        fleet.run(5)
+        assert fleet.status.stable_revision
+
+
+@pytest.mark.parametrize("model", ["good", "slow"])
+def test_whatever_a_pod_reports_the_operator_goes_on(on_trial, model):
+    def with_its_pod():
+        fleet = on_trial()
+        fleet.run(1)
+        return fleet, next(pod for pod in fleet.pods.values() if pod.model == model)
+
+    fleet, pod = with_its_pod()
     pod.counters.run(7, fleet.behaviours[model], traffic=True)
-    report = json.loads(STATS.dump_json(pod.counters.stats))
-    probes = report["engine"]["probes"]
-    probes["tokens"], probes["cost"], report["engine"]["accepted_by_depth"] = probes["tokens"][:2], probes["cost"][:2], []
-    with suppress(ValidationError):
-        stats = STATS.validate_json(json.dumps(data.draw(altered(report))))
+    probes, pod.counters.stats.engine.accepted_by_depth = pod.counters.stats.engine.probes, []
+    del probes.tokens[2:], probes.cost[2:]  # or most alterations would be of these
+    for stats in readable(STATS.validate_json, json.loads(STATS.dump_json(pod.counters.stats)), 250):
+        fleet, pod = with_its_pod()
         pod.replica = replace(pod.replica, series=pod.replica.series.after_reading(stats, fleet.now + 0.5))
-    pod.readable = not lasting
-    fleet.run(8)
-    json.dumps(fleet.status.model_dump(mode="json"), allow_nan=False)
+        pod.readable = False  # so that no later reading makes up for it
+        fleet.run(7)
+        json.dumps(fleet.status.model_dump(mode="json"), allow_nan=False)
 
 
 def test_a_decision_takes_linear_time_in_the_number_of_replicas():

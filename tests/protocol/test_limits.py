@@ -11,7 +11,7 @@ from specfleet_protocol.conversion import to_request
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest
 from specfleet_protocol.v1 import inference_pb2 as pb
-from specfleet_protocol.wire import GENERATE, frame, read_request
+from specfleet_protocol.wire import GENERATE, check_parts, frame, read_request
 
 HELLO = {"role": "user", "content": "Hello"}
 
@@ -93,6 +93,14 @@ def test_a_number_is_taken_up_to_each_bound(name, least, most):
         assert getattr(parse({name: inside}), name) == inside
         with pytest.raises(RequestError, match=name):
             parse({name: outside})
+
+
+def test_a_grpc_message_may_have_65536_parts():
+    message = pb.GenerateRequest(messages=[{"tool_calls": [{}] * (2**16 - 1)}])
+    check_parts(message)
+    message.tools.add()
+    with pytest.raises(RequestError, match="more than 65536"):
+        check_parts(message)
 
 
 GROWING = {

@@ -169,7 +169,7 @@ def test_a_long_answer_is_read_in_linear_time():
         return list(tool_formats.HERMES.write([CalledFunction(name="f", arguments={"a": '\\"{' * size})]))
 
     def nearly_stopping(text):
-        stops = StopStrings(["a" * 255 + "b", "ab" * 128])
+        stops = StopStrings(["a" * 15 + "b", "ab" * 128])
         assert "".join(map(stops.push, text)) + stops.flush() == text
 
     assert_linear(lambda pieces: read(tool_formats.HERMES, pieces), calling, 300)

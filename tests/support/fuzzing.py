@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import time
 import tracemalloc
 from contextlib import contextmanager
@@ -74,6 +75,15 @@ def changed(value, path, how, new):
         if how == "rename" and isinstance(copy, dict):
             copy[str(new)] = member
     return copy
+
+
+def alterations(value, most, others=EDGES):
+    """Each member in turn as each of `others`, dropped, and renamed. Past `most` of those, a seeded sample."""
+    ways = [*(("replace", other) for other in others), ("drop", None), *(("rename", new) for new in ("x", 999_999))]
+    every = [(path, *way) for path in _places(value) for way in ways]
+    for path, how, new in random.Random(0).sample(every, min(len(every), most * TIMES)):
+        print(path, how, repr(new)[:40])  # pytest shows it if the test fails
+        yield changed(value, path, how, new)
 
 
 @st.composite

@@ -3,22 +3,43 @@
 import asyncio
 import logging
 import time
+from typing import Annotated
 
 import aiohttp
-from pydantic import TypeAdapter, ValidationError
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 from yarl import URL
 
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.stats import PodStats
 from specfleet_operator.metrics import SCRAPES
-from specfleet_operator.series import Series
+from specfleet_operator.revisions import LARGEST, checked_curve
+from specfleet_operator.series import LATENCIES, Series
 
 TIMEOUT = aiohttp.ClientTimeout(total=5)
 PATIENCE = 0.25  # seconds; a slower pod's answer is used by the next decision, so that it delays none
 MAX_BYTES = 2**20
-STATS = TypeAdapter(PodStats)
+LAST_BUCKET = 1024  # millions of years
 
 log = logging.getLogger(__name__)
+
+
+def _plausible(stats: PodStats) -> PodStats:
+    """A figure that no runtime gives would fail every decision on its deployment, a rollback included."""
+    engine, probes = stats.engine, stats.engine.probes
+    histograms = [getattr(stats, name).counts for name in LATENCIES]
+    figures = [stats.succeeded, stats.failed, stats.longest_wait, stats.info.kv_tokens, engine.break_even]
+    figures += [probes.count, probes.matched, *probes.tokens, *probes.cost]
+    figures += [figure for use in stats.requests_by_name.values() for figure in (use.count, use.idle)]
+    figures += [count for counts in histograms for count in counts.values()]
+    checked_curve(engine.step_times)
+    if not all(-LARGEST < figure < LARGEST for figure in figures) or len(probes.tokens) != len(probes.cost):
+        raise ValueError("a figure is out of range")
+    if any(max(counts, default=0) > LAST_BUCKET for counts in histograms):
+        raise ValueError("a latency is out of range")
+    return stats
+
+
+STATS: TypeAdapter[PodStats] = TypeAdapter(Annotated[PodStats, AfterValidator(_plausible)])
 
 
 class Scraper:

@@ -47,7 +47,7 @@ def read(path: Path, warn: Callable[[str], object] = print) -> list[Case]:
             if not isinstance(record, dict):
                 raise BadExpectation('expected an object with "prompt" or "messages"')
             fields = {field_name(name): value for name, value in record.items() if value is not None}
-            unknown |= {_harmless(name) for name in fields.keys() - {*FIELDS, *unknown}}
+            unknown |= {_harmless(name) for name in fields if name not in FIELDS and name not in unknown}
             case = _case(_from_cells(fields) if is_table else fields, where, f"case-{len(cases) + 1}")
         except BadExpectation as error:
             raise BadPrompts(f"{where}: {error}.") from None

@@ -85,6 +85,8 @@ def json_schema(schema: dict[str, Any]) -> Scorer:
             broken = next(validator.iter_errors(value), None)
         except (referencing.exceptions.Unresolvable, RecursionError):
             raise BadExpectation('"json_schema" has a $ref that leads outside the schema, or in a circle') from None
+        except OverflowError:
+            return "has a number too large to check"
         return broken and f"breaks the schema at /{'/'.join(map(str, broken.absolute_schema_path))}"
 
     return score

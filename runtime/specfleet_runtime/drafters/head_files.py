@@ -1,7 +1,8 @@
 """The files of draft heads. They have no tokenizer, several usual names, and may be saved by torch."""
 
 import json
-from functools import cached_property, partial
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -43,11 +44,17 @@ class HeadFiles(Checkpoint):
         for patterns in self._patterns:
             hub.fetch(self.name, self.commit, weights=True, patterns=patterns)
             if paths := sorted(path for pattern in patterns for path in self.folder.glob(pattern)):
-                unpickle = partial(torch.load, map_location="cpu", weights_only=True, mmap=True)
-                files = (self._open(p.name, load_file if p.suffix == ".safetensors" else unpickle) for p in paths)
+                files = (self._open(p.name, load_file if p.suffix == ".safetensors" else _unpickled) for p in paths)
                 return {self._rename(name): tensor for file in files for name, tensor in file.items()}
         raise self.fault(f"it has none of {', '.join(patterns[0] for patterns in self._patterns)}")
 
     def _rename(self, name: str) -> str:
         old = next((prefix for prefix in self._prefixes if name.startswith(prefix)), "")
         return self._prefixes.get(old, "") + name.removeprefix(old)
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if not isinstance(saved, dict):
+        raise ValueError("it holds no tensors by name")
+    return {str(name): tensor for name, tensor in saved.items() if isinstance(tensor, Tensor)}

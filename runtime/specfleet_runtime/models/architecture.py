@@ -15,6 +15,13 @@ from specfleet_runtime.models.interface import Shard
 from specfleet_runtime.models.padding import aligned, aligned_head
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with a sequence's length
+MOST_LAYERS, LARGEST_SIZE = 1024, 2**24
+
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings", "decoder_sparse_step", "sliding_window"),
+)
+_FACTORS = ("rms_norm_eps", "embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier")
 
 
 @dataclass(frozen=True)
@@ -41,12 +48,29 @@ class Architecture:
     """Refuses what it cannot honour. Sizes are the checkpoint's, before any padding or sharding."""
 
     def __init__(self, family: Family, checkpoint: Checkpoint) -> None:
+        layers = checkpoint.config.get("num_hidden_layers")
+        if isinstance(layers, int) and layers > MOST_LAYERS:  # transformers would list them all
+            raise checkpoint.fault(f"it has more than {MOST_LAYERS} layers")
         try:
-            self._config = config = getattr(transformers, family.config).from_dict(checkpoint.config)
-            self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            self._config = getattr(transformers, family.config).from_dict(checkpoint.config)
+            self.family = family
+            self._read()
+            if not (found := self._unsupported()):
+                self._try_rotary()
         except Exception as error:  # transformers' validators share no base class
             raise checkpoint.fault(f"config.json is invalid ({' '.join(str(error).split())})") from error
-        self.family = family
+        if found:
+            raise checkpoint.fault(f"it uses {' and '.join(found)}, for which there is no support")
+
+    def _read(self) -> None:
+        config = self._config
+        for name in _SIZES:
+            if (size := getattr(config, name, None)) is not None and not (type(size) is int and 0 < size <= LARGEST_SIZE):
+                raise ValueError(f"{name} is {size!r:.20}, which is under 1, over {LARGEST_SIZE} or no whole number")
+        for name in _FACTORS:
+            if not 0 < (factor := self._option(name, 1.0)) < LARGEST_SIZE:
+                raise ValueError(f"{name} is {factor!r:.20}, and must be above 0 and under {LARGEST_SIZE}")
+        self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.layers: int = config.num_hidden_layers
         self.hidden: int = config.hidden_size
         self.inner: int = config.intermediate_size
@@ -57,7 +81,7 @@ class Architecture:
         self.eps: float = config.rms_norm_eps
         self.tied: bool = config.tie_word_embeddings
 
-        self.experts: int = config.num_local_experts if family.experts else 0
+        self.experts: int = config.num_local_experts if self.family.experts else 0
         self.chosen: int = self._option("num_experts_per_tok", 0)
         self.expert_inner: int = self._option("moe_intermediate_size", self.inner)
         self.normalised_shares: bool = self._option("norm_topk_prob", True)
@@ -66,8 +90,11 @@ class Architecture:
         self.residual_gain: float = self._option("residual_multiplier", 1.0)
         self.logit_gain: float = 1 / self._option("logits_scaling", 1.0)
         self.score_gain: float = self._option("attention_multiplier", self.head_dim**-0.5)
-        if found := self._unsupported():
-            raise checkpoint.fault(f"it uses {' and '.join(found)}, for which there is no support")
+
+    def _try_rotary(self) -> None:
+        rates, gain = self.rotary()
+        if not (rates * gain).isfinite().all():
+            raise ValueError("its rotary parameters give no finite angles")
 
     def window(self, layer: int) -> int | None:
         kinds = getattr(self._config, "layer_types", None)

@@ -16,7 +16,6 @@ from specfleet_runtime.models.formats import Format
 from specfleet_runtime.models.interface import Model, Shard
 from specfleet_runtime.models.padding import aligned, aligned_head
 
-MOST_LAYERS = 1024
 
 
 class Product(NamedTuple):
@@ -61,12 +60,7 @@ class Described(Checkpoint):
         file = path.name if path.is_file() else "config.json"
         self.stem = self.folder.resolve().name if file == "config.json" else path.stem
         self.config = self._open(file, lambda path: {**json.loads(path.read_bytes())})
-        if isinstance(layers := self.config.get("num_hidden_layers"), int) and layers > MOST_LAYERS:
-            raise self.fault(f"it has more than {MOST_LAYERS} layers")
-        self.shape, self.format = shape, _ = describe(self), Format(self)
-        sizes = shape.layers, shape.hidden, shape.inner, shape.expert_inner, shape.heads, shape.vocab, shape.context
-        if min(*sizes, shape.head_dim) < 1:
-            raise self.fault("config.json has a size under 1")
+        self.shape, self.format = describe(self), Format(self)
 
     @property
     def fp8_layers(self) -> bool:
