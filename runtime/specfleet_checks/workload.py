@@ -55,6 +55,8 @@ def prompt_of(record: Any, where: str) -> Prompt:
     try:
         json.dumps(content, ensure_ascii=False).encode()
     except UnicodeEncodeError:  # as when a program has cut a text inside an emoji
-        raise BadPrompts(f"{where}: the prompt has half of a character, an escape such as \\ud83d with no pair.") from None
+        raise BadPrompts(
+            f"{where}: the prompt has half of a character, an escape such as \\ud83d with no pair."
+        ) from None
     category = record.get("category")
     return Prompt(NO_CATEGORY if category is None else " ".join(str(category).split()) or NO_CATEGORY, content)

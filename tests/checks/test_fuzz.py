@@ -157,7 +157,10 @@ async def test_a_stream_is_read_however_it_is_cut(pieces):
 
 
 @fuzz(150)
-@given(altered(EVENTS).map(lambda events: stream_of(events if isinstance(events, list) else [events])) | damaged(stream_of(EVENTS)))
+@given(
+    altered(EVENTS).map(lambda events: stream_of(events if isinstance(events, list) else [events]))
+    | damaged(stream_of(EVENTS))
+)
 @example(b"data: " + b"[" * 10_000 + b"\n")
 @example(stream_of([EVENTS[1] | {"usage": {"prompt_tokens": 1, "completion_tokens": None}}]))
 async def test_any_stream_fails_its_request_or_can_be_counted(stream):
@@ -167,7 +170,9 @@ async def test_any_stream_fails_its_request_or_can_be_counted(stream):
 
 
 @fuzz(60)
-@given(altered(WHOLE).map(json.dumps).map(str.encode) | damaged(json.dumps(WHOLE).encode()), st.sampled_from([200, 500]))
+@given(
+    altered(WHOLE).map(json.dumps).map(str.encode) | damaged(json.dumps(WHOLE).encode()), st.sampled_from([200, 500])
+)
 @example(b"[" * 10_000, 500)
 async def test_any_whole_answer_fails_its_request_or_is_text(body, status):
     with suppress(RequestFailed):

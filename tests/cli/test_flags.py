@@ -60,7 +60,10 @@ def test_any_text_is_a_value_or_a_usage_error(text):
         with suppress(typer.BadParameter):
             value = read(*case.values, text)
             assert not isinstance(value, float) or math.isfinite(value)
-    for parse in (pool.address, *(lambda text, kind=kind: gateway._target(kind, "", text) for kind in (Backend, Fallback))):
+    for parse in (
+        pool.address,
+        *(lambda text, kind=kind: gateway._target(kind, "", text) for kind in (Backend, Fallback)),
+    ):
         with suppress(typer.BadParameter):
             parse(text)
 

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+import random_heads
 import tiny_model
 from fuzzing import altered, damaged, fuzz
 from specfleet_api.pod import StartError
@@ -24,7 +25,6 @@ from specfleet_runtime.models.board import Board
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.decoder import Limits
 from specfleet_runtime.models.interface import Build
-from specfleet_runtime.training import eagle3, medusa
 
 ROPES = {
     "llama": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -102,6 +102,12 @@ def test_a_shape_is_described_up_to_its_limit(models, name, inside, outside):
         families.describe(checkpoint)
 
 
+@pytest.mark.parametrize("name", ["a" * 512, "~nobody-at-all/a/b"])
+def test_a_name_that_can_be_no_folder_is_refused_in_a_sentence(name):
+    with pytest.raises(StartError, match="neither a folder nor a hub name"):
+        Checkpoint(name)
+
+
 @pytest.fixture(scope="module")
 def target(models, kernels):
     return Target(*load(models["mistral"], kernels), Board(kernels.device), Limits(16, 4, 8, 4), False)
@@ -110,13 +116,25 @@ def target(models, kernels):
 @pytest.fixture(scope="module")
 def heads(target, tmp_path_factory):
     folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("medusa", "eagle3")}
-    medusa.write_random(folders["medusa"], target.checkpoint.config)
-    eagle3.write_random(folders["eagle3"], target.checkpoint.config, 99)
+    random_heads.medusa(folders["medusa"], target.checkpoint.config)
+    random_heads.eagle3(folders["eagle3"], target.checkpoint.config, 99)
+    config = folders["eagle3"] / "config.json"  # in the layout of speculators
+    nested = {"transformer_layer_config": json.loads(config.read_text()), "eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
+    config.write_text(json.dumps(nested))
     return folders
 
 
 ODD_TENSORS = st.sampled_from(
-    [None, "text", [1], torch.zeros(()), torch.zeros(0, 64), torch.zeros(99), torch.zeros(258, 64), torch.ones(64).bool()]
+    [
+        None,
+        "text",
+        [1],
+        torch.zeros(()),
+        torch.zeros(0, 64),
+        torch.zeros(99),
+        torch.zeros(258, 64),
+        torch.ones(64).bool(),
+    ]
 )
 
 

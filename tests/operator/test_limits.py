@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
+from specfleet_operator.act.template import template
 
 from control_plane import Refused, manifest
 from fuzzing import changed
 from specfleet_api.resource import Spec
 from specfleet_cli.main import app
 from specfleet_operator.act import children
-from specfleet_operator.act.template import template
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.revisions import Blueprint, Record
 

@@ -18,7 +18,9 @@ HELLO = {"role": "user", "content": "Hello"}
 
 def parse(fields):
     kind = CompletionRequest if "prompt" in fields else ChatRequest
-    return kind.from_fields(fields_of(json.dumps(fields if "prompt" in fields else {"messages": [HELLO]} | fields).encode()))
+    return kind.from_fields(
+        fields_of(json.dumps(fields if "prompt" in fields else {"messages": [HELLO]} | fields).encode())
+    )
 
 
 def formed(**outputs):
@@ -125,7 +127,10 @@ def test_a_request_is_read_in_linear_time_and_memory(make):
 def test_a_grpc_message_of_two_million_empty_parts_is_refused_before_each_is_converted(empty):
     part = pb.GenerateRequest(**empty).SerializeToString()
     data = part * (MAX_BODY_BYTES // len(part))
-    for convert in (lambda: to_request(pb.GenerateRequest.FromString(data)), lambda: read_request(GENERATE, frame(data))):
+    for convert in (
+        lambda: to_request(pb.GenerateRequest.FromString(data)),
+        lambda: read_request(GENERATE, frame(data)),
+    ):
         with capped() as cost, pytest.raises(RequestError, match="more than"):
             convert()
         assert cost.bytes < 8 * MAX_BODY_BYTES

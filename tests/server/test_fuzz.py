@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import shutil
 from contextlib import suppress
 
 import pytest
@@ -10,7 +11,8 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fuzzing import altered, assert_linear, capped, cut, damaged, fuzz, joined
+from fuzzing import alterations, altered, assert_linear, capped, cut, damaged, fuzz, joined
+from specfleet_api.pod import StartError
 from specfleet_api.settings import MAX_K
 from specfleet_api.stats import EngineInfo
 from specfleet_protocol.conversation import CalledFunction
@@ -39,9 +41,20 @@ CALLED = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "
 REQUESTS = [
     {"messages": [HELLO], "structured_outputs": {"json": SCHEMA}},
     {"messages": [HELLO], "tools": [{"function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "required"},
-    {"messages": [HELLO, CALLED, {"role": "tool", "content": "1"}], "chat_template_kwargs": {"a": 1}, "documents": [{}]},
+    {
+        "messages": [HELLO, CALLED, {"role": "tool", "content": "1"}],
+        "chat_template_kwargs": {"a": 1},
+        "documents": [{}],
+    },
     {"messages": [HELLO], "continue_final_message": True, "structured_outputs": {"choice": ["a", "b"]}},
-    {"prompt": [[1, 2], "a"], "echo": True, "logprobs": 1, "truncate_prompt_tokens": 1, "logit_bias": {"1": 1}, "top_k": 2},
+    {
+        "prompt": [[1, 2], "a"],
+        "echo": True,
+        "logprobs": 1,
+        "truncate_prompt_tokens": 1,
+        "logit_bias": {"1": 1},
+        "top_k": 2,
+    },
     {"prompt": "a", "structured_outputs": {"regex": "a+"}, "stop_token_ids": [1], "max_tokens": 2, "min_tokens": 0},
 ]
 MESSAGE = pb.GenerateRequest(
@@ -121,7 +134,10 @@ GROWING = {
     "text": lambda n: {"prompt": "word " * 10 * n, "echo": True},
     "echoed ids": lambda n: {"prompt": [200] * 2 * n, "echo": True},
     "results": lambda n: {"messages": [HELLO, *[{"role": "tool", "content": "a" * 50}] * n]},
-    "properties": lambda n: {"prompt": "a", "structured_outputs": {"json": {"properties": dict.fromkeys(map(str, range(n)), True)}}},
+    "properties": lambda n: {
+        "prompt": "a",
+        "structured_outputs": {"json": {"properties": dict.fromkeys(map(str, range(n)), True)}},
+    },
     "choices": lambda n: {"prompt": "a", "structured_outputs": {"choice": list(map(str, range(n)))}},
 }
 
@@ -132,9 +148,26 @@ def test_a_request_is_admitted_in_linear_time_and_memory(admit, make):
     assert_linear(lambda fields: admit(fields | {"cache_salt": str(next(salts))}), make, 200)
 
 
+def test_any_generation_config_is_refused_or_gives_end_tokens_that_exist(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    for config in alterations({"eos_token_id": [1], "top_k": 2, "max_new_tokens": 9}, 80):
+        (folder / "generation_config.json").write_text(json.dumps(config))
+        with suppress(StartError):
+            assert all(token in range(INFO.vocab_size) for token in Vocabulary("m", folder).end_tokens)
+
+
+def test_a_chat_template_that_is_no_text_is_refused_at_start(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
+    (folder / "tokenizer_config.json").write_text('{"chat_template": [{"name": "default", "template": 1}]}')
+    with pytest.raises(StartError, match="template is not text"):
+        Vocabulary("m", folder)
+
+
 FORMATS = st.sampled_from([one for one in vars(tool_formats).values() if isinstance(one, tool_formats.ToolFormat)])
 NAMES = ["f", "ff", "a.f"]
-MARKS = joined("<tool_call>", "[TOOL_CALLS]", "f[ARGS]", '{"name": "f", "arguments": ', "{", "}", '"', "\\", "<", "\xe9")
+MARKS = joined(
+    "<tool_call>", "[TOOL_CALLS]", "f[ARGS]", '{"name": "f", "arguments": ', "{", "}", '"', "\\", "<", "\xe9"
+)
 ARGUMENTS = st.dictionaries(MARKS, MARKS | st.dictionaries(MARKS, st.none(), max_size=1), max_size=2)
 
 
@@ -149,7 +182,9 @@ def read(format, pieces, at_start_only=False):
 
 
 @fuzz(150)
-@given(FORMATS, st.lists(st.tuples(st.sampled_from(NAMES), ARGUMENTS), min_size=1, max_size=3), st.booleans(), st.data())
+@given(
+    FORMATS, st.lists(st.tuples(st.sampled_from(NAMES), ARGUMENTS), min_size=1, max_size=3), st.booleans(), st.data()
+)
 def test_calls_are_read_as_they_were_written_however_they_are_cut(format, calls, at_start_only, data):
     calls = calls if format.between else calls[:1]
     prose = "Let me see <" if format.openings[0] and not at_start_only else ""

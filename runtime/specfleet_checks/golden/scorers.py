@@ -85,8 +85,8 @@ def json_schema(schema: dict[str, Any]) -> Scorer:
             broken = next(validator.iter_errors(value), None)
         except (referencing.exceptions.Unresolvable, RecursionError):
             raise BadExpectation('"json_schema" has a $ref that leads outside the schema, or in a circle') from None
-        except OverflowError:
-            return "has a number too large to check"
+        except (OverflowError, ValueError):  # `multipleOf`, with a number that no float holds
+            return "has a number that cannot be checked against the schema"
         return broken and f"breaks the schema at /{'/'.join(map(str, broken.absolute_schema_path))}"
 
     return score

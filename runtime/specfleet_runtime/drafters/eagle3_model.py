@@ -37,6 +37,8 @@ class Eagle3Model:
 
     def __init__(self, files: HeadFiles, target: Target) -> None:
         options, files.config = files.config, files.config.get("transformer_layer_config", files.config)
+        if not isinstance(files.config, dict):
+            raise files.fault("transformer_layer_config in config.json is not an object")
         family = Family("LlamaConfig", head_norms=f"{LAYER}.self_attn.q_norm.weight" in files)
         self._shape = shape = Architecture(family, files)
         if shape.layers != 1:
@@ -86,9 +88,10 @@ class Eagle3Model:
 
     def _load_input(self, files: HeadFiles, options: dict[str, Any], target: Target) -> None:
         count, theirs, hidden = len(target.model.layers), target.checkpoint.config["hidden_size"], self._shape.hidden
-        self.taps = tuple(options.get("eagle_aux_hidden_state_layer_ids") or feature_layers(count))
-        if not all(layer in range(count + 1) for layer in self.taps):
-            raise files.fault(f"it reads the layers {list(self.taps)}, and this model has {count}")
+        taps = options.get("eagle_aux_hidden_state_layer_ids") or list(feature_layers(count))
+        if not (isinstance(taps, list) and all(type(layer) is int and 0 <= layer <= count for layer in taps)):
+            raise files.fault(f"it reads the layers {taps}, and this model has {count}")
+        self.taps: tuple[int, ...] = tuple(taps)
         fc = files.read("fc.weight", (hidden, len(self.taps) * theirs)).view(hidden, -1, theirs)
         self._fc, self.normalise_features = self._pack(pad(fc, 2).flatten(1)), None
         if options.get("norm_before_fc"):

@@ -57,4 +57,4 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if not isinstance(saved, dict):
         raise ValueError("it holds no tensors by name")
-    return {str(name): tensor for name, tensor in saved.items() if isinstance(tensor, Tensor)}
+    return {str(name): tensor for name, tensor in saved.items() if isinstance(tensor, Tensor) and tensor.dim()}

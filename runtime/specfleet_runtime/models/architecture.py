@@ -65,7 +65,9 @@ class Architecture:
     def _read(self) -> None:
         config = self._config
         for name in _SIZES:
-            if (size := getattr(config, name, None)) is not None and not (type(size) is int and 0 < size <= LARGEST_SIZE):
+            if (size := getattr(config, name, None)) is not None and not (
+                type(size) is int and 0 < size <= LARGEST_SIZE
+            ):
                 raise ValueError(f"{name} is {size!r:.20}, which is under 1, over {LARGEST_SIZE} or no whole number")
         for name in _FACTORS:
             if not 0 < (factor := self._option(name, 1.0)) < LARGEST_SIZE:
@@ -81,7 +83,7 @@ class Architecture:
         self.eps: float = config.rms_norm_eps
         self.tied: bool = config.tie_word_embeddings
 
-        self.experts: int = config.num_local_experts if self.family.experts else 0
+        self.experts: int = int(config.num_local_experts) if self.family.experts else 0
         self.chosen: int = self._option("num_experts_per_tok", 0)
         self.expert_inner: int = self._option("moe_intermediate_size", self.inner)
         self.normalised_shares: bool = self._option("norm_topk_prob", True)

@@ -1,5 +1,6 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub. Importing this does not import torch."""
 
+import os
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -23,8 +24,8 @@ class Snapshot:
 
 def fetch(name: str, revision: str | None, weights: bool, patterns: list[str] = WEIGHTS) -> Snapshot:
     """`patterns` name the files that hold the weights."""
-    if Path(name).expanduser().is_dir():
-        return Snapshot(Path(name).expanduser(), None)
+    if os.path.isdir(local := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (Path raises on a long or odd name)
+        return Snapshot(Path(local), None)
     wanted = DESCRIPTION + patterns if weights else DESCRIPTION
     try:
         with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():

@@ -17,7 +17,6 @@ from specfleet_runtime.models.interface import Model, Shard
 from specfleet_runtime.models.padding import aligned, aligned_head
 
 
-
 class Product(NamedTuple):
     """A matrix, of which a mixture has one for each expert."""
 

@@ -27,8 +27,9 @@ class Vocabulary:
             raise StartError(f"The model {name} has no tokenizer.json.")
         try:
             self.templates = PreTrainedTokenizerFast.from_pretrained(folder)
+            _check_template(self.templates.chat_template or "")
             generation = _read(folder / "generation_config.json")
-            self.end_tokens = _end_tokens(generation, _read(folder / "config.json"), self.templates.eos_token_id)
+            ends = _end_tokens(generation, _read(folder / "config.json"), self.templates.eos_token_id)
         except Exception as error:  # tokenizers raises nothing narrower
             reason = " ".join(str(error).split())
             raise StartError(f"The tokenizer or generation config of {name} cannot be read: {reason}") from error
@@ -36,7 +37,9 @@ class Vocabulary:
         self.tokenizer: Tokenizer = self.templates.backend_tokenizer
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        self.longest_token = max(map(len, self.tokenizer.get_vocab()))
+        words = self.tokenizer.get_vocab()
+        self.longest_token = max(map(len, words), default=1)
+        self.end_tokens = ends.intersection(words.values())  # some configs write -1 for none
         self.added = self.tokenizer.get_added_tokens_decoder()
         self.guidance = _guidance(folder / "tokenizer.json")
         self.spell = cache(self._spell)
@@ -59,11 +62,18 @@ def _read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
+def _check_template(source: object) -> None:
+    if not all(isinstance(one, str) for one in (source.values() if isinstance(source, dict) else [source])):
+        raise ValueError("its chat template is not text")
+
+
 def _end_tokens(generation: dict[str, Any], config: dict[str, Any], tokenizers_own: int | None) -> frozenset[int]:
     """Chat models often end a turn with a token that only the generation config lists."""
     if (listed := generation.get("eos_token_id")) is None:
         listed = config.get("eos_token_id")
     tokens = [*listed, tokenizers_own] if isinstance(listed, list) else [listed, tokenizers_own]
+    if not all(token is None or type(token) is int for token in tokens):
+        raise ValueError("eos_token_id must be a token id, or a list of them")
     return frozenset(token for token in tokens if token is not None)
 
 
