@@ -9,8 +9,9 @@ import pytest
 from control_plane import StandIns, resource
 from specfleet_api.resource import PLURAL
 from specfleet_operator import lease, metrics
+from specfleet_operator.act.actor import Actor
 from specfleet_operator.config import RuntimeConfig
-from specfleet_operator.kube import Kube
+from specfleet_operator.kube import ApiError, Kube
 from specfleet_operator.labels import deployment_of
 from specfleet_operator.observe import scraper
 from specfleet_operator.watches import Watches
@@ -67,6 +68,23 @@ async def test_a_watch_that_misses_an_edit_ends_the_process_and_the_edit_is_pick
     await create(kube, "chat")
     await asyncio.wait_for(audit, 30)
     assert len(workers) == 1
+    await kube.delete(PLURAL)
+
+
+async def test_a_recorded_transition_is_counted_though_the_rest_of_its_round_fails(
+    api, namespace, workers, monkeypatch
+):
+    failed = asyncio.Event()
+
+    async def fail(_):
+        failed.set()
+        raise ApiError(409, "it changed meanwhile")
+
+    monkeypatch.setattr(Actor, "act", fail)
+    await create(kube := Kube(api, namespace), "chat")
+    workers.wake(namespace, "chat", start=True)
+    await asyncio.wait_for(failed.wait(), 120)
+    assert metrics.DEPLOYMENTS.reports[namespace, "chat"].events["RolloutStarted"] == 1
     await kube.delete(PLURAL)
 
 
