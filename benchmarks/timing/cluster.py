@@ -70,13 +70,9 @@ def _once(what: str, seconds: float, yardstick: Yardstick | None = None) -> Row:
 
 
 def _image_sizes() -> Iterator[Row]:
-    def read(digest: str) -> Manifest:
-        return json.loads((image_store.BLOBS / digest.removeprefix("sha256:")).read_text())
-
-    for entry in json.loads((image_store.LAYOUT / "index.json").read_text())["manifests"]:
-        name = entry["annotations"]["io.containerd.image.name"]
+    for name, manifest in image_store.manifests().items():
         if name != images.PAUSE_IMAGE:
-            size = sum(layer["size"] for layer in read(entry["digest"])["layers"])
+            size = sum(layer["size"] for layer in manifest["layers"])
             yield Row(f"Image `{name.rpartition('/')[2]}`: {size / 1e6:,.0f} MB unpacked")
 
 

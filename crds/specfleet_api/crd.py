@@ -1,9 +1,17 @@
 """Turns the typed resource into a CustomResourceDefinition."""
 
+import ast
+import inspect
 import json
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import ModelSchema
 
 from specfleet_api.pod_schema import pod_template_schema
 from specfleet_api.resource import GROUP, KIND, PLURAL, REVISION_FIELDS, VERSION, Spec
@@ -23,9 +31,33 @@ COLUMNS = [
 ]
 
 
+class _Describing(GenerateJsonSchema):
+    """As pydantic's `use_attribute_docstrings`, which would parse the sources at the start of every program."""
+
+    def model_schema(self, schema: ModelSchema) -> Schema:
+        node, model = super().model_schema(schema), schema["cls"]
+        for name, text in _docstrings(model):
+            node["properties"][model.model_fields[name].alias]["description"] = text
+        return node
+
+
+def _docstrings(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
+    for ancestor in reversed(model.__mro__[: model.__mro__.index(BaseModel)]):
+        source = _classes(inspect.getfile(ancestor))[ancestor.__name__]
+        for pair in pairwise(source.body):
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    yield name, text
+
+
+@cache
+def _classes(file: str) -> dict[str, ast.ClassDef]:
+    return {node.name: node for node in ast.parse(Path(file).read_bytes()).body if isinstance(node, ast.ClassDef)}
+
+
 def schema_of(model: type[BaseModel]) -> Schema:
     """The model's JSON Schema with references inlined and optional fields unwrapped."""
-    root = model.model_json_schema()
+    root = model.model_json_schema(schema_generator=_Describing)
     definitions = root.pop("$defs")
 
     def inline(node: Schema) -> Schema:

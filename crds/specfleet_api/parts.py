@@ -27,8 +27,12 @@ NOT_NEGATIVE = rules(("type(self) == string || self >= 0", "must not be negative
 
 
 class Part(BaseModel):
+    # A string under a field is its description, which `crd` reads.
     model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True, protected_namespaces=()
+        alias_generator=to_camel,
+        populate_by_name=True,
+        protected_namespaces=(),
+        defer_build=True,  # a command uses few of the models, and building all would delay it
     )
 
 

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specfleet_sandbox import programs
+from specfleet_sandbox.cluster import Manifest
 from specfleet_sandbox.host import BUILDS
 from specfleet_sandbox.images import Buildah
 from specfleet_sandbox.shell import run, succeeds, wait_for
 
 LAYOUT = BUILDS / "export"  # an OCI layout, kept so that an unchanged layer is packed only once
 BLOBS = LAYOUT / "blobs/sha256"
+INDEX = LAYOUT / "index.json"
+NAME = "org.opencontainers.image.ref.name"
 
 
 def load(images: Sequence[str], socket: Path) -> set[str]:
@@ -31,11 +34,13 @@ def load(images: Sequence[str], socket: Path) -> set[str]:
     replaced = {image: before[image] for image in images if before.get(image, wanted[image]) != wanted[image]}
     for image in replaced:
         run([*ctr, "images", "tag", "--force", image, f"{image}-replaced"], env=env)
+    if all(before.get(image) == wanted[image] for image in images):
+        return set()
     present = set(run([*ctr, "content", "list", "--quiet"], env=env).split())
     with tempfile.NamedTemporaryFile(dir=BUILDS / "tmp") as archive:
         with tarfile.open(archive.name, "w") as tar:
             missing = [blob for blob in BLOBS.iterdir() if f"sha256:{blob.name}" not in present]
-            for path in (LAYOUT / "oci-layout", LAYOUT / "index.json", *missing):
+            for path in (LAYOUT / "oci-layout", INDEX, *missing):
                 tar.add(path, str(path.relative_to(LAYOUT)))
         run([*ctr, "images", "import", archive.name], env=env)
 
@@ -44,21 +49,33 @@ def load(images: Sequence[str], socket: Path) -> set[str]:
     return {image for image in images if before.get(image) != wanted[image]}
 
 
+def manifests() -> dict[str, Manifest]:
+    """Of the images that were last loaded, by name."""
+    entries = json.loads(INDEX.read_text())["manifests"] if INDEX.exists() else []
+    return {entry["annotations"][NAME]: _manifest(entry) for entry in entries}
+
+
+def _manifest(entry: Manifest) -> Manifest:
+    return json.loads((BLOBS / entry["digest"].removeprefix("sha256:")).read_text())
+
+
 def _export(images: Sequence[str]) -> dict[str, str]:
     """Leaves just these images in the layout, and returns the digest of each."""
-    index_file = LAYOUT / "index.json"
-    index_file.unlink(missing_ok=True)
-    for image in images:
-        Buildah().export(image, LAYOUT)
-    index = json.loads(index_file.read_text())
+    builder = Buildah()
+    exported = {image: manifest["config"]["digest"] for image, manifest in manifests().items()}
+    if exported != {image: builder.ids[image] for image in images}:
+        INDEX.unlink(missing_ok=True)
+        for image in images:
+            builder.export(image, LAYOUT)
+    index = json.loads(INDEX.read_text())
     digests, used = {}, set()
     for entry in index["manifests"]:
-        image = entry["annotations"]["org.opencontainers.image.ref.name"]
+        image = entry["annotations"][NAME]
         entry["annotations"]["io.containerd.image.name"] = image
         digests[image] = entry["digest"]
-        manifest = json.loads((BLOBS / entry["digest"].removeprefix("sha256:")).read_text())
+        manifest = _manifest(entry)
         used |= {part["digest"] for part in (entry, manifest["config"], *manifest["layers"])}
-    index_file.write_text(json.dumps(index))
+    INDEX.write_text(json.dumps(index))
     for blob in BLOBS.iterdir():
         if f"sha256:{blob.name}" not in used:
             blob.unlink()

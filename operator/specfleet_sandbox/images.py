@@ -6,7 +6,7 @@ import resource
 import shutil
 import tempfile
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from specfleet_sandbox import pip_settings, programs, source
 from specfleet_sandbox.host import BUILDS, ISOLATED
@@ -22,6 +22,7 @@ TARGETS = {
 }
 
 LAYERS = BUILDS / "layers"
+NOTES = BUILDS / "notes"
 RUN_ROOT = "/var/lib/builder"
 POLICY = programs.CONDA_ROOT / "etc/containers/policy.json"
 
@@ -58,14 +59,16 @@ class Engine:
     def call(self, *arguments: str | Path) -> str:
         return run([self.program, *arguments])
 
-    def build(self, registry: str, target: str, *options: str) -> None:
+    def build(self, registry: str, target: str) -> None:
         with tempfile.TemporaryDirectory() as context:
             source.stage(Path(context))
-            flags = [f"--file={context}/Containerfile", f"--target={target}", f"--tag={name(registry, target)}"]
-            self.call("build", *flags, *options, context)
+            self._build(name(registry, target), target, Path(context))
 
     def push(self, image: str) -> None:
         self.call("push", image)
+
+    def _build(self, image: str, target: str, context: Path, *options: str) -> None:
+        self.call("build", f"--file={context}/Containerfile", f"--target={target}", f"--tag={image}", *options, context)
 
 
 class Buildah(Engine):
@@ -80,6 +83,7 @@ class Buildah(Engine):
             # It refuses to build without netavark, although a chroot has no network of its own to set up.
             "CONTAINERS_HELPER_BINARY_DIR": str(programs.DEBIAN_ROOT / "usr/lib/podman"),
         }
+        self._list()
 
     def call(self, *arguments: str | Path) -> str:
         policy = [f"--signature-policy={POLICY}"] if arguments[0] in ("build", "push") else []
@@ -96,18 +100,26 @@ class Buildah(Engine):
         plain = "--dest-oci-accept-uncompressed-layers"
         self._run("skopeo", f"--policy={POLICY}", "copy", "--quiet", plain, stored, f"oci:{layout}:{image}")
 
-    def build(self, registry: str, target: str, *options: str) -> None:
+    def _build(self, image: str, target: str, context: Path, *options: str) -> None:
+        """Buildah takes seconds to find that every layer is cached, so a note says what each image was made from."""
+        base, note = self.make_base(), NOTES / quote(image, safe="")
+        inputs = f"{base} {source.digest(context)}"
+        if note.exists() and note.read_text() == f"{inputs} {self.ids.get(image)}":
+            return
         # Keep to this process's limits: buildah would raise them, which not every root may do.
         kinds = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
         limits = ["--ulimit={}={}:{}".format(kind, *resource.getrlimit(number)) for kind, number in kinds.items()]
         with tempfile.NamedTemporaryFile() as config:
             mounts = [f"--volume={mount}" for mount in pip_settings.volumes(pip_settings.of_host(), Path(config.name))]
-            base = f"--build-arg=BASE={self.make_base()}"
-            super().build(registry, target, "--layers", "--pull=never", base, *limits, *mounts, *options)
+            flags = "--layers", "--pull=never", f"--build-arg=BASE={base}", *limits, *mounts, *options
+            super()._build(image, target, context, *flags)
+        self._list()
+        NOTES.mkdir(exist_ok=True)
+        note.write_text(f"{inputs} {self.ids[image]}")
 
     def make_base(self) -> str:
         image = f"{LOCAL_REGISTRY}/base:{hashlib.sha256(repr(BASE_RECIPE).encode()).hexdigest()[:12]}"
-        if not self._has(image):
+        if image not in self.ids:
             with tempfile.TemporaryDirectory(dir=BUILDS) as context:
                 root = f"{context}/root.tar"
                 run([*ISOLATED, "mmdebstrap", *BASE_RECIPE, root, programs.DEBIAN_SOURCE], env=self.env)
@@ -117,7 +129,7 @@ class Buildah(Engine):
 
     def make_pause(self) -> None:
         """Every pod holds its namespaces open with one idle container."""
-        if not self._has(PAUSE_IMAGE):
+        if PAUSE_IMAGE not in self.ids:
             with tempfile.TemporaryDirectory(dir=BUILDS) as context:
                 shutil.copy(programs.BUSYBOX, context)
                 entrypoint = 'ENTRYPOINT ["/bin/busybox", "sleep", "inf"]'
@@ -127,9 +139,12 @@ class Buildah(Engine):
         # These programs keep a cache in /var/lib, whatever their root is.
         return run([*ISOLATED, "sh", "-c", 'mount -t tmpfs tmpfs /var/lib && exec "$@"', "-", *command], env=self.env)
 
-    def _has(self, image: str) -> bool:
-        return image in self.call("images", "--format={{.Name}}:{{.Tag}}").split()
+    def _list(self) -> None:
+        """An image's id is the digest of its configuration."""
+        lines = self.call("images", "--no-trunc", "--format={{.Name}}:{{.Tag}} {{.ID}}").splitlines()
+        self.ids = {image: id for image, id in map(str.split, lines)}
 
     def _from_scratch(self, image: str, context: Path, *steps: str) -> None:
         (context / "Containerfile").write_text("\n".join(["FROM scratch", *steps]))
         self.call("build", f"--tag={image}", context)
+        self._list()

@@ -1,5 +1,6 @@
 """Finds the chart and the images' source, in a checkout or in an installed wheel."""
 
+import hashlib
 import shutil
 import tomllib
 from importlib.metadata import version
@@ -25,3 +26,10 @@ def stage(context: Path) -> None:
             shutil.copytree(original, context / name, ignore=shutil.ignore_patterns("__pycache__", _BUNDLE.name))
         else:
             shutil.copy(original, context / name)
+
+
+def digest(context: Path) -> str:
+    """Of what `stage` laid out: each file's name, permissions and bytes."""
+    files = sorted(path for path in context.rglob("*") if path.is_file())
+    listing = [(str(path.relative_to(context)), path.stat().st_mode, path.read_bytes()) for path in files]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()

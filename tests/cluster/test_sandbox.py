@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from specfleet_sandbox import images, source
 from specfleet_sandbox import sandbox as sandbox_module
 from specfleet_sandbox.demo.workload import MODEL
 from specfleet_sandbox.host import POD_CACHE
@@ -86,3 +89,22 @@ def test_images_are_not_root_and_hold_only_what_they_need(cluster, image, torch)
     assert ("torch" in versions) == bool(torch)
     assert not versions.keys() & {"triton", "py-rattler", "hatchling"}
     assert cluster.kubectl("exec", "image", "--", "pip", "config", "list").count("/host") == 0
+
+
+def test_an_image_is_built_again_only_if_its_source_or_its_tag_has_changed(sandbox, monkeypatch):
+    def builds(builder):
+        with mock.patch.object(builder, "call", side_effect=SandboxError) as call, suppress(SandboxError):
+            builder.build(images.LOCAL_REGISTRY, "operator")
+        return call.called
+
+    assert not builds(images.Buildah())
+    retagged = images.Buildah()
+    retagged.ids[sandbox_module.OPERATOR_IMAGE] = retagged.ids[images.PAUSE_IMAGE]
+    assert builds(retagged)
+
+    def edited(context, stage=source.stage):
+        stage(context)
+        (context / "operator/specfleet_cli/main.py").write_text("")
+
+    monkeypatch.setattr(source, "stage", edited)
+    assert builds(images.Buildah())

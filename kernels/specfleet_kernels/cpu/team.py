@@ -85,6 +85,11 @@ def _work(count: int, scratch: Floats, table: Bytes, counters: Bytes) -> None:
         wait_for(finished, tasks)
 
 
+def is_first_start() -> bool:
+    """Whether numba's cache lacked the kernels of this release, for this processor."""
+    return not _work().cache_hits
+
+
 class Team:
     def __init__(self, threads: int) -> None:
         _work()  # compiled here, before two threads can ask for it

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from specfleet_api.settings import MAX_K
+from specfleet_cli import haste
 from specfleet_cli.quantities import seconds
 
 if TYPE_CHECKING:
@@ -171,5 +172,6 @@ def pin_k(
 
 
 def main() -> None:
+    haste.hurry()
     app.info.help = "Inspect and steer SpeculativeDeployments."
     app(prog_name="kubectl specfleet")

@@ -10,7 +10,7 @@ from specfleet_cli.plugin import views
 from specfleet_cli.plugin.session import Deployment, Failure, Session
 from specfleet_operator.revisions import revision_of
 
-POLL = 0.25  # seconds
+FIRST_POLL, LAST_POLL = 0.02, 0.25  # seconds; an operator that is up answers within the first few
 
 
 def _subject(deployment: Deployment, verb: Verb) -> str:
@@ -23,14 +23,15 @@ def _subject(deployment: Deployment, verb: Verb) -> str:
 
 
 async def _receipt(session: Session, verb: Verb, token: str, patience: float) -> Receipt:
-    deadline = time.monotonic() + patience
+    deadline, pause = time.monotonic() + patience, FIRST_POLL
     while not ((receipt := (await session.read()).status.receipt(verb)) and receipt.token == token):
         if time.monotonic() >= deadline:
             raise Failure(
                 f"The operator has not answered in {patience:g}s. The order stands until it does; to withdraw it: "
                 f"kubectl annotate -n {session.namespace} specdep/{session.name} {ANNOTATIONS[verb]}-"
             )
-        await asyncio.sleep(POLL)
+        await asyncio.sleep(pause)
+        pause = min(1.5 * pause, LAST_POLL)
     return receipt
 
 

@@ -43,9 +43,12 @@ def loading(settings: EngineSettings) -> Iterator[None]:
 
 
 def serve(settings: EngineSettings, connection: Connection, world: "World | None" = None) -> None:
+    gc.disable()  # the libraries' objects all stay, and searching them for garbage would take most of a second
     from specfleet_runtime.engine.engine import Engine
     from specfleet_runtime.runner.machine import choose_kernels
 
+    gc.freeze()
+    gc.enable()
     with loading(settings):
         engine = Engine(settings, world.kernels if world else choose_kernels(settings.device), world)
     connection.send(Ready(engine.info, engine.stats()))

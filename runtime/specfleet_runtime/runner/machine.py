@@ -36,8 +36,11 @@ def choose_kernels(device: Device, local: int = 0, ranks: int = 1) -> Kernels:
         except RuntimeError as error:  # too old, taken by another process, or full
             cause = str(error).partition("\n")[0].rstrip(".")
             raise StartError(f"The GPU cannot be used: {cause}.") from error
+    from specfleet_kernels.cpu.ahead import compile_ahead
     from specfleet_kernels.cpu.backend import CpuKernels
 
+    if threads() > 1 and local == 0:
+        compile_ahead()
     return CpuKernels(threads())
 
 
