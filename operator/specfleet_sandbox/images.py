@@ -142,7 +142,7 @@ class Buildah(Engine):
     def _list(self) -> None:
         """An image's id is the digest of its configuration."""
         lines = self.call("images", "--no-trunc", "--format={{.Name}}:{{.Tag}} {{.ID}}").splitlines()
-        self.ids = {image: id for image, id in map(str.split, lines)}
+        self.ids = dict(map(str.split, lines))
 
     def _from_scratch(self, image: str, context: Path, *steps: str) -> None:
         (context / "Containerfile").write_text("\n".join(["FROM scratch", *steps]))

@@ -97,6 +97,7 @@ def test_an_image_is_built_again_only_if_its_source_or_its_tag_has_changed(sandb
             builder.build(images.LOCAL_REGISTRY, "operator")
         return call.called
 
+    images.Buildah().build(images.LOCAL_REGISTRY, "operator")
     assert not builds(images.Buildah())
     retagged = images.Buildah()
     retagged.ids[sandbox_module.OPERATOR_IMAGE] = retagged.ids[images.PAUSE_IMAGE]
