@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
@@ -18,7 +19,7 @@ from operator_bench import real_pods
 from operator_bench.real_pods import Deployment
 from soak.crowd import Route
 from specfleet_api.pod import ADMIN_PORT
-from specfleet_api.resource import CONTAINER, PLURAL
+from specfleet_api.resource import CONTAINER, KIND, PLURAL
 from specfleet_api.stats import PodStats
 from specfleet_api.status import Status
 from specfleet_operator.kube import FAILURES, Body
@@ -55,7 +56,7 @@ OWN: dict[str, Body] = {
             "replicas": REPLICAS,
             "redaction": "PersonalData",
             "names": False,
-            "resources": {"requests": {"cpu": "50m"}},
+            "resources": {"requests": {"cpu": "100m"}},
         },
     },
 }
@@ -75,6 +76,12 @@ class Subject:
 
     async def gateways(self) -> list[Body]:
         return await self.deployment.kube.select("pods", f"{GATEWAY_LABEL}={self.deployment.name}")
+
+    async def warnings(self) -> list[str]:
+        """The operator gives one for each stall and each breach, however brief."""
+        events, itself = await self.deployment.kube.select("events", ""), (KIND, self.deployment.name)
+        own = (event for event in events if itemgetter("kind", "name")(event["involvedObject"]) == itself)
+        return [f"{event['reason']}: {event['message']}" for event in own if event["type"] == "Warning"]
 
     async def stats(self) -> dict[str, PodStats]:
         found = {}
@@ -148,7 +155,7 @@ async def first_revisions() -> AsyncIterator[dict[str, Subject]]:
         spec: Body = {
             "model": "/models/target",
             "speculation": {"allowedK": [0]},
-            "resources": {"requests": {"cpu": "50m"}, "limits": {"cpu": 1}},
+            "resources": {"requests": {"cpu": "200m"}, "limits": {"cpu": 1}},
             "podTemplate": {"spec": pod},
         }
 

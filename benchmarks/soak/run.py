@@ -41,6 +41,7 @@ class Record:
     turns: list[Turn]
     lives: Lives
     statuses: dict[str, Status]  # at the end, by route
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class _Soak:
                 for task in tasks:
                     task.cancel()
         statuses = {route: await subject.status() for route, subject in self.subjects.items()}
-        return Record(time.monotonic() - start, self.crowd.outcomes, turns, lives, statuses)
+        warnings = [warning for subject in self.subjects.values() for warning in await subject.warnings()]
+        return Record(time.monotonic() - start, self.crowd.outcomes, turns, lives, statuses, warnings)
 
 
 def _tell(turn: Turn, start: float, outcomes: list[Outcome]) -> None:

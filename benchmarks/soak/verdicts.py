@@ -53,9 +53,9 @@ def tokens(outcomes: Sequence[Outcome], turns: Sequence[Turn]) -> Verdict:
     for route in sorted({route for route, _ in answered}):
         if sum(count > 0 for k, count in accepted[route].items() if k) < 2:
             faults.append(f"drafts were accepted under fewer than two values of K behind the {route}")
-    total = sum(accepted.values(), Counter[int]())
+    total, ks = sum(map(Counter.total, accepted.values())), sorted(set().union(*accepted.values()))
     figure = f"{len(wrong)} wrong and {answered.total()} right answers"
-    return Verdict(f"{figure}, with {total.total()} draft tokens accepted at K of {sorted(total)}", faults)
+    return Verdict(f"{figure}, with {total} draft tokens accepted and K at {ks}", faults)
 
 
 def pages(turns: Sequence[Turn]) -> Verdict:
@@ -125,9 +125,10 @@ def _span(life: Life) -> float:
     return life.times[-1] - life.times[0]
 
 
-def recovery(turns: Sequence[Turn], statuses: Mapping[str, Status]) -> Verdict:
+def recovery(turns: Sequence[Turn], statuses: Mapping[str, Status], warnings: Sequence[str] = ()) -> Verdict:
     faults = [f"not Ready again after {turn.kill}" for turn in turns if turn.recovered is None]
     faults += [f"the {part} was never killed" for part in PARTS if all(turn.kill.part != part for turn in turns)]
+    faults += [f"the operator warned of {warning}" for warning in warnings]
     for route, status in statuses.items():
         if rejection := status.rejection(status.latest_revision or ""):
             faults.append(f"the revision behind the {route} was rolled back: {rejection.message}")
@@ -145,5 +146,5 @@ def of(record: Record) -> list[Verdict]:
         pages(record.turns),
         endings(record.outcomes, record.turns),
         memory(record.lives, record.seconds),
-        recovery(record.turns, record.statuses),
+        recovery(record.turns, record.statuses, record.warnings),
     ]

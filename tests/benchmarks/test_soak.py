@@ -209,6 +209,10 @@ def test_a_rollback_is_a_miss_and_so_is_a_run_that_could_have_had_none(turns):
     assert says(verdicts.recovery(turns, watched(rollout=None)), "not in its watch window")
 
 
+def test_a_passing_stall_is_a_miss(turns):
+    assert says(verdicts.recovery(turns, watched(), ["GatewayFailed: it cannot start"]), "warned of GatewayFailed")
+
+
 def test_every_part_must_be_killed_and_be_ready_again(turns):
     assert says(verdicts.recovery(turns[:-1], watched()), "the API server was never killed")
     turns[2].recovered = None

@@ -13,6 +13,7 @@ from specfleet_api.golden import EXIT_CODES, GoldenSummary
 from specfleet_api.routes import ROUTES_ANNOTATION, Routes
 from specfleet_api.units import format_time
 from specfleet_operator.labels import GATEWAY_LABEL, PROBE_LABEL, SERVING_LABEL
+from specfleet_operator.observe.gates import front
 
 KEYS = {"name": "keys", "key": "api"}
 HELD = {"steps": [5], "stepDuration": "1h"}
@@ -138,6 +139,19 @@ async def test_a_gateway_is_routed_live_closes_the_way_round_and_gives_the_servi
     await tenant.listed("services", lambda services: SERVING_LABEL in services[0]["spec"]["selector"])
     assert not await tenant.kube.select("networkpolicies", "")
     assert GATEWAY_LABEL not in (await tenant.kube.get("services/chat"))["spec"]["selector"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "restarts", "stalls"),
+    [("Error", 0, False), ("Error", 1, False), ("Error", 2, True), ("OOMKilled", 0, True)],
+)
+def test_a_gateway_that_was_killed_once_has_not_failed_to_start(reason, restarts, stalls):
+    died = {"terminated": {"exitCode": 137, "reason": reason}}
+    waiting = {"waiting": {"reason": "CrashLoopBackOff"}}
+    statuses = container_status("gateway", state=waiting, lastState=died, restartCount=restarts)
+    pod = {"metadata": {"name": "gateway-1"}, "status": {"containerStatuses": statuses}}
+    seen = front(None, [], {}, [pod], edition=None)
+    assert seen.ready == 0 and ("exit code 137" in (seen.trouble or "")) == stalls
 
 
 async def test_the_service_moves_only_to_a_gateway_that_runs_and_edits_to_it_are_undone(tenant):

@@ -5,7 +5,9 @@ import contextlib
 from pydantic import TypeAdapter, ValidationError
 
 from specfleet_api.golden import GoldenSummary
+from specfleet_api.pod import Exit
 from specfleet_api.units import parse_time
+from specfleet_operator.decide.faults import CRASH_LOOP
 from specfleet_operator.gates import Front, Run
 from specfleet_operator.kube import Body
 from specfleet_operator.labels import (
@@ -59,13 +61,23 @@ def _trouble(pod: Body) -> str | None:
     return f"pod {name}: {cause.message}" if (cause := obstacle(pod)) else None
 
 
+def _is_restarting(pod: Body) -> bool:
+    """As with the runtime, one death is no failure to start, unless its cause will be there again."""
+    container = _container(pod)
+    if (cause := obstacle(pod)) and cause.reason != "CrashLoopBackOff":
+        return False
+    end = exited(pod["metadata"]["name"], container)
+    lasting = end is None or end.code == Exit.MISCONFIGURED or end.reason == "OOMKilled"
+    return not lasting and container["restartCount"] < CRASH_LOOP
+
+
 def front(
     service: Body | None, policies: list[Body], deployment: Body | None, pods: list[Body], edition: str | None
 ) -> Front:
     staying = [pod for pod in pods if not is_terminating(pod)]
     outdated = [pod for pod in pods if pod["metadata"].get("annotations", {}).get(EDITION_ANNOTATION) != edition]
     current = [pod for pod in staying if pod not in outdated]
-    troubles = [found for pod in current if not is_ready(pod) and (found := _trouble(pod))]
+    troubles = [found for pod in current if not (is_ready(pod) or _is_restarting(pod)) and (found := _trouble(pod))]
     if refused := _condition(deployment or {}, "ReplicaFailure"):
         troubles.append("a pod " + refused.get("message", "").split('" ', 1)[-1][:MAX_MESSAGE])  # less its random name
     return Front(
