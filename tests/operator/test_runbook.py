@@ -55,3 +55,10 @@ def test_there_is_one_entry_for_each_reason_and_alert_and_no_other():
     groups = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
     alerts = {rule["alert"] for group in groups for rule in group["rules"]}
     assert sorted(ENTRIES) == sorted(reasons | alerts)
+
+
+def test_each_alerts_entry_has_its_severity_and_delay():
+    for group in yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]:
+        for rule in group["rules"]:
+            delay = f"after {rule['for'].removesuffix('m')} min" if "for" in rule else "at once"
+            assert f"### {rule['alert']}\n*{rule['labels']['severity'].capitalize()}, {delay}.*" in RUNBOOK
