@@ -22,7 +22,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-redaction bench-plan bench-timing bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -75,6 +75,9 @@ bench-serving: install
 
 bench-gateway: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm gateway_bench $(SECTIONS)
+
+bench-timing: install
+	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm timing $(SECTIONS)
 
 bench-pool: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uPm pool_bench $(OPTIONS)

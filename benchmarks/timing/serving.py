@@ -65,7 +65,7 @@ def _generation(what: str, size: Size, ask: Callable[[int], Fields], clients: Cl
     samples: dict[str, list[list[float]]] = {name: [] for name in clients}
     plain = []
     for turn in range(ROUNDS):
-        fields = {"max_tokens": size.tokens, "temperature": 0, "seed": turn} | ask(turn)
+        fields: Fields = {"max_tokens": size.tokens, "temperature": 0, "seed": turn} | ask(turn)
         for name, client in clients.items():
             salted, started = fields | {"cache_salt": _salt()}, time.perf_counter()
             work = client.generate(salted)
