@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from specfleet_api.settings import CacheType, Weights
-from specfleet_cli import extras, quantities
+from specfleet_cli import engine, extras, quantities
 from specfleet_runtime.sizing.devices import CARDS, Card, device
 
 app = typer.Typer()
@@ -34,9 +33,9 @@ def _layout(text: str | None) -> tuple[int, int] | None:
 def plan(
     model: Annotated[str, typer.Argument(help="A name on the hub, a folder, or a config.json.")],
     gpu: Annotated[str, typer.Option(parser=_gpu, metavar="TYPE", help=f"{', '.join(CARDS)}.")],
-    revision: Annotated[str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
-    weights: Annotated[Weights, typer.Option(help="As stored, or quantised while loading.")] = "checkpoint",
-    kv_cache: Annotated[CacheType, typer.Option(help="The precision of keys and values.")] = "fp8",
+    revision: engine.Revision = None,
+    weights: engine.Weights = "checkpoint",
+    kv_cache: engine.CacheType = "fp8",
     max_context: Annotated[int | None, typer.Option(min=2, help="The longest request, which must fit.")] = None,
     layout: Annotated[
         str | None, typer.Option(metavar="GPUSxPODS", help="Consider only this one, such as 8x2.")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from specfleet_api.pod import StartError
-from specfleet_api.settings import MAX_K, Device, Weights
-from specfleet_cli import extras
+from specfleet_api.settings import MAX_K
+from specfleet_cli import engine, extras
 
 if TYPE_CHECKING:
     from specfleet_runtime.models.checkpoint import Checkpoint
@@ -38,10 +38,10 @@ def train(
     data: Annotated[
         Path | None, Option(file_okay=False, help="For the answers, which runs can share. Default: OUTPUT-data.")
     ] = None,
-    revision: Annotated[str | None, Option(metavar="COMMIT", help="The model's commit on the hub.")] = None,
-    device: Annotated[Device, Option(help="auto takes a GPU if there is one.")] = "auto",
+    revision: engine.Revision = None,
+    device: engine.Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-    weights: Annotated[Weights, Option(help="As stored, or quantised while loading.")] = "checkpoint",
+    weights: engine.Weights = "checkpoint",
     answers: Annotated[int, Option(min=1, max=1024, help="To each prompt: the greedy one, then sampled ones.")] = 4,
     temperature: Annotated[float, Option(callback=_positive, help="Of the sampled answers.")] = 0.9,
     max_prompt_tokens: Annotated[int, Option(min=1, help="Longer prompts are left out.")] = 1024,

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from pydantic.alias_generators import to_camel
 
+from specfleet_api.parts import Part
 from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, REVISION_LABEL
-from specfleet_api.resource import Part, Slo
+from specfleet_api.resource import Slo
 from specfleet_cli.plugin.session import Session
 from specfleet_operator.decide.objectives import percentile_of
 from specfleet_operator.kube import FAILURES, Body
-from specfleet_operator.labels import SERVING_LABEL, label_value
+from specfleet_operator.labels import SERVING_LABEL, is_terminating, label_value
 from specfleet_operator.observe.groups import by_replica, is_ready
 from specfleet_operator.observe.scraper import STATS
 from specfleet_operator.series import LATENCIES, Interval, Series, total
@@ -70,7 +71,7 @@ class Meter:
             listed = await self.session.kube.select("pods", selector)
         except FAILURES as error:
             self.trouble, listed = f"The pods cannot be listed: {error}", []
-        for name, pods in by_replica(pod for pod in listed if "deletionTimestamp" not in pod["metadata"]).items():
+        for name, pods in by_replica(pod for pod in listed if not is_terminating(pod)).items():
             self.replicas.setdefault(pods[0]["metadata"]["labels"][REVISION_LABEL], {})[name] = pods
         names = [name for replicas in self.replicas.values() for name in _ready(replicas)[:SAMPLED]]
         self.series = dict(zip(names, await asyncio.gather(*map(self._read, names)), strict=True))
