@@ -1,6 +1,5 @@
 """Commands that run a model, or load one that is running."""
 
-import os
 from pathlib import Path
 from typing import Annotated, cast, get_args
 
@@ -23,7 +22,7 @@ app = typer.Typer()
 
 def _drafter(text: str) -> DrafterSettings:
     kind, _, source = text.partition(":")
-    name, _, revision = (source, "", "") if os.path.isdir(source) else source.partition("@")  # noqa: PTH112 (Path raises)
+    name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
     if kind not in get_args(DrafterType):
         raise typer.BadParameter(f"{kind!r} is not a type of drafter. Use {' or '.join(get_args(DrafterType))}.")
     if kind == "suffix" and source:
