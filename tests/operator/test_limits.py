@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
-from specfleet_operator.act.template import template
 
-from control_plane import Refused, manifest
+from control_plane import Refused, resource
 from fuzzing import changed
 from specfleet_api.resource import Spec
 from specfleet_cli.main import app
-from specfleet_operator.act import children
 from specfleet_operator.config import RuntimeConfig
+from specfleet_operator.manifests import children
+from specfleet_operator.manifests.template import template
 from specfleet_operator.revisions import Blueprint, Record
 
 CRD = yaml.safe_load((Path(__file__).parents[2] / "crds/speculativedeployment.yaml").read_text())
@@ -67,7 +67,7 @@ BOUNDS = list(bounds(CRD["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["pr
 def with_value(path, value):
     parent = at(path[:-1])
     new = [value] if isinstance(parent, list) else parent | {path[-1]: value}
-    return yaml.safe_load(manifest(**changed(FULL, path[:-1], "replace", new)))
+    return resource(**changed(FULL, path[:-1], "replace", new))
 
 
 def admit(plane, objects):
@@ -83,11 +83,11 @@ def test_a_value_at_each_bound_is_admitted_and_makes_a_pod_whose_flags_are_taken
     resources, pods = admit(plane, [with_value(path, inside) for path, inside, _ in BOUNDS]), []
     serve = typer.main.get_command(app).commands["serve"]
     (tmp_path / "annotations").touch()
-    for resource in resources:
-        spec = Spec.model_validate(resource["spec"])
-        made = template(resource["metadata"]["name"], spec, RuntimeConfig(image="cuda", cpu_image="cpu"))
+    for stored in resources:
+        spec = Spec.model_validate(stored["spec"])
+        made = template(stored["metadata"]["name"], spec, RuntimeConfig(image="cuda", cpu_image="cpu"))
         record = Record(name="abc", blueprint=Blueprint(model=spec.model.name, template=made))
-        pods.append(children.pod(resource, "abc", record, {}, 300))
+        pods.append(children.pod(stored, "abc", record, {}, 300))
         arguments = [re.sub(r"\$\(\w+\)", "0", argument) for argument in pods[-1]["spec"]["containers"][0]["args"][1:]]
         serve.make_context("serve", [*arguments, f"--annotations={tmp_path / 'annotations'}"])
     assert len(admit(plane, pods)) == len(BOUNDS)
