@@ -2,13 +2,12 @@
 
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from specfleet_api.settings import MAX_K
 from specfleet_api.stats import EngineStats
 from specfleet_kernels.interface import SPAN
-from specfleet_runtime.drafters.interface import Ask, Drafter, Postponed, Prices
+from specfleet_runtime.drafters.interface import Ask, Drafter, Offer, Postponed, Prices
 from specfleet_runtime.runner.planner import Load, Planner
 from specfleet_runtime.runner.signal import Draft, Probe
 from specfleet_runtime.sequence import Sequence
@@ -21,13 +20,16 @@ TIMING_RATE = 0.2
 
 @dataclass(eq=False)
 class _Begun:
-    sequence: Sequence
     draft: Draft
     load: Load
     prices: Prices
     postponed: list[tuple[Drafter, Postponed]]
     drafting: float = 0.0  # seconds that such a draft would take in a step
     spent: float = 0.0  # seconds that the probe has really taken
+
+    def add(self, drafter: Drafter, offer: Offer) -> None:
+        self.draft.proposals.append((drafter.calibration, offer.proposals[0]))
+        self.drafting += offer.seconds
 
 
 class Prober:
@@ -60,38 +62,38 @@ class Prober:
         self._begun += begun
         return [one.draft for one in begun], sum(one.spent for one in begun)
 
-    def finish(self) -> Iterator[tuple[Sequence, Draft]]:
+    def finish(self) -> list[Draft]:
         """The drafts to which every drafter has now given its part. Their sequences may have ended."""
-        start = time.thread_time()
+        finished, spent = [], 0.0
         for begun in [one for one in self._begun if all(part.complete for _, part in one.postponed)]:
+            start = time.thread_time()
             self._begun.remove(begun)
-            if self._finish(begun):
-                yield begun.sequence, begun.draft
-            if time.thread_time() - start > STEP_SHARE * self._planner.seconds(begun.load):
-                return
+            if self._gather(begun):
+                begun.draft.probe = self._price(begun.draft, begun.load, begun.drafting)
+                finished.append(begun.draft)
+            spent += (seconds := time.thread_time() - start)
+            self._probe_seconds += (begun.spent + seconds - self._probe_seconds) * TIMING_RATE
+            if spent > STEP_SHARE * self._planner.seconds(begun.load):
+                break
+        return finished
 
     def _begin(self, ask: Ask, load: Load, spare: float) -> _Begun:
         start, prices = time.thread_time(), replace(self._planner.prices(load), insist=True)
-        begun = _Begun(ask.sequence, Draft(ask, []), load, prices, [])
+        begun = _Begun(Draft(ask, []), load, prices, [])
         for drafter in self._drafters:
             if part := drafter.postpone(ask, spare):
                 begun.postponed.append((drafter, part))
             else:
-                offer = drafter.propose([ask], prices)
-                begun.draft.proposals.append((drafter.calibration, offer.proposals[0]))
-                begun.drafting += offer.seconds
+                begun.add(drafter, drafter.propose([ask], prices))
         begun.spent = max(begun.drafting, time.thread_time() - start)
         return begun
 
-    def _finish(self, begun: _Begun) -> bool:
-        start = time.thread_time()
+    def _gather(self, begun: _Begun) -> bool:
+        """False if a drafter never read that far, and the probe is lost."""
         for drafter, part in begun.postponed:
             if not (offer := part.offer(begun.prices)):
                 return False
-            begun.draft.proposals.append((drafter.calibration, offer.proposals[0]))
-            begun.drafting += offer.seconds
-        begun.draft.probe = self._price(begun.draft, begun.load, begun.drafting)
-        self._probe_seconds += (begun.spent + time.thread_time() - start - self._probe_seconds) * TIMING_RATE
+            begun.add(drafter, offer)
         return True
 
     def _price(self, draft: Draft, load: Load, drafting: float) -> Probe:

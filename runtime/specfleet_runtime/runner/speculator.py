@@ -102,8 +102,8 @@ class Speculator:
             self._prober.mark(sequence, count, load.without_prompts)
 
     def learn(self) -> None:
-        for sequence, draft in self._prober.finish():
-            if sequence in self._tracks:
+        for draft in self._prober.finish():
+            if (sequence := draft.ask.sequence) in self._tracks:
                 self._tracks[sequence].drafts.append(draft)
             else:
                 draft.score(sequence.tokens, self._stats.probes)
