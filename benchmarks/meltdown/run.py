@@ -3,6 +3,8 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from statistics import median
 
 import aiohttp
@@ -10,7 +12,7 @@ import aiohttp
 from meltdown import traffic
 from meltdown.traffic import Outcome, Script
 from operator_bench.real_pods import Deployment
-from specfleet_api.pod import ADMIN_PORT, HTTP_PORT
+from specfleet_api.pod import ADMIN_PORT, HTTP_PORT, REVISION_LABEL
 from specfleet_api.stats import PodStats
 from specfleet_checks.client import Client
 from specfleet_operator.decide.objectives import percentile_of
@@ -18,13 +20,14 @@ from specfleet_operator.observe.scraper import STATS
 from specfleet_operator.series import Interval, between
 
 POLL = 1.0  # seconds
+FEWEST_PROBES = 8  # that an acceptance is given for
 
 
 @dataclass(frozen=True)
 class Run:
     script: Script
     outcomes: list[Outcome]
-    readings: list[tuple[float, PodStats]]  # of the first pod
+    readings: list[tuple[float, PodStats]]  # of the latest revision's pod
 
     def sent(self, start: float, end: float) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if start <= outcome.sent < end]
@@ -40,7 +43,11 @@ class Run:
 
     def acceptance(self, start: float, end: float) -> float | None:
         probes = self._interval(start, end).probes
-        return probes.matched / probes.count if probes.count else None
+        return probes.matched / probes.count if probes.count >= FEWEST_PROBES else None
+
+    def moves(self) -> list[tuple[float, int]]:
+        """K at the start, and each time that the engine had another."""
+        return [next(same) for _, same in groupby(((at, s.engine.k) for at, s in self.readings), key=itemgetter(1))]
 
     def time_per_token(self, start: float, end: float) -> float:
         """The median answer's."""
@@ -52,7 +59,9 @@ class Run:
 
 
 async def record(deployment: Deployment, script: Script, seed: int = 0) -> Run:
-    address, readings = (await deployment.pods())[0]["status"]["podIP"], []
+    latest = (await deployment.until(bool)).latest_revision
+    pod = next(pod for pod in await deployment.pods() if pod["metadata"]["labels"][REVISION_LABEL] == latest)
+    address, readings = pod["status"]["podIP"], []
     # A Service picks a pod for each connection, so kept ones would never meet a canary.
     client = Client(f"http://{deployment.name}:{HTTP_PORT}", keep_alive=False)
     async with client, aiohttp.ClientSession() as session:

@@ -14,26 +14,43 @@ from specfleet_sandbox.demo.workload import Request
 TIME_PER_TOKEN, TIME_TO_FIRST_TOKEN = 0.06, 2.0  # the SLOs' limits, in seconds
 CALM_RATE, SURGE_RATE, LONG_RATE = 0.7, 7.0, 0.4  # requests a second
 LONG_SENTENCES = 28  # about 700 tokens
+# With the same noise, a draft model guesses over half of a story at any temperature. But it does not truncate.
+WILD = {"temperature": 2, "top_k": 40}
+SETTLING = 5  # seconds after the surge, before the first calm is played again
 GRACE = 10  # seconds after the last arrival, when what is unfinished counts as a miss
 
 
 @dataclass(frozen=True)
 class Script:
-    """Calm, a surge, and calm again. Times are in seconds from the start."""
+    """Calm, a surge, and the same calm again. Times are in seconds from the start."""
 
     begins: float
     ends: float
     length: float
 
+    @property
+    def surge(self) -> tuple[float, float]:
+        return self.begins, self.ends
+
+    @property
+    def calms(self) -> tuple[tuple[float, float], tuple[float, float]]:
+        """Answers that overlap are slower, so the two compare only if their arrivals are the same."""
+        return (0, self.begins), (self.ends + SETTLING, self.length)
+
     def arrivals(self, seed: int) -> list[tuple[float, Request]]:
-        chance = random.Random(seed)
-        streams = (
-            (workload.copying(), CALM_RATE, 0, self.begins),
-            (workload.writing(), SURGE_RATE, self.begins, self.ends),
-            (_long(chance), LONG_RATE, self.begins, self.ends),
-            (workload.copying(), CALM_RATE, self.ends, self.length),
-        )
-        timed = ((at, next(requests)) for requests, *span in streams for at in _poisson(chance, *span))
+        chance, again = random.Random(seed), self.ends + SETTLING
+
+        def stream(requests: Iterator[Request], rate: float, start: float, end: float) -> list[tuple[float, Request]]:
+            return [(at, next(requests)) for at in _poisson(chance, rate, start, end)]
+
+        calm = stream(workload.copying(), CALM_RATE, 0, self.begins)
+        timed = [
+            *calm,
+            *stream((story | WILD for story in workload.writing()), SURGE_RATE, *self.surge),
+            *stream(_long(chance), LONG_RATE, *self.surge),
+            *stream(workload.copying(), CALM_RATE, self.ends, min(again, self.length)),
+            *((again + at, request) for at, request in calm if again + at < self.length),
+        ]
         # Each is a tenant of its own, so that no cached prefix or earlier answer lightens the load.
         return sorted(((at, request | {"cache_salt": f"{seed}/{at}"}) for at, request in timed), key=lambda p: p[0])
 
@@ -79,4 +96,4 @@ def _long(chance: random.Random) -> Iterator[Request]:
     sentences = [sentence for passage in workload.PASSAGES for sentence in passage.split(". ")]
     while True:
         notes = "\n".join(chance.choices(sentences, k=LONG_SENTENCES))
-        yield workload.chat(f"{notes}\n\nBegin a strange poem about these notes.", temperature=1, seed=1)
+        yield workload.chat(f"{notes}\n\nBegin a strange poem about these notes.", seed=1, **WILD)
