@@ -100,7 +100,7 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_fetched(tmp
     monkeypatch.setattr(hub, "fetch", lambda *args, weights: pytest.fail("fetched") if weights else fetch(*args, False))
     message = refusal(tmp_path, room=lambda: 8 << 30)  # Mixtral 8x7B has 46.7e9 weights
     assert "need 86.99 GiB (43.62 with fp8 weights), and 8.00 GiB of memory is free" in message
-    configure(tmp_path, num_hidden_layers=100_000)
+    configure(tmp_path, num_hidden_layers=1024, hidden_size=2**16)
     with pytest.raises(StartError, match="of memory is free"):
         Harness(CpuKernels(1), tmp_path)
 

@@ -11,6 +11,8 @@ import yaml
 from control_plane import Refused, resource
 from fuzzing import changed
 from specfleet_api.resource import Spec
+from specfleet_api.units import DURATION, PERCENT
+from specfleet_checks.files import json_records
 from specfleet_cli.main import app
 from specfleet_operator.config import RuntimeConfig
 from specfleet_operator.manifests import children
@@ -50,7 +52,7 @@ def bounds(schema, path=()):
             last = schema[name] - way * step * schema.get(f"exclusive{name.title()}", False)
             yield path, last, last + way * step
     for end, way in (("min", -1), ("max", 1)):
-        if (size := schema.get(f"{end}Length")) and "x-unit" not in schema and "ms|s" not in schema.get("pattern", ""):
+        if (size := schema.get(f"{end}Length")) and schema.get("pattern") not in (DURATION, PERCENT):
             yield path, *(STARTS.get(path[-1], "").ljust(n, "1") for n in (size, size + way))
         if size := schema.get(f"{end}Items"):
             yield path, *(list(range(n)) if path[-1] == "allowedK" else at(path) * n for n in (size, size + way))
@@ -74,8 +76,8 @@ def admit(plane, objects):
     for number, one in enumerate(objects):
         one["metadata"]["name"] = f"n{number}"
     listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-    text = plane.kubectl("create", "--dry-run=server", "-f-", "-oyaml", stdin=listed)
-    return [item for found in yaml.load_all(text, yaml.CSafeLoader) for item in found.get("items", [found])]
+    text = plane.kubectl("create", "--dry-run=server", "-f-", "-ojson", stdin=listed)
+    return [item for _, found in json_records(text, "kubectl") for item in found.get("items", [found])]
 
 
 def test_a_value_at_each_bound_is_admitted_and_makes_a_pod_whose_flags_are_taken(plane, tmp_path):
