@@ -5,12 +5,12 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 
 from specfleet_api.parts import NOT_NEGATIVE, Checkpoint, Commit, Part, Resources, default, rules
-from specfleet_api.settings import Weights
+from specfleet_api.settings import MAX_RANKS, MAX_STAGES, Weights
 from specfleet_api.units import Size
 
-Gpus = Annotated[int, Field(ge=0, le=128)]
-Ranks = Annotated[int, Field(ge=1, le=128)]
-Stages = Annotated[int, Field(ge=1, le=64)]
+Gpus = Annotated[int, Field(ge=0, le=MAX_RANKS)]
+Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+Stages = Annotated[int, Field(ge=1, le=MAX_STAGES)]
 
 
 class PoolModel(Part):

@@ -4,14 +4,14 @@ import sys
 
 import typer
 
-from specfleet_cli import cluster, gateway, golden, haste, plan, pool, probe, redaction, runtime, sandbox, train
+from specfleet_cli import bench, cluster, gateway, golden, haste, plan, pool, probe, redaction, sandbox, serve, train
 from specfleet_cli.plugin import commands as plugin
 
 LASTING = {"serve", "pool", "gateway", "operator", "probe", "bench", "train"}
 
 # Rich would double the time that help takes.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (sandbox, runtime, pool, gateway, redaction, golden, plan, train, cluster, plugin, probe):
+for commands in (sandbox, serve, bench, pool, gateway, redaction, golden, plan, train, cluster, plugin, probe):
     app.add_typer(commands.app)
 
 

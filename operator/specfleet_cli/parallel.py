@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from specfleet_api.settings import MAX_RANKS, MAX_STAGES
 from specfleet_runtime.server.options import Placement
 
-Ranks = Annotated[int, typer.Option(min=1, help="Processes that share each layer, with a GPU each.")]
-Stages = Annotated[int, typer.Option(min=1, help="Stages among which the layers are divided.")]
+Ranks = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Processes that share each layer, with a GPU each.")]
+Stages = Annotated[int, typer.Option(min=1, max=MAX_STAGES, help="Stages among which the layers are divided.")]
 Stage = Annotated[int | None, typer.Option(min=0, help="Run only this stage, from 0. Default: all, on this machine.")]
 Leader = Annotated[str | None, typer.Option(metavar="HOST", help="Where a later stage finds stage 0.")]
 GroupPort = Annotated[int, typer.Option(min=0, max=65535, help="Where stage 0 waits for the others.")]
