@@ -1,0 +1,91 @@
+"""Every flag of every command: each bound that `--help` shows from both sides, and each parser of our own."""
+
+import math
+from contextlib import suppress
+
+import pytest
+import typer
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fuzzing import fuzz, joined
+from specfleet_api.routes import Backend, Fallback
+from specfleet_cli import gateway, pool, quantities
+from specfleet_cli.main import app
+
+
+def flags(command, *path):
+    yield from (pytest.param(command, flag, id=" ".join([*path, flag.name])) for flag in command.params)
+    for name, child in getattr(command, "commands", {}).items():
+        yield from flags(child, *path, name)
+
+
+FLAGS = list(flags(typer.main.get_command(app)))
+RANGED = [case for case in FLAGS if case.values[1].min is not None or case.values[1].max is not None]
+PARSED = [case for case in FLAGS if case.values[1].type_descriptor.parameter_info.parser]
+TEXTS = joined(
+    *("http://", "127.0.0.1", "[", "]", ":", "/", ",", "=", "@", "%", ".", "-", " ", "0", "8", "9" * 400, "\xb2"),
+    *("Gi", "B", "ms", "nan", "x", "model", "grpc-port", "\u0661"),
+    most=5,
+)
+
+
+def read(command, flag, text):
+    value = flag.process_value(command.context_class(command), [text] if flag.multiple else text)
+    return value[0] if flag.multiple else value
+
+
+@pytest.mark.parametrize(("command", "flag"), RANGED)
+def test_a_number_is_taken_up_to_each_bound_and_no_further(command, flag):
+    whole = "int" in flag.bare_type().lower()
+    for bound, way in ((flag.min, -1), (flag.max, 1)):
+        if bound is not None:
+            assert read(command, flag, str(bound)) == bound
+            with pytest.raises(typer.BadParameter):
+                read(command, flag, str(bound + way if whole else math.nextafter(bound, way * math.inf)))
+    with pytest.raises(typer.BadParameter):
+        read(command, flag, "nan")
+
+
+def test_the_flags_were_found():
+    assert len(RANGED) > 40 and len(PARSED) > 15
+
+
+@fuzz(150)
+@given(TEXTS)
+@example("9" * 400)
+@example("x" * 400)
+def test_any_text_is_a_value_or_a_usage_error(text):
+    for case in PARSED:
+        with suppress(typer.BadParameter):
+            value = read(*case.values, text)
+            assert not isinstance(value, float) or math.isfinite(value)
+    for parse in (
+        pool.address,
+        *(lambda text, kind=kind: gateway._target(kind, "", text) for kind in (Backend, Fallback)),
+    ):
+        with suppress(typer.BadParameter):
+            parse(text)
+
+
+@fuzz()
+@given(st.integers(1, 10**9), st.sampled_from(["k", " kB"]))
+def test_a_size_is_exact_to_the_byte(size, unit):
+    assert quantities.size(f"{size // 1000}.{size % 1000:03}{unit}") == size
+
+
+@pytest.mark.parametrize(
+    ("name", "inside", "outside"),
+    [
+        ("gateway max_held", "16Mi", str(2**24 - 1)),
+        ("gateway dead_after", "1ms", "0.999ms"),
+        ("serve trace_ratio", "1", "1.0001"),
+        ("serve kv_cache_size", "1", "0"),
+        ("eval tolerance", "100%", "100.1%"),
+    ],
+)
+def test_a_quantity_is_taken_up_to_its_bound_and_no_further(name, inside, outside):
+    [case] = [case for case in FLAGS if case.id == name]
+    assert read(*case.values, inside)
+    with pytest.raises(typer.BadParameter):
+        read(*case.values, outside)
