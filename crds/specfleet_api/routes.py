@@ -22,6 +22,12 @@ def checked_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
+def _fits_a_header(name: str) -> str:
+    if not name.isprintable() or max(name) > "\xff" or name != name.strip():
+        raise ValueError("it goes into a header, so it must be printable Latin-1 with no space at either end")
+    return name
+
+
 Url = Annotated[str, AfterValidator(checked_url)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -38,7 +44,7 @@ class Backend(_Frozen):
 
 
 class Revision(_Frozen):
-    name: str = Field(max_length=253, pattern=r"^[!-~]([ -~]*[!-~])?$")  # it goes into a header
+    name: Annotated[str, Field(min_length=1, max_length=253), AfterValidator(_fits_a_header)]
     weight: float = Field(ge=0, le=MAX_WEIGHT)  # relative to the others'; 0 gets nothing
     backends: tuple[Backend, ...] = ()
     certificate: str | None = None  # the file of the one that its pods show, since none names a pod's address

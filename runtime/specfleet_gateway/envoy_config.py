@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specfleet_gateway.targets import Target
-from specfleet_protocol.requests import MAX_BODY_BYTES
+from specfleet_protocol.requests import MAX_BODY_BYTES, UPLOAD_SECONDS
 
 TARGET_HEADER = "x-specfleet-target"
 RETRY_HEADER = "x-specfleet-retry"
@@ -106,7 +106,7 @@ def _front(folder: Path, host: str, port: int, number: int, tls: bool) -> Config
         use_remote_address=True,  # every client is a stranger: its x-envoy headers go, and its x-request-id is replaced
         normalize_path=True,
         request_headers_timeout="60s",
-        request_timeout="300s",  # for the upload
+        request_timeout=f"{UPLOAD_SECONDS}s",
         common_http_protocol_options={"max_connection_duration": CONNECTION_AGE},
         http1_safe_max_connection_duration=True,
         http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "gateway"},

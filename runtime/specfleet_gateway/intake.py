@@ -13,10 +13,10 @@ from pydantic_core import to_json
 
 from specfleet_gateway.affinity import prefixes_of
 from specfleet_gateway.metrics import Metrics
-from specfleet_gateway.offload import HUGE_BYTES, INLINE_BYTES, sized
 from specfleet_gateway.outgoing import Outgoing
 from specfleet_gateway.redaction import Redactor
 from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.offload import HUGE_BYTES, INLINE_BYTES, parsed
 from specfleet_protocol.wire import POSTED_PATHS, inflated, is_compressed, read_request
 
 MODELS = re.compile(r"/v1/models(/.+)?")
@@ -64,11 +64,11 @@ class Intake:
 
     async def _read(self, path: str, headers: Mapping[str, str], body: bytes) -> Outgoing:
         if not self._redactor:
-            return await sized(len(body), lambda: _outgoing(path, headers, body, read_request(path, body)))
+            return await parsed(len(body), lambda: _outgoing(path, headers, body, read_request(path, body)))
         redacted = await self._redactor.redact(path, headers, body)
         for kind, count in redacted.found.items():
             self._metrics.redactions.labels(kind).inc(count)
-        outgoing = await sized(len(body), lambda: _outgoing(path, headers, redacted.body, redacted.request))
+        outgoing = await parsed(len(body), lambda: _outgoing(path, headers, redacted.body, redacted.request))
         return replace(outgoing, values=redacted.values)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from specfleet_api.routes import Fallback
 from specfleet_gateway.affinity import Prefixes
 from specfleet_gateway.envoy_config import TARGET_HEADER
-from specfleet_gateway.offload import sized
 from specfleet_gateway.targets import RELAYED, Target
+from specfleet_protocol.offload import parsed
 from specfleet_protocol.wire import ANSWERING_PATHS, GRPC, read_request, write_request
 
 # No other header is passed on: a key travels under many names, and no redactor reads headers.
@@ -41,7 +41,7 @@ class Outgoing:
         """The headers and the body."""
         headers, body = {name: self.headers[name] for name in PASSED if name in self.headers}, self.body
         if isinstance(target.spec, Fallback) and (model := target.spec.model) and body:
-            body = await sized(len(body), lambda: self._asking_for(model))
+            body = await parsed(len(body), lambda: self._asking_for(model))
         if authorization := (target.key and f"Bearer {target.key}") if target.is_fallback else self.authorization:
             headers["authorization"] = authorization
         if target.is_fallback:

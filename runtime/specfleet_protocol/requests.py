@@ -14,6 +14,7 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.structure import Function, NamedTool, ResponseFormat, StructuredOutputs
 
 MAX_BODY_BYTES = 4 * 2**20
+UPLOAD_SECONDS = 300  # or a client that stalls would have its part held for ever
 MAX_N = 128
 MAX_ANSWERS = 256  # prompts times n
 MAX_STOPS = 16

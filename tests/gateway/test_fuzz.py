@@ -187,7 +187,7 @@ def test_any_routes_are_ignored_or_can_be_followed(tmp_path, text):
     json.dumps(envoy_config.clusters(table.targets, tmp_path, 1), allow_nan=False)
     weights = {revision.name: revision.weight for revision in file.routes.revisions if revision.backends}
     assert len(table.groups) == len(file.routes.revisions)
-    assert all(name.isascii() and name.isprintable() for name in table.groups)
+    assert all(name.encode("latin-1") and name.isprintable() for name in table.groups)
     turns = [table.turn() for _ in range(20)]
     for name, weight in weights.items():
         assert abs(turns.count(name) - (weight and weight / sum(weights.values()) * 20)) <= 1

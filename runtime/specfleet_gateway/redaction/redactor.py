@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
-from specfleet_gateway.offload import HUGE_BYTES, INLINE_BYTES
 from specfleet_gateway.redaction.credentials import SECRETS
 from specfleet_gateway.redaction.findings import Budget, OverBudget
 from specfleet_gateway.redaction.names import Names, Piece, pieces_of
@@ -23,6 +22,7 @@ from specfleet_gateway.redaction.placeholders import LOOKALIKES, KnownValues, Pl
 from specfleet_gateway.redaction.rules import Rule
 from specfleet_protocol.conversation import text_of_part
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.offload import HUGE_BYTES, INLINE_BYTES
 from specfleet_protocol.texts import Text, edited
 from specfleet_protocol.wire import ANSWERING_PATHS, read_request, write_request
 

@@ -17,12 +17,13 @@ from grpc_reflection.v1alpha import reflection
 
 from specfleet_protocol.conversion import to_detokenize, to_replies, to_request, to_status_code, to_tokenize
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.offload import parsed
 from specfleet_protocol.requests import MAX_BODY_BYTES
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1 import inference_pb2_grpc
 from specfleet_runtime.server.ports import QUIET_SECONDS
 from specfleet_runtime.server.ports.grpc_port import EXCLUSIVE, GrpcPort
-from specfleet_runtime.server.ports.offload import parsed, shaped
+from specfleet_runtime.server.ports.offload import shaped
 from specfleet_runtime.server.state import State
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name

@@ -1,4 +1,4 @@
-"""Keeps large requests and large answers from holding up the event loop, and with it every other stream."""
+"""Keeps large answers from holding up the event loop, and with it every other stream."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,16 +6,10 @@ from typing import TypeVar
 
 from specfleet_protocol.answers import Delta, Usage, logprobs_in
 
-# Each is about a millisecond of work. For less, the trip to a thread would cost more than it saved.
-INLINE_BYTES = 2**14
-INLINE_LOGPROBS = 500
+INLINE_LOGPROBS = 500  # about a millisecond of work; for less, the trip to a thread would cost more than it saved
 
 T = TypeVar("T")
 U = TypeVar("U", Usage, Usage | None)
-
-
-async def parsed(size: int, parse: Callable[[], T]) -> T:
-    return parse() if size <= INLINE_BYTES else await asyncio.to_thread(parse)
 
 
 async def shaped(shape: Callable[[Sequence[Delta], U], T], deltas: Sequence[Delta], usage: U) -> T:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from typing import TypeVar
 
 from aiohttp import web
@@ -13,9 +14,11 @@ from pydantic_core import to_json
 from specfleet_protocol.answers import Delta, Usage
 from specfleet_protocol.body import fields_of
 from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.offload import parsed
 from specfleet_protocol.openapi import document
 from specfleet_protocol.requests import (
     MAX_BODY_BYTES,
+    UPLOAD_SECONDS,
     ChatRequest,
     CompletionRequest,
     Detokenize,
@@ -24,7 +27,7 @@ from specfleet_protocol.requests import (
 )
 from specfleet_protocol.responses import ERROR_HEADERS, Json, Responses, error_body, model_card
 from specfleet_runtime.server.output.answers import Answers
-from specfleet_runtime.server.ports.offload import parsed, shaped
+from specfleet_runtime.server.ports.offload import shaped
 from specfleet_runtime.server.state import State
 
 SLICE_BYTES = 2**16  # the most that a client must take within the send timeout
@@ -155,7 +158,10 @@ async def _parse(body: bytes, check: Callable[[Json], T]) -> T:
 async def _body(request: web.Request) -> bytes:
     try:
         if (request.content_length or 0) <= MAX_BODY_BYTES:
-            return await request.read()
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                return await request.read()
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {UPLOAD_SECONDS} s.", HTTPStatus.REQUEST_TIMEOUT) from None
     except web.HTTPRequestEntityTooLarge:
         pass  # chunked or compressed, so its size was not known
     except (web.RequestPayloadError, ConnectionError):
