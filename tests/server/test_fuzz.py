@@ -130,6 +130,14 @@ def test_tools_may_make_512_kib_of_grammar(admit):
             admit(with_tools(most + 1))
 
 
+def test_tools_with_more_properties_than_a_grammar_can_have_are_told_so(admit):
+    schema = {"properties": {f"p{number}": {"type": "string"} for number in range(1000)}}
+    with pytest.raises(RequestError, match="too many properties"):
+        admit(
+            {"messages": [HELLO], "tools": [{"function": {"name": f"f{n}", "parameters": schema}} for n in range(12)]}
+        )
+
+
 GROWING = {
     "text": lambda n: {"prompt": "word " * 10 * n, "echo": True},
     "echoed ids": lambda n: {"prompt": [200] * 2 * n, "echo": True},

@@ -44,8 +44,7 @@ class Grammars:
             grammar = self._calling(request, tenant)
         else:
             grammar = _formed(request)
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"{param!r} makes a grammar of more than {MAX_GRAMMAR_BYTES} bytes.", param=param)
+        _check_size(len(grammar), param)
         self._require(grammar, param, tenant)
         return grammar
 
@@ -53,7 +52,10 @@ class Grammars:
         schema = _schema(request)
         if request.structured_outputs and schema is None:
             raise RequestError("With 'tools', 'structured_outputs' can only ask for JSON.", param="structured_outputs")
-        functions = {function.name: self._arguments(function, tenant) for function in request.callable}
+        functions, size = {}, 0
+        for function in request.callable:
+            functions[function.name] = arguments = self._arguments(function, tenant)
+            _check_size(size := size + len(json.dumps(arguments)), "tools")  # before the rest are compiled
         otherwise = request.tool_choice == "auto" and (True if schema is None else prepared(schema))
         parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
         return LLMatcher.grammar_from_lark(self._tools.write(functions, parallel, otherwise))
@@ -79,7 +81,14 @@ class Grammars:
         matcher = LLMatcher(self._guidance, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
         fault = matcher.get_error().partition("\n<")[0]
+        if "symbols.len()" in fault:  # an assertion of the library's
+            return "it has too many properties and alternatives."
         return "nothing matches it." if fault.startswith("NoExtension") else " ".join(fault[:500].split())
+
+
+def _check_size(size: int, param: str) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"{param!r} makes a grammar of more than {MAX_GRAMMAR_BYTES} bytes.", param=param)
 
 
 def _source(request: Request) -> str | None:
