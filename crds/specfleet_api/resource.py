@@ -20,7 +20,7 @@ from specfleet_api.parts import (
     rules,
 )
 from specfleet_api.scale import Gpus, NetworkPolicy, Pool, Ranks, Stages
-from specfleet_api.settings import DEFAULT_MIN_ACCEPTANCE, MAX_K, CacheType, DrafterType, Weights
+from specfleet_api.settings import DEFAULT_MIN_ACCEPTANCE, MAX_DRAFTERS, MAX_K, CacheType, DrafterType, Weights
 from specfleet_api.units import Duration, Percent, Size
 
 GROUP = "specfleet.dev"
@@ -88,7 +88,7 @@ class Drafter(Part):
 
 
 class Speculation(Part):
-    drafters: list[Drafter] = default([{"type": "suffix"}], min_length=1, max_length=4)
+    drafters: list[Drafter] = default([{"type": "suffix"}], min_length=1, max_length=MAX_DRAFTERS)
     """What proposes tokens. To turn speculation off, set `allowedK: [0]`."""
     allowed_k: list[Annotated[int, Field(ge=0, le=MAX_K)]] = Field(
         default=[0, 1, 3, 5],

@@ -12,6 +12,7 @@ DrafterType = Literal["model", "suffix", "medusa", "eagle3"]
 Device = Literal["auto", "cpu", "cuda"]
 
 MAX_K = 15
+MAX_DRAFTERS = 4
 MAX_RANKS, MAX_STAGES = 128, 64
 DEFAULT_K = 5
 DEFAULT_MIN_ACCEPTANCE = 0.25

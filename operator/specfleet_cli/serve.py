@@ -10,6 +10,7 @@ from specfleet_api import pod
 from specfleet_api.settings import (
     DEFAULT_K,
     DEFAULT_MIN_ACCEPTANCE,
+    MAX_DRAFTERS,
     MAX_K,
     DrafterSettings,
     DrafterType,
@@ -19,6 +20,12 @@ from specfleet_cli import engine, parallel, pool, quantities, servers
 from specfleet_runtime.server.options import ServerOptions
 
 app = typer.Typer()
+
+
+def _few(drafters: list[DrafterSettings] | None) -> list[DrafterSettings] | None:
+    if len(drafters or ()) > MAX_DRAFTERS:
+        raise typer.BadParameter(f"give it {MAX_DRAFTERS} times at most.")
+    return drafters
 
 
 def _drafter(text: str) -> DrafterSettings:
@@ -82,6 +89,7 @@ def serve(
         list[DrafterSettings] | None,
         typer.Option(
             parser=_drafter,
+            callback=_few,
             metavar="TYPE[:NAME]",
             help="suffix (default), or model, medusa or eagle3 with :NAME[@COMMIT]; repeats.",
         ),

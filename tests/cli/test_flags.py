@@ -89,3 +89,10 @@ def test_a_quantity_is_taken_up_to_its_bound_and_no_further(name, inside, outsid
     assert read(*case.values, inside)
     with pytest.raises(typer.BadParameter):
         read(*case.values, outside)
+
+
+def test_serve_takes_four_drafters():
+    serve = typer.main.get_command(app).commands["serve"]
+    assert len(serve.make_context("serve", ["m", *["--drafter=suffix"] * 4]).params["drafter"]) == 4
+    with pytest.raises(typer.BadParameter, match="4 times at most"):
+        serve.make_context("serve", ["m", *["--drafter=suffix"] * 5])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from pod_model import Behaviour
 from specfleet_api.orders import ANNOTATIONS, token_of
 from specfleet_api.status import Status
 from specfleet_operator.decide.decision import decide
+from specfleet_operator.labels import gateway_name, pool_service, ranks_service, short_name
 from specfleet_operator.observe.scraper import STATS
 from specfleet_operator.revisions import Findings, Memory
 
@@ -86,6 +88,15 @@ def test_whatever_a_pod_reports_the_operator_goes_on(on_trial, model):
         pod.readable = False  # so that no later reading makes up for it
         fleet.run(7)
         json.dumps(fleet.status.model_dump(mode="json"), allow_nan=False)
+
+
+@fuzz()
+@given(
+    st.lists(st.from_regex(r"[a-z0-9]([-a-z0-9]{0,70}[a-z0-9])?", fullmatch=True), min_size=1, max_size=3).map(".".join)
+)
+def test_any_resource_name_gives_distinct_names_that_a_service_may_have(name):
+    names = {short_name(name), ranks_service(name), gateway_name(name), pool_service(name, "0123456789")}
+    assert len(names) == 4 and all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", one) for one in names)
 
 
 def test_a_decision_takes_linear_time_in_the_number_of_replicas():

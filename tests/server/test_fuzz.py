@@ -132,10 +132,9 @@ def test_tools_may_make_512_kib_of_grammar(admit):
 
 def test_tools_with_more_properties_than_a_grammar_can_have_are_told_so(admit):
     schema = {"properties": {f"p{number}": {"type": "string"} for number in range(1000)}}
+    tools = [{"function": {"name": f"f{number}", "parameters": schema}} for number in range(12)]
     with pytest.raises(RequestError, match="too many properties"):
-        admit(
-            {"messages": [HELLO], "tools": [{"function": {"name": f"f{n}", "parameters": schema}} for n in range(12)]}
-        )
+        admit({"messages": [HELLO], "tools": tools, "truncate_prompt_tokens": 8})
 
 
 GROWING = {
