@@ -58,4 +58,4 @@ def test_the_wheel_works_without_its_checkout(tmp_path):
     assert chart.startswith(str(tmp_path))
     terminal.run(f"diff -r {chart} {CHECKOUT}/charts/specfleet")
     for command, extra in ("serve model", "runtime"), ("gateway --redact none --backend http://localhost", "gateway"):
-        assert f"specfleet[{extra}]" in terminal.run(f"! specfleet {command} 2>&1")
+        assert f"[{extra}] extra" in terminal.run(f"! specfleet {command} 2>&1")

@@ -17,7 +17,7 @@ from specfleet_sandbox.node.network import without_proxies
 
 BIN = Path(sys.executable).parent
 SERVER = re.compile(r"(\w+=\S+\s+)*specfleet (serve|gateway|pool) ")
-ASK = """curl --retry 500 --retry-delay 1 --retry-all-errors 127.0.0.1:{}/v1/completions -d '{{"prompt": "Hi"}}'"""
+ASK = """curl --retry 30 --retry-delay 1 --retry-all-errors 127.0.0.1:{}/v1/completions -d '{{"prompt": "Hi"}}'"""
 
 slow = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="`make test-docs` runs it")
 
@@ -29,7 +29,7 @@ def lay_out(folder):
     (folder / ".venv").symlink_to(BIN.parent)
     (folder / ".curlrc").write_text("fail\nno-progress-meter\n")
     for block in labelled("file"):
-        (folder / block.value).write_text(block.text)
+        (folder / block.value).write_text(scaled_down(block.text))
     return folder
 
 
@@ -69,7 +69,8 @@ class Terminal:
 
     @contextmanager
     def background(self, command):
-        with Launched(self._typed(f"exec env {command}"), self.env, own_session=True) as launched:
+        with Launched(self._typed(f"exec setpriv --pdeathsig KILL env {command}"), self.env, own_session=True) as launched:
+            launched.patience = 900
             try:
                 yield launched
                 assert launched.process.poll() is None, command
@@ -91,7 +92,7 @@ class Terminal:
                     output = self.run(command, shown)
             for command, server in servers.items():
                 if re.search(r"specfleet (serve|gateway) ", command) and "--leader" not in command:
-                    assert '"choices"' in self.run(ASK.format(server.address("HTTP").rpartition(":")[2]))
+                    assert '"choices"' in self.run(ASK.format(server.ready().address("HTTP").rpartition(":")[2]))
             yield output
 
     def follow(self, block):
