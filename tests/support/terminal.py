@@ -2,10 +2,9 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -69,15 +68,13 @@ class Terminal:
 
     @contextmanager
     def background(self, command):
-        with Launched(self._typed(f"exec setpriv --pdeathsig KILL env {command}"), self.env, own_session=True) as launched:
+        with Launched(self._typed(f"exec setpriv --pdeathsig KILL env {command}"), self.env) as launched:
             launched.patience = 900
             try:
                 yield launched
                 assert launched.process.poll() is None, command
             finally:
                 print(f"$ {command}\n{launched.log}")
-                with suppress(ProcessLookupError):
-                    os.killpg(launched.process.pid, signal.SIGKILL)
 
     @contextmanager
     def following(self, block):
