@@ -2,10 +2,9 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from specfleet_sandbox.node.network import without_proxies
 
 BIN = Path(sys.executable).parent
 SERVER = re.compile(r"(\w+=\S+\s+)*specfleet (serve|gateway|pool) ")
-ASK = """curl --retry 500 --retry-delay 1 --retry-all-errors 127.0.0.1:{}/v1/completions -d '{{"prompt": "Hi"}}'"""
+ASK = """curl --retry 30 --retry-delay 1 --retry-all-errors 127.0.0.1:{}/v1/completions -d '{{"prompt": "Hi"}}'"""
 
 slow = pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="`make test-docs` runs it")
 
@@ -29,7 +28,7 @@ def lay_out(folder):
     (folder / ".venv").symlink_to(BIN.parent)
     (folder / ".curlrc").write_text("fail\nno-progress-meter\n")
     for block in labelled("file"):
-        (folder / block.value).write_text(block.text)
+        (folder / block.value).write_text(scaled_down(block.text))
     return folder
 
 
@@ -69,14 +68,13 @@ class Terminal:
 
     @contextmanager
     def background(self, command):
-        with Launched(self._typed(f"exec env {command}"), self.env, own_session=True) as launched:
+        with Launched(self._typed(f"exec setpriv --pdeathsig KILL env {command}"), self.env) as launched:
+            launched.patience = 900
             try:
                 yield launched
                 assert launched.process.poll() is None, command
             finally:
                 print(f"$ {command}\n{launched.log}")
-                with suppress(ProcessLookupError):
-                    os.killpg(launched.process.pid, signal.SIGKILL)
 
     @contextmanager
     def following(self, block):
@@ -91,7 +89,7 @@ class Terminal:
                     output = self.run(command, shown)
             for command, server in servers.items():
                 if re.search(r"specfleet (serve|gateway) ", command) and "--leader" not in command:
-                    assert '"choices"' in self.run(ASK.format(server.address("HTTP").rpartition(":")[2]))
+                    assert '"choices"' in self.run(ASK.format(server.ready().address("HTTP").rpartition(":")[2]))
             yield output
 
     def follow(self, block):
