@@ -15,6 +15,7 @@ GROUP_LABEL, STAGE_LABEL, STAGES_LABEL = "specfleet.dev/group", "specfleet.dev/s
 POOL_LABEL = "specfleet.dev/pool"  # which a draft pool's pods have instead of a revision
 CRASHES_ANNOTATION = "specfleet.dev/crashes"
 PROBE_LABEL = "specfleet.dev/probe"  # on a probe Job's pods, which must not count as the deployment's
+REPEATED_ANNOTATION = "specfleet.dev/repeated"  # when the kubelet was last made to copy the annotations again
 OWNER_ANNOTATION = "specfleet.dev/owner"  # the resource's uid, which outlasts a backup where ownerReferences do not
 # On pods, instead of the deployment's label: they are not its replicas.
 GATEWAY_LABEL, GOLDEN_LABEL = "specfleet.dev/gateway", "specfleet.dev/golden"

@@ -60,6 +60,7 @@ class Worker:
         self._kube = Kube(shared.api, namespace)
         self._observer = Observer(Scraper(shared.session), shared.config)
         self._refusals = Refusals()
+        self._annotated: dict[str, float] = {}
         self._objects: Objects | None = None
         self._changed = asyncio.Event()
         self._urgent = False
@@ -110,7 +111,7 @@ class Worker:
             await self._observer.read(self._objects)
         now = time.time()
         decision = decide(self._observer.snapshot(self._objects, self._refusals.said, now), now)
-        writer = Writer(self._kube, self._objects, self._refusals, now)
+        writer = Writer(self._kube, self._objects, self._refusals, self._annotated, now)
         await write_status(writer, decision.status)  # first, so that nothing is done which a new leader could not know
         status = self.report.status = decision.status
         self.report.desired = self._objects.spec.replicas

@@ -16,7 +16,7 @@ from specfleet_api.pod import (
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_api.resource import PLURAL
-from specfleet_operator.labels import SERVING_LABEL
+from specfleet_operator.labels import REPEATED_ANNOTATION, SERVING_LABEL
 from specfleet_operator.revisions import FINDINGS_ANNOTATION
 
 SLO = {"timePerToken": {"percentile": 99, "limit": "50ms"}}
@@ -63,6 +63,17 @@ async def test_k_follows_acceptance_onto_the_running_pod(tenant):
     (pod,) = await tenant.listed("pods", lambda pods: annotation(pods[0], K_ANNOTATION) == "3")
     assert annotation(pod, MIN_ACCEPTANCE_ANNOTATION) == "0.4"
     assert pod["metadata"]["uid"] == first["metadata"]["uid"]
+
+
+async def test_a_change_of_k_is_followed_by_one_more_write_in_case_the_kubelet_missed_it(tenant):
+    tenant.pods.traffic = False
+    await tenant.apply()
+    await tenant.condition("Ready")
+    await tenant.apply(speculation={"allowedK": [3]})
+    (pod,) = await tenant.listed("pods", lambda pods: annotation(pods[0], REPEATED_ANNOTATION))
+    assert annotation(pod, K_ANNOTATION) == "3"
+    await asyncio.sleep(5)
+    assert (await tenant.kube.select("pods", ""))[0]["metadata"] == pod["metadata"]
 
 
 async def test_the_first_token_limit_reaches_the_pod_unless_overload_is_to_queue(tenant):

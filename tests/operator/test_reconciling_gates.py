@@ -12,7 +12,7 @@ from control_plane import is_serving
 from specfleet_api.golden import EXIT_CODES, GoldenSummary
 from specfleet_api.routes import ROUTES_ANNOTATION, Routes
 from specfleet_api.units import format_time
-from specfleet_operator.labels import GATEWAY_LABEL, PROBE_LABEL, SERVING_LABEL
+from specfleet_operator.labels import GATEWAY_LABEL, PROBE_LABEL, REPEATED_ANNOTATION, SERVING_LABEL
 from specfleet_operator.observe.gates import front
 
 KEYS = {"name": "keys", "key": "api"}
@@ -209,6 +209,7 @@ async def test_telemetry_and_tls_reach_both_kinds_of_pod_and_then_nothing_is_wri
     assert "--no-risk-score" in runtime["spec"]["containers"][0]["args"]
     routes = await routes_of(tenant, await start_gateway(tenant, deployment), lambda routes: routes.revisions)
     assert routes.revisions[0].backends[0].url.startswith("https://")
+    await tenant.listed("pods", lambda pods: any(REPEATED_ANNOTATION in pod["metadata"]["annotations"] for pod in pods))
     assert routes.revisions[0].certificate in [
         f"{m['mountPath']}/tls.crt" for m in container(deployment)["volumeMounts"]
     ]

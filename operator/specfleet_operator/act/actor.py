@@ -60,6 +60,7 @@ class Actor:
         await gates.keep_checks()
         await self._keep_probes()
         await self._keep_budget()
+        await self.writer.repeat()
         for path in self.objects.inherited:
             await self.writer.writing().patch(path, {"metadata": child_metadata(self.objects.resource)})
 
@@ -88,9 +89,7 @@ class Actor:
         drain = {DRAIN_ANNOTATION: "true" if replica in placement.draining else None}
         wanted = self._annotations(metadata["labels"].get(REVISION_LABEL, ""))
         annotations = {TIME_PER_TOKEN_ANNOTATION: None, FIRST_TOKEN_ANNOTATION: None, **wanted, **drain}
-        if serving != label or any(metadata.get("annotations", {}).get(k) != v for k, v in annotations.items()):
-            patch = {"uid": metadata["uid"], "labels": {SERVING_LABEL: serving}, "annotations": annotations}
-            await self.writer.writing().patch(f"pods/{metadata['name']}", {"metadata": patch})
+        await self.writer.mark(metadata, annotations, {SERVING_LABEL: serving})
 
     def _blueprints(self) -> list[Blueprint]:
         """Of each revision that has pods, or is about to."""

@@ -45,10 +45,8 @@ class Gates:
             if member and "podIP" in member["status"] and not has_ended(member):  # or another may have its address
                 members.setdefault(_revision(objects, name), []).append(endpoint(objects, name))
         for pod in objects.gateway_pods:
-            metadata, routes = pod["metadata"], gateway.routes_for(pod, objects.spec, front.weights, members)
-            if metadata.get("annotations", {}).get(ROUTES_ANNOTATION) != routes:
-                patch = {"uid": metadata["uid"], "annotations": {ROUTES_ANNOTATION: routes}}
-                await self.writer.writing().patch(f"pods/{metadata['name']}", {"metadata": patch})
+            routes = gateway.routes_for(pod, objects.spec, front.weights, members)
+            await self.writer.mark(pod["metadata"], {ROUTES_ANNOTATION: routes})
 
     async def keep_gateway(self) -> None:
         """While it leaves, it stays as it was."""

@@ -4,13 +4,15 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from specfleet_api.units import format_time
 from specfleet_operator.act import drift
 from specfleet_operator.kube import ApiError, Body, Kube
-from specfleet_operator.labels import is_terminating
+from specfleet_operator.labels import REPEATED_ANNOTATION, is_terminating
 from specfleet_operator.observe.objects import Objects
 
 REFUSED = (400, 403, 422)  # an invalid template, a quota, an admission policy
 REFUSAL_PAUSE = 10.0  # seconds
+REPEAT_AFTER = 2.0  # seconds
 MAX_MESSAGE = 1000
 
 log = logging.getLogger(__name__)
@@ -29,12 +31,34 @@ class Writer:
     kube: Kube
     objects: Objects
     refusals: Refusals
+    annotated: dict[str, float]  # when each pod's annotations changed, by uid, until that is repeated
     now: float
     wrote: bool = False
 
     def writing(self) -> Kube:
         self.wrote = True
         return self.kube
+
+    async def mark(self, metadata: Body, annotations: Body, labels: Body | None = None) -> None:
+        """Sets a pod's annotations and labels, of which None removes one."""
+        wanted = {"annotations": annotations, "labels": labels or {}}
+        stale = [kind for kind in wanted if any(metadata.get(kind, {}).get(k) != v for k, v in wanted[kind].items())]
+        if stale:
+            await self._patch(metadata, wanted)
+        if "annotations" in stale:
+            self.annotated[metadata["uid"]] = self.now
+
+    async def repeat(self) -> None:
+        """Now and then a kubelet misses a change, and its copy in the pod stays stale for a minute or until the next."""
+        due = {uid for uid, time in self.annotated.items() if self.now - time >= REPEAT_AFTER}
+        for pod in (*self.objects.pods.values(), *self.objects.gateway_pods):
+            if pod["metadata"]["uid"] in due:
+                await self._patch(pod["metadata"], {"annotations": {REPEATED_ANNOTATION: format_time(self.now)}})
+        for uid in due:
+            del self.annotated[uid]
+
+    async def _patch(self, metadata: Body, change: Body) -> None:
+        await self.writing().patch(f"pods/{metadata['name']}", {"metadata": {"uid": metadata["uid"], **change}})
 
     async def _keep(self, path: str, wanted: Body, live: Body | None) -> None:
         if live is not None and not (self.objects.is_ours(live) and drift.has_drifted(live, wanted)):
