@@ -49,7 +49,7 @@ class Writer:
             self.annotated[metadata["uid"]] = self.now
 
     async def repeat(self) -> None:
-        """Now and then a kubelet misses a change, and its copy in the pod stays stale for a minute or until the next."""
+        """Now and then a kubelet misses a change, and the pod sees it a minute late unless another write follows."""
         due = {uid for uid, time in self.annotated.items() if self.now - time >= REPEAT_AFTER}
         for pod in (*self.objects.pods.values(), *self.objects.gateway_pods):
             if pod["metadata"]["uid"] in due:
