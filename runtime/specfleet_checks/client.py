@@ -12,14 +12,13 @@ from typing import Any, Self
 
 import aiohttp
 
+from specfleet_protocol.errors import MALFORMED
 from specfleet_protocol.keys import split_keys
 from specfleet_protocol.pinning import fingerprint
 
 Messages = Sequence[Mapping[str, Any]]
 
 MAX_EVENT_BYTES = 2**24
-# What reading some other JSON as OpenAI's raises.
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class RequestFailed(Exception):
@@ -125,7 +124,7 @@ class Client:
                     self._keys = keys[tried - 1 :] + keys[: tried - 1]
                     yield response
                     return
-        except (aiohttp.ClientError, TimeoutError, *_MALFORMED) as error:
+        except (aiohttp.ClientError, TimeoutError, *MALFORMED) as error:
             raise self._broken(error) from error
 
     async def _read(
@@ -192,7 +191,7 @@ def _trusting(ca_file: Path | None, pinned: Path | None) -> ssl.SSLContext | aio
 
 def _call(function: Mapping[str, Any]) -> str:
     arguments = function["arguments"]
-    with suppress(*_MALFORMED):
+    with suppress(*MALFORMED):
         arguments = json.loads(arguments)
     return json.dumps({"name": function["name"], "arguments": arguments}, ensure_ascii=False)
 

@@ -2,6 +2,9 @@
 
 from http import HTTPStatus
 
+# What reading some other JSON as OpenAI's raises.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
 
 class RequestError(Exception):
     """Its message goes to the client and may quote the request, so it must never be logged."""

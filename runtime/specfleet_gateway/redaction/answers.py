@@ -9,12 +9,12 @@ from google.protobuf.message import DecodeError
 from pydantic_core import from_json, to_json
 
 from specfleet_gateway.redaction.restoring import Choice, Stream
+from specfleet_protocol.errors import MALFORMED
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.wire import frame, framed, take_messages
 
 _TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading other JSON as OpenAI's raises
 
 MAX_HELD_BYTES = 2**26  # of an answer that is not streamed, or of one event
 
@@ -61,7 +61,7 @@ class Restorer:
         return line.replace(data, self._json(data, whole=False), 1)
 
     def _json(self, data: bytes, whole: bool) -> bytes:
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             body = from_json(data)
             for position, fields in enumerate(body["choices"]):
                 last = whole or bool(fields.get("finish_reason"))
