@@ -82,6 +82,7 @@ class Harness:
             self.engine = Engine(EngineSettings(str(model), drafters=named, **settings), kernels, world)
         if blind is not None:
             self.engine.runner.board.blind = blind
+        self.engine.runner.overlap.possible = False  # or the decoder's logits would be the next step's
         self._ids = 0
 
     @property

@@ -61,6 +61,9 @@ class Engine:
             return ()
         if self.runner.stages == 1:  # a pipeline's next plan is made of the requests that this one brings back
             self._next = self.scheduler.schedule()
+            if self._next and self.runner.overlap.allows(self._next):
+                self._flying.append(self.runner.submit(self._next, early=True))
+                self._next = None
         late = self.scheduler.shed()
         return self._forget_ended(late + self.scheduler.apply(self._flying.popleft()()))
 

@@ -1,5 +1,7 @@
 """The tokens chosen during a step, which stay on the device until its one synchronisation."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ class Board:
         self._entries = torch.zeros(ENTRIES, dtype=torch.int32, device=device)
         self._scratch = torch.zeros(2, ENTRIES, dtype=torch.int32, device=device)
         self._count = 0
+        self._aside: tuple[Tensor, Any] | None = None  # and the event that ends their copy
         self.last: list[int] = []  # the entries of the step that ended last
 
     def post(self, values: Tensor) -> int:
@@ -38,7 +41,18 @@ class Board:
         """Waits for the device."""
         return self._entries[: max(self._count, 1)].tolist()[: self._count]  # with no entries there would be no wait
 
+    def set_aside(self) -> None:
+        """Clears the board for the next step without waiting. `read` then waits for the work so far, and no more."""
+        entries = self._entries[: self._count].to("cpu", non_blocking=True, copy=True)
+        (copied := torch.get_device_module(self._entries.device).Event()).record()
+        self._aside, self._count = (entries, copied), 0
+
     def read(self) -> list[int]:
         """Waits for the device, and clears the board for the next step."""
-        self.last, self._count = self.peek(), 0
+        if self._aside:
+            (entries, copied), self._aside = self._aside, None
+            copied.synchronize()
+            self.last = entries.tolist()
+        else:
+            self.last, self._count = self.peek(), 0
         return self.last

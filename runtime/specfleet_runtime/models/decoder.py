@@ -102,7 +102,9 @@ class Decoder:
     def launch(self, rows: Rows) -> None:
         size, self.chosen = self._fill(rows), self.choices[: len(rows.picks)]
         self._inputs.send(self._unused(size))
-        if min(rows.tokens) < 0:
+        if rows.follows:
+            self.tokens[: len(self.chosen)].copy_(self.chosen[:, 0])
+        elif min(rows.tokens) < 0:
             self.board.resolve(self.tokens[: size.rows])
         self._replay(size)
 

@@ -14,6 +14,7 @@ class Rows:
     """The host's description of a pass; `Batch` says what the fields mean."""
 
     lead: int = 0  # how far the tokens run ahead of the places that they are given
+    follows: bool = False  # each row's token is what the last pass chose at the same pick, whatever `tokens` says
     tokens: list[int] = field(default_factory=list)
     bases: list[int] = field(default_factory=list)
     masks: list[int] = field(default_factory=list)

@@ -20,6 +20,7 @@ from specfleet_runtime.runner import machine
 from specfleet_runtime.runner.grammar import Grammars
 from specfleet_runtime.runner.leader import LeadingRunner
 from specfleet_runtime.runner.orders import LeadingDecoder, LeadingSwap, ObeyingDecoder
+from specfleet_runtime.runner.overlap import Overlap
 from specfleet_runtime.runner.planner import ForcedPlanner, Planner
 from specfleet_runtime.runner.runner import Runner
 from specfleet_runtime.runner.speculator import Speculator
@@ -58,7 +59,11 @@ def assemble(
     caches = [decoder.cache, *filter(None, (drafter.allocate(pages, decoder.features) for drafter in drafters))]
     swap = _make_swap(settings, decoder, caches, pages * page_size, world)
     planner = (ForcedPlanner if settings.force_k else Planner)(Costs.measure(decoder, pages))
-    parts = decoder, Speculator(drafters, planner, stats), swap, Grammars(checkpoint.folder / "tokenizer.json"), stats
+    # A learned drafter reads each step's tokens or features, and other ranks are sent theirs by the host.
+    hindered = world or settings.force_k or any(drafter.learned for drafter in drafters)
+    overlap = Overlap(planner.costs, possible=target.board.blind and not hindered)
+    grammars = Grammars(checkpoint.folder / "tokenizer.json")
+    parts = decoder, Speculator(drafters, planner, stats), overlap, swap, grammars, stats
     runner = LeadingRunner(world, *parts) if world else Runner(*parts)
     runner.warm()
 

@@ -22,14 +22,14 @@ class LeadingRunner(Runner):
         self._world, self.stages = world, world.shard.stages
         self._flying: deque[tuple[set[int], Callable[[], Result]]] = deque()  # with the requests of each
 
-    def submit(self, plan: Plan) -> Callable[[], Result]:
+    def submit(self, plan: Plan, early: bool = False) -> Callable[[], Result]:
         while any(not ids.isdisjoint(plan.released) for ids, _ in self._flying):
             self._flying[0][1]()  # a request was cancelled on its way through the stages
         context = sum(len(decode.pages) * PAGE for decode in plan.decodes)
         context += sum(prefill.end * -(-(prefill.end - prefill.start) // SPAN) for prefill in plan.prefills)
         seconds = max(STALL_SECONDS, STALL_FACTOR * self.costs.seconds(self.decoder.limits.rows, context, SPAN))
         with self._world.within(seconds):
-            collect = super().submit(plan)
+            collect = super().submit(plan, early)
 
         @cache
         def land() -> Result:

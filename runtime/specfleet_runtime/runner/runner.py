@@ -12,10 +12,11 @@ from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.runner.acceptance import Committer, path_of
 from specfleet_runtime.runner.grammar import Grammars
+from specfleet_runtime.runner.overlap import Overlap
 from specfleet_runtime.runner.plan import Gain, Plan, Prefill, Result
 from specfleet_runtime.runner.planner import Load
 from specfleet_runtime.runner.scorer import Reader, Scorer
-from specfleet_runtime.runner.shaper import Picks, Shaper
+from specfleet_runtime.runner.shaper import Picks, Shaper, looks_back
 from specfleet_runtime.runner.speculator import Speculator
 from specfleet_runtime.runner.swap import Swap
 from specfleet_runtime.runner.tree import Tree
@@ -32,18 +33,25 @@ class _Step:
     logprob: Reader | None
     paths: int | None  # where the accepted ranks are on the board, if there were guesses
     choices: int  # where each pick's token is
-    started: float
+    started: float | None  # None if it was queued behind the step before
 
 
 class Runner:
     stages = 1  # and so plans that it can have in hand
 
     def __init__(
-        self, decoder: Decoder, speculator: Speculator, swap: Swap, grammars: Grammars, stats: EngineStats
+        self,
+        decoder: Decoder,
+        speculator: Speculator,
+        overlap: Overlap,
+        swap: Swap,
+        grammars: Grammars,
+        stats: EngineStats,
     ) -> None:
         self.decoder, self.board, self.swap, self.grammars = decoder, decoder.board, swap, grammars
         self.committer, self._shaper, self._scorer = Committer(decoder), Shaper(decoder), Scorer(decoder)
         self._speculator, self.costs, self._stats = speculator, speculator.costs, stats
+        self.overlap, self._collected = overlap, 0.0
         self._sequences: dict[int, Sequence] = {}
         self._prompt_logprobs: dict[int, list[Logprob]] = {}
 
@@ -51,17 +59,23 @@ class Runner:
         for part in (self.committer, self._scorer, self._shaper):  # no capture may follow the last
             part.warm()
 
-    def submit(self, plan: Plan) -> Callable[[], Result]:
-        """Starts a step. Its handle waits for the device. In a pipeline, it also runs our own stage, which is last."""
+    def submit(self, plan: Plan, early: bool = False) -> Callable[[], Result]:
+        """Starts a step. Its handle waits for the device. In a pipeline, it also runs our own stage, which is last.
+
+        It is `early` if the handle of the step before is yet to be called, which `overlap` must allow.
+        """
+        if early:
+            self.board.set_aside()
         started, decoding = time.perf_counter(), self._follow(plan)
+        sequences = list(decoding.values())
+        simple = not (plan.prefills or any(map(looks_back, sequences)))
+        trees = self.overlap.settle(list(decoding), self._draft(plan, sequences), simple, early)
         if not (decoding or plan.prefills):
             return Result
-        sequences = list(decoding.values())
-        trees = self._draft(plan, sequences)
         self._speculator.catch_up(plan.k > 0)
         # Only the target's time is recorded, so that revisions at different K can be compared at equal work.
         started = started + self._speculator.drafting_seconds * bool(trees) if self.board.blind else time.perf_counter()
-        rows, parts = self._arrange(plan, sequences, trees)
+        rows, parts = self._arrange(plan, sequences, trees, early)
 
         def verify() -> _Step:
             known = self._shaper.reveal(parts)
@@ -71,7 +85,7 @@ class Runner:
             paths = self.board.post(self.committer.commit(sequences, trees)) if guessed else None
             choices = self.board.post(self.decoder.chosen)
             self._speculator.learn()  # from earlier steps, while the device works
-            return _Step(decoding, trees, plan.prefills, void, logprob, paths, choices, started)
+            return _Step(decoding, trees, plan.prefills, void, logprob, paths, choices, None if early else started)
 
         if self.stages > 1:
             self.decoder.announce(rows)
@@ -104,11 +118,13 @@ class Runner:
         load = Load(len(asks), rows, sum(ask.length for ask in asks))
         return self._speculator.draft(asks, load, plan.node_budget, plan.min_acceptance, plan.seconds)
 
-    def _arrange(self, plan: Plan, sequences: list[Sequence], trees: list[Tree]) -> tuple[Rows, list[Picks]]:
-        rows, parts = Rows(), []
+    def _arrange(
+        self, plan: Plan, sequences: list[Sequence], trees: list[Tree], early: bool
+    ) -> tuple[Rows, list[Picks]]:
+        rows, parts = Rows(follows=early), []
         for sequence, tree in zip(sequences, trees, strict=True):
             parts.append(Picks(sequence, tree, len(rows.picks)))
-            rows.add_nodes(sequence, len(sequence.tokens) - 1, tree.tokens, tree.masks())
+            rows.add_nodes(sequence, len(sequence.tokens) - 1 + early, tree.tokens, tree.masks())
         for prefill in plan.prefills:
             sequence = self._sequences[prefill.id]
             rows.add_run(sequence, prefill.start, prefill.end, prefill.picks)
@@ -122,10 +138,12 @@ class Runner:
         row = 0  # a tree's rows are its picks too
         for index, (id, tree) in enumerate(zip(step.decoding, step.trees, strict=True)):
             path = [row + node for node in ([0] if step.paths is None else path_of(entries[step.paths + index]))]
+            row += len(tree.tokens)
+            if step.decoding[id].finish:  # in the step that this one was queued behind
+                continue
             start, result[id] = len(step.decoding[id].tokens) - 1, self._extend(id, path, step, entries)
             reads.append(Read(step.decoding[id], start, path[: len(result[id].tokens)], prefill=False))
             self._record_acceptance(len(tree.tokens) - 1, len(path) - 1)
-            row += len(tree.tokens)
         pick = row
         for prefill in step.prefills:
             rows = list(range(row, row + prefill.end - prefill.start))
@@ -134,7 +152,8 @@ class Runner:
             row, pick = row + len(rows), pick + prefill.picks
         self._speculator.observe([read for read in reads if not read.sequence.error])
         if step.decoding:
-            self._speculator.committed([(s, len(result[id].tokens)) for id, s in step.decoding.items()], entries)
+            gains = [(s, len(result[id].tokens)) for id, s in step.decoding.items() if id in result]
+            self._speculator.committed(gains, entries)
         ends = (self._speculator.settled(read.sequence, read.start + len(read.rows)) for read in reads)
         return {id: gain._replace(settled=end) for (id, gain), end in zip(result.items(), ends, strict=True)}
 
@@ -166,4 +185,5 @@ class Runner:
         key = "/".join(str(1 << (size - 1).bit_length()) for size in (rows, context))
         entry = self._stats.step_times.setdefault(key, StepTime())
         entry.count += 1
-        entry.seconds += max(time.perf_counter() - step.started, 0)
+        started, self._collected = step.started or self._collected, time.perf_counter()
+        entry.seconds += max(self._collected - started, 0)

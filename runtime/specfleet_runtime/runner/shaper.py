@@ -164,10 +164,15 @@ class Shaper:
         return self._kernels.capture(launch)
 
 
-def _has_rules(sequence: Sequence) -> bool:
+def looks_back(sequence: Sequence) -> bool:
+    """Whether its rules depend on its answer so far."""
     sampling = sequence.sampling
     early = len(sequence.tokens) - sequence.prompt_length < sampling.min_tokens
-    return bool(sampling.grammar or sampling.penalised or sampling.top_k or sampling.min_p or early)
+    return bool(sampling.grammar or sampling.penalised or early)
+
+
+def _has_rules(sequence: Sequence) -> bool:
+    return looks_back(sequence) or bool(sequence.sampling.top_k or sequence.sampling.min_p)
 
 
 def _allow(bits: np.ndarray, tokens: frozenset[int], allowed: bool) -> None:

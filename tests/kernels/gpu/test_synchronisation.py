@@ -11,6 +11,7 @@ import torch
 import triton
 
 from engine_harness import Harness
+from overlap_checks import OverlapChecks
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.gpu.numbers import INTERPRETED
 from specfleet_kernels.interface import SPAN
@@ -95,3 +96,8 @@ def test_warming_captures_every_size_that_a_gpu_can_be_asked_for(kernels, tiny, 
         if len(rows.tokens) <= limits.rows:
             decoder.launch(rows)
     assert capture.call_count == warmed < 250
+
+
+@on_a_gpu
+class TestOverlap(OverlapChecks):
+    pass

@@ -1,0 +1,32 @@
+"""Lets a plain step start before the host has seen the tokens of the one before, so that a GPU never waits for it.
+
+A draft needs those tokens, so a run of steps either drafts or overlaps. The drafters are still asked, a token late,
+and the run ends when their guesses would gain more than the wait costs.
+"""
+
+from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.runner.plan import Plan
+from specfleet_runtime.runner.tree import Tree
+
+HOST_SECONDS = 3e-4  # for which an H200 idles between two steps that do not overlap
+CALM_STEPS = 4  # in a row without drafts worth the wait; a match that has just broken off often comes back
+
+
+class Overlap:
+    def __init__(self, costs: Costs, possible: bool) -> None:
+        self._costs, self.possible = costs, possible
+        self._calm = 0
+        self._open: list[int] | None = None  # the requests of the last step, if another may follow it early
+
+    def allows(self, plan: Plan) -> bool:
+        changes = plan.prefills or plan.released or plan.admitted or plan.saves or plan.loads
+        return not changes and [decode.id for decode in plan.decodes] == self._open
+
+    def settle(self, ids: list[int], trees: list[Tree], simple: bool, early: bool) -> list[Tree]:
+        """The trees to verify. A `simple` step has no prompt, and no rule that needs a request's latest token."""
+        if not self.possible:
+            return trees
+        gain = sum(sum(tree.survivals[1:]) for tree in trees)
+        self._calm = 0 if gain * self._costs.seconds(len(trees), 0) > len(trees) * HOST_SECONDS else self._calm + 1
+        self._open = ids if ids and simple and self._calm >= CALM_STEPS else None
+        return [tree.first(1) for tree in trees] if early or self._open else trees
