@@ -17,15 +17,5 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     folder, device, cache_bytes = sys.argv[1:]
     settings = EngineSettings(folder, device=cast(Device, device), weights="fp8", kv_cache_size=int(cache_bytes), k=0)
-    options = ServerOptions(
-        host="127.0.0.1",
-        port=0,
-        grpc_port=0,
-        admin_port=None,
-        names=("random",),
-        max_queue=1,
-        annotations=None,
-        drain_timeout=0,
-        termination_log=None,
-    )
+    options = ServerOptions("127.0.0.1", port=0, grpc_port=0, admin_port=None, names=("random",), drain_timeout=0)
     sys.exit(serve(settings, options))
