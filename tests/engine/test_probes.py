@@ -9,6 +9,8 @@ from engine_harness import GREEDY, SUFFIX, Harness
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.drafters.growth import CHOICES
+from specfleet_runtime.drafters.interface import Node, Offer
+from specfleet_runtime.drafters.suffix import SuffixDrafter
 from specfleet_runtime.engine.messages import Speculate, Submit
 from specfleet_runtime.engine.pace import HEADROOM
 from specfleet_runtime.models.costs import Costs
@@ -137,3 +139,15 @@ def test_short_prompts_are_not_read_while_drafts_would_not_repay_it(harness):
     )
     read = serve(harness.engine, [(token,) * 100 for token in range(4)], 12, lambda step: 5)
     assert 100 <= sum(read) < 4 * 90
+
+
+@pytest.mark.parametrize(("chance", "drafts"), [(0.99, False), (0.5, True)])
+def test_it_rests_while_a_cheaper_drafter_is_sure_of_the_whole_branch(tiny, chance, drafts):
+    class Sure(SuffixDrafter):
+        def propose(self, asks, prices):
+            return Offer([[Node(0, index - 1, chance, ()) for index in range(ask.depth)] for ask in asks], 0.0)
+
+    harness = Harness(CpuKernels(1), tiny, [DrafterSettings("model", str(tiny)), Sure()], weights="fp8")
+    harness.engine.runner._speculator._drafters[0]._costs = Costs((0.1,) * 97)
+    harness.generate([[7] * 20], 60, 5)
+    assert (harness.accepted > 10) == drafts

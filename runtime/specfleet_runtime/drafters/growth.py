@@ -107,8 +107,8 @@ class Grower(Drafter):
         if prices.forced:
             return math.inf
         promise = PROMISE * min(CHOICES * self.calibration.chance((self._level(depth),), sum(BY_RANK) / CHOICES), 1)
-        survivals = (growth.survivals[node] for growth in growing for node in growth.frontier)
-        gain = sum(max(survival * promise - prices.node, 0) for survival in survivals)
+        nodes = ((growth.ask.need, growth.survivals[node]) for growth in growing for node in growth.frontier)
+        gain = sum(need * max(survival * promise - prices.node, 0) for need, survival in nodes)
         return gain / prices.second - self.seconds(growing)
 
     def _level(self, depth: int) -> int:

@@ -38,6 +38,7 @@ class Ask:
     sequence: Sequence
     length: int
     depth: int
+    need: float = 1.0  # the chance that a guess can add anything to those that other drafters have made
 
 
 @dataclass(frozen=True)

@@ -81,10 +81,10 @@ class Prober:
         start, prices = time.thread_time(), replace(self._planner.prices(load), insist=True)
         begun = _Begun(Draft(ask, []), load, prices, [])
         for drafter in self._drafters:
-            if part := drafter.postpone(ask, spare):
+            if part := drafter.postpone(rest := begun.draft.remaining(), spare):
                 begun.postponed.append((drafter, part))
             else:
-                begun.add(drafter, drafter.propose([ask], prices))
+                begun.add(drafter, drafter.propose([rest], prices))
         begun.spent = max(begun.drafting, time.thread_time() - start)
         return begun
 

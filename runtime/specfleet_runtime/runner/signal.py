@@ -1,6 +1,6 @@
 """Scores drafts against the tokens that were committed later, which needs no verification."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from specfleet_api.settings import MAX_K
@@ -31,6 +31,17 @@ class Draft:
     def tree(self) -> Tree:
         """Once every proposal is in."""
         return Tree.merge(self.ask.sequence.tokens[self.length - 1], (nodes for _, nodes in self.proposals))
+
+    def remaining(self) -> Ask:
+        """What to ask the next drafter, which can add nothing if a branch so far is right to the full depth."""
+        covered = 0.0
+        for _, nodes in self.proposals:
+            depths, survivals = {ROOT: 0}, {ROOT: 1.0}
+            for index, node in enumerate(nodes if len(nodes) >= self.ask.depth else ()):
+                depths[index], survivals[index] = depths[node.parent] + 1, survivals[node.parent] * node.chance
+                if depths[index] == self.ask.depth:
+                    covered = max(covered, survivals[index])
+        return replace(self.ask, need=1 - covered) if covered else self.ask
 
     def decided(self, tokens: list[int]) -> bool:
         """Whether a later token can no longer lengthen the path that was right."""

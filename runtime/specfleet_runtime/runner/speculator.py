@@ -28,7 +28,8 @@ class Speculator:
         self._spare = math.inf  # seconds left in this step
         self._tracks: dict[Sequence, _Track] = {}
         self._fresh: list[Draft] = []  # made in this step
-        self._prober = Prober(drafters, planner, stats)
+        self._cheapest_first = sorted(drafters, key=lambda drafter: drafter.learned)
+        self._prober = Prober(self._cheapest_first, planner, stats)
         self.drafting_seconds = 0.0
         self._flying: deque[tuple[Load, int, float]] = deque()  # each step's load, nodes and seconds of drafting
 
@@ -118,17 +119,16 @@ class Speculator:
 
     def _propose(self, asks: list[Ask], prices: Prices, cautious: set[Sequence]) -> tuple[list[Draft], float]:
         """Also returns the seconds that the drafters took."""
-        shallow = [replace(ask, depth=1) if ask.sequence in cautious else ask for ask in asks]
-        offers = []
-        for drafter in self._drafters:
-            offers.append(drafter.propose(shallow if drafter.learned else asks, prices))
-            prices = replace(prices, spare=prices.spare - offers[-1].seconds)
-        drafts = []
-        for index, ask in enumerate(asks):
-            proposals = [
-                (d.calibration, offer.proposals[index]) for d, offer in zip(self._drafters, offers, strict=True)
-            ]
-            drafts.append(Draft(ask, proposals))
-            self._tracks[ask.sequence].drafts.append(drafts[-1])
+        drafts, seconds = [Draft(ask, []) for ask in asks], 0.0
+        for drafter in self._cheapest_first:
+            own = [draft.remaining() for draft in drafts]
+            if drafter.learned:
+                own = [replace(ask, depth=1) if ask.sequence in cautious else ask for ask in own]
+            offer = drafter.propose(own, replace(prices, spare=prices.spare - seconds))
+            seconds += offer.seconds
+            for draft, nodes in zip(drafts, offer.proposals, strict=True):
+                draft.proposals.append((drafter.calibration, nodes))
+        for draft in drafts:
+            self._tracks[draft.ask.sequence].drafts.append(draft)
         self._fresh += drafts
-        return drafts, sum(offer.seconds for offer in offers)
+        return drafts, seconds
