@@ -12,6 +12,7 @@ import launcher
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.status import Status
 from specfleet_cli.plugin import reports
+from specfleet_operator.decide import gateway
 from specfleet_operator.manifests.parts import USER
 from specfleet_sandbox import host, image_store, images, sandbox
 from specfleet_sandbox.cluster import OPERATOR_LABEL, Cluster, Manifest
@@ -25,6 +26,7 @@ from timing.table import CLI, KUBECTL, Cell, Row, Yardstick, repeated, timed
 NAME = "timed"
 OTHERS = 200  # deployments of no pods, which make a namespace large
 POLL = 0.1  # seconds between two calls of kubectl
+HANDOVER = Yardstick("handover", gateway.HANDOVER)
 PLUGINS = {CLI: ("specfleet",), KUBECTL: ("kubectl", "specfleet")}
 
 
@@ -144,9 +146,9 @@ def _deployment(subject: Subject, kernels: Path) -> Iterator[Row]:
     yield _once("`delete`, until the pod is gone", deleted)
     yield from _reports(subject, "small", "status", "why", "history")
     yield from _orders(subject)
-    yield _once(
-        "Start: a gateway's pod", subject.patch(gateway={"redaction": "Secrets"}) + subject.wait("GatewayReady")
-    )
+    added = subject.patch(gateway={"redaction": "Secrets"}) + subject.until(gateway.in_front)
+    yield _once("Start: a gateway's pod, until the Service leads to it", added)
+    yield _once("A new gateway, until the pods admit nobody else", added + subject.wait("GatewayReady"), HANDOVER)
     others = [workload.deployment(f"other-{index}", replicas=0) for index in range(OTHERS)]
     applying = partial(subject.cluster.apply, {"apiVersion": "v1", "kind": "List", "items": others})
     yield _once(f"`apply` of {OTHERS} more deployments", timed(applying))

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 from pydantic import BaseModel
@@ -14,8 +14,10 @@ from rich.text import Text
 
 from specfleet_api.status import Ending, Receipt, Status
 from specfleet_api.units import format_duration, format_time
-from specfleet_cli.plugin.live import Figures, Measure
 from specfleet_cli.plugin.session import Deployment
+
+if TYPE_CHECKING:
+    from specfleet_cli.plugin.live import Figures, Measure
 
 COLOURS = {"Healthy": "green", "Progressing": "cyan", "Suspended": "yellow", "Degraded": "red"}
 RECENT_ORDER = 3600  # seconds for which an order is worth a line
@@ -123,7 +125,7 @@ def _clocks(deployment: Deployment) -> Iterator[tuple[str, str]]:
         yield "Warm", f"the pods of {known.previous_revision} stay for {left(known.warm_until - time.time())} more"
 
 
-def _measure(measure: Measure) -> Text:
+def _measure(measure: "Measure") -> Text:
     def written(value: float) -> str:
         return f"{value:.1%}" if measure.percentile is None else format_duration(value)
 
@@ -137,7 +139,7 @@ def _measure(measure: Measure) -> Text:
     return Text(f"{seen} of {written(measure.limit)}", "green")
 
 
-def _revisions(known: Status, figures: list[Figures]) -> Table:
+def _revisions(known: Status, figures: "list[Figures]") -> Table:
     """A column for each revision, so that a canary stands beside stable."""
     roles = {known.previous_revision: "previous", known.canary_revision: "canary", known.stable_revision: "stable"}
     figures = sorted(figures, key=lambda one: one.revision != known.stable_revision)
@@ -153,7 +155,7 @@ def _revisions(known: Status, figures: list[Figures]) -> Table:
     return _table(rows, "", *(roles.get(one.revision, "leaving") for one in figures))
 
 
-def status(deployment: Deployment, figures: list[Figures], trouble: str | None) -> RenderableType:
+def status(deployment: Deployment, figures: "list[Figures]", trouble: str | None) -> RenderableType:
     known = deployment.status
     facts = {
         "Service": known.service_name,
