@@ -92,6 +92,7 @@ class Watches:
         @kopf.on.cleanup(registry=registry)
         async def stop_workers(**_: Any) -> None:
             await self._workers.stop()
+            stop.set()  # after a signal, kopf would wait five seconds for its own task that watches this
 
         await kopf.operator(
             registry=registry,
