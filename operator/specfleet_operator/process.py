@@ -18,6 +18,8 @@ from specfleet_operator.lease import Lease
 from specfleet_operator.watches import Watches, resources
 from specfleet_operator.worker import Workers
 
+SWEEP = 300.0  # seconds
+
 
 class Stopped(Exception):
     """The operator cannot go on, for a reason that fits in one sentence."""
@@ -76,16 +78,25 @@ async def _elected(lease: Lease) -> bool:
     return True
 
 
+async def sweep(period: float = SWEEP) -> None:
+    """A closed TLS connection is a cycle of few objects and a large buffer, which would wait hours for a collection."""
+    while True:
+        await asyncio.sleep(period)
+        gc.collect()
+
+
 async def _lead(watches: Watches, workers: Workers, lease: Lease) -> None:
     metrics.LEADER.set(1)
     stop = asyncio.Event()
     renewal, audit = asyncio.create_task(lease.keep()), asyncio.create_task(watches.audit())
     watching = asyncio.create_task(watches.run(stop))  # kopf takes over the signals, and returns on one
+    sweeping = asyncio.create_task(sweep())
     done, _ = await asyncio.wait((renewal, audit, watching), return_when=asyncio.FIRST_COMPLETED)
     await workers.stop()
     metrics.LEADER.set(0)
     renewal.cancel()
     audit.cancel()
+    sweeping.cancel()
     stop.set()
     await watching
     for task in done:
