@@ -104,7 +104,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class Batch:
-    """Where each row of a pass sits in its sequence. Its tensors are int32.
+    """Where each row of a pass sits in its sequence. Its tensors are int32, and no operation of the pass writes them.
 
     A row attends to the first `base` tokens of its sequence, then to token `base + j` for each bit j of its `mask`.
     The highest bit is the row itself, and says where its key and value are stored; its rotary position is

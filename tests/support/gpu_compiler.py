@@ -52,7 +52,7 @@ from specfleet_kernels.interface import (
 )
 from specfleet_kernels.reference import allocate_cache
 
-ROWS = (1, 2, 7, 16, 32, 64, 256, 384, 2048)
+ROWS = (1, 2, 7, 17, 4, 16, 64, 128, 256, 384, 2048)
 SLOW = bool(os.environ.get("SPECFLEET_SLOW_TESTS"))
 CACHES = list(itertools.product((64, 128, 256), (True, False)))
 
@@ -111,7 +111,7 @@ def batch(rows, spans, pages):
 
 def weights(launch):
     """In BF16, and in FP8 with a scale for each output and for each run."""
-    for gated, (outputs, inputs) in itertools.product((True, False), [(128, 192), (2048, 2048)]):
+    for gated, (outputs, inputs) in itertools.product((True, False), [(128, 192), (2048, 2048), (65536, 256)]):
         for scales in (None, torch.empty(outputs), torch.empty(triton.cdiv(inputs, RUN), outputs)):
             data = torch.empty(outputs, inputs, dtype=torch.bfloat16 if scales is None else torch.uint8)
             yield panels.pack(Matrix(data, scales), gated, data.device, launch.arch), gated, outputs, inputs

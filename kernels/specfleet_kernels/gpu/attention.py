@@ -17,29 +17,29 @@ import triton.language as tl
 from torch import Tensor
 
 from specfleet_kernels.gpu import softmax
-from specfleet_kernels.gpu.launcher import Launcher, most_warps, take_turn
+from specfleet_kernels.gpu.lanes import LANES, RUN, lanes_used, merge
+from specfleet_kernels.gpu.launcher import PROCESSORS, Launcher, take_turn
 from specfleet_kernels.gpu.numbers import popcount, to_bfloat16
 from specfleet_kernels.gpu.pages import PAGE, TILE, key_order
 from specfleet_kernels.gpu.rotary import layer_of
-from specfleet_kernels.gpu.softmax import LOWEST
 from specfleet_kernels.interface import Batch, Cache, Drift
 
-RUN = tl.constexpr(4)
-LANES = tl.constexpr(32)
-# By a head's width: the queries that a program may hold without spilling registers, and its warps. Hopper's tensor
-# cores read the queries from shared memory, and two groups of four warps can each take half of them.
-TILINGS = {64: {16: 4, 32: 4}, 128: {16: 4}, 256: {16: 4}}
-HOPPER_TILINGS = {64: {16: 4, 32: 4, 64: 8, 128: 8}, 128: {16: 4, 32: 4, 64: 8}, 256: {16: 4, 32: 8}}
+# By a head's width: the queries that a program may hold without spilling registers.
+BLOCKS = {64: (16, 32), 128: (16,), 256: (16,)}
+HOPPER_BLOCKS = {64: (8, 16, 32), 128: (8, 16, 32), 256: (8, 16)}
 # By the bytes in a key. A page's id is read before the page, so 2n + 1 stages keep n pages in flight.
 STAGES = {64: 7, 128: 5, 256: 5, 512: 3}
-WINDOWED_QUERIES = 64
-MERGE_BLOCK = 512
+DRIFT_BLOCK = 16
 _NONE = tl.constexpr(2**30)  # no page
 
 
-def tilings(arch: int, dim: int) -> dict[int, int]:
-    table = (HOPPER_TILINGS if arch == 90 else TILINGS)[dim]
-    return {queries: warps for queries, warps in table.items() if warps <= most_warps(arch)}
+def blocks_of(arch: int, dim: int) -> tuple[int, ...]:
+    return (HOPPER_BLOCKS if arch == 90 else BLOCKS)[dim]
+
+
+def _block(sizes: tuple[int, ...], queries: float, programs: int) -> int:
+    """The smallest that holds a span's `queries`, or leaves the card no fuller than two programs a multiprocessor."""
+    return next((size for size in sizes if queries / size <= max(2 * PROCESSORS / programs, 1)), sizes[-1])
 
 
 def attention(
@@ -65,13 +65,10 @@ def attention(
     slots = lanes if rows * lanes <= room else 1
     sums = launch.scratch  # [rows, slots, heads, dim]
     peaks = launch.scratch[rows * slots * heads * dim :]  # [rows, slots, heads, 2], with the total shares
-    warps = tilings(launch.arch, dim)
-    queries = next((count for count in warps if rows * group <= count * spans), max(warps))
-    if window is not None:  # its bounds take registers too
-        queries = min(queries, WINDOWED_QUERIES)
+    queries = _block(blocks_of(launch.arch, dim), rows * group / spans, spans * kv_heads * slots)
     key_bytes = dim * cache.keys.element_size()
     if drift is not None:  # its factors take the registers of as many queries, and its angles a BF16 page's room
-        queries, key_bytes = min(warps), 2 * dim
+        queries, key_bytes = DRIFT_BLOCK, 2 * dim
     blocks = triton.cdiv(min(rows, batch.tallest) * group, queries)
     launch(
         _attention,
@@ -82,12 +79,10 @@ def attention(
         DIM=dim,
         QUERIES=queries,
         STAGES=STAGES[key_bytes],
-        num_warps=warps[queries],
         num_stages=1,
         maxnreg=None if launch.arch == 90 else 255,  # or the assembler spills a little to fit another program in
     )
-    grid = (rows, triton.cdiv(heads * dim, MERGE_BLOCK))
-    launch(_merge, grid, sums, peaks, batch.bases, batch.masks, out, slots, heads, DIM=dim, BLOCK=MERGE_BLOCK)
+    merge(launch, sums, peaks, batch, out, slots, dim)
 
 
 @triton.jit(do_not_specialize=["bases", "masks", "starts", "tables", "window", "group", "blocks", "most_pages"])
@@ -121,7 +116,7 @@ def _attention(
     row, head = tl.load(starts + span) + query // group, tl.program_id(1) * group + query % group
     real = row < tl.load(starts + span + 1)
     base, mask = tl.load(bases + row, real, 0), tl.load(masks + row, real, 0)
-    lanes = _lanes_used(tl.max(base + popcount(mask)))
+    lanes = lanes_used(tl.max(base + popcount(mask)))
     if slot >= lanes:
         return
 
@@ -165,11 +160,6 @@ def _hand_in(partial: tl.tuple, sums: tl.tensor, peaks: tl.tensor, index: tl.ten
     tl.store(peaks + 1, partial[1], real)
     for tile in tl.static_range(tiles):
         tl.store(sums + tile * TILE, partial[2][tile], real[None, :])
-
-
-@triton.jit
-def _lanes_used(length: tl.tensor) -> tl.tensor:
-    return tl.minimum((length + RUN * PAGE - 1) // (RUN * PAGE), LANES)
 
 
 @triton.jit
@@ -255,33 +245,3 @@ def _stored_at(position: tl.tensor, base: tl.tensor, mask: tl.tensor) -> tl.tens
     counts = popcount(mask & (0x7FFFFFFF >> tl.arange(0, 32)))  # of the set bits in each run of low bits
     passed = (counts[None, :] <= (position - base)[:, None]) & (tl.arange(0, 32) < 31)[None, :]
     return tl.minimum(position, base) + tl.sum(passed.to(tl.int32), 1)
-
-
-@triton.jit(do_not_specialize=["bases", "masks", "slots", "heads"])
-def _merge(
-    sums: tl.tensor,
-    peaks: tl.tensor,
-    bases: tl.tensor,
-    masks: tl.tensor,
-    out: tl.tensor,
-    slots: tl.tensor,
-    heads: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> None:
-    take_turn(ARCH)
-    row = tl.program_id(0)
-    head = tl.program_id(1) * (BLOCK // DIM) + tl.arange(0, BLOCK // DIM)[:, None]
-    element, real = tl.arange(0, DIM)[None, :], head < heads
-    base, mask = tl.load(bases + row), tl.load(masks + row)
-    zeros = tl.full(head.shape, 0, tl.float32)
-    merged = zeros + LOWEST, zeros, (tl.full((BLOCK // DIM, DIM), 0, tl.float32),)
-    used = tl.where(mask == 0, 0, tl.minimum(_lanes_used(base + popcount(mask)), slots))
-    for slot in tl.range(used, loop_unroll_factor=4):
-        index = (row * slots + slot) * heads + head
-        peak, share = tl.load(peaks + 2 * index, real, 0.0), tl.load(peaks + 2 * index + 1, real, 0.0)
-        merged = softmax.merge(merged, (peak, share, (tl.load(sums + index * DIM + element, real, 0.0),)))
-    # A total share is at least one, except for padding. Adding zero clears the sign that an underflow may have left.
-    average = merged[2][0] / tl.maximum(merged[1], 0.5) + 0.0
-    tl.store(out + (row * heads + head) * DIM + element, to_bfloat16(average), real)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-import triton
 from torch import Tensor
 
 from specfleet_kernels.gpu import (
@@ -119,7 +118,7 @@ class TritonKernels:
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         if INTERPRETED:
             return launch
-        launch()  # compiles and loads the kernels, which a capture must not do
+        self.launch.rehearse(launch)  # a capture must not load kernels
         graph = torch.cuda.CUDAGraph()
         # Only this thread's calls belong to the capture: another thread may use CUDA meanwhile.
         with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -128,7 +127,7 @@ class TritonKernels:
 
     def bucket(self, count: int) -> int:
         """Powers of two, and from 128 up multiples of it: the height of the largest tile."""
-        return triton.next_power_of_2(count) if count < 128 else triton.cdiv(count, 128) * 128
+        return 1 << (count - 1).bit_length() if count < 128 else -(-count // 128) * 128
 
 
 class _Graph:

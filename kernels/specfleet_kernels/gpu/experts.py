@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfleet_kernels.gpu.launcher import Launcher, take_turn
+from specfleet_kernels.gpu.launcher import Launcher, let_next_start, wait_for_last
 from specfleet_kernels.gpu.linear import advance, load_scales, place_of, scales_of, store_gated
 from specfleet_kernels.gpu.norm import inverse_root
 from specfleet_kernels.gpu.panels import PANEL, first_tile
@@ -62,7 +62,7 @@ def _experts(
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    take_turn(ARCH)
+    wait_for_last(ARCH)
     expert, first = _find_block(counts, experts, ROWS)
     if expert >= experts:
         return
@@ -77,6 +77,7 @@ def _experts(
     sums = tl.full((PANEL, ROWS), 0, tl.float32)
     for step in tl.range(steps, num_stages=STAGES):
         sums = advance(sums, step, x, pair < pairs, inputs, weights, run_scales, outputs, STEP, ARCH)
+    let_next_start(ARCH)
 
     total = tl.trans(sums)
     if scales is not None:

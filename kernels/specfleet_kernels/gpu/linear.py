@@ -12,13 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from specfleet_kernels.gpu.launcher import Launcher, most_warps, take_turn
+from specfleet_kernels.gpu.launcher import PROCESSORS, Launcher, let_next_start, most_warps, prefetch, wait_for_last
 from specfleet_kernels.gpu.norm import inverse_root, weigh
 from specfleet_kernels.gpu.numbers import decode, dot, to_bfloat16
 from specfleet_kernels.gpu.panels import PANEL, first_tile, load_tile
 from specfleet_kernels.interface import Normed, Weight
 
-PROGRAMS = 256  # about two for each of an H100's 132 multiprocessors
+PROGRAMS, MORE_PROGRAMS = 256, 384  # about two for each multiprocessor, and three for a large weight
+LARGE = 8192  # tiles of a panel and a step: 64 MiB
+RESIDENT = 5 * PROCESSORS  # programs of four stages that the card holds at once
 MOST_PARTS = tl.constexpr(8)
 
 
@@ -32,15 +34,18 @@ class Tiling(NamedTuple):
 
 
 TILINGS = (
-    Tiling(32, rows=16, outputs=64, warps=4, stages=5, spread=True),
-    Tiling(256, rows=64, outputs=64, warps=4, stages=3, spread=True),
+    Tiling(8, rows=8, outputs=64, warps=4, stages=4, spread=True),
+    Tiling(16, rows=16, outputs=64, warps=4, stages=4, spread=True),
+    Tiling(64, rows=32, outputs=64, warps=4, stages=4, spread=True),
+    Tiling(128, rows=64, outputs=64, warps=4, stages=3, spread=True),
     Tiling(float("inf"), rows=128, outputs=128, warps=8, stages=3, spread=False),
 )
 
 
 def part_steps(panels: int, steps: int) -> int:
     """The steps in each part of the depth but the last. It decides the bits, so it must not depend on the rows."""
-    return max(triton.cdiv(steps, min(triton.cdiv(PROGRAMS, panels), MOST_PARTS.value)), 2)
+    programs = PROGRAMS if panels * steps < LARGE else MORE_PROGRAMS
+    return max(triton.cdiv(steps, min(triton.cdiv(programs, panels), MOST_PARTS.value)), 2)
 
 
 def scales_of(weight: Weight) -> tuple[Tensor | None, Tensor | None]:
@@ -49,9 +54,13 @@ def scales_of(weight: Weight) -> tuple[Tensor | None, Tensor | None]:
     return (None, weight.scales) if by_run else (weight.scales, None)
 
 
-def _tiling(rows: int, arch: int, by_run: bool) -> Tiling:
+def _tiling(rows: int, panels: int, arch: int, by_run: bool) -> Tiling:
     tiling = next(tiling for tiling in TILINGS if rows <= tiling.most_rows)
-    if by_run and tiling is not TILINGS[0]:  # each step's own sums take registers too
+    if tiling.rows <= 16 and panels > RESIDENT:  # a few programs that had to wait for room would run alone
+        tiling = tiling._replace(stages=3)
+    if arch == 90 and not tiling.spread:
+        tiling = tiling._replace(stages=4)
+    if by_run and tiling.rows > 32:  # each step's own sums take registers too
         tiling = tiling._replace(rows=tiling.rows // 2)
     if tiling.warps > most_warps(arch):
         tiling = tiling._replace(outputs=tiling.outputs // 2, warps=tiling.warps // 2)
@@ -68,7 +77,7 @@ def linear(launch: Launcher, x: Tensor | Normed, weight: Weight, out: Tensor, ad
     rows, inputs = data.shape
     panels, steps, _, step = weight.data.shape
     outputs, part = panels * PANEL.value, part_steps(panels, steps)
-    tiling = _tiling(rows, launch.arch, by_run=scales_of(weight)[1] is not None)
+    tiling = _tiling(rows, panels, launch.arch, by_run=scales_of(weight)[1] is not None)
     parts = triton.cdiv(steps, part) if tiling.spread else 1
     # Programs that read the same weights start together, and meet them in the L2 cache.
     grid = (triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), parts)
@@ -114,25 +123,28 @@ def _linear(
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    take_turn(ARCH)
+    first_output = tl.program_id(1) * OUTPUTS
+    size = 4 * tl.minimum(outputs - first_output, OUTPUTS)  # nothing hides a wait for these at the end
+    prefetch(norm[0] + first_output, size * fills_norm, ARCH)
+    if scales is not None:
+        prefetch(scales + first_output, size, ARCH)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     steps = (inputs + STEP - 1) // STEP
     weights = first_tile(weights, outputs // PANEL, steps, OUTPUTS, STEP, ARCH)
     x += row.to(tl.int64)[None, :] * inputs + tl.arange(0, STEP)[:, None]
 
-    first = tl.program_id(2) * part
-    last = tl.minimum(first + part, steps) if SPREAD else steps
+    wait_for_last(ARCH)
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    sums = total
-    for step in tl.range(first, last, num_stages=STAGES):
-        sums = advance(sums, step, x, row < rows, inputs, weights, run_scales, outputs, STEP, ARCH)
-        if not SPREAD:  # noqa: SIM102 (decided when compiling)
-            if (step + 1) % part == 0:
-                total += sums
-                sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    for index in tl.range(1 if SPREAD else (steps + part - 1) // part, num_stages=1):
+        first, sums = (tl.program_id(2) + index) * part, tl.full((OUTPUTS, ROWS), 0, tl.float32)
+        for step in tl.range(first, tl.minimum(first + part, steps), num_stages=STAGES):
+            sums = advance(sums, step, x, row < rows, inputs, weights, run_scales, outputs, STEP, ARCH)
+        total += sums
+    # Any sooner, and the next kernel's programs would crowd onto the few multiprocessors that have room.
+    let_next_start(ARCH)
 
-    total = tl.trans(total + sums)
-    if SPREAD:  # noqa: SIM102
+    total = tl.trans(total)
+    if SPREAD:  # noqa: SIM102 (decided when compiling)
         if tl.num_programs(2) > 1:
             total, finished = _add_parts(total, scratch, counters, row, rows)
             if not finished:

@@ -1,4 +1,4 @@
-"""Prepares queries and keys, and writes keys and values to the cache. A program takes one KV head of one row."""
+"""Prepares queries and keys, and writes keys and values to the cache. A warp takes one head of one row."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,6 @@ from specfleet_kernels.interface import Batch, Cache, Heads
 
 PAGE = tl.constexpr(interface.PAGE)
 TILE = tl.constexpr(interface.TILE)
-HEADS = tl.constexpr(8)  # query heads prepared at a time
 _LEVELS = tl.constexpr(interface.TILE.bit_length() - 1)
 _MIXED = tl.constexpr(interface.TILE**-0.5)
 
@@ -27,7 +26,8 @@ def rotary_write(launch: Launcher, qkv: Tensor, heads: Heads, batch: Batch, cach
     added = (launch.scratch, launch.scratch, 0) if drift is None else (drift.means, drift.factors, 1)
     steps = heads.biases, -1.0 if heads.eps is None else float(heads.eps), heads.gains, heads.angles, heads.offsets
     places = batch.bases, batch.masks, batch.slots, *layer_of(cache, layer)
-    launch(_rotary_write, (rows, kv_heads), qkv, *steps, *added, *places, all_heads // kv_heads - 2, DIM=dim)
+    group = all_heads // kv_heads - 2
+    launch(_rotary_write, (rows, all_heads), qkv, *steps, *added, *places, group, DIM=dim, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["drifts", "bases", "masks", "slots", "group"])
@@ -51,35 +51,41 @@ def _rotary_write(
     DIM: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    take_turn(ARCH)
-    row, head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    row, head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1) // (group + 2)
+    is_query, is_value = head < group * kv_heads, head >= (group + 1) * kv_heads
+    kv_head, element = tl.where(is_query, head // group, head % kv_heads), tl.arange(0, DIM)[None, :]
     base, mask, slot = tl.load(bases + row), tl.load(masks + row), tl.load(slots + row)
+    bias, gain = tl.load(biases + head * DIM + element), tl.load(gains + head * DIM + element)
+    offset = tl.load(offsets + kv_head * DIM + element)
+    low, high = _halves(means + kv_head * DIM, element < drifts * DIM, DIM)
+    cos, sin = _halves(
+        angles + (base + popcount(mask) - 1).to(tl.int64) * DIM, element < tl.minimum(mask, 1) * DIM, DIM
+    )
+    take_turn(ARCH)
     if mask == 0:
         return
-    qkv += row * (group + 2) * kv_heads * DIM
-    element, steps = tl.arange(0, DIM)[None, :], (qkv, biases, gains)
-    whole = element < DIM
-    cos, sin = _halves(angles + (base + popcount(mask) - 1).to(tl.int64) * DIM, whole, DIM)
-    low, high = _halves(means + head * DIM, element < drifts * DIM, DIM)
 
-    key = _rotated(_adjusted(steps, (group * kv_heads + head) * DIM + element, whole, eps), cos, sin)
+    qkv += (row * tl.num_programs(1) + head) * DIM + element
+    x = tl.load(qkv) + bias
+    if (eps >= 0) & (head < (group + 1) * kv_heads):
+        x *= tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+    x *= gain
+    block = (slot // PAGE).to(tl.int64) * kv_heads + kv_head
+    if is_value:
+        _store(x, values, scales, block, slot % PAGE, 1)
+        return
+    x = _rotated(x, cos, sin)
     if drifts != 0:
-        mean = tl.where(element < DIM // 2, low, high)
-        key -= _rotated(mean, to_bfloat16(cos).to(tl.float32), to_bfloat16(sin).to(tl.float32))
-    key = (key if scales is None else _mixed(key)) - tl.load(offsets + head * DIM + element)
-    value = _adjusted(steps, ((group + 1) * kv_heads + head) * DIM + element, whole, -1.0)
-    block = (slot // PAGE).to(tl.int64) * kv_heads + head
-    _store(key, keys, scales, block, slot % PAGE, 0)
-    _store(value, values, scales, block, slot % PAGE, 1)
-
-    for first in range(0, group, HEADS):
-        member = first + tl.arange(0, HEADS)[:, None]
-        place, real = (head * group + member) * DIM + element, member < group
-        queries = _rotated(_adjusted(steps, place, real, eps), cos, sin)
-        if drifts != 0:
-            tl.store(factors + row * group * kv_heads * DIM + place, _rotated(queries, low, -high), real)
-        tl.debug_barrier()  # threads may hold copies of an element, and all must have read it
-        tl.store(qkv + place, queries if scales is None else _mixed(queries), real)
+        if is_query:
+            tl.store(factors + (row * group * kv_heads + head) * DIM + element, _rotated(x, low, -high))
+        else:
+            mean = tl.where(element < DIM // 2, low, high)
+            x -= _rotated(mean, to_bfloat16(cos).to(tl.float32), to_bfloat16(sin).to(tl.float32))
+    x = x if scales is None else _mixed(x)
+    if is_query:
+        tl.store(qkv, x)
+    else:
+        _store(x - offset, keys, scales, block, slot % PAGE, 0)
 
 
 @triton.jit
@@ -87,16 +93,6 @@ def _halves(vector: tl.tensor, real: tl.tensor, DIM: tl.constexpr) -> tuple[tl.t
     """Each half of a vector, twice over: [1, DIM]."""
     vector += tl.arange(0, DIM)[None, :] % (DIM // 2)
     return tl.load(vector, real, 0.0), tl.load(vector + DIM // 2, real, 0.0)
-
-
-@triton.jit
-def _adjusted(steps: tl.tuple, place: tl.tensor, real: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    """Heads with their biases, their norm unless `eps` is negative, and their gains."""
-    qkv, biases, gains = steps
-    x, gain = tl.load(qkv + place, real, 0.0) + tl.load(biases + place, real, 0.0), tl.load(gains + place, real, 0.0)
-    if eps >= 0:
-        x *= tl.rsqrt(tl.sum(x * x, 1) / x.shape[1] + eps)[:, None]
-    return x * gain
 
 
 @triton.jit

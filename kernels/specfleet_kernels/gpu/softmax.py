@@ -62,11 +62,7 @@ def absorb(
         scores = tl.fma(dot(key, queries[tile], zeros), key_scale, scores)
         if angles is not None:
             scores = dot(load_keys(angles + position * dim + tile * TILE, written, ARCH), queries[tiles + tile], scores)
-    # The branch hides from Triton that these products feed the next. If it saw that, it would deal all the warps to
-    # the tokens, and a second group of four would repeat the first's work where it should take half of the queries.
-    if ARCH != 90 or scale != 1:
-        scores *= scale
-    scores = tl.where(seen, scores, -float("inf"))
+    scores = tl.where(seen, scores * scale, -float("inf"))
 
     higher = tl.maximum(peak, tl.max(scores, 0))
     fade = tl.exp2(peak - higher)[None, :]

@@ -8,11 +8,11 @@ import torch
 
 from kernel_checks import REFERENCE, both_precisions, ints, normal
 from specfleet_kernels import fp8
-from specfleet_kernels.gpu import attention
+from specfleet_kernels.gpu import attention, lanes
 from specfleet_kernels.interface import PAGE, TILE, Batch, Cache
 
-LANE = attention.RUN.value * PAGE
-ROUND = attention.LANES.value * LANE
+LANE = lanes.RUN.value * PAGE
+ROUND = lanes.LANES.value * LANE
 
 
 class Context:
@@ -96,8 +96,8 @@ def test_each_block_of_queries_in_the_table_gives_the_same_bits(kernels, monkeyp
     base, group = (ROUND - 3, 8) if kernels.device.type == "cuda" else (5, 2)
     context, masks = Context(base + 16, quantised, 1, group, dim), [*(2**n - 1 for n in range(1, 16)), 0x8003]
     tree, results = (normal(16, *context.shape, seed=2), [base] * 16, masks), []
-    for queries, warps in attention.tilings(kernels.launch.arch, dim).items():
-        monkeypatch.setattr(attention, "tilings", mock.Mock(return_value={queries: warps}))
+    for queries in attention.blocks_of(kernels.launch.arch, dim):
+        monkeypatch.setattr(attention, "blocks_of", mock.Mock(return_value=(queries,)))
         results.append(context.attend(kernels, *tree))
     assert all(torch.equal(result, results[0]) for result in results)
 

@@ -57,10 +57,10 @@ def failing(kernels, holds):
 
 def test_sizes_and_alignment_cause_no_compilation_beyond_the_tables(compiled, arch):
     assert collections.Counter(kernel["name"] for kernel in compiled[arch] if not kernel["variant"]) == {
-        "_linear": 3 * len(linear.TILINGS),  # in BF16, and in FP8 with each kind of scales
+        "_linear": 3 * (len(linear.TILINGS) + 2),  # two with fewer stages; in BF16, and in FP8 with each kind of scales
         "_experts": 3 * len(experts.STAGES),
-        "_attention": 2 * sum(len(attention.tilings(arch, dim)) for dim in (64, 128, 256)),
-        "_merge": 3,
+        "_attention": 2 * sum(len(attention.blocks_of(arch, dim)) for dim in (64, 128, 256)),
+        "_merge": 2 * 3,
         "_rotary_write": 2 * 3,
         "_move": 2 * 3,
         **dict.fromkeys(["_embed", "_norm", "_find_peaks", "_scan", "_choose"], 1),
@@ -123,14 +123,6 @@ def test_fp8_pages_are_not_read_from_shared_memory_a_byte_at_a_time(compiled, ar
     assert not failing(quantised, lambda kernel: not re.search(r"ld\.shared\S*\.[bsu]8\b", kernel["ptx"]))
 
 
-def test_no_warp_of_attention_repeats_the_products_of_another(compiled, arch):
-    def shared_out(kernel):  # a page's 64 tokens occupy four warps
-        layouts = re.findall(r"nvidia_mma<.*warpsPerCTA = \[(\d+),", kernel["ttgir"])
-        return layouts and all(int(warps) <= 4 for warps in layouts)
-
-    assert not failing([kernel for kernel in compiled[arch] if kernel["name"] == "_attention"], shared_out)
-
-
 def test_fp8_is_decoded_by_the_hardware_where_it_can_be(compiled, arch):
     quantised = [kernel for kernel in products(compiled[arch]) if kernel["fp8"]]
     assert not failing(quantised, lambda kernel: ("cvt.rn.f16x2.e4m3x2" in kernel["ptx"]) == (arch >= 89))
@@ -138,7 +130,9 @@ def test_fp8_is_decoded_by_the_hardware_where_it_can_be(compiled, arch):
 
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory(compiled, arch):
     def waits(kernel):
-        first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom|cp)\.\S*global", kernel["ptx"])[0]
+        reads_early = kernel["name"] in ("_rotary_write", "_merge")  # the batch, and a layer's constants
+        accesses = r"st|atom" if reads_early else r"ld|st|atom|cp(?!\S*prefetch)"
+        first = re.search(rf"griddepcontrol\.wait|\b({accesses})\.\S*global", kernel["ptx"])[0]
         movable = ".global.nc" in kernel["ptx"]  # the assembler may lift a read-only load above the wait
         return (first == "griddepcontrol.wait") == kernel["options"]["launch_pdl"] and not movable
 

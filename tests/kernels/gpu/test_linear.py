@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernel_checks import BF16, REFERENCE, empty_norm, normal, run_linear, run_norm, same_norm
-from specfleet_kernels.gpu import attention, launcher, linear
+from specfleet_kernels.gpu import launcher, linear
 from specfleet_kernels.interface import Normed
 
 
@@ -46,7 +46,6 @@ def test_an_older_triton_gets_four_warps_on_hopper_and_the_same_bits(each_arch, 
     with mock.patch.object(launcher.Launcher, "__call__", autospec=True, side_effect=call) as launch:
         assert torch.equal(run_linear(each_arch, x, matrix, True, "store"), expected)
     assert launch.call_args.kwargs["num_warps"] == (4 if each_arch.launch.arch == 90 else 8)
-    assert {count for dim in (64, 128, 256) for count in attention.tilings(90, dim).values()} == {4}
 
 
 @pytest.mark.parametrize(
