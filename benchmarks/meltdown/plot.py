@@ -30,7 +30,9 @@ def draw(runs: dict[str, Run], file: Path) -> None:
         latency.plot(times, [1e3 * (run.p99(*window) or np.nan) for window in windows], label=label, **style)
         goodput.plot(times, [run.goodput(*window) for window in windows], **style)
         if label != "No speculation":
-            acceptance.plot(times, np.array([run.acceptance(*window) for window in windows], float), **style)
+            rates = np.array([run.acceptance(*window) for window in windows], float)
+            known = ~np.isnan(rates)
+            acceptance.plot(times[known], rates[known], **style)
         moves = run.moves()
         depth.step(*zip(*moves, (times[-1], moves[-1][1]), strict=True), where="post", **style)
     offered = [len(ours.sent(start, end)) / (end - start) for start, end in windows]

@@ -13,7 +13,7 @@ from specfleet_runtime.drafters.interface import Node, Offer
 from specfleet_runtime.drafters.suffix import SuffixDrafter
 from specfleet_runtime.engine.messages import Speculate, Submit
 from specfleet_runtime.engine.pace import HEADROOM
-from specfleet_runtime.models.costs import Costs
+from specfleet_runtime.models.costs import Costs, Drift
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.runner.assemble import LIMITS
 from specfleet_runtime.runner.signal import Draft
@@ -93,7 +93,7 @@ def test_no_step_gives_it_more_than_the_slo_leaves_and_probes_go_on(harness, k):
 
     harness.engine.obey(Speculate(k, 0.0, 1.3 / HEADROOM))
     harness.engine.obey(Submit(0, (7,) * 90, 200, GREEDY))
-    with mock.patch.object(Decoder, "launch", charge):
+    with mock.patch.object(Decoder, "launch", charge), mock.patch.object(Drift, "record"):
         while not harness.engine.idle:
             spent.append(0.0)
             harness.engine.step()

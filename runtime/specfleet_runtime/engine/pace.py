@@ -14,6 +14,7 @@ LEAST_WAIT = 0.25  # of the first-token SLO, granted even to a prompt that is to
 @dataclass(frozen=True)
 class Pace:
     costs: Costs
+    drift: float  # real seconds for each of the table's
     shared_prefill: int
     orders: Speculate
     running: Collection[Request]
@@ -21,7 +22,8 @@ class Pace:
 
     @property
     def step_seconds(self) -> float:
-        return self.orders.time_per_token * HEADROOM
+        """As the table counts them."""
+        return self.orders.time_per_token * HEADROOM / self.drift
 
     def prompt_rows(self, decoding: int) -> int:
         """Beside that many answers. A few always run, or a tight SLO would starve every prompt."""
@@ -46,7 +48,7 @@ class Pace:
             return []
         unread = [request.unread for request in self.running]
         rows = self.prompt_rows(decoding := -(-unread.count(0) // self.stages))
-        per_token = self.costs.seconds(decoding + rows, self._context) / (rows * self.stages)
+        per_token = self.drift * self.costs.seconds(decoding + rows, self._context) / (rows * self.stages)
         limit = self.orders.time_to_first_token
 
         def is_late(request: Request) -> bool:

@@ -33,6 +33,7 @@ class Scheduler:
         self._released: list[int] = []
         self._rewound: dict[int, Request] = {}  # the runner learns their text by releasing and admitting them again
         self._shortest_first = False
+        self.drift = 1.0  # real seconds for each of the cost table's
 
     @property
     def idle(self) -> bool:
@@ -110,7 +111,8 @@ class Scheduler:
 
     @property
     def _pace(self) -> Pace:
-        return Pace(self._costs, self._limits.shared_prefill, self.speculation, self._running.values(), self._stages)
+        rows, running = self._limits.shared_prefill, self._running.values()
+        return Pace(self._costs, self.drift, rows, self.speculation, running, self._stages)
 
     def _batch(self, decoding: list[Request]) -> list[Request]:
         """A pipeline has a batch for each stage, and a request's token has to come out before it can go in again."""

@@ -16,6 +16,8 @@ from specfleet_runtime.sequence import Sequence
 SIZES = (1, 2, 3, 4, 6, 7, 9, 12, 13, 16, 17, 32, 64, 128, 256)  # closer where the kernels change tiling
 REPEATS = 3
 LONG_CONTEXT = 1024
+DRIFT_MEMORY = 0.95  # about the last 20 steps matter
+DRIFTS = (0.75, 2.0)  # the least and the most that one step counts as, so that a stall is soon forgotten
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,18 @@ class Costs:
             max(seconds - by_rows[rows], 0) / long for seconds, rows in zip(times[-2:], (1, SPAN), strict=True)
         )
         return cls(tuple(by_rows.tolist()), float(one), float(max(many - one, 0) / (SPAN - 1)))
+
+
+class Drift:
+    """How much longer steps have lately taken than the table says: it is a short sample, of an idle machine."""
+
+    def __init__(self) -> None:
+        self.ratio, self._expected = 1.0, 0.0
+
+    def record(self, expected: float, seconds: float) -> None:
+        """Long steps weigh more, since it is they that a limit cuts."""
+        self._expected = (self._expected or expected / (1 - DRIFT_MEMORY)) * DRIFT_MEMORY + expected
+        self.ratio += (min(max(seconds / expected, DRIFTS[0]), DRIFTS[1]) - self.ratio) * expected / self._expected
 
 
 def clear_for_timing(decoder: Decoder) -> None:
