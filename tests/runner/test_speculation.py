@@ -106,13 +106,12 @@ def test_a_forced_planner_keeps_a_node_a_level_though_none_pays(budget, kept):
 
 @pytest.mark.parametrize(("seconds", "nodes"), [(2.0, 5), (1.25, 2), (1.05, 0), (0.9, 5)])
 def test_drafts_keep_a_step_within_the_slo_unless_a_plain_step_breaks_it(seconds, nodes):
-    speculator, sequence = (
-        Speculator([Scripted([True] * 9)], Planner(costs(0.1)), EngineStats()),
-        Sequence([1], Sampling()),
-    )
+    drafter, sequence = Scripted([True] * 9), Sequence([1], Sampling())
+    speculator = Speculator([drafter], Planner(costs(0.1)), EngineStats())
     speculator.admit(sequence)
     (tree,) = speculator.draft([Ask(sequence, 1, 5)], ALONE, 15, 0.0, seconds)
     assert len(tree.tokens) - 1 == nodes
+    assert bool(drafter.depths) == bool(nodes)  # asking takes time too
 
 
 def test_low_acceptance_holds_a_learned_drafter_to_one_token_until_it_recovers():

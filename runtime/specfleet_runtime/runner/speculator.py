@@ -79,7 +79,8 @@ class Speculator:
         self._spare = seconds - plain - probing
         trees = {ask.sequence: Tree(ask.sequence.tokens[-1:]) for ask in asks}
         self.drafting_seconds = 0.0
-        if not (wanted := [ask for ask in asks if ask.depth and budget]):
+        room = budget and self._planner.seconds(load, 1) - plain <= self._spare
+        if not (wanted := [ask for ask in asks if ask.depth and room]):
             self._flying.append((load, 0, 0.0))
             return list(trees.values())
         cautious = {ask.sequence for ask in wanted if self._tracks[ask.sequence].acceptance < min_acceptance}
