@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from manual import CHECKOUT, labelled, scaled_down
+from manual import CHECKOUT, SMALL, labelled, scaled_down
 from specfleet_api.resource import KIND
 from specfleet_sandbox import programs, sandbox
 from specfleet_sandbox.demo.workload import MODELS
@@ -32,6 +32,14 @@ def test_the_sandboxs_own_page(down, folder):
     (block,) = labelled("slow", "sandbox")
     Terminal(folder, dict(os.environ)).follow(block)
     assert not sandbox.is_up()
+
+
+def test_the_demo_in_a_named_context(down, folder):
+    (block,) = labelled("slow", "demo")
+    cluster = sandbox.up(MODELS, Display(), owned=True)
+    cluster.kubectl("create", "namespace", "trial")
+    terminal = Terminal(folder, cluster.env, cluster.prefix)
+    terminal.follow(replace(block, text=block.text.replace("staging", cluster.context)))
 
 
 def examples_on_cpu(folder):
@@ -74,11 +82,9 @@ def with_the_hosts_models(block, folder):
 
 
 def test_installing_from_a_registry_and_then_offline(down, folder):
-    (online,), (demo,), (gather,), (offline,) = (
-        labelled("slow", place) for place in ("registry", "demo", "outside", "inside")
-    )
+    (online,), (gather,), (offline,) = (labelled("slow", place) for place in ("registry", "outside", "inside"))
     examples_on_cpu(folder)
-    cluster = sandbox.up(MODELS, Display(), owned=True)  # which also builds the layers that `make images` needs
+    cluster = sandbox.up([SMALL], Display(), owned=True)  # which also builds the layers that `make images` needs
     tools = os.pathsep + str(programs.CONDA_ROOT / "bin")  # for skopeo
     inside = Terminal(folder, cluster.env | {"PATH": cluster.env["PATH"] + tools}, cluster.prefix)
     outside = Terminal(folder, os.environ | {"PATH": os.environ["PATH"] + tools})
@@ -86,8 +92,6 @@ def test_installing_from_a_registry_and_then_offline(down, folder):
 
     with registry(inside, folder / "public", 5000):
         assert json.loads(inside.follow(with_the_hosts_models(online, folder)))["choices"][0]["text"]
-        inside.run("kubectl delete specdep chat --cascade=foreground && kubectl create namespace trial")
-        inside.follow(replace(demo, text=demo.text.replace("staging", cluster.context)))
         inside.run(REMOVE)
 
     with registry(outside, folder / "public", 0) as port:

@@ -28,7 +28,7 @@ PLACES = {
         "wheel": "In a new virtual environment",
         "sandbox": "As root, with the sandbox down",
         "registry": "In the sandbox, with a registry, and without the chart",
-        "demo": "After that, in a namespace of its own",
+        "demo": "With the sandbox as the named context",
         "outside": "With that registry and the hub",
         "inside": "In the sandbox, with only the bundle and an empty registry",
     },
