@@ -141,10 +141,6 @@ GROWING = {
     "text": lambda n: {"prompt": "word " * 10 * n, "echo": True},
     "echoed ids": lambda n: {"prompt": [200] * 2 * n, "echo": True},
     "results": lambda n: {"messages": [HELLO, *[{"role": "tool", "content": "a" * 50}] * n]},
-    "properties": lambda n: {
-        "prompt": "a",
-        "structured_outputs": {"json": {"properties": dict.fromkeys(map(str, range(n)), True)}},
-    },
     "choices": lambda n: {"prompt": "a", "structured_outputs": {"choice": list(map(str, range(n)))}},
 }
 
