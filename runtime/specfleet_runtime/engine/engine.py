@@ -53,6 +53,7 @@ class Engine:
         """`meanwhile`, shedding, and the scheduling of the next step overlap the device's work on this one."""
         if refused := self._add_compiled():
             return refused
+        self.scheduler.drift = self.runner.drift.ratio
         while len(self._flying) < self.runner.stages and (plan := self._next or self.scheduler.schedule()):
             self._next = None
             self._flying.append(self.runner.submit(plan))
@@ -61,6 +62,9 @@ class Engine:
             return ()
         if self.runner.stages == 1:  # a pipeline's next plan is made of the requests that this one brings back
             self._next = self.scheduler.schedule()
+            if self._next and self.runner.overlap.allows(self._next):
+                self._flying.append(self.runner.submit(self._next, early=True))
+                self._next = None
         late = self.scheduler.shed()
         return self._forget_ended(late + self.scheduler.apply(self._flying.popleft()()))
 
