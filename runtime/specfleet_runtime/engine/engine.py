@@ -53,6 +53,7 @@ class Engine:
         """`meanwhile`, shedding, and the scheduling of the next step overlap the device's work on this one."""
         if refused := self._add_compiled():
             return refused
+        self.scheduler.drift = self.runner.drift.ratio
         while len(self._flying) < self.runner.stages and (plan := self._next or self.scheduler.schedule()):
             self._next = None
             self._flying.append(self.runner.submit(plan))

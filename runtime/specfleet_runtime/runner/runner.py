@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from specfleet_api.stats import EngineStats, StepTime
 from specfleet_runtime.drafters.interface import Ask, Read
+from specfleet_runtime.models.costs import Drift
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.runner.acceptance import Committer, path_of
@@ -52,6 +53,7 @@ class Runner:
         self.committer, self._shaper, self._scorer = Committer(decoder), Shaper(decoder), Scorer(decoder)
         self._speculator, self.costs, self._stats = speculator, speculator.costs, stats
         self.overlap, self._collected = overlap, 0.0
+        self.drift = Drift()
         self._sequences: dict[int, Sequence] = {}
         self._prompt_logprobs: dict[int, list[Logprob]] = {}
 
@@ -180,10 +182,13 @@ class Runner:
             self._stats.accepted_by_depth[depth] += 1
 
     def _record_time(self, step: _Step) -> None:
-        rows = sum(len(tree.tokens) for tree in step.trees) + sum(p.end - p.start for p in step.prefills)
+        nodes = sum(len(tree.tokens) for tree in step.trees)
+        rows = nodes + sum(p.end - p.start for p in step.prefills)
         context = sum(len(s.tokens) for s in step.decoding.values()) + sum(p.end for p in step.prefills)
         key = "/".join(str(1 << (size - 1).bit_length()) for size in (rows, context))
         entry = self._stats.step_times.setdefault(key, StepTime())
         entry.count += 1
         started, self._collected = step.started or self._collected, time.perf_counter()
-        entry.seconds += max(self._collected - started, 0)
+        entry.seconds += (seconds := max(self._collected - started, 0))
+        if step.trees:  # no limit holds a step of prompts alone
+            self.drift.record(self.costs.seconds(rows, context, nodes / len(step.trees) - 1), seconds)
