@@ -10,7 +10,7 @@ from gpu_bench.bench import Bench, check_agreement
 from gpu_bench.figures import Figure
 from gpu_bench.sizes import Shape
 from specfleet_kernels import fp8, reference
-from specfleet_kernels.interface import PAGE, TILE, Batch
+from specfleet_kernels.interface import PAGE, SPAN, TILE, Batch
 from specfleet_runtime.drafters.interface import ROOT
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.runner.tree import Tree
@@ -112,7 +112,7 @@ class _Contexts:
         bases, masks, slots, starts, tables = (
             torch.tensor(field, dtype=torch.int32, device=self._bench.device) for field in fields
         )
-        return Batch(bases, masks, slots, starts, tables)
+        return Batch(bases, masks, slots, starts, tables, 1 if len(tree.tokens) == 1 else SPAN)
 
     def _visible(self, tree: Tree) -> Tensor:
         nodes = len(tree.tokens)
