@@ -76,6 +76,7 @@ class Snapshot:
     orders: dict[Verb, str] = field(default_factory=dict)  # each annotation's value
     terminating: int = 0  # pods on their way out, which may still hold a GPU
     conflict: Cause | None = None  # the Service's name is taken
+    has_service: bool = True
     # What the API server said, by what it refused: a revision's or a pool's pod, a Job, or a plural such as "services".
     refusals: dict[str, str] = field(default_factory=dict)
     newer_images: dict[str, str] = field(default_factory=dict)  # by revision: the chart's image, where it has moved on

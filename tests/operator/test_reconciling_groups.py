@@ -194,8 +194,10 @@ async def test_a_refused_policy_or_service_stalls_the_resource_until_it_is_allow
     await tenant.kube.create("resourcequotas", {"metadata": {"name": "q"}, "spec": {"hard": none}})
     await tenant.kube.patch("resourcequotas/q/status", {"status": {"hard": none, "used": none}})
     await tenant.apply(gpus=2)
-    stalled = (await tenant.status(lambda s: s.ready_replicas and s.condition("Stalled"))).condition("Stalled")
+    status = await tenant.status(lambda s: s.ready_replicas and s.condition("Stalled"))
+    stalled = status.condition("Stalled")
     assert stalled.reason == "NetworkRefused" and f"refused {what}" in stalled.message and "quota" in stalled.message
+    assert status.condition("Available").status == str(plural != "services")
     await tenant.kube.delete("resourcequotas/q")
     await tenant.condition("Ready")
     assert await tenant.kube.select(plural, "")

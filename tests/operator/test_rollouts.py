@@ -233,6 +233,24 @@ def test_a_stable_revision_whose_record_was_deleted_says_so_when_it_needs_a_pod(
     assert decide(fleet.snapshot(), fleet.now).status.condition("Stalled").reason == "RecordMissing"
 
 
+def test_a_rollback_does_not_hide_that_the_stable_revisions_pods_cannot_be_replaced(fleet):
+    stable = fleet.settle(slo=SLO)
+    fleet.apply("slow", slo=SLO)
+    fleet.until(lambda: fleet.told("RolledBack") and fleet.models() == ["good"])
+    del fleet.records[stable]
+    assert decide(fleet.snapshot(), fleet.now).status.condition("Stalled").reason == "RolledBack"
+    decision = decide(replace(fleet.snapshot(), replicas=()), fleet.now)
+    assert decision.status.condition("Stalled").reason == "RecordMissing"
+    assert "RecordMissing" in [event.reason for event in decision.events]
+
+
+@pytest.mark.parametrize("has_service", [True, False])
+def test_a_refused_service_cuts_users_off_only_if_theirs_does_not_exist(fleet, has_service):
+    fleet.settle()
+    snapshot = replace(fleet.snapshot(), refusals={"services": "exceeded quota"}, has_service=has_service)
+    assert decide(snapshot, fleet.now).status.condition("Available").status == str(has_service)
+
+
 def test_a_third_revision_supersedes_the_second_and_traffic_follows_ready_capacity(fleet):
     spec = {"replicas": 4, "rollout": QUICK}
     fleet.settle(**spec)

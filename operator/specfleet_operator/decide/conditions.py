@@ -15,14 +15,15 @@ from specfleet_operator.snapshot import PROBES, Snapshot
 WORDS: dict[bool | None, Literal["True", "False", "Unknown"]] = {True: "True", False: "False", None: "Unknown"}
 RETRY = f"Change the spec, or set a new value of the {RETRY_ANNOTATION} annotation."
 NO_ROOM = "With no room for a surge, set rollout.maxUnavailable to 1 or more."
+UNMADE = "A pod of revision {} cannot be made"
+RECORD_MISSING = "RecordMissing"
 
 
-def _unmade(snapshot: Snapshot, revision: str) -> Cause | None:
-    unmade = f"A pod of revision {revision} cannot be made"
-    if revision != snapshot.revision and revision not in snapshot.records:  # the spec's own is drawn up again
-        return Cause(reason="RecordMissing", message=f"{unmade}: its ControllerRevision was deleted")
-    said = snapshot.refusals.get(revision)
-    return Cause(reason="PodRefused", message=f"{unmade}: {said}") if said else None
+def _record_missing(snapshot: Snapshot, revision: str, placement: Placement) -> Cause | None:
+    """The spec's own is drawn up again."""
+    if revision not in placement.create or revision == snapshot.revision or revision in snapshot.records:
+        return None
+    return Cause(reason=RECORD_MISSING, message=f"{UNMADE.format(revision)}: its ControllerRevision was deleted")
 
 
 def _cannot_start(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
@@ -36,7 +37,8 @@ def _cannot_start(ledger: Ledger, intent: Intent, placement: Placement) -> Cause
         if not making_room:
             hint = f" {NO_ROOM}" if not intent.lead.proven and not snapshot.spec.rollout.max_unavailable else ""
             return Cause(reason=found.cause.reason, message=found.cause.message + hint)
-    return _unmade(snapshot, lead) if lead in placement.create else None
+    said = lead in placement.create and snapshot.refusals.get(lead)
+    return Cause(reason="PodRefused", message=f"{UNMADE.format(lead)}: {said}") if said else None
 
 
 def _unprobed(ledger: Ledger) -> Cause | None:
@@ -58,9 +60,16 @@ def _network_refused(snapshot: Snapshot) -> Cause | None:
     return None
 
 
+def _unreachable(snapshot: Snapshot) -> Cause | None:
+    refused = not snapshot.has_service and "services" in snapshot.refusals
+    return _network_refused(snapshot) if refused else snapshot.conflict
+
+
 def _stalled(ledger: Ledger, intent: Intent, placement: Placement) -> Cause | None:
     snapshot, status, now = ledger.snapshot, ledger.status, ledger.now
     progress, deadline = status.rollout, snapshot.spec.rollout.progress_deadline
+    if cause := _record_missing(snapshot, intent.lead.revision, placement):  # the rest count on stable's pods
+        return cause
     if rejection := status.rejection(snapshot.revision):
         reason = "Misconfigured" if rejection.reason == "Misconfigured" else "RolledBack"
         message = f"Revision {snapshot.revision} was rolled back: {rejection.message}. {RETRY}"
@@ -156,7 +165,7 @@ def _states(ledger: Ledger, intent: Intent, placement: Placement) -> dict[str, t
     reconciling = None if stalled or paused else _reconciling(ledger, intent) or gateway.reconciling(ledger)
     unready = stalled or paused or reconciling
     serving = ledger.status.ready_replicas
-    cut_off = ledger.snapshot.conflict or (gateway.outage(ledger) if serving else None)
+    cut_off = _unreachable(ledger.snapshot) or (gateway.outage(ledger) if serving else None)
     pods = Cause(reason="PodsServing" if serving else "NoPodServing", message=f"Replicas that serve: {serving}.")
     return {
         "Ready": (not unready, unready or _steady(ledger)),
@@ -189,7 +198,7 @@ def settle(ledger: Ledger, intent: Intent, placement: Placement) -> None:
                 last_transition_time=old.last_transition_time if old and old.status == word else ledger.now,
             )
         )
-        alarming = not rejected if kind == "Stalled" else cause.reason == pools.POOL_DEGRADED
+        alarming = (kind == "Stalled" and not rejected) or cause.reason in (RECORD_MISSING, pools.POOL_DEGRADED)
         if alarming and not (old and old.reason == cause.reason):
             ledger.tell(cause.reason, cause.message, warning=True, decided=kind == "Stalled")
     ledger.status.conditions = conditions + [other for other in before.conditions if other.type not in states]

@@ -75,6 +75,7 @@ class Observer:
             orders={verb: annotations[key] for verb, key in ANNOTATIONS.items() if key in annotations},
             terminating=objects.terminating,
             conflict=_conflict(objects),
+            has_service=objects.service is not None,
             refusals=refusals,
             newer_images=_newer_images(objects.records, self._config),
             name=objects.name,
