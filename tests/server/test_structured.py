@@ -99,6 +99,15 @@ def test_a_form_that_cannot_be_enforced_is_refused_by_name(client, options, para
     assert refusal.value.param == param
 
 
+def test_a_regex_may_dictate_128_kib(client):
+    def repeated(count):
+        return ask(client, max_tokens=2, extra_body={"structured_outputs": {"regex": f"a{{{count}}}"}})
+
+    assert repeated(2**17).message.content == "aa"
+    with pytest.raises(openai.BadRequestError, match="dictates"):
+        repeated(2**17 + 1)
+
+
 def test_the_longest_chain_of_references_within_the_limits_crashes_neither_process(client):
     def link(index):
         schema = {"$ref": f"#/d/{index + 1}"}

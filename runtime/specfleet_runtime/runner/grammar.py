@@ -71,7 +71,12 @@ class Grammars:
         def again() -> "LLMatcher":
             return self._compiler.submit(self._compile, grammar).result()
 
-        return self._compiler.submit(lambda: Guide(again, self._compile(grammar)))
+        def start() -> Guide:
+            matcher = self._compile(grammar)
+            matcher.compute_bitmask()  # the first may do five times the work of another, and the lexer keeps that
+            return Guide(again, matcher)
+
+        return self._compiler.submit(start)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

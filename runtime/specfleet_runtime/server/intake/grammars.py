@@ -16,6 +16,7 @@ from specfleet_runtime.server.intake.vocabulary import Vocabulary
 from specfleet_runtime.server.output.tool_formats import ToolFormat
 
 MAX_GRAMMAR_BYTES = 2**19  # all of a request's schemas together
+MAX_FORCED_BYTES = 2**17  # the library tokenises all of them again for each mask, in the engine's step
 THREADS = 2
 KEPT = 256  # verdicts
 ANY_OBJECT: Schema = {"type": "object"}
@@ -81,6 +82,8 @@ class Grammars:
         matcher = LLMatcher(self._guidance, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
         fault = matcher.get_error().partition("\n<")[0]
+        if not fault and len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            return f"it dictates the answer's first {MAX_FORCED_BYTES} bytes and more."
         if "symbols.len()" in fault:  # an assertion of the library's
             return "it has too many properties and alternatives."
         return "nothing matches it." if fault.startswith("NoExtension") else " ".join(fault[:500].split())
