@@ -63,9 +63,10 @@ def test_the_examples_other_objects_are_admitted(plane):
 
 
 @pytest.mark.parametrize("block", labelled("run", "bare"), ids=str)
-def test_each_way_to_install_gives_the_crd_and_an_operator(bare, block):
+def test_each_way_to_install_gives_the_crd_and_an_operator(plane, bare, block):
     bare.follow(block)
-    bare.run("kubectl wait --for=condition=Established crd/speculativedeployments.specfleet.dev")
+    plane.await_crds()
+    bare.run("kubectl get crd/speculativedeployments.specfleet.dev")
     assert "localhost:5000/ml/specfleet-operator:" in bare.run("kubectl get deployments --all-namespaces -owide")
 
 
@@ -85,7 +86,7 @@ async def test_the_commands_for_a_running_deployment(plane, bare, monkeypatch):
     bare.run(f"helm install specfleet charts/specfleet --namespace {NAMESPACE} && kubectl create namespace argocd")
     for kind in "PodMonitor", "PrometheusRule":
         plane.kubectl("create", "-f-", stdin=stand_in_crd(kind))
-    plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    plane.await_crds()
     plane.kubeconfig("operator", plane.token())
     monkeypatch.setenv("KUBECONFIG", bare.env["KUBECONFIG"])
     monkeypatch.setenv("no_proxy", "*")
@@ -99,12 +100,7 @@ async def test_the_commands_for_a_running_deployment(plane, bare, monkeypatch):
             bare.follow(block)
 
     with plane.operator():
-        async with await connect() as api:
-            kubelet = asyncio.create_task(StandIns(Kube(api, "default")).run())
-            try:
-                await asyncio.to_thread(read)
-            finally:
-                kubelet.cancel()
-                await asyncio.wait([kubelet])
+        async with await connect() as api, StandIns(Kube(api, "default")):
+            await asyncio.to_thread(read)
     assert "specfleet" in bare.run(f"kubectl get podmonitors,prometheusrules --namespace {NAMESPACE}")
     assert "health.specfleet.dev" in bare.run("kubectl get configmap argocd-cm --namespace argocd -oyaml")

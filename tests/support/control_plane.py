@@ -104,16 +104,22 @@ class ControlPlane:
         start = self.log.stat().st_size
         return lambda: self.log.read_bytes()[start:].decode(errors="replace")
 
-    def install(self):
+    def _until_it_succeeds(self, *arguments):
         deadline = time.monotonic() + 120
         while True:
             with contextlib.suppress(Refused):
-                self.kubectl("get", "--raw=/readyz")
-                break
+                return self.kubectl(*arguments)
             assert time.monotonic() < deadline, (self.folder / "api.log").read_text()[-3000:]
             time.sleep(0.5)
+
+    def await_crds(self):
+        """`kubectl wait` can fail at once on one so new that its conditions are null."""
+        self._until_it_succeeds("wait", "--for=condition=Established", "crd", "--all")
+
+    def install(self):
+        self._until_it_succeeds("get", "--raw=/readyz")
         self.kubectl("apply", "-f-", stdin=install.manifests(namespace=NAMESPACE, registry="localhost", tag="1"))
-        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        self.await_crds()
         self.kubeconfig("operator", self.token())
 
     def token(self):
