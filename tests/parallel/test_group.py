@@ -199,7 +199,7 @@ async def test_a_later_stage_retries_a_name_that_does_not_resolve_and_may_leave_
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
-        ("--tensor-parallel 500", Exit.MISCONFIGURED, "2 attention heads cannot be shared among 500"),
+        ("--tensor-parallel 100", Exit.MISCONFIGURED, "2 attention heads cannot be shared among 100"),
         ("--pipeline-parallel 2 --stage 2", 2, "must be under"),
         ("--pipeline-parallel 2 --stage 1", 2, "needs --leader"),
     ],

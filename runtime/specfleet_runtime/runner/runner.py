@@ -34,7 +34,8 @@ class _Step:
     logprob: Reader | None
     paths: int | None  # where the accepted ranks are on the board, if there were guesses
     choices: int  # where each pick's token is
-    started: float | None  # None if it was queued behind the step before
+    started: float
+    hidden: float | None  # the seconds that it took to launch, if the device was busy with the step before
 
 
 class Runner:
@@ -82,12 +83,13 @@ class Runner:
         def verify() -> _Step:
             known = self._shaper.reveal(parts)
             self.decoder.launch(rows)
+            hidden = time.perf_counter() - started if early else None
             void, logprob = self._shaper.apply(known), self._scorer.apply(rows)
             guessed = any(len(tree.tokens) > 1 for tree in trees)
             paths = self.board.post(self.committer.commit(sequences, trees)) if guessed else None
             choices = self.board.post(self.decoder.chosen)
             self._speculator.learn()  # from earlier steps, while the device works
-            return _Step(decoding, trees, plan.prefills, void, logprob, paths, choices, None if early else started)
+            return _Step(decoding, trees, plan.prefills, void, logprob, paths, choices, started, hidden)
 
         if self.stages > 1:
             self.decoder.announce(rows)
@@ -188,7 +190,9 @@ class Runner:
         key = "/".join(str(1 << (size - 1).bit_length()) for size in (rows, context))
         entry = self._stats.step_times.setdefault(key, StepTime())
         entry.count += 1
-        started, self._collected = step.started or self._collected, time.perf_counter()
+        # An early step counts as if it had waited, or a revision that drafts would look slower at equal work.
+        started = step.started if step.hidden is None else self._collected - step.hidden
+        self._collected = time.perf_counter()
         entry.seconds += (seconds := max(self._collected - started, 0))
         if step.trees:  # no limit holds a step of prompts alone
             self.drift.record(self.costs.seconds(rows, context, nodes / len(step.trees) - 1), seconds)
