@@ -15,6 +15,7 @@ from specfleet_runtime.drafters.growth import CHOICES, Grower, Growth, Guess, Gu
 from specfleet_runtime.drafters.hindsight import Hindsight
 from specfleet_runtime.drafters.interface import Ask, Postponed, Read, Target
 from specfleet_runtime.models import families
+from specfleet_runtime.models.board import revealed
 from specfleet_runtime.models.checkpoint import Checkpoint
 from specfleet_runtime.models.costs import Costs
 from specfleet_runtime.models.decoder import Decoder, page_bytes
@@ -180,7 +181,7 @@ class ModelDrafter(Grower):
         """Once the step has ended, since until then the choices may be known to the device alone."""
         entries = self._target.board.last
         for (sequence, position), (tokens, confidences) in self._unshown:
-            guess = [entries[~token] if token < 0 else token for token in tokens], confidences
+            guess = revealed(tokens, entries), confidences
             if probes := self._probes.get(sequence):  # in a pipeline, it may have been released since
                 for probe in probes:
                     probe.see(position, guess)

@@ -8,6 +8,11 @@ from torch import Tensor
 ENTRIES = 1 << 15  # room for the largest pass's log-probabilities; only a great many probes could need more
 
 
+def revealed(tokens: list[int], entries: list[int]) -> list[int]:
+    """`Board.resolve` on the host, from entries that have been read."""
+    return [entries[~token] if token < 0 else token for token in tokens]
+
+
 class Board:
     """The host can use a token before it knows it: the negative id `~i` stands for entry i.
 

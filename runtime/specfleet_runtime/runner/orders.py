@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels.interface import Cache
+from specfleet_runtime.models.board import revealed
 from specfleet_runtime.models.decoder import Decoder, Size
 from specfleet_runtime.models.rows import Rows
 from specfleet_runtime.models.staged import Staged
@@ -61,8 +62,7 @@ class LeadingDecoder(_ShardDecoder):
 
     def launch(self, rows: Rows) -> None:
         if min(rows.tokens) < 0:  # the other ranks have no board
-            entries = self.board.peek()
-            rows = replace(rows, tokens=[entries[~token] if token < 0 else token for token in rows.tokens])
+            rows = replace(rows, tokens=revealed(rows.tokens, self.board.peek()))
         if not self._announced:
             self.announce(rows)
         self._announced.popleft()

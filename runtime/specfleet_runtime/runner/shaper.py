@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from specfleet_kernels.interface import SPAN, Rules
+from specfleet_runtime.models.board import revealed
 from specfleet_runtime.models.decoder import Decoder
 from specfleet_runtime.models.staged import Staged
 from specfleet_runtime.runner.grammar import Guide
@@ -69,7 +70,7 @@ class Shaper:
         if not any(part.sequence in self._guides and min(part.tree.tokens) < 0 for part in parts):
             return parts
         entries = self._decoder.board.peek()
-        tokens = ([entries[~token] if token < 0 else token for token in part.tree.tokens] for part in parts)
+        tokens = (revealed(part.tree.tokens, entries) for part in parts)
         return [part._replace(tree=replace(part.tree, tokens=known)) for part, known in zip(parts, tokens, strict=True)]
 
     def apply(self, parts: list[Picks]) -> set[int]:
