@@ -1,4 +1,4 @@
-"""The operations that a kernel back end provides. `reference.py` defines what each of them computes.
+"""The operations that a kernel back end provides. `reference/` defines what each of them computes.
 
 Every operation is row-invariant (batch-invariant): the bits of a row's result depend only on that row's inputs and on
 the weight's shape. They never depend on how many rows there are, on where the row sits among them, or on how its
