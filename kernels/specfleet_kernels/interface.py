@@ -56,15 +56,50 @@ class DeferredNorm:
 
 
 @dataclass(frozen=True)
+class RoutingRules:
+    """How a router's logits choose and weigh experts, in the order of these fields.
+
+    By default, the highest logits are chosen, and an expert's weight is its softmax score. The tensors are float32
+    [num_experts], padded to a multiple of `WIDTH_ALIGNMENT`.
+    """
+
+    # If not 0, a logit is the sum of two columns this far apart. That is how a float32 router is multiplied: as its
+    # bfloat16 rounding, and as what the rounding left over.
+    remainder_offset: int = 0
+    logit_biases: Tensor | None = None  # added to the logits
+    sigmoid: bool = False  # whether each score is the sigmoid of its own logit, rather than part of a softmax
+    # If given, the experts with the highest sum of sigmoid score and bias are chosen. Weights leave the bias out.
+    correction_biases: Tensor | None = None
+    # The experts form equal groups in order of id. Only the `top_k_groups` with the highest total of their two best
+    # such sums are chosen from. Groups need `correction_biases`.
+    num_groups: int = 1
+    top_k_groups: int = 1
+    expert_scales: Tensor | None = None  # multiply the weights, after they are renormalised
+
+
+@dataclass(frozen=True)
+class GatedSharedExpert:
+    """The output of an expert that every row passes through, which is weighted by the sigmoid of a logit."""
+
+    outputs: Tensor  # float32 [num_rows, hidden_size]
+    router_logits: Tensor  # float32 [num_rows, any]
+    gate_column: int  # of `router_logits`
+
+
+@dataclass(frozen=True)
 class ExpertRouting:
     """Which experts each row goes to. A row and its j-th expert form a pair, which has the index `row * top_k + j`."""
 
-    renormalize: bool  # whether the softmax is over the chosen experts only, rather than over all of them
+    renormalize: bool  # whether the scores of a row's chosen experts are divided by their sum
     scaling_factor: float  # multiplies every routing weight
     topk_ids: Tensor  # int32 [num_rows, top_k], ascending within a row; -1 in padding rows
     topk_weights: Tensor  # float32 [num_rows, top_k]
     expert_num_pairs: Tensor  # int32 [num_experts]
     expert_pairs: Tensor  # int32 [num_experts, num_rows]; an expert's first `expert_num_pairs` entries are its pairs
+    rules: RoutingRules = RoutingRules()
+    # If set, a pair's weight multiplies the input of its expert, in `expert_linear`, and not the output.
+    weights_on_inputs: bool = False
+    shared_expert: GatedSharedExpert | None = None  # added by `combine_experts`, after the others
 
 
 @dataclass(frozen=True)
@@ -229,7 +264,7 @@ class Kernels(Protocol):
         """
 
     def route_to_experts(self, router_logits: Tensor, tree_masks: Tensor, routing: ExpertRouting) -> None:
-        """Gives each row the experts with the highest float32 logits. Ties go to the lowest id.
+        """Chooses and weighs each row's experts from float32 logits, by `routing.rules`. Ties go to the lowest id.
 
         `tree_masks` serves only to tell which rows are padding.
         """
