@@ -1,8 +1,4 @@
-"""One layer of a decoder: a norm and attention, then a norm and an MLP or a mixture of experts.
-
-Each block comes as two classes. Its frozen config holds no tensors, and describes the block's weights and cache for any
-rank. The block itself loads exactly what its config describes, and runs.
-"""
+"""One layer of a decoder: a token mixer and then an MLP, each of which adds its result to the residual stream."""
 
 from dataclasses import dataclass
 
@@ -10,38 +6,49 @@ from torch import Tensor
 
 from specfleet_kernels.interface import AttentionMetadata, DeferredNorm, KVCache
 from specfleet_runtime.layers.all_reduce import AllReduce
-from specfleet_runtime.layers.attention import AttentionConfig
+from specfleet_runtime.layers.block import FeedForwardConfig, TokenMixerConfig
 from specfleet_runtime.layers.buffers import SharedBuffers
-from specfleet_runtime.layers.mlp import MLPConfig
-from specfleet_runtime.layers.moe import MoEConfig
-from specfleet_runtime.layers.norm import RMSNorm
-from specfleet_runtime.layers.rotary import RotaryEmbedding
+from specfleet_runtime.layers.norm import RMSNorm, read_norm_weight
+from specfleet_runtime.layers.rotary import RotaryConfig, RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.weight_spec import LinearSpec, TensorSplit
-
-ATTENTION_NORM = "input_layernorm.weight"
-MLP_NORM = "post_attention_layernorm.weight"
 
 
 @dataclass(frozen=True)
 class DecoderLayerConfig:
     hidden_size: int
     rms_norm_eps: float
-    attention: AttentionConfig
-    mlp: MLPConfig | MoEConfig
+    attention: TokenMixerConfig
+    mlp: FeedForwardConfig
+    rotary: RotaryConfig  # Layers that rotate alike share one object, and so one table.
+    # The names of the norms before the two blocks, within a layer.
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    zero_centered_norms: bool = False  # If so, the layer's norms multiply by 1 + weight.
 
     @property
     def has_experts(self) -> bool:
-        return isinstance(self.mlp, MoEConfig)
+        return any(linear.num_experts for linear in self.linears(TensorSplit()))
 
     def linears(self, split: TensorSplit) -> list[LinearSpec]:
         return self.attention.linears(split) + self.mlp.linears(split)
 
     def vector_names(self) -> list[str]:
-        return [ATTENTION_NORM, MLP_NORM, *self.attention.vector_names()]
+        norms = [f"{name}.weight" for name in (self.attention_norm, self.mlp_norm)]
+        return norms + self.attention.vector_names() + self.mlp.vector_names()
 
     def unsupported_features(self) -> list[str]:
         return self.attention.unsupported_features() + self.mlp.unsupported_features()
+
+    def load(
+        self,
+        loader: WeightLoader,
+        prefix: str,
+        buffers: SharedBuffers,
+        rotary: RotaryEmbedding,
+        all_reduce: AllReduce | None,
+    ) -> "DecoderLayer":
+        return DecoderLayer(self, loader, prefix, buffers, rotary, all_reduce)
 
 
 class DecoderLayer:
@@ -55,12 +62,13 @@ class DecoderLayer:
         all_reduce: AllReduce | None,
     ) -> None:
         def load_norm(name: str) -> RMSNorm:
-            return RMSNorm(loader.read_vector(f"{prefix}.{name}", config.hidden_size), config.rms_norm_eps, buffers)
+            weight = read_norm_weight(loader, f"{prefix}.{name}", config.hidden_size, config.zero_centered_norms)
+            return RMSNorm(weight, config.rms_norm_eps, buffers)
 
         self._all_reduce = all_reduce
-        self.attention_norm = load_norm(ATTENTION_NORM)
+        self.attention_norm = load_norm(config.attention_norm)
         self.attention = config.attention.load(loader, prefix, buffers, rotary)
-        self._mlp_norm = load_norm(MLP_NORM)
+        self._mlp_norm = load_norm(config.mlp_norm)
         self._mlp = config.mlp.load(loader, prefix, buffers)
 
     def __call__(

@@ -16,7 +16,7 @@ from specfleet_kernels.math_utils import cdiv
 from specfleet_runtime.layers.buffers import ScratchBuffer, SharedBuffers
 from specfleet_runtime.layers.embedding import local_token_ids
 from specfleet_runtime.layers.linear import Linear
-from specfleet_runtime.layers.norm import RMSNorm
+from specfleet_runtime.layers.norm import RMSNorm, read_norm_weight
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width, slice_with_padding
 from specfleet_runtime.loading.quantization.bf16 import BF16
@@ -33,6 +33,7 @@ class LMHeadConfig:
     hidden_size: int
     rms_norm_eps: float
     logits_multiplier: float = 1.0
+    zero_centered_norm: bool = False  # If so, the final norm multiplies by 1 + weight.
 
     def matrix(self, name: str, split: TensorSplit) -> MatrixSpec:
         token_ids = local_token_ids(self.vocab_size, split)
@@ -72,7 +73,7 @@ class LMHead:
         self._shard = loader.config.shard
         self._local_logits = ScratchBuffer(self._kernels.device)
 
-        norm_weight = loader.read_vector(f"{FINAL_NORM}.weight", config.hidden_size)
+        norm_weight = read_norm_weight(loader, FINAL_NORM, config.hidden_size, config.zero_centered_norm)
         self._norm = RMSNorm(norm_weight * config.logits_multiplier, config.rms_norm_eps, buffers)
 
         self._spec = config.matrix(loader.checkpoint.lm_head_name, loader.split)

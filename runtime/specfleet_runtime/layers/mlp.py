@@ -49,6 +49,9 @@ class MLPConfig:
     def linears(self, split: TensorSplit) -> list[LinearSpec]:
         return [self.gate_up_proj(split), self.down_proj(split)]
 
+    def vector_names(self) -> list[str]:
+        return []
+
     def unsupported_features(self) -> list[str]:
         return []
 

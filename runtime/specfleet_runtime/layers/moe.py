@@ -36,6 +36,9 @@ class MoEConfig:
     def linears(self, split: TensorSplit) -> list[LinearSpec]:
         return [self.router(), self.gate_up_proj(split), self.down_proj(split)]
 
+    def vector_names(self) -> list[str]:
+        return []
+
     def unsupported_features(self) -> list[str]:
         if 0 < self.top_k <= self.num_experts <= MAX_EXPERTS:
             return []

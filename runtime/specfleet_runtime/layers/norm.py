@@ -5,7 +5,14 @@ from torch import Tensor
 
 from specfleet_kernels.interface import WIDTH_ALIGNMENT, DeferredNorm
 from specfleet_runtime.layers.buffers import SharedBuffers
+from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width
+
+
+def read_norm_weight(loader: WeightLoader, name: str, size: int, zero_centered: bool = False) -> Tensor:
+    """What the norm multiplies by. A zero-centred norm stores that less one."""
+    weight = loader.read_vector(f"{name}.weight", size)
+    return weight + 1 if zero_centered else weight
 
 
 class RMSNorm:

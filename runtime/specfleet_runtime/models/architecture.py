@@ -41,9 +41,14 @@ class Architecture:
     rms_norm_eps: float
     tie_word_embeddings: bool
     embedding: EmbeddingConfig
-    rotary: RotaryConfig
     layers: tuple[DecoderLayerConfig, ...]
     lm_head: LMHeadConfig
+    ignored_tensors: tuple[str, ...] = ()  # the family's own patterns, beside `IGNORED_TENSORS`
+
+    @property
+    def rotary(self) -> RotaryConfig:
+        """The first layer's."""
+        return self.layers[0].rotary
 
     @property
     def num_layers(self) -> int:
@@ -82,7 +87,8 @@ class Architecture:
 
     def unused_tensors(self, names: Iterable[str]) -> list[str]:
         """Those of a checkpoint's tensors that the model would not read, and that might matter."""
-        return [name for name in names if name not in self._tensor_names and not IGNORED_TENSORS.fullmatch(name)]
+        ignored = re.compile("|".join([IGNORED_TENSORS.pattern, *self.ignored_tensors]))
+        return [name for name in names if name not in self._tensor_names and not ignored.fullmatch(name)]
 
     @cached_property
     def _tensor_names(self) -> set[str]:

@@ -11,8 +11,16 @@ from typing import Any
 
 SILU_NAMES = ("silu", "swish")
 
-# The supported rotary scalings and their parameters. The other scalings change with a sequence's length.
-ROTARY_KEYS = {
+# Many config classes declare these. A family that does not list one in `honored_keys` refuses it if it is on.
+OPTIONAL_FEATURES = {
+    "attention_bias": "biases on its outputs",
+    "mlp_bias": "biases in its MLPs",
+    "attn_logit_softcapping": "a soft cap on its attention scores",
+    "final_logit_softcapping": "a soft cap on its logits",
+}
+
+# The rotary scalings that every family takes, and their parameters.
+ROTARY_KEYS: dict[str, tuple[str, ...]] = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
@@ -66,7 +74,6 @@ IMPLIED_VALUES: dict[str, list[Any]] = {
     "rope_is_neox_style": [True],
     "position_embedding_type": ["rope", "rotary"],
     "activation_function": [*SILU_NAMES, "swiglu"],
-    "hidden_activation": [*SILU_NAMES],
     "scoring_func": ["softmax"],
 }
 
@@ -102,9 +109,11 @@ def unhonored_keys(
     return found
 
 
-def unhonored_rotary_keys(stored: dict[str, Any], rope_parameters: dict[str, Any]) -> list[str]:
+def unhonored_rotary_keys(
+    stored: dict[str, Any], rope_parameters: dict[str, Any], honored_keys: Iterable[str]
+) -> list[str]:
     """`rope_parameters` is what transformers made of the keys in `stored`."""
-    known_keys = (*COMMON_ROTARY_KEYS, *ROTARY_KEYS[rope_parameters["rope_type"]])
+    known_keys = (*COMMON_ROTARY_KEYS, *honored_keys)
     found = [
         f"the rotary parameter {_describe_key(key, value)}"
         for key, value in rope_parameters.items()

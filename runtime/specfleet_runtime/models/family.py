@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from copy import deepcopy
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
@@ -9,10 +10,10 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from specfleet_runtime.layers.attention import AttentionConfig
+from specfleet_runtime.layers.block import FeedForwardConfig, TokenMixerConfig
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import LMHeadConfig
-from specfleet_runtime.layers.mlp import MLPConfig
 from specfleet_runtime.layers.moe import MoEConfig
 from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
@@ -25,7 +26,6 @@ from specfleet_runtime.models.transformer import Transformer
 
 MAX_NUM_LAYERS = 1024
 MAX_SIZE = 2**24
-SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 class ModelFamily(ABC):
@@ -47,12 +47,23 @@ class ModelFamily(ABC):
     # And these must be positive.
     factor_keys: ClassVar[tuple[str, ...]] = ("rms_norm_eps",)
 
+    # What the family honours. Whatever else config.json asks for is refused by name.
+    # These keys may have any value. List those that `config_class` does not declare and the family reads or may
+    # ignore, those of `OPTIONAL_FEATURES`, and rotary parameters such as `partial_rotary_factor`.
+    honored_keys: ClassVar[tuple[str, ...]] = ()
+    activation_key: ClassVar[str] = "hidden_act"
+    activations: ClassVar[tuple[str, ...]] = config_keys.SILU_NAMES
+    supported_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    rotary_scalings: ClassVar[dict[str, tuple[str, ...]]] = config_keys.ROTARY_KEYS  # with the parameters of each
+
+    zero_centered_norms: ClassVar[bool] = False  # If so, the layers' norms and the final one multiply by 1 + weight.
+
     def __init__(self, config: Any) -> None:
         """`config` is an instance of `config_class`."""
         self.config = config
         self._check_ranges()
-        self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.layer_types: list[str] = getattr(config, "layer_types", None) or []
+        self._rotaries: list[RotaryConfig] = []
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, config: LoadConfig) -> Model:
@@ -72,46 +83,111 @@ class ModelFamily(ABC):
 
         try:
             family = cls(config_class.from_dict(deepcopy(stored)))  # transformers edits the nested objects.
-            layers = tuple(family.layer(index) for index in range(family.config.num_hidden_layers))
-            unsupported = family._unsupported_features(layers) or family._unhonored_keys(stored, layers)
+            unsupported = family.unsupported_features()
+            if not unsupported:
+                layers = tuple(family.layer(index) for index in range(family.config.num_hidden_layers))
+                unsupported = _unsupported_in(layers) or family._unhonored_keys(stored, layers)
             if not unsupported:
                 return family._architecture(layers)
         except Exception as error:  # The errors of transformers' validators share no base class.
             raise checkpoint.load_error(f"config.json is invalid ({one_line(error)})") from error
         raise checkpoint.load_error(f"it uses {' and '.join(unsupported)}, for which there is no support")
 
-    @abstractmethod
-    def attention(self, layer_index: int) -> AttentionConfig: ...
+    @property
+    def head_dim(self) -> int:
+        config = self.config
+        head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return head_dim
 
     @abstractmethod
-    def mlp(self, layer_index: int) -> MLPConfig | MoEConfig: ...
+    def attention(self, layer_index: int) -> TokenMixerConfig: ...
+
+    @abstractmethod
+    def mlp(self, layer_index: int) -> FeedForwardConfig: ...
 
     def layer(self, layer_index: int) -> DecoderLayerConfig:
-        config = self.config
         return DecoderLayerConfig(
-            config.hidden_size, config.rms_norm_eps, self.attention(layer_index), self.mlp(layer_index)
+            hidden_size=self.config.hidden_size,
+            rms_norm_eps=self.config.rms_norm_eps,
+            attention=self.attention(layer_index),
+            mlp=self.mlp(layer_index),
+            rotary=self._share(self.rotary(layer_index)),
+            zero_centered_norms=self.zero_centered_norms,
         )
 
     def embedding(self) -> EmbeddingConfig:
         return EmbeddingConfig(self.config.vocab_size, self.config.hidden_size)
 
     def lm_head(self) -> LMHeadConfig:
-        return LMHeadConfig(self.config.vocab_size, self.config.hidden_size, self.config.rms_norm_eps)
+        config = self.config
+        return LMHeadConfig(
+            config.vocab_size, config.hidden_size, config.rms_norm_eps, zero_centered_norm=self.zero_centered_norms
+        )
 
-    def rotary(self) -> RotaryConfig:
-        parameters = self.config.rope_parameters
+    def rotary(self, layer_index: int) -> RotaryConfig:
+        return self.make_rotary(self.config, self.head_dim)
+
+    def make_rotary(self, config: Any, head_dim: int, layer_type: str | None = None) -> RotaryConfig:
+        """`layer_type` is for a config whose `rope_parameters` has an entry for each type of layer."""
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         if parameters["rope_type"] == "default":
-            exponents = torch.arange(0, self.head_dim, 2).float() / self.head_dim
+            rotary_dim = int(head_dim * parameters.get("partial_rotary_factor", 1))
+            exponents = torch.arange(0, rotary_dim, 2).float() / rotary_dim
             inv_freq = 1.0 / parameters["rope_theta"] ** exponents
             attention_factor = 1.0
         else:
-            inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self.config)
+            inv_freq, attention_factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, layer_type=layer_type)
             # YaRN's own code applies this key, though transformers ignores it.
             attention_factor *= parameters.get("attn_factor") or 1.0
 
         if not (inv_freq * attention_factor).isfinite().all():
             raise ValueError("its rotary parameters give no finite angles")
-        return RotaryConfig(self.head_dim, inv_freq, attention_factor, self.config.max_position_embeddings)
+        return RotaryConfig(head_dim, inv_freq, attention_factor, config.max_position_embeddings)
+
+    def ignored_tensors(self) -> tuple[str, ...]:
+        """Regular expressions for the whole names of tensors that the family's checkpoints hold and do not need."""
+        return ()
+
+    def unsupported_features(self) -> list[str]:
+        """What the keys of `config_class` ask for and the family cannot do, as phrases that complete "it uses ..."."""
+        features = [
+            f"{description} ({key})"
+            for key, description in config_keys.OPTIONAL_FEATURES.items()
+            if self.option(key) and key not in self.honored_keys
+        ]
+        activation = getattr(self.config, self.activation_key)
+        if activation not in self.activations:
+            features.append(f"the activation {activation!r} ({self.activation_key})")
+
+        for parameters in self._rope_parameter_sets():
+            if parameters["rope_type"] not in self.rotary_scalings:
+                features.append(f"the rotary scaling {parameters['rope_type']!r}")
+            if parameters.get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in self.honored_keys:
+                features.append("a partial rotation (partial_rotary_factor)")
+
+        other_layer_types = set(self.layer_types) - set(self.supported_layer_types)
+        if other_layer_types:
+            features.append(f"layers of the kinds {sorted(other_layer_types)} (layer_types)")
+        return list(dict.fromkeys(features))
+
+    def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
+        """Keys that `config_class` does not declare, with the values that describe what this model does anyway."""
+        attentions = [layer.attention for layer in layers if isinstance(layer.attention, AttentionConfig)]
+        mixtures = [layer.mlp for layer in layers if isinstance(layer.mlp, MoEConfig)]
+        has_qk_norm = any(attention.qk_norm_eps is not None for attention in attentions)
+        has_qkv_bias = any(attention.has_qkv_bias for attention in attentions)
+        return {
+            "use_qk_norm": [has_qk_norm],
+            "qk_layernorm": [has_qk_norm],
+            "qkv_bias": [has_qkv_bias],
+            "attention_bias": [False, has_qkv_bias],
+            "use_sliding_window": [self.option("sliding_window") is not None],
+            "norm_topk_prob": [mixtures[0].renormalize] if mixtures else [False, True],
+            "layer_norm_eps": [self.config.rms_norm_eps],
+            "layer_norm_epsilon": [self.config.rms_norm_eps],
+            "hidden_act": [*self.activations],
+            "hidden_activation": [*self.activations],
+        }
 
     def option(self, key: str, default: Any = None) -> Any:
         """A key that `config_class` declares. A stray key of another family means nothing to transformers or to us."""
@@ -134,10 +210,25 @@ class ModelFamily(ABC):
             rms_norm_eps=self.config.rms_norm_eps,
             tie_word_embeddings=self.config.tie_word_embeddings,
             embedding=self.embedding(),
-            rotary=self.rotary(),
             layers=layers,
             lm_head=self.lm_head(),
+            ignored_tensors=self.ignored_tensors(),
         )
+
+    def _share(self, rotary: RotaryConfig) -> RotaryConfig:
+        """Returns an earlier layer's config if that is equal, so that the layers compare equal and share a table."""
+        for known in self._rotaries:
+            if all(_are_equal(getattr(known, field.name), getattr(rotary, field.name)) for field in fields(rotary)):
+                return known
+        self._rotaries.append(rotary)
+        return rotary
+
+    def _rope_parameter_sets(self) -> list[dict[str, Any]]:
+        """The model's one set of rotary parameters, or a set for each type of layer."""
+        parameters = self.config.rope_parameters
+        if "rope_type" in parameters:
+            return [parameters]
+        return [parameters[layer_type] for layer_type in dict.fromkeys(self.layer_types)]
 
     def _check_ranges(self) -> None:
         for key in self.size_keys:
@@ -149,50 +240,30 @@ class ModelFamily(ABC):
             if not 0 < factor < MAX_SIZE:
                 raise ValueError(f"{key} is {factor!r:.20}, and must be above 0 and under {MAX_SIZE}")
 
-    def _unsupported_features(self, layers: tuple[DecoderLayerConfig, ...]) -> list[str]:
-        """What the family's own keys ask for, and our layers cannot do."""
-        rope_parameters = self.config.rope_parameters
-        other_layer_types = set(self.layer_types) - SUPPORTED_LAYER_TYPES
-        features = []
-        if self.option("attention_bias"):
-            features.append("biases on its outputs (attention_bias)")
-        if self.option("mlp_bias"):
-            features.append("biases in its MLPs (mlp_bias)")
-        if self.config.hidden_act not in config_keys.SILU_NAMES:
-            features.append(f"the activation {self.config.hidden_act!r} (hidden_act)")
-        if rope_parameters["rope_type"] not in config_keys.ROTARY_KEYS:
-            features.append(f"the rotary scaling {rope_parameters['rope_type']!r}")
-        if rope_parameters.get("partial_rotary_factor", 1) != 1:
-            features.append("a partial rotation (partial_rotary_factor)")
-        if other_layer_types:
-            features.append(f"layers of the kinds {sorted(other_layer_types)} (layer_types)")
-
-        for layer in dict.fromkeys(layers):
-            features += layer.unsupported_features()
-        return list(dict.fromkeys(features))
-
     def _unhonored_keys(self, stored: dict[str, Any], layers: tuple[DecoderLayerConfig, ...]) -> list[str]:
         """The keys of config.json that ask for other arithmetic than this family's."""
-        attention = layers[0].attention
-        mixtures = [layer.mlp for layer in layers if isinstance(layer.mlp, MoEConfig)]
-        has_window = self.option("sliding_window") is not None
-        # Other families' keys, with the values that describe what this model does anyway.
-        implied: dict[str, list[Any]] = {
-            "use_qk_norm": [attention.qk_norm_eps is not None],
-            "qk_layernorm": [attention.qk_norm_eps is not None],
-            "qkv_bias": [attention.has_qkv_bias],
-            "attention_bias": [False, attention.has_qkv_bias],
-            "use_sliding_window": [has_window],
-            "norm_topk_prob": [mixtures[0].renormalize] if mixtures else [False, True],
-            "layer_norm_eps": [self.config.rms_norm_eps],
-            "layer_norm_epsilon": [self.config.rms_norm_eps],
-        }
-        found = config_keys.unhonored_keys(stored, type(self.config), implied, self.config.max_position_embeddings)
-        found += config_keys.unhonored_rotary_keys(stored, self.config.rope_parameters)
+        other_keys = {key: value for key, value in stored.items() if key not in self.honored_keys}
+        implied = self.implied_values(layers)
+        found = config_keys.unhonored_keys(other_keys, type(self.config), implied, self.config.max_position_embeddings)
+        for parameters in self._rope_parameter_sets():
+            honored_keys = (*self.rotary_scalings[parameters["rope_type"]], *self.honored_keys)
+            found += config_keys.unhonored_rotary_keys(stored, parameters, honored_keys)
 
-        if not has_window and "sliding_attention" in self.layer_types:
+        if self.option("sliding_window") is None and "sliding_attention" in self.layer_types:
             found.append("sliding_attention in layer_types with no sliding_window")
-        # In a mixture of experts, transformers gives every layer the window, whatever `layer_types` says.
-        if has_window and mixtures and "full_attention" in self.layer_types:
+        # Where its config class lacks `layer_types`, transformers gives every layer of a mixture the window.
+        ignores_layer_types = not hasattr(type(self.config), "layer_types") and any(x.has_experts for x in layers)
+        if ignores_layer_types and self.option("sliding_window") is not None and "full_attention" in self.layer_types:
             found.append("a sliding_window in only some layers of a mixture (layer_types)")
-        return found
+        return list(dict.fromkeys(found))
+
+
+def _unsupported_in(layers: tuple[DecoderLayerConfig, ...]) -> list[str]:
+    features = [feature for layer in dict.fromkeys(layers) for feature in layer.unsupported_features()]
+    return list(dict.fromkeys(features))
+
+
+def _are_equal(first: object, second: object) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first, second)
+    return first == second

@@ -102,7 +102,8 @@ class Transformer:
         shard = loader.config.shard
         device = self._kernels.device
         num_tokens = NUM_CALIBRATION_TOKENS
-        rotary = RotaryEmbedding(partition.architecture.rotary, self.max_model_len, self._kernels)
+        rotary_configs = {layer.rotary for layer in partition.layers}
+        rotaries = {config: RotaryEmbedding(config, self.max_model_len, self._kernels) for config in rotary_configs}
         batch = _calibration_batch(device)
 
         residual = torch.zeros(num_tokens, self.padded_hidden_size, device=device)
@@ -113,7 +114,7 @@ class Transformer:
         for index, config, cache_spec in zip(
             self.layer_indices, partition.layers, self.kv_cache_specs("bf16"), strict=True
         ):
-            layer = DecoderLayer(config, loader, layer_prefix(index), buffers, rotary, all_reduce)
+            layer = config.load(loader, layer_prefix(index), buffers, rotaries[config.rotary], all_reduce)
             if index == self.layer_indices.start and not partition.has_embedding:
                 # Waiting for the stage before ours only now lets all the stages download at once.
                 shard.require_communicator().receive(residual)
