@@ -106,7 +106,7 @@ class LMHead:
         if self._chosen_scales is None:  # The head runs as it is stored.
             return
 
-        stored = self._loader.checkpoint.read(f"{self._spec.name}.weight", self._spec.stored_shape)
+        stored = self._loader.checkpoint.read(f"{self._spec.name}.weight", self._spec.stored_matrix_shape)
         inputs = self._most_important_inputs(stored, residual)
         selection = torch.zeros(self._config.selection_shape(), dtype=torch.bfloat16)
         selection[np.arange(len(inputs)), inputs] = 1

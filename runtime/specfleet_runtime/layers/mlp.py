@@ -9,7 +9,14 @@ from specfleet_kernels.interface import AttentionMetadata, DeferredNorm
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.linear import load_linear
 from specfleet_runtime.loading.loader import WeightLoader
-from specfleet_runtime.loading.weight_spec import INPUT_AXIS, OUTPUT_AXIS, LinearSpec, MatrixSpec, TensorSplit
+from specfleet_runtime.loading.weight_spec import (
+    INPUT_AXIS,
+    OUTPUT_AXIS,
+    FusedRows,
+    LinearSpec,
+    MatrixSpec,
+    TensorSplit,
+)
 
 
 @dataclass(frozen=True)
@@ -20,9 +27,12 @@ class MLPConfig:
     gate_name: str
     up_name: str
     down_name: str
+    interleaved: bool = False  # In that one tensor, the gate's and the up's rows alternate instead.
+    transposed: bool = False  # Stacked experts are published as [experts, inputs, outputs].
 
     def gate_up_proj(self, split: TensorSplit) -> LinearSpec:
         are_stored_together = self.gate_name == self.up_name
+        part_size = 1 if self.interleaved else self.intermediate_size
         matrices = tuple(
             MatrixSpec(
                 name,
@@ -30,9 +40,10 @@ class MLPConfig:
                 num_inputs=self.hidden_size,
                 split_axis=OUTPUT_AXIS,
                 local_range=split.local_features(self.intermediate_size),
-                half=half if are_stored_together else None,
+                rows=FusedRows((part_size, part_size), part) if are_stored_together else None,
+                transposed=self.transposed,
             )
-            for half, name in enumerate((self.gate_name, self.up_name))
+            for part, name in enumerate((self.gate_name, self.up_name))
         )
         return LinearSpec(matrices, gated=True)
 
@@ -43,6 +54,7 @@ class MLPConfig:
             num_inputs=self.intermediate_size,
             split_axis=INPUT_AXIS,
             local_range=split.local_features(self.intermediate_size),
+            transposed=self.transposed,
         )
         return LinearSpec((matrix,))
 

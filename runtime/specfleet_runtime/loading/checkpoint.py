@@ -2,16 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from specfleet_api.pod import StartError
-from specfleet_runtime.loading import hub
-from specfleet_runtime.loading.folder import cannot_load, check_is_language_model, one_line
+from specfleet_runtime.loading import hub, tensor_names
+from specfleet_runtime.loading.folder import cannot_load, check_is_language_model, one_line, text_config
 from specfleet_runtime.loading.safetensors_files import (
     DTYPES,
     INDEX_FILE,
@@ -26,11 +27,15 @@ CONFIG_FILE = "config.json"
 EMBEDDINGS = "model.embed_tokens"
 LM_HEAD = "lm_head"
 
+T = TypeVar("T")
+
 
 class CheckpointConfig:
     """A checkpoint's config.json and the folder that it lies in. That is enough to describe and size a model."""
 
     file_prefix = ""  # A config named `x-config.json` has its companion files under `x-` too.
+    # All of a multimodal checkpoint's config.json. Its `config` is then only the part about the text model.
+    wrapper_config: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, name: str, folder: Path, config_file: str = CONFIG_FILE) -> None:
         self.name = name
@@ -38,7 +43,10 @@ class CheckpointConfig:
         self.file_prefix = config_file.removesuffix(CONFIG_FILE)
         if config_file == CONFIG_FILE:
             check_is_language_model(name, folder)
-        self.config: dict[str, Any] = self._parse_file(config_file, lambda path: {**json.loads(path.read_bytes())})
+        stored = self._parse_file(config_file, lambda path: {**json.loads(path.read_bytes())})
+        self.config: dict[str, Any] = text_config(stored)
+        if self.config is not stored:
+            self.wrapper_config = stored
 
     def load_error(self, cause: str) -> StartError:
         return cannot_load(self.name, cause)
@@ -57,6 +65,7 @@ class Checkpoint(CheckpointConfig):
     """Opening one downloads only its small files, so that a wrong choice of model is refused before its weights come.
 
     The weights are downloaded when a tensor is first asked for. A pipeline stage sets `needed_prefixes` before then.
+    Tensors go by their plain names (see `tensor_names`), and those of a multimodal checkpoint's towers are left out.
     """
 
     needed_prefixes: tuple[str, ...] = ("",)  # A file is downloaded if the name of a tensor in it starts with one.
@@ -90,12 +99,21 @@ class Checkpoint(CheckpointConfig):
         return self._resolve_tied_name(LM_HEAD, tied_to=EMBEDDINGS)
 
     def listed_tensor_names(self) -> Collection[str]:
-        """The names of all its tensors. If it has an index, no file of weights is downloaded for this."""
-        return self._tensors.keys() if self._index is None else self._index.keys()
+        """The names of the model's tensors. If it has an index, no file of weights is downloaded for this."""
+        return [name for name in self._all_names if not self._is_for_prediction(name)]
 
     def stored_tensor_names(self) -> Collection[str]:
-        """The names of the tensors that the needed files really hold. This downloads those files."""
-        return self._tensors.keys()
+        """The names of the model's tensors that the needed files really hold. This downloads those files."""
+        return [name for name in self._tensors if not self._is_for_prediction(name)]
+
+    def prediction_tensor_names(self) -> Collection[str]:
+        """The names in the multi-token prediction layers that are stored with the model, which only drafters read."""
+        return [name for name in self._all_names if self._is_for_prediction(name)]
+
+    def download_prediction_layers(self) -> None:
+        """Until this is called, files that hold only prediction layers are left on the hub."""
+        if self._index is not None:
+            self._tensors.update(self._open_files({self._index[name] for name in self.prediction_tensor_names()}))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -116,7 +134,7 @@ class Checkpoint(CheckpointConfig):
         if not self.config.get("tie_word_embeddings"):
             return name
         for candidate in (name, tied_to):
-            if f"{candidate}.weight" in self.listed_tensor_names():
+            if f"{candidate}.weight" in self._all_names:
                 return candidate
         return EMBEDDINGS
 
@@ -126,18 +144,37 @@ class Checkpoint(CheckpointConfig):
         hub.fetch(self.name, self.commit, weights=True, patterns=[SINGLE_FILE, INDEX_FILE])
         if (self.folder / SINGLE_FILE).exists() or not (self.folder / INDEX_FILE).exists():
             return None
-        index: dict[str, str] = self._parse_file(INDEX_FILE, read_index)
-        return index
+        return self._by_plain_name(self._parse_file(INDEX_FILE, read_index))
 
     @cached_property
     def _tensors(self) -> dict[str, StoredTensor]:
         """Every needed file is validated here, before any weight is read."""
-        files = [SINGLE_FILE]
-        if self._index is not None:
-            files = sorted({file for name, file in self._index.items() if name.startswith(self.needed_prefixes)})
-            hub.fetch(self.name, self.commit, weights=True, patterns=files)
+        if self._index is None:
+            return self._by_plain_name(self._parse_file(SINGLE_FILE, list_tensors))
+        needed = [name for name in self.listed_tensor_names() if name.startswith(self.needed_prefixes)]
+        return self._open_files({self._index[name] for name in needed})
 
+    @property
+    def _all_names(self) -> Collection[str]:
+        return self._tensors.keys() if self._index is None else self._index.keys()
+
+    def _open_files(self, files: Collection[str]) -> dict[str, StoredTensor]:
+        hub.fetch(self.name, self.commit, weights=True, patterns=sorted(files))
         tensors: dict[str, StoredTensor] = {}
-        for file in files:
+        for file in sorted(files):
             tensors |= self._parse_file(file, list_tensors)
-        return tensors
+        return self._by_plain_name(tensors)
+
+    def _by_plain_name(self, stored: dict[str, T]) -> dict[str, T]:
+        renamed: dict[str, T] = {}
+        for stored_name, value in stored.items():
+            if self.wrapper_config and tensor_names.is_in_tower(stored_name):
+                continue
+            name = tensor_names.plain_name(stored_name)
+            if name in renamed:
+                raise self.load_error(f"its weights have {name} under two names, of which one is {stored_name}")
+            renamed[name] = value
+        return renamed
+
+    def _is_for_prediction(self, name: str) -> bool:
+        return tensor_names.is_in_prediction_layer(name, self.config)

@@ -11,6 +11,8 @@ from specfleet_api.pod import StartError
 
 ADAPTER_CONFIG = "adapter_config.json"
 SENTENCE_TRANSFORMERS_MODULES = "modules.json"
+# A multimodal wrapper may give these for its text model. Where both give one, the wrapper's counts.
+WRAPPER_KEYS = ("tie_word_embeddings", "quantization_config", "compression_config", "quantization", "eos_token_id")
 
 
 def cannot_load(name: str, cause: str) -> StartError:
@@ -31,6 +33,14 @@ def check_is_language_model(name: str, folder: Path) -> None:
             f"it is an embedding or reranking model of sentence-transformers (it has {SENTENCE_TRANSFORMERS_MODULES}), "
             "and only models that generate text are supported",
         )
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of config.json that describes the text model. Unless the model is multimodal, that is all of it."""
+    nested = config.get("text_config")
+    if not isinstance(nested, dict):
+        return config
+    return nested | {key: config[key] for key in WRAPPER_KEYS if config.get(key) is not None}
 
 
 def read_optional_json(name: str, path: Path) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.registry import choose_activations, declared_format, matrix_format
 from specfleet_runtime.loading.quantization.weight_format import MatrixSlice, WeightFormat
-from specfleet_runtime.loading.weight_spec import MatrixSpec, TensorSplit
+from specfleet_runtime.loading.stored_matrix import StoredMatrix
+from specfleet_runtime.loading.weight_spec import OUTPUT_AXIS, MatrixSpec, TensorSplit
 
 
 class FusedWeight(NamedTuple):
@@ -41,13 +42,24 @@ class WeightLoader:
         """Returns float32 on the host. It is a copy, since a mapped tensor holds its file open."""
         return self.checkpoint.read(name, (size,)).to("cpu", torch.float32, copy=True)
 
+    def read_bias(self, prefix: str, spec: MatrixSpec) -> Tensor:
+        """This rank's padded slice of a matrix's bias, as `read_vector` returns it."""
+        stored = StoredMatrix(self.checkpoint, prefix, spec)
+        bias = stored.read("bias", (stored.num_outputs,)).to("cpu", torch.float32, copy=True)
+        return stored.spec.slice_axis(bias, OUTPUT_AXIS)
+
+    def read_dense(self, prefix: str, spec: MatrixSpec) -> Tensor:
+        """This rank's padded slice of a matrix in any format, as `read_vector` returns it."""
+        [matrix] = self.read_matrices(prefix, [spec])
+        return matrix.current_format.dequantize(matrix).to("cpu", torch.float32, copy=True)
+
     def read_matrices(self, prefix: str, specs: Iterable[MatrixSpec], quantizable: bool = True) -> list[MatrixSlice]:
         """Reads this rank's slices. One that is not quantised yet is marked for the format that was asked for."""
         matrices = []
         for spec in specs:
-            name = f"{prefix}.{spec.name}" if prefix else spec.name
-            stored_format = matrix_format(self.checkpoint, self.stored_format, name, spec.stored_shape)
-            matrix = stored_format.read(self.checkpoint, name, spec)
+            stored = StoredMatrix(self.checkpoint, prefix, spec)
+            stored_format = matrix_format(stored, self.stored_format)
+            matrix = stored_format.read(stored)
             if quantizable and not stored_format.is_quantized:
                 matrix = replace(matrix, target_format=self.config.weight_format)
             matrices.append(matrix)

@@ -4,7 +4,9 @@ Loading, the check for unused tensors and `specfleet plan` all work from these d
 to a layer, so that layers which are alike have equal descriptions.
 """
 
+import re
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +19,10 @@ OUTPUT_AXIS = 0
 INPUT_AXIS = 1
 
 EXPERT_PLACEHOLDER = "{}"
+# The two ways in which transformers names experts' matrices. Quantisers often turn the first into the second.
+STACKED_NAME = re.compile(r"(?P<experts>.*\bexperts)\.(?P<matrix>gate_up_proj|down_proj)")
+SEPARATE_NAME = re.compile(r"(?P<experts>.*\bexperts)\.\d+\.(?P<matrix>gate_proj|up_proj|down_proj)")
+GATE_AND_UP = ("gate_proj", "up_proj")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,23 @@ class TensorSplit:
         return layout.head_ranges(self.tp_rank, self.tp_size, num_heads, num_kv_heads)
 
 
+class FusedRows(NamedTuple):
+    """The rows of a fused tensor that are one matrix's. The tensor repeats a group of rows, with a part for each.
+
+    Queries, keys and values that lie end to end are one group. Gate and up rows that alternate are groups of `(1, 1)`.
+    """
+
+    sizes: tuple[int, ...]  # of the parts of a group
+    part: int
+
+    def num_fused_rows(self, num_rows: int) -> int:
+        return num_rows // self.sizes[self.part] * sum(self.sizes)
+
+    def select(self, tensor: Tensor) -> Tensor:
+        groups = tensor.unflatten(0, (-1, sum(self.sizes)))
+        return groups.split(list(self.sizes), 1)[self.part].flatten(0, 1)
+
+
 @dataclass(frozen=True)
 class MatrixSpec:
     """One matrix of a checkpoint, and how a rank's slice of it is cut and padded."""
@@ -45,31 +68,40 @@ class MatrixSpec:
     split_axis: int | None = None  # None if every rank holds the whole matrix
     local_range: range = range(0)  # the rank's part of `split_axis`
     head_dim: int | None = None  # If given, `split_axis` is made of heads, each of which is padded by itself.
-    half: int | None = None  # If given, the tensor holds two matrices, and this is the first (0) or the second (1).
-    # If the tensor stacks the matrices of all the experts, these say how many it has and which one is meant.
-    num_stacked_experts: int | None = None
+    rows: FusedRows | None = None  # If given, the tensor holds other matrices too.
+    transposed: bool = False  # A stack of experts is published as [experts, inputs, outputs].
+    # `for_expert` fills these in.
+    num_experts: int | None = None
     expert: int | None = None
+    is_stacked: bool = False  # One tensor holds this matrix of all the experts.
 
     def for_expert(self, expert: int, num_experts: int) -> "MatrixSpec":
         """A name with a placeholder stands for a tensor for each expert. One without it stacks them all."""
-        if EXPERT_PLACEHOLDER in self.name:
-            return replace(self, name=self.name.format(expert))
-        return replace(self, num_stacked_experts=num_experts, expert=expert)
+        is_stacked = EXPERT_PLACEHOLDER not in self.name
+        name = self.name.format(expert)
+        return replace(self, name=name, num_experts=num_experts, expert=expert, is_stacked=is_stacked)
+
+    def layouts(self) -> list["MatrixSpec"]:
+        """The ways in which a checkpoint may store this matrix: an expert's is in a stack, or stands alone."""
+        if self.expert is None:
+            return [self]
+        if match := STACKED_NAME.fullmatch(self.name):
+            matrix = GATE_AND_UP[self.rows.part] if self.rows else match["matrix"]
+            name = f"{match['experts']}.{self.expert}.{matrix}"
+            return [self, replace(self, name=name, rows=None, is_stacked=False)]
+        if match := SEPARATE_NAME.fullmatch(self.name):
+            stacked = replace(self, name=f"{match['experts']}.down_proj", is_stacked=True)
+            if match["matrix"] in GATE_AND_UP:
+                rows = FusedRows((self.num_outputs, self.num_outputs), GATE_AND_UP.index(match["matrix"]))
+                stacked = replace(stacked, name=f"{match['experts']}.gate_up_proj", rows=rows)
+            return [self, stacked]
+        return [self]
 
     @property
     def stored_matrix_shape(self) -> tuple[int, int]:
-        """Of one expert's part of the tensor, with both halves."""
-        num_outputs = self.num_outputs if self.half is None else 2 * self.num_outputs
+        """Of one expert's part of the tensor, with all the matrices that are fused in it."""
+        num_outputs = self.num_outputs if self.rows is None else self.rows.num_fused_rows(self.num_outputs)
         return num_outputs, self.num_inputs
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        if self.num_stacked_experts is None:
-            return self.stored_matrix_shape
-        return (self.num_stacked_experts, *self.stored_matrix_shape)
-
-    def select_expert(self, tensor: Tensor) -> Tensor:
-        return tensor if self.expert is None else tensor[self.expert]
 
     def local_size(self, axis: int) -> int:
         """The length that `slice_axis` gives."""
@@ -81,8 +113,8 @@ class MatrixSpec:
 
     def slice_axis(self, tensor: Tensor, axis: int) -> Tensor:
         """Cuts and pads one axis of the stored matrix, or of a tensor that runs along that axis, such as its scales."""
-        if self.half is not None and axis == OUTPUT_AXIS:
-            tensor = tensor.chunk(2)[self.half]
+        if self.rows is not None and axis == OUTPUT_AXIS:
+            tensor = self.rows.select(tensor)
         if axis != self.split_axis:
             return pad(tensor, axis)
 
@@ -92,7 +124,8 @@ class MatrixSpec:
         return pad_heads(tensor, axis, self.head_dim)
 
     def slice_matrix(self, matrix: Tensor) -> Tensor:
-        return self.slice_axis(self.slice_axis(matrix, OUTPUT_AXIS), INPUT_AXIS)
+        local = self.slice_axis(self.slice_axis(matrix, OUTPUT_AXIS), INPUT_AXIS)
+        return local if local.stride(INPUT_AXIS) == 1 else local.contiguous()
 
 
 @dataclass(frozen=True)
@@ -116,5 +149,8 @@ class LinearSpec:
         return tuple(matrix.for_expert(expert, self.num_experts) for matrix in self.matrices)
 
     def matrix_names(self) -> set[str]:
-        experts = range(self.num_experts or 1)
-        return {matrix.name.format(expert) for matrix in self.matrices for expert in experts}
+        """Experts have their names in each of their layouts."""
+        if self.num_experts is None:
+            return {matrix.name for matrix in self.matrices}
+        matrices = (matrix for expert in range(self.num_experts) for matrix in self.expert_matrices(expert))
+        return {stored.name for matrix in matrices for stored in matrix.layouts()}

@@ -1,5 +1,10 @@
 """The supported model families, by the `model_type` in config.json."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.models.architecture import Architecture
@@ -17,6 +22,8 @@ FAMILIES: dict[str, type[ModelFamily]] = {
     "granitemoe": granite_moe.GraniteMoe,
 }
 
+# These families' checkpoints name code of their own, from before transformers had it. Ours computes the same.
+TYPES_PUBLISHED_WITH_CODE = ("deepseek_v3", "kimi_k2", "kimi_k25", "minimax_m2", "phi3")
 AUTO_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
 
 
@@ -29,28 +36,37 @@ def describe(checkpoint: CheckpointConfig) -> Architecture:
 
 
 def _find_family(checkpoint: CheckpointConfig) -> type[ModelFamily]:
-    model_type = checkpoint.config.get("model_type")
+    whole_config = checkpoint.wrapper_config or checkpoint.config
+    model_type = whole_config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         supported = ", ".join(FAMILIES)
         raise checkpoint.load_error(f"its architecture is {model_type!r}, and those supported are: {supported}")
-    _check_model_class(checkpoint)
-    return FAMILIES[model_type]
+    _check_model_class(checkpoint, whole_config)
+
+    family = FAMILIES[model_type]
+    # The names of the embedding table and the LM head depend on this key, which some families leave to its default.
+    is_tied_by_default = getattr(getattr(transformers, family.config_class), "tie_word_embeddings", False)
+    checkpoint.config.setdefault("tie_word_embeddings", is_tied_by_default)
+    return family
 
 
-def _check_model_class(checkpoint: CheckpointConfig) -> None:
+def _check_model_class(checkpoint: CheckpointConfig, whole_config: Mapping[str, Any]) -> None:
     """Embedding, classification and reward models share their `model_type` with the language model."""
-    auto_map = checkpoint.config.get("auto_map")
-    if isinstance(auto_map, dict) and any(key in auto_map for key in AUTO_CLASSES):
+    auto_map = whole_config.get("auto_map")
+    names_code = isinstance(auto_map, dict) and any(key in auto_map for key in AUTO_CLASSES)
+    if names_code and whole_config["model_type"] not in TYPES_PUBLISHED_WITH_CODE:
         raise checkpoint.load_error("auto_map in config.json names model code of its own, which is not run")
 
-    architectures = checkpoint.config.get("architectures")
+    architectures = whole_config.get("architectures")
     if not architectures:
         return
     class_names = architectures if isinstance(architectures, list) else [architectures]
     # Early Llama checkpoints write "LLaMA", and training with FSDP puts that name in front.
     declared = {str(name).lower().removeprefix("fsdp") for name in class_names}
-    supported = {family.config_class.replace("Config", "ForCausalLM").lower() for family in FAMILIES.values()}
-    if not declared & supported:
+    stems = {family.config_class.removesuffix("Config").removesuffix("Text").lower() for family in FAMILIES.values()}
+    is_causal_lm = any(f"{stem}forcausallm" in declared for stem in stems)
+    wraps_one = checkpoint.wrapper_config and any(name.endswith("forconditionalgeneration") for name in declared)
+    if not (is_causal_lm or wraps_one):
         raise checkpoint.load_error(
             f"architectures in config.json is {architectures!r:.100}, and only a family's ForCausalLM class, "
             "which generates text, is supported"

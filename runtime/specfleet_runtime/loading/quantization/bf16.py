@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels.interface import Kernels, UnpackedWeight
-from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.quantization.weight_format import MatrixSlice, StagingAllocator, WeightFormat
-from specfleet_runtime.loading.weight_spec import MatrixSpec
+from specfleet_runtime.loading.stored_matrix import StoredMatrix
 
 
 class BF16Format(WeightFormat):
@@ -19,20 +18,18 @@ class BF16Format(WeightFormat):
     bytes_per_weight = 2
     tensor_suffixes = ("weight",)
 
-    def stores(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
-        key = f"{name}.weight"
-        return key in checkpoint and checkpoint.read(key, shape).element_size() > 1
+    def stores(self, stored: StoredMatrix) -> bool:
+        return stored.has("weight") and stored.read("weight").element_size() > 1
 
-    def read(self, checkpoint: Checkpoint, name: str, spec: MatrixSpec) -> MatrixSlice:
-        stored = spec.select_expert(checkpoint.read(f"{name}.weight", spec.stored_shape))
-        return self.wrap(spec.slice_matrix(stored))
+    def read(self, stored: StoredMatrix) -> MatrixSlice:
+        return self.wrap(stored.spec.slice_matrix(stored.read("weight", stored.shape)))
 
     def wrap(self, data: Tensor, target_format: WeightFormat | None = None) -> MatrixSlice:
         """Makes a slice of a tensor that is padded already."""
         return MatrixSlice(data, scales=None, current_format=self, target_format=target_format or self)
 
-    def read_rows(self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], rows: Tensor) -> Tensor:
-        return checkpoint.read(f"{name}.weight", shape)[rows]
+    def read_rows(self, stored: StoredMatrix, rows: Tensor) -> Tensor:
+        return stored.read("weight", stored.shape)[rows]
 
     def dequantize(self, matrix: MatrixSlice) -> Tensor:
         return matrix.data

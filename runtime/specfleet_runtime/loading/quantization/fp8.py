@@ -18,7 +18,6 @@ from specfleet_kernels import fp8
 from specfleet_kernels.interface import WEIGHT_SCALE_BLOCK, Kernels, UnpackedWeight
 from specfleet_kernels.math_utils import cdiv
 from specfleet_kernels.reference import dequantize_weight
-from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.weight_format import (
     MatrixSlice,
@@ -26,7 +25,8 @@ from specfleet_runtime.loading.quantization.weight_format import (
     UnsupportedQuantizationError,
     WeightFormat,
 )
-from specfleet_runtime.loading.weight_spec import INPUT_AXIS, OUTPUT_AXIS, MatrixSpec
+from specfleet_runtime.loading.stored_matrix import StoredMatrix
+from specfleet_runtime.loading.weight_spec import INPUT_AXIS, OUTPUT_AXIS
 
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv")  # The second multiplies too, despite its name.
 MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")  # Both quantise the activations too.
@@ -68,27 +68,26 @@ class FP8Format(WeightFormat):
             return _parse_modelopt_config(config.get("quantization", config))
         raise UnsupportedQuantizationError(repr(method) if method else "a method that it does not name")
 
-    def stores(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
-        key = f"{name}.weight"
-        return key in checkpoint and checkpoint.read(key, shape).dtype == torch.float8_e4m3fn
+    def stores(self, stored: StoredMatrix) -> bool:
+        return stored.has("weight") and stored.read("weight").dtype == torch.float8_e4m3fn
 
-    def read(self, checkpoint: Checkpoint, name: str, spec: MatrixSpec) -> MatrixSlice:
-        stored = spec.select_expert(checkpoint.read(f"{name}.weight", spec.stored_shape))
-        data = spec.slice_matrix(stored.view(torch.uint8))
+    def read(self, stored: StoredMatrix) -> MatrixSlice:
+        spec = stored.spec
+        data = spec.slice_matrix(stored.read("weight", stored.shape).view(torch.uint8))
 
-        num_outputs, num_inputs = spec.stored_matrix_shape
-        grid, block = self._read_scales(checkpoint, name, spec.stored_matrix_shape, spec.expert)
+        num_outputs, num_inputs = stored.shape
+        grid, block = self._read_scales(stored)
         row_scales = spec.slice_axis(grid[torch.arange(num_outputs) // block.height], OUTPUT_AXIS)
         # Padding is zeros, so the blocks are numbered from 1 while they are sliced. Padding ends as `PADDING_BLOCK`.
         input_blocks = torch.arange(num_inputs)[None] // block.width
         input_blocks = spec.slice_axis(input_blocks + 1, INPUT_AXIS)[0] - 1
         return self._align_scales(data, row_scales, input_blocks)
 
-    def read_rows(self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], rows: Tensor) -> Tensor:
-        stored = checkpoint.read(f"{name}.weight", shape)[rows]
-        grid, block = self._read_scales(checkpoint, name, shape, expert=None)
-        input_blocks = torch.arange(shape[INPUT_AXIS]) // block.width
-        return stored.float() * grid[rows // block.height][:, input_blocks]
+    def read_rows(self, stored: StoredMatrix, rows: Tensor) -> Tensor:
+        values = stored.read("weight", stored.shape)[rows]
+        grid, block = self._read_scales(stored)
+        input_blocks = torch.arange(stored.num_inputs) // block.width
+        return values.float() * grid[rows // block.height][:, input_blocks]
 
     def dequantize(self, matrix: MatrixSlice) -> Tensor:
         return dequantize_weight(matrix.data, matrix.scales)
@@ -125,25 +124,20 @@ class FP8Format(WeightFormat):
         scales_per_output = cdiv(num_inputs, WEIGHT_SCALE_BLOCK) if self.block_shapes else 1
         return num_outputs * (num_inputs + scales_per_output * torch.float32.itemsize)
 
-    def _read_scales(
-        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], expert: int | None
-    ) -> tuple[Tensor, BlockShape]:
+    def _read_scales(self, stored: StoredMatrix) -> tuple[Tensor, BlockShape]:
         """A matrix's scales as a grid with one for each block, and the shape of a block."""
-        keys = [f"{name}.{suffix}" for suffix in SCALE_SUFFIXES]
-        key = next((key for key in keys if key in checkpoint), keys[0])
-        grid = checkpoint.read(key).float()
-        if expert is not None and grid.numel() != 1:
-            grid = grid[expert]
+        suffix = next(filter(stored.has, SCALE_SUFFIXES), SCALE_SUFFIXES[0])
+        grid = stored.read(suffix).float()
         if grid.dim() != 2:
             grid = grid.reshape(-1, 1)
 
-        num_outputs, num_inputs = shape
+        num_outputs, num_inputs = stored.shape
         whole_matrix = BlockShape(num_outputs, num_inputs)
         whole_row = BlockShape(1, num_inputs)
         for block in (*self.block_shapes, whole_matrix, whole_row):
             if grid.shape == (cdiv(num_outputs, block.height), cdiv(num_inputs, block.width)):
                 return grid, block
-        raise checkpoint.load_error(f"{key} has the shape {list(grid.shape)}, which fits no tiling of {list(shape)}")
+        raise stored.error(suffix, f"has the shape {list(grid.shape)}, which fits no tiling of {list(stored.shape)}")
 
     def _align_scales(self, data: Tensor, row_scales: Tensor, input_blocks: Tensor) -> MatrixSlice:
         """Rearranges scales for the kernels, which take one for each group of `WEIGHT_SCALE_BLOCK` inputs.
@@ -171,7 +165,7 @@ FP8 = FP8Format()
 
 def _parse_fp8_config(config: dict[str, Any]) -> FP8Format:
     for key in ("fmt", "store_dtype"):
-        if config.get(key) not in (None, "e4m3", "fp8"):
+        if config.get(key) not in (None, "e4m3", "float8_e4m3fn", "fp8"):
             raise UnsupportedQuantizationError(repr(config[key]))
 
     block_size = config.get("weight_block_size")

@@ -11,6 +11,8 @@ from specfleet_runtime.loading.folder import read_optional_json
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.quantization.weight_format import UnsupportedQuantizationError, WeightFormat
+from specfleet_runtime.loading.stored_matrix import StoredMatrix
+from specfleet_runtime.loading.weight_spec import MatrixSpec
 
 QUANTIZED_FORMATS: tuple[WeightFormat, ...] = (FP8,)
 ALL_FORMATS = (*QUANTIZED_FORMATS, BF16)
@@ -59,23 +61,24 @@ def choose_activations(
     return setting
 
 
-def matrix_format(checkpoint: Checkpoint, declared: WeightFormat, name: str, shape: tuple[int, ...]) -> WeightFormat:
+def matrix_format(stored: StoredMatrix, declared: WeightFormat) -> WeightFormat:
     """The format that one matrix is really stored in. A missing one counts as BF16, and fails when it is read."""
-    candidates = (candidate for candidate in (declared, *ALL_FORMATS) if candidate.stores(checkpoint, name, shape))
+    candidates = (candidate for candidate in (declared, *ALL_FORMATS) if candidate.stores(stored))
     found = next(candidates, BF16)
 
     # Nothing says whether a matrix has been multiplied already by scales that belong to another format.
     for other in QUANTIZED_FORMATS:
         for suffix in other.tensor_suffixes:
-            if suffix not in found.tensor_suffixes and f"{name}.{suffix}" in checkpoint:
-                raise checkpoint.load_error(f"it has {name}.{suffix}, but {name}.weight is not in {other.name.upper()}")
+            if suffix not in found.tensor_suffixes and stored.has(suffix):
+                cause = f"it has {stored.name}.{suffix}, but {stored.name}.weight is not in {other.name.upper()}"
+                raise stored.checkpoint.load_error(cause)
     return found
 
 
 def read_rows(checkpoint: Checkpoint, name: str, shape: tuple[int, int], rows: Tensor) -> Tensor:
     """Some rows of a matrix, dequantised from whichever format it is stored in."""
-    stored_format = matrix_format(checkpoint, declared_format(checkpoint), name, shape)
-    return stored_format.read_rows(checkpoint, name, shape, rows)
+    stored = StoredMatrix(checkpoint, "", MatrixSpec(name, *shape))
+    return matrix_format(stored, declared_format(checkpoint)).read_rows(stored, rows)
 
 
 def _quantization_configs(checkpoint: CheckpointConfig) -> dict[str, Any]:

@@ -22,8 +22,7 @@ from specfleet_kernels.interface import (
     PackedWeight,
     UnpackedWeight,
 )
-from specfleet_runtime.loading.checkpoint import Checkpoint
-from specfleet_runtime.loading.weight_spec import MatrixSpec
+from specfleet_runtime.loading.stored_matrix import StoredMatrix
 
 # Lends a tensor of these rows, columns and dtype on the device, until it is called again.
 StagingAllocator = Callable[[int, int, torch.dtype], Tensor]
@@ -67,14 +66,14 @@ class WeightFormat(ABC):
         return None
 
     @abstractmethod
-    def stores(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> bool:
+    def stores(self, stored: StoredMatrix) -> bool:
         """Whether the checkpoint has this matrix in this format. Quantised checkpoints leave some matrices alone."""
 
     @abstractmethod
-    def read(self, checkpoint: Checkpoint, name: str, spec: MatrixSpec) -> MatrixSlice: ...
+    def read(self, stored: StoredMatrix) -> MatrixSlice: ...
 
     @abstractmethod
-    def read_rows(self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], rows: Tensor) -> Tensor:
+    def read_rows(self, stored: StoredMatrix, rows: Tensor) -> Tensor:
         """Some rows of a whole matrix, dequantised."""
 
     @abstractmethod
