@@ -17,11 +17,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from specfleet_kernels import four_bit
 from specfleet_kernels.interface import (
     PAGE_SIZE,
     AttentionMetadata,
     DeferredNorm,
     ExpertRouting,
+    GroupScales,
     Kernels,
     KVCache,
     PackedWeight,
@@ -49,7 +51,7 @@ T = TypeVar("T")
 class _WeightSample:
     """Some output features of a weight, copied before the back end packed it."""
 
-    weight: PackedWeight  # held so that its `id` is not reused
+    weight: PackedWeight  # held so that the `id` of its data is not reused
     columns: Tensor  # the columns of the result that those features produce
     matrices: list[UnpackedWeight]  # one for each expert
 
@@ -92,13 +94,14 @@ class ComparedKernels:
         return lambda: launch() if self._comparing else replay()
 
     def pack_weight(
-        self, data: Tensor, scales: Tensor | None, gated: bool, fp8_activations: bool = False
+        self, data: Tensor, scales: Tensor | GroupScales | None, gated: bool, fp8_activations: bool = False
     ) -> PackedWeight:
         weight = self._backend.pack_weight(data, scales, gated, fp8_activations)
         matrix = UnpackedWeight(data, scales)
         if self._should_sample_weight(matrix, gated, num_experts=1):
             columns = _random_columns(matrix, gated, NUM_SAMPLED_COLUMNS)
-            self._weight_samples[id(weight)] = _WeightSample(weight, columns, [_copy_features(matrix, gated, columns)])
+            copies = [_copy_features(matrix, gated, columns)]
+            self._weight_samples[id(weight.data)] = _WeightSample(weight, columns, copies)
         return weight
 
     def pack_experts(
@@ -118,7 +121,7 @@ class ComparedKernels:
 
         weight = self._backend.pack_experts(sample_in_passing(), num_experts, gated, fp8_activations)
         if columns is not None:
-            self._weight_samples[id(weight)] = _WeightSample(weight, columns, copies)
+            self._weight_samples[id(weight.data)] = _WeightSample(weight, columns, copies)
         return weight
 
     def embed(self, table: Tensor, input_ids: Tensor, out: Tensor) -> None:
@@ -146,6 +149,7 @@ class ComparedKernels:
         [matrix] = sample.matrices
         expected = out.cpu()[:, sample.columns].float()
         reference_weight = REFERENCE.pack_weight(matrix.data, matrix.scales, weight.gated, weight.fp8_activations)
+        reference_weight = _with_epilogue(reference_weight, weight, sample.columns)
         REFERENCE.linear(_host_copy(x), reference_weight, expected, add)
         self._backend.linear(x, weight, out, add, norm)
         self._record_error("linear", out.cpu()[:, sample.columns], expected, self._product_precision(weight))
@@ -180,6 +184,7 @@ class ComparedKernels:
         expected = actual.to(torch.float32, copy=True)
         num_experts = len(sample.matrices)
         reference_weight = REFERENCE.pack_experts(sample.matrices, num_experts, weight.gated, weight.fp8_activations)
+        reference_weight = _with_epilogue(reference_weight, weight, sample.columns)
         REFERENCE.expert_linear(_host_copy(x), reference_weight, _host_copy(routing), expected)
         self._record_error("expert_linear", actual, expected, self._product_precision(weight))
 
@@ -275,7 +280,8 @@ class ComparedKernels:
         return self._comparing and max(self._errors.values(), default=0) <= 1
 
     def _should_sample_weight(self, matrix: UnpackedWeight, gated: bool, num_experts: int) -> bool:
-        scales_shape = None if matrix.scales is None else matrix.scales.shape
+        scales = matrix.scales.scales if isinstance(matrix.scales, GroupScales) else matrix.scales
+        scales_shape = None if scales is None else scales.shape
         kind = (matrix.data.shape, scales_shape, gated, num_experts)
         self._weight_counts[kind] += 1
         return self._weight_counts[kind] <= MAX_COMPARED_PER_KIND
@@ -287,7 +293,7 @@ class ComparedKernels:
         return self._call_counts[kind] <= MAX_COMPARED_PER_KIND
 
     def _sample_to_compare(self, weight: PackedWeight) -> _WeightSample | None:
-        return self._weight_samples.get(id(weight)) if self._is_active else None
+        return self._weight_samples.get(id(weight.data)) if self._is_active else None
 
     def _compare_norm(self, operation: str, x: Tensor, norm: DeferredNorm | None) -> None:
         if norm is None:
@@ -298,7 +304,12 @@ class ComparedKernels:
         self._record_error(operation, norm.square_sums, expected.square_sums)
 
     def _product_precision(self, weight: PackedWeight) -> torch.dtype | None:
-        """FP8 tensor cores keep only about 14 bits of a block's sum, so their results get the tolerance of BF16."""
+        """Two kinds of product get the tolerance of BF16.
+
+        FP8 tensor cores keep only about 14 bits of a block's sum, and a GPU rounds scaled INT4 weights to BF16.
+        """
+        if weight.groups is not None and four_bit.is_integer(weight.groups):
+            return torch.bfloat16
         return torch.bfloat16 if weight.fp8_activations and self._backend.multiplies_fp8 else None
 
     def _record_error(
@@ -330,11 +341,34 @@ def _random_columns(matrix: UnpackedWeight, gated: bool, count: int) -> Tensor:
     return torch.randperm(num_columns, generator=torch.Generator().manual_seed(0))[:count]
 
 
+def _features_of(columns: Tensor, out_features: int, gated: bool) -> Tensor:
+    """The output features that produce these columns of the result."""
+    return torch.cat([columns, columns + out_features // 2]) if gated else columns
+
+
 def _copy_features(matrix: UnpackedWeight, gated: bool, columns: Tensor) -> UnpackedWeight:
-    """A host copy of the output features that produce these columns of the result."""
-    features = torch.cat([columns, columns + len(matrix.data) // 2]) if gated else columns
-    scales = None if matrix.scales is None else matrix.scales.cpu()[..., features]
-    return UnpackedWeight(matrix.data[features.to(matrix.data.device)].cpu(), scales)
+    """A host copy of the part of the matrix that produces these columns."""
+    features = _features_of(columns, len(matrix.data), gated)
+
+    def copy_rows(tensor: Tensor) -> Tensor:
+        return tensor[features.to(tensor.device)].cpu()
+
+    data, scales = matrix
+    if isinstance(scales, GroupScales):
+        output_scales = None if scales.output_scales is None else copy_rows(scales.output_scales)
+        scales = scales._replace(output_scales=output_scales, input_order=_host_copy(scales.input_order))
+        scales = four_bit.map_groups(scales, copy_rows)
+    elif scales is not None:
+        scales = scales.cpu()[..., features]
+    return UnpackedWeight(copy_rows(data), scales)
+
+
+def _with_epilogue(sampled: PackedWeight, whole: PackedWeight, columns: Tensor) -> PackedWeight:
+    """Gives the sample of a weight the whole one's activation, and its part of the bias."""
+    bias = whole.bias
+    if bias is not None:
+        bias = bias.cpu()[..., _features_of(columns, bias.shape[-1], whole.gated)]
+    return replace(sampled, activation=whole.activation, bias=bias)
 
 
 def _host_copy(value: T) -> T:

@@ -8,6 +8,7 @@ Operations write into buffers that the caller owns, and allocate nothing once wa
 is a multiple of `WIDTH_ALIGNMENT`, and `head_dim` is 64, 128 or 256; the loader pads with zeros to make it so.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -24,11 +25,53 @@ MAX_SPAN_ROWS = 16  # the most rows in a span, and so the most nodes in a draft 
 MAX_LOGPROBS = 20  # the most top tokens that `compute_logprobs` reports for a row
 
 
+class GroupScales(NamedTuple):
+    """How the codes of a 4-bit weight become numbers. Each output has a scale for each group of inputs.
+
+    | Format | Type of `scales`    | `group_size`                          | A weight is                 |
+    | MXFP4  | float8_e8m0fnu      | 32                                    | e2m1(code) * scale          |
+    | NVFP4  | float8_e4m3fn       | 16                                    | e2m1(code) * scale          |
+    | INT4   | float16 or bfloat16 | a multiple of 32; the last may be cut | (code - zero point) * scale |
+    """
+
+    scales: Tensor  # [out_features, num_groups]
+    group_size: int
+    zero_points: Tensor | None = None  # for INT4: uint8, shaped like `scales`, and at most 16; None means 8
+    output_scales: Tensor | None = None  # float32 [out_features], which multiply whole rows
+    # int32 [in_features], the input that each column multiplies, as in GPTQ's act-order. With columns of zeros among
+    # them, it may be longer than the input is wide.
+    input_order: Tensor | None = None
+
+
+class GateActivation(NamedTuple):
+    """How a gated weight joins its two halves: `g * sigmoid(slope * g + cubic * g**3) * (u + up_offset)`.
+
+    Here g is the gate's result, held under `limit`, and u is the up projection's, held within `limit` of zero.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+SILU = GateActivation()
+GELU_TANH = GateActivation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+def clamped_swiglu(limit: float = 7.0, alpha: float = 1.702) -> GateActivation:
+    """The activation of gpt-oss."""
+    return GateActivation(slope=alpha, limit=limit, up_offset=1.0)
+
+
 class UnpackedWeight(NamedTuple):
     """A weight matrix in row-major order, as a checkpoint stores it."""
 
-    data: Tensor  # [out_features, in_features], bfloat16, or uint8 holding FP8
-    scales: Tensor | None  # for FP8: float32 [out_features], or [num_scale_blocks, out_features] if block-scaled
+    # [out_features, in_features] of bfloat16, or of uint8 holding FP8. A 4-bit weight is uint8 and half as wide, with
+    # each even input's code in the low bits.
+    data: Tensor
+    # For FP8: float32 [out_features], or [num_scale_blocks, out_features] if block-scaled.
+    scales: Tensor | GroupScales | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +82,10 @@ class PackedWeight:
     scales: Tensor | None
     gated: bool  # whether it was packed from the gate projection's rows followed by the up projection's
     fp8_activations: bool = False  # whether its products round their input to FP8; see `Kernels.linear`
+    groups: GroupScales | None = None  # of a 4-bit weight, whose output scales have become `scales`
+    # Packing leaves these two as they are here, and the weight's owner may replace them.
+    activation: GateActivation = SILU
+    bias: Tensor | None = None  # float32 [out_features] or [num_experts, out_features], in the unpacked order
 
 
 @dataclass(frozen=True)
@@ -224,7 +271,7 @@ class Kernels(Protocol):
         """Fills `data` and `scales` as `fp8.quantize_with_scale_search` would, from bfloat16 on any device."""
 
     def pack_weight(
-        self, data: Tensor, scales: Tensor | None, gated: bool, fp8_activations: bool = False
+        self, data: Tensor, scales: Tensor | GroupScales | None, gated: bool, fp8_activations: bool = False
     ) -> PackedWeight:
         """Copies an `UnpackedWeight`, from the host or the device, into the layout that `linear` reads.
 
@@ -256,7 +303,8 @@ class Kernels(Protocol):
     ) -> None:
         """Multiplies bfloat16 [num_rows, in_features] into float32 [num_rows, out_features], or adds to it if `add`.
 
-        A gated weight gives `silu(gate) * up` instead, as bfloat16 [num_rows, out_features // 2].
+        The weight's bias is added to the product. A gated weight then gives its activation of the two halves instead,
+        as bfloat16 [num_rows, out_features // 2].
         A `norm` is filled from the float32 `out`, with the bits that `norm()` gives. It must not share memory with `x`.
 
         A weight with `fp8_activations` first rounds the bfloat16 rows, as `fp8.quantize_activations` does. Each block

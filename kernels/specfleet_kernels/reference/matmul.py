@@ -1,15 +1,18 @@
 """Weights and their products, dense and by expert."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from specfleet_kernels import fp8
+from specfleet_kernels import four_bit, fp8
 from specfleet_kernels.interface import (
     WEIGHT_SCALE_BLOCK,
     DeferredNorm,
     ExpertRouting,
+    GateActivation,
+    GroupScales,
     PackedWeight,
     UnpackedWeight,
 )
@@ -21,7 +24,7 @@ class MatmulOps(NormOps):
         data[:], scales[:] = fp8.quantize_with_scale_search(matrix, importance)
 
     def pack_weight(
-        self, data: Tensor, scales: Tensor | None, gated: bool, fp8_activations: bool = False
+        self, data: Tensor, scales: Tensor | GroupScales | None, gated: bool, fp8_activations: bool = False
     ) -> PackedWeight:
         return PackedWeight(dequantize_weight(data, scales), None, gated, fp8_activations)
 
@@ -40,7 +43,7 @@ class MatmulOps(NormOps):
         norm: DeferredNorm | None = None,
     ) -> None:
         for row, out_row in enumerate(out):
-            product = _linear_row(x, row, weight.data, weight)
+            product = _linear_row(x, row, weight)
             out_row.copy_(out_row + product if add else product)
         if norm is not None:
             self.norm(out, norm)
@@ -51,30 +54,40 @@ class MatmulOps(NormOps):
         pairs_per_row = routing.topk_ids.shape[1] if isinstance(x, DeferredNorm) else 1
         for pair, expert in enumerate(routing.topk_ids.flatten().tolist()):
             if expert >= 0:
-                out[pair] = _linear_row(x, pair // pairs_per_row, weight.data[expert], weight)
+                bias = None if weight.bias is None else weight.bias[expert]
+                expert_weight = replace(weight, data=weight.data[expert], bias=bias)
+                out[pair] = _linear_row(x, pair // pairs_per_row, expert_weight)
 
 
-def dequantize_weight(data: Tensor, scales: Tensor | None) -> Tensor:
+def dequantize_weight(data: Tensor, scales: Tensor | GroupScales | None) -> Tensor:
     """An `UnpackedWeight` in float32."""
     if scales is None:
         return data.float()
+    if isinstance(scales, GroupScales):
+        return four_bit.dequantize(data, scales)
     if scales.dim() == 1:
         return fp8.dequantize(data, scales)
     blocks = zip(data.split(WEIGHT_SCALE_BLOCK, 1), scales, strict=True)
     return torch.cat([fp8.dequantize(block, block_scales) for block, block_scales in blocks], 1)
 
 
-def _linear_row(x: Tensor | DeferredNorm, row: int, matrix: Tensor, weight: PackedWeight) -> Tensor:
-    """`matrix` is the weight's data, or one expert's part of it."""
+def _linear_row(x: Tensor | DeferredNorm, row: int, weight: PackedWeight) -> Tensor:
     inputs = x.weighted[row] if isinstance(x, DeferredNorm) else x[row]
     if weight.fp8_activations:
         data, scales = fp8.quantize_activations(inputs)
         inputs = fp8.dequantize_activations(data, scales)
 
-    product = matrix @ inputs.float()
+    product = weight.data[:, : len(inputs)] @ inputs.float()
     if isinstance(x, DeferredNorm):
         product *= torch.rsqrt(x.square_sums[row].sum() / len(x.weight) + x.eps)
-    if not weight.gated:
-        return product
+    if weight.bias is not None:
+        product += weight.bias
+    return _activate(product, weight.activation) if weight.gated else product
+
+
+def _activate(product: Tensor, activation: GateActivation) -> Tensor:
+    slope, cubic, limit, up_offset = activation
     gate, up = product.chunk(2)
-    return torch.nn.functional.silu(gate) * up
+    gate = gate.clamp(max=limit)
+    up = up.clamp(-limit, limit)
+    return gate * torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset)
