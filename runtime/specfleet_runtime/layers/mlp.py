@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import AttentionMetadata, DeferredNorm
+from specfleet_kernels.interface import SILU, AttentionMetadata, DeferredNorm, GateActivation
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.linear import load_linear
 from specfleet_runtime.loading.loader import WeightLoader
@@ -29,6 +29,11 @@ class MLPConfig:
     down_name: str
     interleaved: bool = False  # In that one tensor, the gate's and the up's rows alternate instead.
     transposed: bool = False  # Stacked experts are published as [experts, inputs, outputs].
+    activation: GateActivation = SILU
+    # These name whole tensors, which are laid out like the rows of their matrices.
+    gate_bias_name: str | None = None
+    up_bias_name: str | None = None
+    down_bias_name: str | None = None
 
     def gate_up_proj(self, split: TensorSplit) -> LinearSpec:
         are_stored_together = self.gate_name == self.up_name
@@ -42,10 +47,11 @@ class MLPConfig:
                 local_range=split.local_features(self.intermediate_size),
                 rows=FusedRows((part_size, part_size), part) if are_stored_together else None,
                 transposed=self.transposed,
+                bias_name=(self.gate_bias_name, self.up_bias_name)[part],
             )
             for part, name in enumerate((self.gate_name, self.up_name))
         )
-        return LinearSpec(matrices, gated=True)
+        return LinearSpec(matrices, gated=True, activation=self.activation)
 
     def down_proj(self, split: TensorSplit) -> LinearSpec:
         matrix = MatrixSpec(
@@ -55,6 +61,7 @@ class MLPConfig:
             split_axis=INPUT_AXIS,
             local_range=split.local_features(self.intermediate_size),
             transposed=self.transposed,
+            bias_name=self.down_bias_name,
         )
         return LinearSpec((matrix,))
 
@@ -62,7 +69,7 @@ class MLPConfig:
         return [self.gate_up_proj(split), self.down_proj(split)]
 
     def vector_names(self) -> list[str]:
-        return []
+        return [name for linear in self.linears(TensorSplit()) for name in linear.bias_names()]
 
     def unsupported_features(self) -> list[str]:
         return []

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from specfleet_api import layout
-from specfleet_kernels.interface import WIDTH_ALIGNMENT
+from specfleet_kernels.interface import SILU, WIDTH_ALIGNMENT, GateActivation
 from specfleet_runtime.loading.padding import pad, pad_heads, padded_head_dim, padded_width, slice_with_padding
 
 # A matrix is [outputs, inputs].
@@ -70,6 +70,7 @@ class MatrixSpec:
     head_dim: int | None = None  # If given, `split_axis` is made of heads, each of which is padded by itself.
     rows: FusedRows | None = None  # If given, the tensor holds other matrices too.
     transposed: bool = False  # A stack of experts is published as [experts, inputs, outputs].
+    bias_name: str | None = None  # of the whole tensor, which fuses and stacks as the matrix's does
     # `for_expert` fills these in.
     num_experts: int | None = None
     expert: int | None = None
@@ -137,6 +138,7 @@ class LinearSpec:
     quantizable: bool = True  # If not, it stays as the checkpoint stores it.
     num_experts: int | None = None  # If given, there is a weight for each expert.
     top_k: int = 1  # the experts that each token passes through
+    activation: GateActivation = SILU  # if it is gated
 
     @property
     def local_shape(self) -> tuple[int, int]:
@@ -147,6 +149,11 @@ class LinearSpec:
     def expert_matrices(self, expert: int) -> tuple[MatrixSpec, ...]:
         assert self.num_experts is not None
         return tuple(matrix.for_expert(expert, self.num_experts) for matrix in self.matrices)
+
+    def bias_names(self) -> list[str]:
+        experts = range(self.num_experts or 1)
+        names = (matrix.bias_name for matrix in self.matrices if matrix.bias_name is not None)
+        return sorted({name.format(expert) for name in names for expert in experts})
 
     def matrix_names(self) -> set[str]:
         """Experts have their names in each of their layouts."""
