@@ -5,13 +5,14 @@ tokens to other experts, and so do an LM head's, whose errors go straight into t
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specfleet_api.settings import Activations
-from specfleet_kernels.interface import DeferredNorm, ExpertRouting, Kernels, UnpackedWeight
+from specfleet_kernels.interface import SILU, DeferredNorm, ExpertRouting, GateActivation, Kernels, UnpackedWeight
 from specfleet_runtime.loading.loader import FusedWeight, WeightLoader
 from specfleet_runtime.loading.padding import pad
 from specfleet_runtime.loading.quantization.bf16 import BF16
@@ -24,11 +25,18 @@ FIRST_TOKEN_IMPORTANCE = 0.3
 
 class Linear:
     def __init__(
-        self, kernels: Kernels, fused: FusedWeight, gated: bool = False, activations: Activations = "bf16"
+        self,
+        kernels: Kernels,
+        fused: FusedWeight,
+        gated: bool = False,
+        activations: Activations = "bf16",
+        gate_activation: GateActivation = SILU,
+        bias: Tensor | None = None,
     ) -> None:
         self._kernels = kernels
         self._format = fused.weight_format
-        self._weight = self._format.pack(kernels, fused.unpacked, gated, activations)
+        packed = self._format.pack(kernels, fused.unpacked, gated, activations)
+        self._weight = replace(packed, activation=gate_activation, bias=bias)
 
     @classmethod
     def from_tensor(cls, loader: WeightLoader, matrix: Tensor) -> "Linear":
@@ -52,10 +60,13 @@ class Linear:
 class CalibratedLinear:
     """A `Linear` that is quantised at its first call, whose input shows which of the weights matter most."""
 
-    def __init__(self, loader: WeightLoader, matrices: list[MatrixSlice], gated: bool) -> None:
+    def __init__(
+        self, loader: WeightLoader, matrices: list[MatrixSlice], spec: LinearSpec, bias: Tensor | None
+    ) -> None:
         self._loader = loader
         self._matrices = matrices
-        self._gated = gated
+        self._spec = spec
+        self._bias = bias
         self._linear: Linear | None = None
 
     def __call__(
@@ -63,17 +74,25 @@ class CalibratedLinear:
     ) -> None:
         if self._linear is None:
             fused = self._loader.fuse(self._matrices, input_importance(x))
-            self._linear = Linear(self._loader.kernels, fused, self._gated, self._loader.activations)
+            self._linear = Linear(
+                self._loader.kernels,
+                fused,
+                self._spec.gated,
+                self._loader.activations,
+                self._spec.activation,
+                self._bias,
+            )
             self._matrices = []  # This unmaps the checkpoint's tensors.
         self._linear(x, out, add, norm)
 
 
 def load_linear(loader: WeightLoader, prefix: str, spec: LinearSpec) -> Linear | CalibratedLinear:
     matrices = loader.read_matrices(prefix, spec.matrices, spec.quantizable)
+    bias = loader.read_product_bias(prefix, spec)
     if loader.will_calibrate and any(matrix.needs_quantizing for matrix in matrices):
-        return CalibratedLinear(loader, matrices, spec.gated)
+        return CalibratedLinear(loader, matrices, spec, bias)
     activations = loader.activations if spec.quantizable else "bf16"
-    return Linear(loader.kernels, loader.fuse(matrices), spec.gated, activations)
+    return Linear(loader.kernels, loader.fuse(matrices), spec.gated, activations, spec.activation, bias)
 
 
 def input_importance(sample: Tensor | DeferredNorm) -> Tensor:
@@ -111,9 +130,8 @@ class ExpertLinear:
         first = load_expert(0)
         self._format = first.weight_format
         experts = all_experts(first, spec.num_experts)
-        self._weight = self._format.pack_experts(
-            self._kernels, experts, spec.num_experts, spec.gated, loader.activations
-        )
+        packed = self._format.pack_experts(self._kernels, experts, spec.num_experts, spec.gated, loader.activations)
+        self._weight = replace(packed, activation=spec.activation, bias=loader.read_product_bias(prefix, spec))
 
     def __call__(self, x: Tensor | DeferredNorm, routing: ExpertRouting, out: Tensor) -> None:
         """See `Kernels.expert_linear`."""

@@ -14,7 +14,14 @@ from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.registry import choose_activations, declared_format, matrix_format
 from specfleet_runtime.loading.quantization.weight_format import MatrixSlice, WeightFormat
 from specfleet_runtime.loading.stored_matrix import StoredMatrix
-from specfleet_runtime.loading.weight_spec import OUTPUT_AXIS, MatrixSpec, TensorSplit
+from specfleet_runtime.loading.weight_spec import (
+    EXPERT_PLACEHOLDER,
+    INPUT_AXIS,
+    OUTPUT_AXIS,
+    LinearSpec,
+    MatrixSpec,
+    TensorSplit,
+)
 
 
 class FusedWeight(NamedTuple):
@@ -65,6 +72,17 @@ class WeightLoader:
             matrices.append(matrix)
         return matrices
 
+    def read_product_bias(self, prefix: str, spec: LinearSpec) -> Tensor | None:
+        """This rank's part of a product's bias, as `PackedWeight.bias` takes it.
+
+        Ranks that split the inputs add up their results, so only the first of them has the bias.
+        """
+        is_another_ranks = spec.matrices[0].split_axis == INPUT_AXIS and self.split.tp_rank > 0
+        if is_another_ranks or not spec.bias_names():
+            return None
+        parts = [self._read_matrix_bias(prefix, matrix, spec.num_experts) for matrix in spec.matrices]
+        return torch.cat(parts).movedim(OUTPUT_AXIS, -1).contiguous().to(self.kernels.device)
+
     def fuse(self, matrices: Sequence[MatrixSlice], importance: Tensor | None = None) -> FusedWeight:
         """Joins the outputs of the matrices into one weight, which is valid until the next call.
 
@@ -83,6 +101,20 @@ class WeightLoader:
     def release_staging(self) -> None:
         """Frees the staging buffer, which grows again as needed."""
         self._staging = self._staging.new_empty(0)
+
+    def _read_matrix_bias(self, prefix: str, matrix: MatrixSpec, num_experts: int | None) -> Tensor:
+        """Returns float32 [local outputs], or [local outputs, num_experts]."""
+        expert_axis = () if num_experts is None else (num_experts,)
+        if matrix.bias_name is None:
+            return torch.zeros(matrix.local_size(OUTPUT_AXIS), *expert_axis)
+
+        name = f"{prefix}.{matrix.bias_name}" if prefix else matrix.bias_name
+        size = matrix.stored_matrix_shape[OUTPUT_AXIS]
+        if num_experts is not None and EXPERT_PLACEHOLDER in name:
+            stored = torch.stack([self.read_vector(name.format(expert), size) for expert in range(num_experts)])
+        else:
+            stored = self.checkpoint.read(name, (*expert_axis, size)).to("cpu", torch.float32)
+        return matrix.slice_axis(stored.movedim(-1, OUTPUT_AXIS), OUTPUT_AXIS)
 
     def _stage(self, num_rows: int, num_columns: int, dtype: torch.dtype) -> Tensor:
         num_bytes = num_rows * num_columns * dtype.itemsize
