@@ -27,9 +27,9 @@ CONFIG = {
 
 def perturb_vectors(model):
     """transformers starts biases at zero and norms at one, which would hide a mistake in either."""
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.add_(torch.randn_like(parameter) * 0.3)
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("bias")):
+            tensor.add_(torch.randn_like(tensor) * 0.3)
 
 
 def write(folder, seed=0, reverse_vocabulary=False, family="llama", edit=None, shard_size="1GB", **config):
@@ -37,7 +37,7 @@ def write(folder, seed=0, reverse_vocabulary=False, family="llama", edit=None, s
 
     `edit` is called with the transformers model, and may change its weights.
     """
-    _write_tokenizer(folder, reverse_vocabulary)
+    write_tokenizer(folder, reverse_vocabulary)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **CONFIG | config))
@@ -47,7 +47,7 @@ def write(folder, seed=0, reverse_vocabulary=False, family="llama", edit=None, s
     return folder
 
 
-def _write_tokenizer(folder, reverse_vocabulary):
+def write_tokenizer(folder, reverse_vocabulary=False):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse_vocabulary)
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,86 +1,185 @@
+"""Everything works for every family. The cases are in tests/support/family_cases."""
+
 import random
+from dataclasses import replace
+from functools import cached_property
 
 import pytest
 from transformers import AutoTokenizer
 
-import tiny_model
-from engine_harness import Harness, assert_same_bits, oracle_for
+from engine_harness import Harness, Oracle, assert_same_bits
+from family_harness import all_cases, reference_logprobs
+from planned_bytes import assert_predicted_bytes_are_exact
 from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.models import registry
 from specfleet_runtime.sampling.params import SamplingParams
-from transformers_reference import divergence, expected_for, load, log_probabilities, read_with
+from specfleet_runtime.spec_decode.drafters.interface import ROOT, DraftNode
+from thread_ranks import read_sharded
+from transformers_reference import divergence, load, read_with
 
+CASES = all_cases()
 TOKENS = random.Random(0).choices(range(256), k=200)
-UNALIGNED = {
-    "hidden_size": 48,
-    "intermediate_size": 100,
-    "head_dim": 12,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
-QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
-GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.6, "logits_scaling": 0.5, "attention_multiplier": 0.2}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
-CASES = {
-    "mistral": ("mistral", {"sliding_window": None}),
-    "mistral-window": ("mistral", {"sliding_window": 70}),
-    "qwen2": ("qwen2", {}),
-    "qwen2-odd-window": (
-        "qwen2",
-        UNALIGNED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
-    ),
-    "qwen3": ("qwen3", {"head_dim": 128, "tie_word_embeddings": True}),
-    "qwen3-odd-yarn": ("qwen3", UNALIGNED | {"rope_parameters": YARN}),
-    "llama-stray-keys": ("llama", {"residual_multiplier": 1.0, "norm_topk_prob": False}),
-    "mixtral": ("mixtral", EXPERTS),
-    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
-    "qwen3-moe-one-dense-layer": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
-    "granite-moe": ("granitemoe", EXPERTS | GRANITE | {"head_dim": 32}),
-    "granite-moe-odd": ("granitemoe", EXPERTS | GRANITE | UNALIGNED),
-}
+# Each prompt ends just short of a page's edge, so that its output takes two more pages.
+PROMPTS = [TOKENS[:187], TOKENS[60:119], TOKENS[70:192]]
+NUM_OUTPUT_TOKENS = 72
+NUM_SHORT_OUTPUT_TOKENS = 18
+SAMPLING = SamplingParams(0.8, seed=5)
+ROOMY_CACHE_BYTES = 32 << 20
+WEIGHTS_AND_CACHE = [("checkpoint", "fp8"), pytest.param("fp8", "bf16", marks=pytest.mark.slow)]
 
 
-def write(folder, case):
-    family, config = CASES[case]
-    return tiny_model.write(folder, family=family, edit=tiny_model.perturb_vectors, **config)
+class MixedOracle(Oracle):
+    """Drafts trees that branch, chains that are right and chains that go wrong, as some models verify only chains."""
+
+    def nodes_for(self, request):
+        tree = super().nodes_for(request)
+        num_generated = request.prefix_len - next(len(x) for x in PROMPTS if request.sequence.tokens[: len(x)] == x)
+        if num_generated > 1 and num_generated % 2:
+            return tree
+
+        tokens = [node.token for node in tree[1::2]]
+        if num_generated % 4 == 2 and tokens:
+            tokens[len(tokens) // 2] ^= 1
+        return [DraftNode(token, depth - 1 if depth else ROOT, 0.9, ()) for depth, token in enumerate(tokens)]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_each_family_matches_transformers(tmp_path, case):
-    expected = expected_for(write(tmp_path, case), TOKENS)
-    model = load(tmp_path)
-    errors = (read_with(model, TOKENS) - expected).abs().amax(1)
-    # Where two experts almost tie, rounding may choose the other, and that token's logits move.
-    has_experts = "moe" in case or "mixtral" in case
-    assert errors.quantile(0.95 if has_experts else 1.0) < 0.05
-    assert divergence(read_with(load(tmp_path, fp8=True), TOKENS, fp8_cache=True), expected) < 0.02
+class Subject:
+    """One case's checkpoint, and the results that its tests share."""
+
+    def __init__(self, case, folder):
+        self.case = case
+        self.folder = folder
+        self.expected = reference_logprobs(case.write(folder), TOKENS)
+        self._plain_outputs = {}
+
+    @cached_property
+    def has_experts(self):
+        return registry.describe(Checkpoint(str(self.folder))).has_experts
+
+    def error(self, logprobs):
+        """Where two experts almost tie, rounding may choose the other, and that token's logits move."""
+        errors = (logprobs - self.expected).abs().amax(1)
+        return errors.quantile(0.95 if self.has_experts else 1.0)
+
+    def engine(self, weights="checkpoint", kv_cache="fp8", **settings):
+        """Returns an engine whose drafter knows the outputs, and those outputs: each alone, with no speculation."""
+        oracle = MixedOracle()
+        settings = {"weights": weights, "kv_cache": kv_cache, "kv_cache_size": ROOMY_CACHE_BYTES} | settings
+        harness = Harness(CpuKernels(1), self.folder, [oracle], warm=False, max_context=320, **settings)
+        if (weights, kv_cache) not in self._plain_outputs:
+            self._plain_outputs[weights, kv_cache] = [generate(harness, [prompt], 0)[0] for prompt in PROMPTS]
+        plain = self._plain_outputs[weights, kv_cache]
+        oracle.texts = [prompt + output.tokens for prompt, output in zip(PROMPTS, plain, strict=True)]
+        return harness, plain
+
+    @cached_property
+    def peak_cache_bytes(self):
+        """What the prompts take when they run together."""
+        harness, _ = self.engine()
+        usages = []
+
+        def record_usage(step):
+            usages.append(harness.engine.stats().kv_usage)
+            return 3
+
+        generate(harness, PROMPTS, record_usage)
+        return max(usages) * ROOMY_CACHE_BYTES
+
+
+def generate(harness, prompts, k, length=NUM_OUTPUT_TOKENS, tenant=None):
+    return harness.generate(prompts, length, k, SAMPLING, tenant=tenant)
+
+
+@pytest.fixture(scope="module")
+def subjects(tmp_path_factory):
+    written = {}
+
+    def get(name):
+        if name not in written:
+            written[name] = Subject(CASES[name], tmp_path_factory.mktemp(name))
+        return written[name]
+
+    return get
+
+
+@pytest.fixture(params=CASES)
+def subject(request, subjects):
+    return subjects(request.param)
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.slow] if case.is_variant else []) for name, case in CASES.items()]
+)
+def served(request, subjects):
+    """The subject of a test that starts engines."""
+    return subjects(request.param)
+
+
+def test_the_logits_match_transformers(subject):
+    assert subject.error(read_with(load(subject.folder, threads=1), TOKENS)) < subject.case.max_error
+
+
+def test_fp8_weights_and_cache_stay_close_to_transformers(subject):
+    ours = read_with(load(subject.folder, fp8=True, threads=1), TOKENS, fp8_cache=True)
+    assert divergence(ours, subject.expected) < subject.case.max_fp8_divergence
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.features_off])
+def test_the_comparison_would_notice_a_missing_feature(subjects, name):
+    subject = subjects(name)
+    for changes in subject.case.features_off:
+        without = reference_logprobs(subject.case.build(**changes), TOKENS)
+        assert subject.error(without) > 2 * subject.case.max_error, changes
+
+
+def test_two_tensor_ranks_match_transformers(subject):
+    assert subject.error(read_sharded(subject.folder, 2, tokens=TOKENS)) < subject.case.max_error
+
+
+def test_text_gets_the_ids_of_autotokenizer(served):
+    text = "Zoë's 12345 cafés\n\n  <|end|> x"
+    expected = AutoTokenizer.from_pretrained(served.folder).encode(text)
+    assert Checkpoint(str(served.folder)).tokenizer.encode(text).ids == expected
 
 
 @pytest.mark.parametrize(
-    ("case", "weights"), [("mixtral", "fp8"), ("granite-moe", "checkpoint"), ("qwen2-odd-window", "fp8")]
+    ("fp8", "tp_size", "pp_size"), [(True, 1, 1), pytest.param(False, 2, 2, marks=pytest.mark.slow)]
 )
-def test_logit_bits_do_not_depend_on_k_or_on_the_batch(tmp_path, case, weights):
-    prompts = [TOKENS[:59], TOKENS[60:180], TOKENS[:3]]
-    sampling = SamplingParams(0.8, seed=5)
-    alone = Harness(CpuKernels(1), write(tmp_path, case), [], weights=weights)
-    plain = [alone.generate([prompt], 14, 0, sampling)[0] for prompt in prompts]
-    harness = Harness(CpuKernels(2), tmp_path, [oracle_for(prompts, plain)], weights=weights)
+def test_the_plan_gives_the_bytes_of_the_loaded_model(served, fp8, tp_size, pp_size):
+    assert_predicted_bytes_are_exact(served.folder, fp8, tp_size, pp_size)
+
+
+@pytest.mark.parametrize(("weights", "kv_cache"), WEIGHTS_AND_CACHE)
+def test_logit_bits_do_not_depend_on_k_the_batch_or_a_reused_prefix(served, weights, kv_cache):
+    harness, plain = served.engine(weights, kv_cache)
+    length = NUM_SHORT_OUTPUT_TOKENS
+    plain = [replace(output, tokens=output.tokens[:length], logits=output.logits[:length]) for output in plain]
+
+    assert_same_bits(generate(harness, PROMPTS, 0, length), plain)
     for k in (1, 3, 5):
-        assert_same_bits(harness.generate(prompts, 14, k, sampling), plain)
+        for batch in (slice(1), slice(None)):
+            num_accepted = harness.accepted
+            assert_same_bits(generate(harness, PROMPTS[batch], k, length), plain[batch])
+            assert harness.accepted > num_accepted
         assert harness.engine.stats().accepted_by_depth[k - 1] > 0
 
+    generate(harness, PROMPTS[:1], 3, length, tenant="returning")
+    again = generate(harness, PROMPTS[:1], 3, length, tenant="returning")
+    assert again[0].cached > 0
+    assert_same_bits(again, plain[:1])
 
-@pytest.mark.hub
-@pytest.mark.slow  # it downloads 2.7 GB
-@pytest.mark.parametrize(
-    ("weights", "kv_cache", "max_divergence"), [("checkpoint", "bf16", 3e-3), ("fp8", "fp8", 0.03)]
-)
-def test_granite_matches_transformers(weights, kv_cache, max_divergence):
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    chat = [{"role": "user", "content": "How does a lighthouse work?"}]
-    template = AutoTokenizer.from_pretrained(name).apply_chat_template
-    prompt = template(chat, add_generation_prompt=True)["input_ids"]
-    settings = {"weights": weights, "kv_cache": kv_cache, "kv_cache_size": 32 << 20}
-    distance = divergence(*log_probabilities(name, prompt, 100, **settings))
-    print(distance)
-    assert distance < max_divergence
+
+@pytest.mark.parametrize("swap_size", [0, ROOMY_CACHE_BYTES], ids=["recomputed", "swapped"])
+def test_logit_bits_survive_preemption(served, swap_size):
+    # How full a cache must be to admit requests that it then cannot keep depends on the kinds of layer.
+    for share in (0.85, 0.75, 0.95, 0.65, 0.55):
+        harness, plain = served.engine(kv_cache_size=int(share * served.peak_cache_bytes), swap_size=swap_size)
+        assert_same_bits(generate(harness, PROMPTS, 3), plain)
+        stats = harness.engine.stats()
+        if stats.preemptions:
+            break
+
+    assert stats.preemptions > 0
+    assert bool(stats.swaps) == bool(swap_size)
+    assert harness.accepted > 0

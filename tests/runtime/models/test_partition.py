@@ -1,18 +1,14 @@
 """Predicted bytes and parameters, beside those of models that were really loaded."""
 
 import json
-from itertools import product
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny_model
 from fp8_checkpoints import write_fp8_copy
-from roofline import loaded_bytes
-from specfleet_runtime.kv_cache.spec import allocate_kv_cache, page_bytes
-from specfleet_runtime.loading.config import Shard
+from planned_bytes import assert_predicted_bytes_are_exact
 from specfleet_runtime.sizing.planned_model import PlannedModel
-from transformers_reference import load
 
 UNALIGNED = {
     "hidden_size": 48,
@@ -26,35 +22,6 @@ CASES = {
     "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [0]},
 }
-
-
-class LoneCommunicator:
-    """Stands in for the other ranks, since sizes do not depend on what they send."""
-
-    shares_memory = True
-
-    def gather(self, part, out):
-        out.copy_(part[:, None])
-        part.zero_()
-
-    def receive(self, residual):
-        residual.normal_()
-
-    def send(self, residual):
-        pass
-
-
-def assert_predicted_bytes_are_exact(folder, fp8, tp_size, pp_size):
-    for tp_rank, pp_rank in product(range(tp_size), range(pp_size)):
-        shard = Shard(tp_rank, tp_size, pp_rank, pp_size, LoneCommunicator())
-        model = load(folder, fp8, threads=1, shard=shard)
-        partition = PlannedModel(str(folder), weights="fp8" if fp8 else "checkpoint").partition(shard)
-        assert partition.weight_bytes == loaded_bytes(model)
-        for dtype in ("bf16", "fp8"):
-            cache = allocate_kv_cache(model.load_config.kernels, model.kv_cache_specs(dtype), num_pages=1)
-            assert page_bytes(partition.kv_cache_specs(dtype)) == sum(
-                x.nbytes for x in vars(cache).values() if x is not None
-            )
 
 
 @pytest.mark.parametrize("family", CASES)
