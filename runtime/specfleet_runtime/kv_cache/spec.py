@@ -1,14 +1,16 @@
 """What each layer of a model keeps in the KV cache.
 
 A model gives one `KVCacheSpec` for each of its layers. The size of a page, the cache's tensors and the figures of
-`specfleet plan` all derive from that list, so a new kind of layer is a new subclass here.
+`specfleet plan` all derive from that list, so a new kind of layer is a new subclass.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from specfleet_api.settings import CacheType
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, Kernels, KVCache
@@ -20,19 +22,27 @@ class KVCacheSpec(ABC):
     @property
     @abstractmethod
     def page_bytes(self) -> int:
-        """The bytes that this layer takes in each page."""
+        """The bytes that this layer stores for `PAGE_SIZE` tokens."""
+
+    @property
+    def storage_spec(self) -> "KVCacheSpec":
+        """Layers for which this is equal have one layout, and so can lie in the same tensors."""
+        return self
 
     @abstractmethod
     def num_attended_tokens(self, context_len: int) -> int:
         """How many cached tokens a step reads for a sequence of this length."""
 
     @abstractmethod
-    def shares_storage_with(self, other: "KVCacheSpec") -> bool:
-        """Whether the two layers' pages have one layout, so that they can lie in the same tensors."""
+    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> Any:
+        """Makes what such layers' kernels take as their cache.
 
-    @abstractmethod
-    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> KVCache:
-        """Makes the tensors for `num_layers` layers that share this one's storage."""
+        For layers that store tokens, that is a dataclass of tensors, each [num_layers, num_pages, ...] or None.
+        """
+
+    def copy_slots(self, kernels: Kernels, cache: Any, sources: Tensor, destinations: Tensor) -> None:
+        """Moves tokens within a cache from `allocate`."""
+        kernels.copy_slots(cache, sources, destinations)
 
 
 @dataclass(frozen=True)
@@ -56,23 +66,39 @@ class FullAttentionSpec(KVCacheSpec):
     def num_attended_tokens(self, context_len: int) -> int:
         return context_len
 
-    def shares_storage_with(self, other: KVCacheSpec) -> bool:
-        if not isinstance(other, FullAttentionSpec):
-            return False
-        return (self.num_kv_heads, self.head_dim, self.dtype) == (other.num_kv_heads, other.head_dim, other.dtype)
-
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> KVCache:
         return kernels.allocate_kv_cache(num_layers, num_pages, self.num_kv_heads, self.head_dim, self.dtype == "fp8")
 
 
 @dataclass(frozen=True)
 class SlidingWindowSpec(FullAttentionSpec):
-    """Stored like full attention, but only the latest tokens are read. Pages behind the window are not freed."""
+    """Stored like full attention, but only the latest tokens are read, so the pages behind them can be freed."""
 
     sliding_window: int  # in tokens
 
+    @property
+    def storage_spec(self) -> KVCacheSpec:
+        return FullAttentionSpec(self.num_kv_heads, self.head_dim, self.dtype)
+
     def num_attended_tokens(self, context_len: int) -> int:
         return min(context_len, self.sliding_window)
+
+
+@dataclass(frozen=True)
+class SharedKVSpec(KVCacheSpec):
+    """Stores nothing, and reads the keys and values of an earlier layer."""
+
+    source_layer: int  # in the whole model
+
+    @property
+    def page_bytes(self) -> int:
+        return 0
+
+    def num_attended_tokens(self, context_len: int) -> int:
+        return 0  # It has none of its own.
+
+    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> None:
+        return None
 
 
 def attention_spec(num_kv_heads: int, head_dim: int, dtype: CacheType, sliding_window: int | None) -> KVCacheSpec:
@@ -82,13 +108,13 @@ def attention_spec(num_kv_heads: int, head_dim: int, dtype: CacheType, sliding_w
 
 
 def page_bytes(specs: Iterable[KVCacheSpec]) -> int:
-    """The size of one page, which holds `PAGE_SIZE` tokens of every layer."""
+    """The bytes that these layers store for `PAGE_SIZE` tokens."""
     return sum(spec.page_bytes for spec in specs)
 
 
 def allocate_kv_cache(kernels: Kernels, specs: Sequence[KVCacheSpec], num_pages: int) -> KVCache:
     """Makes one slab for all the layers, since committing a draft and swapping a page each treat them together."""
     first = specs[0]
-    if not all(first.shares_storage_with(spec) for spec in specs):
+    if not all(first.storage_spec == spec.storage_spec for spec in specs):
         raise ValueError(f"The layers' caches cannot share one slab: {set(specs)}")
     return first.allocate(kernels, len(specs), num_pages)
