@@ -1,16 +1,28 @@
 """What every back end must do for a mixture of experts. Subclass `ExpertChecks` beside a `kernels` fixture."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from kernel_checks import REFERENCE, all_scalings, empty_norm, ints, normal, run_norm, same_norm, stored
-from specfleet_kernels.interface import DeferredNorm, ExpertRouting
+from specfleet_kernels.interface import DeferredNorm, ExpertRouting, GatedSharedExpert, RoutingRules
 
 WIDTH = 192
 INNER = 64
 
+BIASES = normal(512, seed=2) * 0.2
+# For each: the experts, how many are chosen, whether their scores are renormalised, and the rules.
+ROUTERS = {
+    "deepseek": (256, 8, True, RoutingRules(sigmoid=True, correction_biases=BIASES, num_groups=8, top_k_groups=4)),
+    "odd groups": (15, 5, False, RoutingRules(sigmoid=True, correction_biases=BIASES, num_groups=5, top_k_groups=2)),
+    "kimi": (384, 8, True, RoutingRules(sigmoid=True, correction_biases=BIASES, remainder_offset=512)),
+    "llama4": (16, 1, False, RoutingRules(sigmoid=True)),
+    "biased and scaled": (40, 4, True, RoutingRules(logit_biases=BIASES * 5, expert_scales=BIASES + 1)),
+}
 
-def route(kernels, logits, experts, top_k, renormalize=True, tree_masks=None):
+
+def route(kernels, logits, experts, top_k, renormalize=True, tree_masks=None, rules=None):
     rows = len(logits)
     device = kernels.device
     ids, counts, expert_pairs = (
@@ -20,6 +32,9 @@ def route(kernels, logits, experts, top_k, renormalize=True, tree_masks=None):
     routing = ExpertRouting(
         renormalize, 0.5, ids, torch.full((rows, top_k), torch.nan, device=device), counts, expert_pairs
     )
+    if rules:
+        tensors = {name: value.to(device) for name, value in vars(rules).items() if torch.is_tensor(value)}
+        routing = replace(routing, rules=replace(rules, **tensors))
     kernels.route_to_experts(logits.to(device), ints(kernels, tree_masks or [1] * rows), routing)
     return routing
 
@@ -58,6 +73,37 @@ class ExpertChecks:
     def test_a_row_of_nan_or_infinite_logits_still_gets_distinct_experts(self, kernels):
         logits = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None].repeat(1, 64)
         assert route(kernels, logits, 5, 2).topk_ids.tolist() == [[0, 1]] * 3
+
+    @pytest.mark.parametrize("router", ROUTERS)
+    def test_each_kind_of_router_matches_the_reference(self, kernels, router):
+        experts, top_k, renormalize, rules = ROUTERS[router]
+        logits = normal(4, 1024) * 2
+        logits[3] = 0  # This leaves the choice to the biases, or else to the ids.
+        actual, reference = (route(k, logits, experts, top_k, renormalize, None, rules) for k in (kernels, REFERENCE))
+        for name in ("topk_ids", "topk_weights", "expert_num_pairs"):
+            torch.testing.assert_close(getattr(actual, name).cpu(), getattr(reference, name), rtol=1e-5, atol=0)
+
+    def test_nan_logits_and_biases_still_give_distinct_experts_from_the_first_groups(self, kernels):
+        nans = torch.full((1, 64), torch.nan)
+        rules = RoutingRules(sigmoid=True, correction_biases=nans[0], num_groups=4, top_k_groups=2)
+        routing = route(kernels, nans, 8, 3, rules=rules)
+        assert routing.topk_ids.tolist() == [[0, 1, 2]]
+        assert routing.topk_weights.tolist() == [[0, 0, 0]]
+
+    @pytest.mark.parametrize("weights_on_inputs", [False, True])
+    def test_combining_adds_a_gated_shared_expert_and_weighs_each_pair_once(self, kernels, weights_on_inputs):
+        device = kernels.device
+        logits = normal(3, 128)
+        shared_outputs = normal(3, WIDTH, seed=1)
+        expert_outputs = normal(3, 2, WIDTH, seed=2)
+        shared = GatedSharedExpert(shared_outputs.to(device), logits.to(device), gate_column=64)
+        routing = replace(route(kernels, logits, 5, 2), weights_on_inputs=weights_on_inputs, shared_expert=shared)
+        out = torch.ones(3, WIDTH, device=device)
+        kernels.combine_experts(expert_outputs.flatten(0, 1).to(device), routing, out)
+
+        weights = 1 if weights_on_inputs else routing.topk_weights.cpu()[..., None]
+        expected = 1 + (expert_outputs * weights).sum(1) + shared_outputs * logits[:, 64:65].sigmoid()
+        torch.testing.assert_close(out.cpu(), expected)
 
     @all_scalings
     def test_a_mixture_matches_the_reference_and_gives_a_row_the_same_bits_among_any_others(self, kernels, quantized):

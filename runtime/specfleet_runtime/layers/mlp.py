@@ -86,9 +86,14 @@ class GatedMLP:
         self._intermediate = buffers.get("intermediate", down_spec.local_shape[INPUT_AXIS], dtype=torch.bfloat16)
 
     def __call__(
-        self, hidden_states: DeferredNorm, residual: Tensor, next_norm: DeferredNorm | None, batch: AttentionMetadata
+        self,
+        hidden_states: DeferredNorm,
+        residual: Tensor,
+        next_norm: DeferredNorm | None,
+        batch: AttentionMetadata,
+        add: bool = True,
     ) -> None:
-        """Adds the block's result to `residual`, and fills `next_norm` from the sum."""
+        """Adds the block's result to `residual`, or stores it there if not `add`. Fills `next_norm` from that."""
         intermediate = self._intermediate[: len(residual)]
         self._gate_up_proj(hidden_states, intermediate)
-        self._down_proj(intermediate, residual, add=True, norm=next_norm)
+        self._down_proj(intermediate, residual, add=add, norm=next_norm)

@@ -23,7 +23,7 @@ WEIGHT_SHAPES = ((128, 192), (2048, 2048), (65536, 256))  # output features by i
 def cases(arch):
     expert_kernels = {
         "_expert_linear_kernel": len(NUM_STAGES_BY_BLOCK_M),
-        "_topk_softmax_kernel": 1,
+        "_choose_experts_kernel": 1,
         "_group_by_expert_kernel": 1,
         "_combine_kernel": 1,
     }
