@@ -1,37 +1,23 @@
-"""Renders a conversation as text with the checkpoint's chat template.
+"""Renders a conversation as text with the checkpoint's chat template."""
 
-A template that does not support tools still gets them: a system message lists the tools and shows how to call them,
-and earlier calls and their results become ordinary text.
-"""
-
-import hashlib
 import inspect
-import json
-import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import jinja2
 
-from specfleet_protocol.conversation import ChatMessage, Conversation, FunctionCall, ToolDefinition
+from specfleet_protocol.conversation import Conversation
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.request import FieldNames
-from specfleet_runtime.server.inputs.template_detection import detect_reasoning_tags, detect_tool_support
+from specfleet_runtime.server.inputs.template_detection import (
+    detect_reasoning_tags,
+    detect_tool_support,
+    shows_later_system_messages,
+)
+from specfleet_runtime.server.inputs.template_messages import MessageConverter, TemplateMessage
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningBlock
-from specfleet_runtime.server.outputs.tool_formats import GENERIC, SHORT_ID_LENGTH, ToolFormat
 
-TemplateMessage = dict[str, Any]  # A message as a template receives it.
-
-TOOL_INSTRUCTIONS = """You can call these functions:
-{functions}
-
-To call one or more, answer only {how} this form:
-{example}
-If no function is needed, or you have its result, just answer."""
-
-_EXAMPLE_CALL = FunctionCall(name="function_name", arguments={"parameter": "value"})
-_SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
 _DEFAULT_FIELD_NAMES = FieldNames()
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
 
@@ -49,9 +35,8 @@ class ChatTemplate:
         self._reasoning_tags = detect_reasoning_tags(self._try_render, source, hf_tokenizer.get_added_vocab())
         self._tool_support = detect_tool_support(self._try_render, source)
 
-        self.tool_format = self._tool_support.tool_format or GENERIC
-        self._supports_tools = self._tool_support.lists_tools or self._tool_support.tool_format is not None
-        self._renders_calls = self._supports_tools and bool(self._tool_support.rendered_call)
+        self._converter = MessageConverter(self._tool_support, shows_later_system_messages(self._try_render))
+        self.tool_format = self._converter.tool_format
 
     def render(self, conversation: Conversation, names: FieldNames = _DEFAULT_FIELD_NAMES) -> str:
         if not self._hf_tokenizer.chat_template:
@@ -76,7 +61,7 @@ class ChatTemplate:
         assert self._reasoning_tags
         if prompt.rstrip().endswith(self._reasoning_tags.open_prompt_endings):
             return prompt.rstrip() + reasoning
-        return prompt + self._reasoning_tags.start_tag + reasoning
+        return prompt + self._reasoning_tags.start_tag + self._reasoning_tags.label + reasoning
 
     def reasoning_block_after(self, conversation: Conversation, prompt_end: str) -> ReasoningBlock | None:
         """Returns the block that may follow a rendered prompt, or None if the content follows at once."""
@@ -97,10 +82,10 @@ class ChatTemplate:
             return ReasoningBlock(tags.start_tag, tags.end_tag, is_open=True)
         if prompt_end.endswith(tags.end_tag):
             return None
-        return ReasoningBlock(tags.start_tag, tags.end_tag)
+        return ReasoningBlock(tags.start_tag, tags.end_tag, label=tags.label)
 
     def _reasoning_to_continue(self, conversation: Conversation) -> str | None:
-        """Returns what follows the start tag, if the message to be continued begins with reasoning or has only that."""
+        """Returns what follows the tag and label, if the message to continue begins with reasoning or has only that."""
         if self._reasoning_tags is None or not conversation.continue_final_message:
             return None
         message = conversation.messages[-1]
@@ -109,7 +94,7 @@ class ChatTemplate:
 
         content = message.content.lstrip()
         if content.startswith(self._reasoning_tags.start_tag):
-            return content.removeprefix(self._reasoning_tags.start_tag)
+            return content.removeprefix(self._reasoning_tags.start_tag).removeprefix(self._reasoning_tags.label)
         if content or message.tool_calls or not message.reasoning:
             return None
         return f"\n{message.reasoning}"
@@ -122,20 +107,13 @@ class ChatTemplate:
         problem = f"writes a call as {quoted(example, 300)}" if example else "does not show how a call is written"
         raise RequestError(
             f"{param!r} is not supported with this model: its chat template has a tool format of its own, and "
-            f"{problem}. The server can parse the formats of Hermes, Qwen, Qwen3-Coder, Llama 3, Mistral and Granite.",
+            f"{problem}. The server can parse the formats of the families that it supports, and Hermes's.",
             param=param,
             code="unsupported_tool_format",
         )
 
     def _apply_template(self, conversation: Conversation, names: FieldNames) -> str:
-        messages = list(map(self._convert_message, conversation.messages))
-        tools = list(map(_convert_tool, conversation.tools))
-        if not self._supports_tools:
-            messages = _tool_results_as_user_messages(messages)
-        if tools and not self._tool_support.lists_tools:
-            messages = _with_tool_instructions(messages, tools, self.tool_format)
-            tools = []
-
+        messages, tools = self._converter.convert(conversation)
         try:
             return self._hf_tokenizer.apply_chat_template(
                 messages,
@@ -157,62 +135,3 @@ class ChatTemplate:
             with suppress(*_TEMPLATE_ERRORS):
                 return self._hf_tokenizer.apply_chat_template(attempt, tokenize=False, **variables)
         return ""
-
-    def _convert_message(self, message: ChatMessage) -> TemplateMessage:
-        converted: TemplateMessage = {"role": message.role, "content": message.content}
-        if message.name is not None:
-            converted["name"] = message.name
-        if message.reasoning:  # Templates read it under either name.
-            converted["reasoning"] = message.reasoning
-            converted["reasoning_content"] = message.reasoning
-        if message.tool_call_id is not None:
-            converted["tool_call_id"] = self._convert_call_id(message.tool_call_id)
-        if message.tool_calls and self._renders_calls:
-            converted["tool_calls"] = list(map(self._convert_call, message.tool_calls))
-        elif message.tool_calls:
-            converted["content"] += self.tool_format.render_calls(message.tool_calls)
-        return converted
-
-    def _convert_call(self, call: FunctionCall) -> dict[str, Any]:
-        function = {"name": call.name, "arguments": call.arguments}
-        return {"id": self._convert_call_id(call.call_id), "type": "function", "function": function}
-
-    def _convert_call_id(self, call_id: str) -> str:
-        if self.tool_format.has_short_ids and not _SHORT_ID.fullmatch(call_id):
-            return hashlib.sha256(call_id.encode()).hexdigest()[:SHORT_ID_LENGTH]
-        return call_id
-
-
-def _convert_tool(tool: ToolDefinition) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
-def _tool_results_as_user_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """Leaves only the roles that every template has. Consecutive results become one message."""
-    converted: list[TemplateMessage] = []
-    previous_role = None
-    for message in messages:
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous_role == "tool":
-                converted[-1]["content"] += f"\n{result}"
-            else:
-                converted.append({"role": "user", "content": result})
-        else:
-            converted.append(message)
-        previous_role = message["role"]
-    return converted
-
-
-def _with_tool_instructions(
-    messages: list[TemplateMessage], tools: list[dict[str, Any]], tool_format: ToolFormat
-) -> list[TemplateMessage]:
-    instructions = TOOL_INSTRUCTIONS.format(
-        functions="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
-        how="with a list in" if tool_format.before_calls == "[" else "in",
-        example=tool_format.render_calls([_EXAMPLE_CALL]),
-    )
-    if messages[0]["role"] == "system":
-        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
-    return [{"role": "system", "content": instructions}, *messages]

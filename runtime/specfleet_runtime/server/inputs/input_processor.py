@@ -14,9 +14,11 @@ from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.renderer import Renderer, TokenizedPrompt
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer, check_token_ids
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
+from specfleet_runtime.server.outputs.harmony_parser import HarmonyParser
 from specfleet_runtime.server.outputs.output_processor import CompletionState
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningBlock, ReasoningParser
-from specfleet_runtime.server.outputs.tool_parser import ToolParser
+from specfleet_runtime.server.outputs.tools.formats import HARMONY
+from specfleet_runtime.server.outputs.tools.parser import ToolParser
 from specfleet_runtime.server.structured_output.added_tokens import AddedTokens
 from specfleet_runtime.server.structured_output.grammar_builder import GrammarBuilder, wants_json
 
@@ -150,7 +152,11 @@ class InputProcessor:
             # The tool parser needs special tokens, because some of them are the tags of calls.
             skip_special_tokens=request.output.skip_special_tokens and not tool_parser,
         )
-        reasoning_parser = ReasoningParser(reasoning, self._added_tokens.ids) if reasoning else None
+        reasoning_parser: ReasoningParser | HarmonyParser | None = None
+        if request.conversation and self._template.tool_format is HARMONY:
+            reasoning_parser = HarmonyParser(reasoning, self._added_tokens.ids, has_tools=tool_parser is not None)
+        elif reasoning:
+            reasoning_parser = ReasoningParser(reasoning, self._added_tokens.ids)
         return CompletionState(
             request, engine_request, detokenizer, arrived, prompt.echo, tool_parser, reasoning_parser
         )

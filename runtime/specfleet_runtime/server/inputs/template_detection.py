@@ -3,11 +3,13 @@
 This runs once at start, and takes the place of vLLM's `--reasoning-parser` and `--tool-call-parser` flags.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from specfleet_runtime.server.outputs.tool_formats import ToolFormat, format_of_call, format_of_template
+from specfleet_runtime.server.outputs.harmony_parser import END, REASONING_HEADER
+from specfleet_runtime.server.outputs.tools.formats import PHI, ToolFormat, format_of_call, format_of_template
 
 # It takes messages and the template's variables, and returns "" if the template refuses them.
 TryRender = Callable[..., str]
@@ -18,13 +20,12 @@ REASONING = "SampleReasoning"
 CONTENT = "SampleContent"
 FUNCTION = "sample_function"
 ARGUMENT = "sample_argument"
+INSTRUCTION = "SampleInstruction"
 
 _USER = {"role": "user", "content": QUESTION}
 _NEXT_USER = {"role": "user", "content": "Go on."}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "A tool.", "parameters": _PARAMETERS}}
-# Mistral's templates demand an id of nine characters.
-_CALL = {"id": "samplecid", "type": "function", "function": {"name": FUNCTION, "arguments": {"key": ARGUMENT}}}
 
 # Templates turn reasoning on and off with one of these variables. Samples are rendered with them unset, on and off.
 _REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning")
@@ -53,6 +54,14 @@ class ReasoningTags:
     end_tag: str
     # A prompt that ends with one of these, apart from white space, has opened a reasoning block.
     open_prompt_endings: tuple[str, ...]
+    label: str = ""  # See `ReasoningBlock`.
+
+
+# These families write reasoning as a message on a channel, which their templates show only before a tool call.
+_CHANNEL_TAGS = (
+    ReasoningTags(REASONING_HEADER, END, open_prompt_endings=(REASONING_HEADER,)),  # gpt-oss
+    ReasoningTags("<|channel>", "<channel|>", open_prompt_endings=("<|channel>thought",), label="thought"),  # Gemma 4
+)
 
 
 @dataclass(frozen=True)
@@ -60,24 +69,46 @@ class ToolSupport:
     lists_tools: bool  # The template puts the definitions of the tools in the prompt.
     rendered_call: str  # This is how it renders the sample call in an earlier turn. It is empty if it renders none.
     tool_format: ToolFormat | None  # It is None if the template shows no calls, or shows them in an unknown format.
+    takes_arguments_as_text: bool = False  # DeepSeek's templates want a call's arguments as JSON text.
+    reads_tools_from_system_message: bool = False  # as JSON text, under the message's key `tools`
+    result_role: str = "tool"
 
 
 def detect_tool_support(render: TryRender, source: str) -> ToolSupport:
     prompt = render([_USER], tools=[_TOOL], add_generation_prompt=True)
     lists_tools = FUNCTION in prompt or not prompt  # A template that fails on tools does read them.
 
-    calling_message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-    rendered_call = _after_question(render([_USER, calling_message], tools=[_TOOL]))
-    if ARGUMENT in rendered_call:
-        return ToolSupport(lists_tools, rendered_call, format_of_call(rendered_call))
+    for as_text in (False, True):
+        rendered_call = _after_question(render([_USER, _calling_message(as_text)], tools=[_TOOL]))
+        if ARGUMENT in rendered_call:
+            return ToolSupport(lists_tools, rendered_call, format_of_call(rendered_call), as_text)
+
+    # Phi-4-mini's template shows nothing but this of the format that the model was trained on.
+    if f"<|tool|>{FUNCTION}" in render([{"role": "system", "content": "", "tools": FUNCTION}, _USER]):
+        return ToolSupport(False, "", PHI, reads_tools_from_system_message=True, result_role="tool_response")
 
     # A template that renders no calls may still describe their format, in its instructions to the model.
     tool_format = format_of_template(source) if lists_tools else None
     return ToolSupport(lists_tools, rendered_call="", tool_format=tool_format)
 
 
+def shows_later_system_messages(render: TryRender) -> bool:
+    """Some templates drop or refuse every system message but the first. Some refuse that too, and nothing helps."""
+    first = {"role": "system", "content": CONTENT}
+    later = {"role": "system", "content": INSTRUCTION}
+    answer = {"role": "assistant", "content": "Yes."}
+    if CONTENT not in render([first, _USER]):
+        return True
+    samples = [render([first, later, _USER]), render([first, _USER, answer, later, _NEXT_USER])]
+    return all(CONTENT in text and INSTRUCTION in text for text in samples)
+
+
 def detect_reasoning_tags(render: TryRender, source: str, added_tokens: Iterable[str]) -> ReasoningTags | None:
     """Returns None for a model that does not reason."""
+    for channel_tags in _CHANNEL_TAGS:
+        if channel_tags.start_tag in source and channel_tags.end_tag in source:
+            return channel_tags
+
     prompts = [render([_USER], add_generation_prompt=True, **mode) for mode in _REASONING_MODES]
     tags = _tags_around_earlier_reasoning(render)
     if tags is None:
@@ -97,6 +128,14 @@ def detect_reasoning_tags(render: TryRender, source: str, added_tokens: Iterable
         if found_tag and end_tag not in first_words:
             open_prompt_endings.add((start_tag + first_words).rstrip())
     return ReasoningTags(start_tag, end_tag, tuple(open_prompt_endings))
+
+
+def _calling_message(arguments_as_text: bool) -> dict[str, object]:
+    arguments = {"key": ARGUMENT}
+    function = {"name": FUNCTION, "arguments": json.dumps(arguments) if arguments_as_text else arguments}
+    # Mistral's templates demand an id of nine characters.
+    call = {"id": "samplecid", "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _tags_around_earlier_reasoning(render: TryRender) -> tuple[str, str] | None:

@@ -15,10 +15,11 @@ from specfleet_protocol.outputs import CompletionDelta, FinishReason, OutputToke
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.engine.messages import AddRequest, RequestOutput
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
+from specfleet_runtime.server.outputs.harmony_parser import HarmonyParser
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningParser
 from specfleet_runtime.server.outputs.risk_score import RiskScore
 from specfleet_runtime.server.outputs.stop_checker import StopChecker
-from specfleet_runtime.server.outputs.tool_parser import ToolParser
+from specfleet_runtime.server.outputs.tools.parser import ToolParser
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class CompletionState:
         arrived: float,
         echo: EchoedPrompt | None = None,
         tool_parser: ToolParser | None = None,
-        reasoning_parser: ReasoningParser | None = None,
+        reasoning_parser: ReasoningParser | HarmonyParser | None = None,
     ) -> None:
         self.engine_request = engine_request
         self.num_output_tokens = 0
@@ -136,7 +137,7 @@ class CompletionState:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             usage=self.usage,
-            reasoning=self._reasoning_parser.pop_reasoning() if self._reasoning_parser else "",
+            reasoning=self._reasoning_parser.reasoning.pop() if self._reasoning_parser else "",
         )
         self._pending_text = ""
         self.has_delta = False
@@ -191,12 +192,12 @@ class CompletionState:
         if parser:
             was_reasoning = parser.is_reasoning
             text = parser.push(text, token_id)
-            if parser.pending_reasoning:
+            if parser.reasoning.pending:
                 self.has_delta = True
             if was_reasoning and not parser.is_reasoning:
                 # A client that gives the end tag as a stop string wants only the reasoning. The parser has consumed
                 # the tag, so the stop checker gets that stop string in place of the text.
-                end_tag_stops = (stop for stop in self._request.sampling.stop if stop.strip() == parser.block.end_tag)
+                end_tag_stops = (stop for stop in self._request.sampling.stop if stop.strip() == parser.end_tag)
                 text = next(end_tag_stops, text)
         self._check_stop(text)
 

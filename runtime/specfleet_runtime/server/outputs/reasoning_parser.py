@@ -18,6 +18,36 @@ class ReasoningBlock:
     end_tag: str
     is_open: bool = False  # The prompt already has the start tag.
     is_resumed: bool = False  # The prompt also has some of the reasoning.
+    label: str = ""  # The model writes this after the start tag, and it is no part of the reasoning.
+
+
+class ReasoningText:
+    """Gathers the reasoning. White space is held back until a word follows it, so that there is none at either end."""
+
+    def __init__(self, is_resumed: bool) -> None:
+        self.pending = ""
+        self._held_space = ""
+        self._has_words = is_resumed
+
+    def append(self, text: str) -> None:
+        if not self._has_words:
+            text = text.lstrip()
+        words = text.rstrip()
+        if words:
+            self.pending += self._held_space + words
+            self._held_space = ""
+            self._has_words = True
+        self._held_space += text[len(words) :]
+
+    def flush(self) -> None:
+        """Reasoning that is cut off keeps its last white space, so that it can be continued."""
+        self.pending += self._held_space
+        self._held_space = ""
+
+    def pop(self) -> str:
+        text = self.pending
+        self.pending = ""
+        return text
 
 
 class ReasoningParser:
@@ -28,15 +58,15 @@ class ReasoningParser:
     """
 
     def __init__(self, block: ReasoningBlock, added_token_ids: Mapping[str, int]) -> None:
-        self.block = block
+        self.end_tag = block.end_tag
         self.is_reasoning = block.is_open
-        self.pending_reasoning = ""
+        self.reasoning = ReasoningText(block.is_resumed)
+        self._block = block
         self._start_token_id = added_token_ids.get(block.start_tag)
         self._end_token_id = added_token_ids.get(block.end_tag)
         self._end_tag_checker = StopChecker([block.end_tag] if self._end_token_id is None else [])
         self._state: Callable[[str, int | None], str] = self._in_block if block.is_resumed else self._before_block
         self._held_text = ""
-        self._has_words = block.is_resumed  # The reasoning so far is more than white space.
 
     def push(self, new_text: str, token_id: int | None) -> str:
         """Takes a token with its text, and returns the part of the text that is content."""
@@ -48,18 +78,13 @@ class ReasoningParser:
         self._held_text = ""
         if not self.is_reasoning:
             return held_text if self._state == self._before_block else ""
-        self._append_reasoning(held_text + self._end_tag_checker.flush())
-        self.pending_reasoning += self._held_text
+        self.reasoning.append(held_text + self._end_tag_checker.flush())
+        self.reasoning.flush()
         return ""
-
-    def pop_reasoning(self) -> str:
-        reasoning = self.pending_reasoning
-        self.pending_reasoning = ""
-        return reasoning
 
     def _before_block(self, new_text: str, token_id: int | None) -> str:
         """Waits for the start tag. Some models repeat it although the prompt already has it."""
-        start_tag = self.block.start_tag
+        start_tag = self._block.start_tag
         text = self._held_text + new_text
         after_gap = _strip_gap(text)
         if self._start_token_id is None:
@@ -76,20 +101,33 @@ class ReasoningParser:
         self._held_text = ""
         if has_started:
             self.is_reasoning = True
+            self._state = self._in_label
             text = after_gap.removeprefix(start_tag)
-        self._state = self._in_block if self.is_reasoning else self._in_content
+        else:
+            self._state = self._in_block if self.is_reasoning else self._in_content
         return self._state(text, token_id)
+
+    def _in_label(self, new_text: str, token_id: int | None) -> str:
+        label = self._block.label
+        text = self._held_text + new_text
+        is_end_token = token_id is not None and token_id == self._end_token_id
+        if len(text) < len(label) and label.startswith(text) and not is_end_token:
+            self._held_text = text
+            return ""
+
+        self._held_text = ""
+        self._state = self._in_block
+        return self._in_block(text.removeprefix(label), token_id)
 
     def _in_block(self, new_text: str, token_id: int | None) -> str:
         is_end_token = token_id is not None and token_id == self._end_token_id
         if is_end_token:
-            new_text = new_text.removesuffix(self.block.end_tag)
-        self._append_reasoning(self._end_tag_checker.push(new_text))
+            new_text = new_text.removesuffix(self.end_tag)
+        self.reasoning.append(self._end_tag_checker.push(new_text))
         if not is_end_token and not self._end_tag_checker.matched:
             return ""
 
         self.is_reasoning = False
-        self._held_text = ""
         self._state = self._after_block
         return self._after_block(self._end_tag_checker.text_after_match, token_id)
 
@@ -104,17 +142,6 @@ class ReasoningParser:
 
     def _in_content(self, new_text: str, token_id: int | None) -> str:
         return new_text
-
-    def _append_reasoning(self, text: str) -> None:
-        """Holds white space back until a word follows it, so that the reasoning has none at either end."""
-        if not self._has_words:
-            text = text.lstrip()
-        words = text.rstrip()
-        if words:
-            self.pending_reasoning += self._held_text + words
-            self._held_text = ""
-            self._has_words = True
-        self._held_text += text[len(words) :]
 
 
 def _strip_gap(text: str) -> str:

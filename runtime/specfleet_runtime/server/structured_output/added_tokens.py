@@ -37,9 +37,22 @@ class AddedTokens:
 
     def text_expression(self, text: str, tokens: Iterable[str]) -> str:
         """Returns an expression for a fixed text, in which these tokens are written by id."""
-        pattern = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
-        parts = filter(None, re.split(f"({pattern})", text))
+        parts = filter(None, _split(text, tokens))
         return " ".join(self.any_token([part]) or lark_string(part) for part in parts)
+
+    def split_before_first_token(self, text: str, tokens: Iterable[str]) -> tuple[str, str]:
+        first, *others = _split(text, tokens)
+        return first, "".join(others)
+
+    def split_after_last_token(self, text: str, tokens: Iterable[str]) -> tuple[str, str]:
+        *others, last = _split(text, tokens)
+        return "".join(others), last
+
+
+def _split(text: str, tokens: Iterable[str]) -> list[str]:
+    """Returns the text before the first token, then each token and the text after it."""
+    pattern = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+    return re.split(f"({pattern})", text)
 
 
 def lark_string(text: str) -> str:

@@ -14,9 +14,12 @@ from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.sampling.grammar_compiler import CompilerThreads, estimate_cost, explain_error, new_matcher
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningBlock
-from specfleet_runtime.server.outputs.tool_formats import ToolFormat
-from specfleet_runtime.server.outputs.xml_parameters import JsonSchema
+from specfleet_runtime.server.outputs.tools.formats import HARMONY, ToolFormat
+from specfleet_runtime.server.outputs.tools.syntax import GemmaSyntax, JsonSyntax, XmlSyntax
+from specfleet_runtime.server.outputs.tools.xml_parameters import JsonSchema
 from specfleet_runtime.server.structured_output.added_tokens import AddedTokens, lark_string
+from specfleet_runtime.server.structured_output.gemma_writer import GemmaWriter
+from specfleet_runtime.server.structured_output.harmony_grammar import FREE_CONTENT, harmony_grammar
 from specfleet_runtime.server.structured_output.json_schema.compiler import compile_json_schema
 from specfleet_runtime.server.structured_output.json_schema.document import SchemaError
 from specfleet_runtime.server.structured_output.reasoning_grammar import ContentGrammar, pattern_grammar, to_lark
@@ -70,8 +73,9 @@ class GrammarBuilder:
 
     def _compile(self, request: GenerationRequest, param: str, reasoning: ReasoningBlock | None) -> str:
         if request.conversation and request.conversation.callable_tools:
-            calls = self._tool_call_grammar(request, request.conversation, reasoning)
-            grammar = to_lark(calls, reasoning, self._added_tokens, self._tool_grammar.tag_tokens)
+            grammar = self._tool_call_grammar(request, request.conversation, reasoning)
+        elif request.conversation and self._format is HARMONY:
+            grammar = harmony_grammar(_constraint_grammar(request), {}, reasoning, self._added_tokens)
         else:
             grammar = to_lark(_constraint_grammar(request), reasoning, self._added_tokens, set())
         _check_size(len(grammar), param)
@@ -88,27 +92,54 @@ class GrammarBuilder:
 
     def _tool_call_grammar(
         self, request: GenerationRequest, conversation: Conversation, reasoning: ReasoningBlock | None
-    ) -> ContentGrammar:
+    ) -> str:
         names = request.field_names
         if request.constraint and not wants_json(request):
             message = f"With {names.tools!r}, {names.constraint!r} can only ask for JSON."
             raise RequestError(message, param=names.constraint)
 
-        padding = self._format.xml_padding
-        xml = None if padding is None else XmlGrammar(self._added_tokens, padding, MAX_GRAMMAR_BYTES)
+        syntax = self._format.syntax
+        xml = XmlGrammar(self._added_tokens, syntax, MAX_GRAMMAR_BYTES) if isinstance(syntax, XmlSyntax) else None
         functions = {}
         size = 0
         for function in conversation.callable_tools:
-            functions[function.name] = _arguments_rule(function, xml, names.tools)
+            functions[function.name] = self._arguments_rule(function, xml, names.tools)
             size += len(functions[function.name])
             _check_size(size, names.tools)  # This saves compiling the rest.
 
+        may_answer = conversation.tool_policy.mode == "auto"
+        if self._format is HARMONY:
+            content = None
+            if may_answer:
+                content = _constraint_grammar(request) if wants_json(request) else FREE_CONTENT
+            return harmony_grammar(content, functions, reasoning, self._added_tokens)
+
         instead_of_calls: str | bool = False
-        if conversation.tool_policy.mode == "auto":
+        if may_answer:
             instead_of_calls = _json_expression(request) if wants_json(request) else True
         parallel = conversation.tool_policy.allows_parallel_calls
-        grammar = self._tool_grammar.write(functions, parallel, instead_of_calls, reasoning)
-        return replace(grammar, rules=[*grammar.rules, *xml.rules]) if xml else grammar
+        calls = self._tool_grammar.write(functions, parallel, instead_of_calls, reasoning)
+        if xml:
+            calls = replace(calls, rules=[*calls.rules, *xml.rules])
+        return to_lark(calls, reasoning, self._added_tokens, self._tool_grammar.tag_tokens)
+
+    def _arguments_rule(self, function: ToolDefinition, xml: XmlGrammar | None, param: str) -> str:
+        """The rule for a function's arguments."""
+        parameters = function.parameters | ANY_OBJECT
+        if parameters.get("properties") == {} and parameters.keys() <= {"type", "properties"}:
+            parameters["additionalProperties"] = False  # An empty list of properties means that it takes no arguments.
+
+        syntax = self._format.syntax
+        try:
+            if xml:
+                return xml.arguments(parameters, function.strict)
+            writer = None
+            if isinstance(syntax, GemmaSyntax):
+                writer = GemmaWriter(syntax, self._added_tokens, function.strict)
+            return compile_json_schema(parameters, strict=function.strict, writer=writer)
+        except SchemaError as error:
+            message = f"The parameters of {quoted(function.name)} cannot be enforced: {error}"
+            raise RequestError(message, param=param, model_dependent=not isinstance(syntax, JsonSyntax)) from None
 
 
 def _check_size(size: int, param: str) -> None:
@@ -152,17 +183,3 @@ def _json_expression(request: GenerationRequest) -> str:
         return compile_json_schema(request.constraint.json_schema or {}, strict=request.constraint.strict)
     except SchemaError as error:
         raise RequestError(f"{param!r} cannot be enforced: {error}", param=param) from None
-
-
-def _arguments_rule(function: ToolDefinition, xml: XmlGrammar | None, param: str) -> str:
-    """The rule for a function's arguments."""
-    parameters = function.parameters | ANY_OBJECT
-    if parameters.get("properties") == {} and parameters.keys() <= {"type", "properties"}:
-        parameters["additionalProperties"] = False  # An empty list of properties means that it takes no arguments.
-    try:
-        if xml:
-            return xml.arguments(parameters, function.strict)
-        return compile_json_schema(parameters, strict=function.strict)
-    except SchemaError as error:
-        message = f"The parameters of {quoted(function.name)} cannot be enforced: {error}"
-        raise RequestError(message, param=param, model_dependent=xml is not None) from None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningBlock
-from specfleet_runtime.server.outputs.tool_formats import ToolFormat
+from specfleet_runtime.server.outputs.tools.formats import CALL_INDEX_PATTERN, ToolFormat
 from specfleet_runtime.server.structured_output.added_tokens import AddedTokens, lark_string
 from specfleet_runtime.server.structured_output.reasoning_grammar import ContentGrammar
 
@@ -18,6 +18,8 @@ class ToolGrammar:
             *tool_format.headers,
             tool_format.call_end,
             tool_format.after_calls,
+            tool_format.optional_ending,
+            tool_format.syntax.render({"name": "value"}),
         ]
         self.tag_tokens = added_tokens.found_in("".join(parts))
 
@@ -45,24 +47,24 @@ class ToolGrammar:
         tool_format = self._format
         header_prefix = self._text_expression(tool_format.header_prefix)
         more_calls = ""
-        if parallel and tool_format.separator:
+        if parallel and tool_format.separator is not None:
             more_calls = f"({self._text_expression(tool_format.separator)} {header_prefix} call)*"
-        call_id = "ID?" if tool_format.has_short_ids and tool_format.call_end else ""
+        call_id = "ID?" if tool_format.call_ids == "short" and tool_format.call_end else ""
         gap = r"/[ \n]/?" if tool_format.before_calls == "[" else ""
-        # Some models end their last call with a line break, which must not force another call on them.
-        last_break = r'"\n"?' if tool_format.before_calls == "\n" else ""
+        ending = self._any_text(["", tool_format.optional_ending]) if tool_format.optional_ending else ""
 
         calls = []
         for name, arguments in functions.items():
-            headers = [header.removeprefix(tool_format.header_prefix) for header in tool_format.headers_for(name)]
-            calls.append(f"{self._any_text(headers)} {arguments}")
+            headers = [" INDEX ".join(map(self._text_expression, parts)) for parts in tool_format.headers_for(name)]
+            calls.append(f"({' | '.join(headers)}) {arguments}")
         return [
             f"opening: {self._any_text(tool_format.start_tags)}",
             f"calls: {gap} {self._text_expression(tool_format.before_calls)} {header_prefix} calls_after_lead",
-            f"calls_after_lead: call {more_calls} {self._text_expression(tool_format.after_calls)} {last_break}",
+            f"calls_after_lead: call {more_calls} {self._text_expression(tool_format.after_calls)} {ending}",
             f"call: function {call_id} {self._text_expression(tool_format.call_end)}",
             f"function: {' | '.join(calls)}",
             r'ID: /, "id": "[A-Za-z0-9]{9}"/',
+            f"INDEX: /{CALL_INDEX_PATTERN}/",
         ]
 
     def _text_or_calls(
@@ -71,7 +73,7 @@ class ToolGrammar:
         """For a format with no start tag, where text may begin in any way but as a call does."""
         starts = [*filter(None, self._format.start_tags)]
         for name in names:
-            starts += self._format.headers_for(name)
+            starts += self._format.header_starts(name)
         if reasoning:
             starts += ["\n", " "]  # As text, the gap after the reasoning would hide the call that follows it.
         text = f"TEXT: /(?s:.+)/ & ~(({' | '.join(map(lark_string, starts))}) /(?s:.*)/)"

@@ -5,10 +5,12 @@ a member has been written. Past 64 members the bits run out. Then the optional m
 and the required members that got none keep their order among themselves, which takes only a counter.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 ARGUMENT_BITS = 64
+ADDED_TOKEN = re.compile(r"<\[\d+\]>")
 # Only this many unlisted members may come while a required one is missing. The object cannot close, so a model that
 # does not know the missing name would otherwise invent members for ever.
 MAX_EARLY_EXTRAS = 2
@@ -16,7 +18,7 @@ MAX_EARLY_EXTRAS = 2
 
 @dataclass(frozen=True)
 class ObjectMember:
-    key: str  # This is a Lark terminal: a string, or alternatives of strings in brackets.
+    key: str  # This is a Lark terminal, unless it holds an added token.
     value: str  # This is a Lark expression for all that follows the key.
     required: bool = False
 
@@ -175,9 +177,10 @@ class _ParametricRules:
         lines = []
         choices = list(self._extra)
         for index, (value, keys) in enumerate(keys_by_value.items()):
-            terminal = f"{self._name.upper()}_KEYS{index}"
-            lines.append(f"{terminal}: {' | '.join(keys)}")
-            choices.append(f"{terminal} {value}")
+            has_added_token = any(ADDED_TOKEN.search(key) for key in keys)
+            name = f"{self._name}_keys{index}" if has_added_token else f"{self._name.upper()}_KEYS{index}"
+            lines.append(f"{name}: {' | '.join(keys)}")
+            choices.append(f"{name} {value}")
         return [*lines, f"{self._name}_free: {' | '.join(choices)}"]
 
     def _all_required_written(self) -> list[str]:

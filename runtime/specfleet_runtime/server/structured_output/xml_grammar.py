@@ -1,4 +1,4 @@
-"""The grammar of a function's parameters in XML, each written as `<parameter=NAME>VALUE</parameter>`.
+"""The grammar of a function's parameters in XML, each written like `<parameter=NAME>VALUE</parameter>`.
 
 A string is written without quotes, and any other value as JSON. A value is matched in one of three ways:
 
@@ -11,15 +11,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-
 from specfleet_protocol.errors import quoted
-from specfleet_runtime.server.outputs.xml_parameters import (
+from specfleet_runtime.server.outputs.tools.syntax import XmlSyntax
+from specfleet_runtime.server.outputs.tools.xml_parameters import (
     ANNOTATIONS,
-    FUNCTION_END,
     INEXACT,
-    PARAMETER_END,
-    PARAMETER_START,
     JsonSchema,
     TypedBranch,
     enum_values,
@@ -31,10 +27,9 @@ from specfleet_runtime.server.outputs.xml_parameters import (
 from specfleet_runtime.server.structured_output.added_tokens import AddedTokens, lark_string
 from specfleet_runtime.server.structured_output.json_schema.compiler import compile_json_schema
 from specfleet_runtime.server.structured_output.json_schema.document import SchemaError
-from specfleet_runtime.server.structured_output.json_schema.scalars import search_terminal
 from specfleet_runtime.server.structured_output.unordered_members import ObjectMember, unordered_member_rules
+from specfleet_runtime.server.structured_output.unquoted_strings import ANY_TEXT, string_terminals, text_without
 
-ANY_TEXT = "/(?s:.*)/"
 BRANCH_BYTES = 4  # Each alternative of a parameter counts for this much, even if it adds nothing to the grammar.
 
 _LITERAL_SPELLINGS = {"null": ("null", "None"), "boolean": ("true", "True", "false", "False")}
@@ -50,15 +45,15 @@ _UNSUPPORTED_FOR_OBJECTS = _ANY_TYPE_KEYWORDS | {
 class XmlGrammar:
     """Collects the rules for the functions of one request."""
 
-    def __init__(self, added_tokens: AddedTokens, padding: str, max_bytes: int) -> None:
+    def __init__(self, added_tokens: AddedTokens, syntax: XmlSyntax, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._num_bytes = 0
         self._function_index = 0
         self._json_rule_names: dict[object, str] = {}
         self._added_tokens = added_tokens
-        self._padding = padding  # The model writes this on both sides of a value.
-        self._tag_tokens = added_tokens.found_in(PARAMETER_START + PARAMETER_END + FUNCTION_END)
-        self._value_end = self._text_expression(f"{padding}{PARAMETER_END}\n")
+        self._syntax = syntax
+        self._tag_tokens = added_tokens.found_in(syntax.tags)
+        self._value_end = self._text_expression(syntax.padding + syntax.value_end + syntax.line_break)
         self.rules = self._free_text_rules()
 
     def arguments(self, parameters: JsonSchema, strict: bool) -> str:
@@ -79,10 +74,10 @@ class XmlGrammar:
 
         members = []
         for name, schema in schemas.items():
-            if ">" in name:
+            if self._syntax.name_end[0] in name:
                 raise SchemaError(f"an XML call cannot have a parameter named {quoted(name)}.")
             if schema is not False:
-                key = self._text_expression(f"{PARAMETER_START}{name}>")
+                key = self._text_expression(self._syntax.name_start + name + self._syntax.name_end)
                 value = self._value_rule(name, schema, parameters, strict)
                 members.append(ObjectMember(key, value, required=name in required))
 
@@ -93,37 +88,44 @@ class XmlGrammar:
             extra.append(f"{key} {value}")
 
         rule_name = f"parameters_{len(self.rules)}"
-        end = self._text_expression(FUNCTION_END)
+        end = self._text_expression(self._syntax.end)
         self.rules += unordered_member_rules(rule_name, members, separator="", end=end, extra=extra)
         return rule_name
 
     def _free_text_rules(self) -> list[str]:
-        """A string may hold anything but the closing tag at the end of a line."""
+        """A string may hold anything but the closing tag and the line break after it."""
         added_tokens = self._added_tokens
-        text = added_tokens.interleaved_with_text("VALUE", added_tokens.visible - {PARAMETER_END})
+        closing_tag = self._syntax.value_end
+        text = added_tokens.interleaved_with_text("VALUE", added_tokens.visible - {closing_tag})
 
         # The closing tag may be spelt out in ordinary tokens, even where the vocabulary has one token for it.
-        spelt_end = lark_string(PARAMETER_END + "\n")
+        ending = closing_tag + self._syntax.line_break
         endings = "spelt_parameter_end"
-        if PARAMETER_END in added_tokens.ids:
-            endings += f' | VALUE? {added_tokens.any_token([PARAMETER_END])} "\\n"'
+        if closing_tag in added_tokens.ids:
+            endings += f" | VALUE? {self._text_expression(ending)}"
         return [
             f"free_text: {text} ({endings})",
-            f"spelt_parameter_end[lazy]: {ANY_TEXT} {spelt_end}",
+            f"spelt_parameter_end[lazy]: {ANY_TEXT} {lark_string(ending)}",
             "VALUE: /(?s:.+)/",
-            f"INSIDE_PARAMETER: {_text_without(PARAMETER_END)}",
+            f"INSIDE_PARAMETER: {text_without(closing_tag)}",
         ]
 
     def _unlisted_key(self, names: list[str]) -> str:
-        """Returns an expression for the opening tag of a parameter that has none of these names."""
-        other_name = r"/[^>\n]{1,128}/"
+        """Returns an expression for the opening tags of a parameter that has none of these names."""
+        other_name = rf"/[^{self._syntax.name_end[0]}\n]{{1,128}}/"
         if names:
             other_name += f" & ~({_any_string(names)})"
-        rest_of_tag = f'({other_name}) ">"'
+        return self._between_tags(self._syntax.name_start, f"({other_name})", self._syntax.name_end)
 
-        if PARAMETER_START in self._added_tokens.ids:  # A terminal cannot hold an added token.
-            return f"{self._text_expression(PARAMETER_START)} {self._terminal(rest_of_tag)}"
-        return self._terminal(f"{lark_string(PARAMETER_START)} {rest_of_tag}")
+    def _between_tags(self, before: str, pattern: str, after: str) -> str:
+        """Tags are part of the pattern's terminal, or a pattern that could go on would swallow the start of one.
+
+        A terminal cannot hold an added token, so it ends where one begins.
+        """
+        head, text_before = self._added_tokens.split_after_last_token(before, self._tag_tokens)
+        text_after, tail = self._added_tokens.split_before_first_token(after, self._tag_tokens)
+        terminal = self._terminal(f"{lark_string(text_before)} {pattern} {lark_string(text_after)}")
+        return f"{self._text_expression(head)} {terminal} {self._text_expression(tail)}"
 
     def _value_rule(self, name: str, schema: Any, root: JsonSchema, strict: bool) -> str:
         """Returns the rule for a value and its closing tag."""
@@ -152,7 +154,7 @@ class XmlGrammar:
         for json_schema in _json_schemas(schema, strings, non_strings):
             rule_name = self._json_rule(name, json_schema, root, strict)
             alternatives.append(f"{rule_name} {self._value_end}")
-        return f"{self._text_expression(self._padding)} ({' | '.join(alternatives)})"
+        return f"{self._text_expression(self._syntax.padding)} ({' | '.join(alternatives)})"
 
     def _json_rule(self, name: str, schema: JsonSchema, root: JsonSchema, strict: bool) -> str:
         """Returns the name of a rule for a value in JSON. Parameters that have the same schema share one."""
@@ -178,12 +180,9 @@ class XmlGrammar:
         return rule_name
 
     def _unquoted_value(self, patterns: list[str]) -> str:
-        """The closing tag is part of the terminal, or a pattern that could go on would swallow the tag's start."""
+        syntax = self._syntax
         value = f"(({' | '.join(patterns)}) & INSIDE_PARAMETER)"
-        if PARAMETER_END in self._added_tokens.ids:
-            padded = self._terminal(f"{value} {lark_string(self._padding)}")
-            return f'{padded} {self._text_expression(PARAMETER_END)} "\\n"'
-        return self._terminal(f"{value} {self._value_end}")
+        return self._between_tags("", value, syntax.padding + syntax.value_end + syntax.line_break)
 
     def _terminal(self, definition: str) -> str:
         self._count_bytes(len(definition))
@@ -199,21 +198,6 @@ class XmlGrammar:
 
     def _text_expression(self, text: str) -> str:
         return self._added_tokens.text_expression(text, self._tag_tokens)
-
-
-def _text_without(tag: str) -> str:
-    """A terminal for the texts that do not hold a tag, whose only "<" is its first character.
-
-    A complement would be shorter. But llguidance could then rule out a text that holds the tag only by trying every
-    length that `maxLength` allows, and it gives up before 100.
-    """
-    # After each "<", the text may follow the tag for a while, but must stop or differ before the tag's last character.
-    after_bracket = ""
-    for character in reversed(tag[1:]):
-        still_matching = f"|{character}{after_bracket}" if after_bracket else ""
-        after_bracket = f"([^<{character}][^<]*{still_matching})?"
-    regex = f"[^<]*(<{after_bracket})*"
-    return f"/{regex_to_lark(regex, '')}/"
 
 
 def _any_string(texts: Iterable[str]) -> str:
@@ -277,32 +261,12 @@ def _string_pattern(name: str, branch: TypedBranch, strict: bool) -> str:
     values = enum_values(branch)
     if values is not None:
         conditions.append(f"({_any_string(values)})")
-    for keyword, regex in _string_regexes(branch.schema).items():
-        if _compiles(regex):
-            conditions.append(regex)
+    for keyword, terminal in string_terminals(branch.schema).items():
+        if terminal:
+            conditions.append(terminal)
         elif strict:
             _reject_keywords({keyword}, quoted(name))
     return f"({' & '.join(conditions)})" if conditions else ANY_TEXT
-
-
-def _string_regexes(schema: JsonSchema) -> dict[str, str]:
-    """The regexes that a string must match, by the keywords that an error would name."""
-    regexes = {}
-    if "minLength" in schema or "maxLength" in schema:
-        min_length = _repetition_bound(schema.get("minLength", 0))
-        max_length = _repetition_bound(schema.get("maxLength"))
-        regexes["minLength and maxLength"] = f"/(?s:.{{{min_length},{max_length}}})/"
-    if isinstance(schema.get("pattern"), str):
-        regexes["pattern"] = search_terminal(schema["pattern"])
-    return regexes
-
-
-def _repetition_bound(bound: Any) -> str:
-    return str(bound) if type(bound) is int else ""
-
-
-def _compiles(terminal: str) -> bool:
-    return not LLMatcher.validate_grammar(f"start: VALUE\nVALUE: {terminal}")
 
 
 def _reject_keywords(keywords: set[str], subject: str) -> None:

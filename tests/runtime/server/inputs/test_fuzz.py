@@ -24,9 +24,10 @@ from specfleet_runtime.server.annotations import AnnotatedConfig, AnnotationWatc
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.input_processor import InputProcessor
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
-from specfleet_runtime.server.outputs import tool_formats
 from specfleet_runtime.server.outputs.stop_checker import StopChecker
-from specfleet_runtime.server.outputs.tool_parser import ToolParser
+from specfleet_runtime.server.outputs.tools import formats as tool_formats
+from specfleet_runtime.server.outputs.tools.parser import ToolParser
+from specfleet_runtime.server.outputs.tools.syntax import JsonSyntax
 
 CONTEXT = 2**18
 INFO = EngineInfo("cpu", "bf16", "fp8", kv_tokens=CONTEXT, max_context=CONTEXT, vocab_size=258, commits={})
@@ -194,7 +195,9 @@ def read(tool_format, pieces, at_start_only=False):
     FORMATS, st.lists(st.tuples(st.sampled_from(NAMES), ARGUMENTS), min_size=1, max_size=3), st.booleans(), st.data()
 )
 def test_calls_are_read_as_they_were_written_however_they_are_cut(tool_format, calls, at_start_only, data):
-    calls = calls if tool_format.separator else calls[:1]
+    calls = calls[:1] if tool_format.separator is None else calls
+    if not isinstance(tool_format.syntax, JsonSyntax):  # Their keys have no escapes.
+        calls = [(name, {"key": f"-{arguments}"}) for name, arguments in calls]
     prose = "Let me see <" if tool_format.needs_start_tag and not at_start_only else ""
     written = prose + tool_format.render_calls(
         [FunctionCall(name=name, arguments=arguments) for name, arguments in calls]

@@ -67,10 +67,27 @@ class ArrayShape:
         return all(value.is_satisfiable for value in self.required_values())
 
 
+@dataclass(frozen=True)
+class KeyPattern:
+    """The keys that are none of an object's listed names, and match just some of its patterns."""
+
+    other_than: list[str]
+    conditions: list[str]  # These are Lark terminals that the key's text matches.
+
+    def json_terminal(self) -> str:
+        spelling = UNESCAPED_KEY if self.conditions else CANONICAL_KEY
+        quote = r'"\""'
+        terminal = f"({quote} ({' & '.join([spelling, *self.conditions])}) {quote})"
+        if not self.other_than:
+            return terminal
+        any_name = " | ".join(literal_terminal(name) for name in self.other_than)
+        return f"{terminal} & ~({any_name})"
+
+
 class UnlistedMember(NamedTuple):
     """The members of an object whose keys the schema describes but does not name."""
 
-    key: ScalarShape | str  # This is a string's shape or a Lark terminal.
+    key: ScalarShape | KeyPattern
     value: SchemaValue
 
 
@@ -317,12 +334,16 @@ class ValueGraph:
             if value.is_forbidden:
                 continue
 
-            terminal = _unlisted_key_terminal(names, patterns, matched_patterns)
+            conditions = [
+                ("" if pattern in matched_patterns else "~") + search_terminal(pattern) for pattern in patterns
+            ]
+            key = KeyPattern(names, conditions)
+            terminal = key.json_terminal()
             self.document.spend_steps(len(terminal) / 32)
             if patterns and self.scalars.compile_error(terminal):
                 self._skip_keyword(alternative, "patternProperties", "has patterns too complex to tell apart")
             elif not patterns or not self.scalars.is_empty(terminal):
-                members.append(UnlistedMember(terminal, value))
+                members.append(UnlistedMember(key, value))
         return members
 
     def _skip_keyword(self, alternative: Alternative, keyword: str, reason: str) -> None:
@@ -383,21 +404,6 @@ def _pattern_sets(patterns: list[str], *, is_closed: bool) -> Iterator[tuple[str
     max_size = len(patterns) if len(patterns) <= MAX_OVERLAPPING_PATTERNS else 1
     for size in range(min_size, max_size + 1):
         yield from combinations(patterns, size)
-
-
-def _unlisted_key_terminal(names: list[str], patterns: list[str], matched_patterns: tuple[str, ...]) -> str:
-    """A Lark terminal for the keys that are none of the names, and match just these of the patterns."""
-    conditions = [UNESCAPED_KEY if patterns else CANONICAL_KEY]
-    for pattern in patterns:
-        negation = "" if pattern in matched_patterns else "~"
-        conditions.append(negation + search_terminal(pattern))
-
-    quote = r'"\""'
-    terminal = f"({quote} ({' & '.join(conditions)}) {quote})"
-    if not names:
-        return terminal
-    any_name = " | ".join(literal_terminal(name) for name in names)
-    return f"{terminal} & ~({any_name})"
 
 
 def _innermost_unsatisfiable(root: SchemaValue) -> SchemaValue:

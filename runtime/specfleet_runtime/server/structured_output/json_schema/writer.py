@@ -12,6 +12,7 @@ from specfleet_runtime.server.structured_output.json_schema.scalars import (
 )
 from specfleet_runtime.server.structured_output.json_schema.shapes import (
     ArrayShape,
+    KeyPattern,
     ObjectShape,
     SchemaValue,
     can_be_satisfied,
@@ -34,8 +35,12 @@ SCALAR_RULE_PREFIX = "s"
 
 
 class LarkWriter:
+    """Writes the grammar of JSON. A subclass may spell scalars and keys in another way. Each is used once."""
+
+    preamble: tuple[str, ...] = ('%llguidance {"ignore_once": true}', f"%ignore /{WHITESPACE}/")
+
     def __init__(self) -> None:
-        self._lines = ['%llguidance {"ignore_once": true}', f"%ignore /{WHITESPACE}/"]
+        self._lines = list(self.preamble)
         self._value_names: dict[SchemaValue, str] = {}
         self._pending: list[SchemaValue] = []  # These have a name, and their rule is still to be written.
         self._scalar_names: dict[str, str] = {}  # By the expression that each name stands for.
@@ -154,10 +159,10 @@ class LarkWriter:
         terminal = literal_terminal(name)
         return terminal if name.isascii() else self._define(TERMINAL_PREFIX, terminal)
 
-    def _unlisted_key(self, key: ScalarShape | str) -> str:
+    def _unlisted_key(self, key: ScalarShape | KeyPattern) -> str:
         if isinstance(key, ScalarShape):
             return self._scalar_options([key])[0]
-        return self._define(TERMINAL_PREFIX, key)
+        return self._define(TERMINAL_PREFIX, key.json_terminal())
 
 
 def _scalar_shapes(value: SchemaValue) -> list[ScalarShape]:

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 
 from specfleet_protocol.outputs import ToolCallDelta
 from specfleet_runtime.server.outputs.stop_checker import StopChecker
-from specfleet_runtime.server.outputs.tool_arguments import JsonArgumentsParser, XmlArgumentsParser
-from specfleet_runtime.server.outputs.tool_formats import SHORT_ID_LENGTH, ToolFormat
-from specfleet_runtime.server.outputs.xml_parameters import JsonSchema
+from specfleet_runtime.server.outputs.tools.arguments import ArgumentsParser, JsonArgumentsParser, XmlArgumentsParser
+from specfleet_runtime.server.outputs.tools.formats import CALL_INDEX_PATTERN, SHORT_ID_LENGTH, ToolFormat
+from specfleet_runtime.server.outputs.tools.gemma_arguments import GemmaArgumentsParser
+from specfleet_runtime.server.outputs.tools.syntax import GemmaSyntax, JsonSyntax, XmlSyntax
+from specfleet_runtime.server.outputs.tools.xml_parameters import JsonSchema
 
 
 class ToolParser:
@@ -22,18 +24,19 @@ class ToolParser:
         self.num_calls = 0
         self._format = tool_format
         self._schemas = schemas
-        self._name_by_header = {header: name for name in schemas for header in tool_format.headers_for(name)}
-        self._header_pattern = re.compile("|".join(map(re.escape, self._name_by_header)))
+        self._names = list(schemas)
+        # The pattern has a group for each function, in that order.
+        self._header_pattern = re.compile("|".join(f"({_header_pattern(tool_format, name)})" for name in schemas))
 
         # Any of these texts shows that the calls have begun.
         self._call_starts = [text for text in (*tool_format.start_tags, tool_format.header_prefix) if text]
         if not tool_format.needs_start_tag:
-            self._call_starts += self._name_by_header
+            self._call_starts += [start for name in schemas for start in tool_format.header_starts(name)]
         calls_may_follow_content = tool_format.needs_start_tag and not calls_at_start_only
         self._start_checker = StopChecker(self._call_starts) if calls_may_follow_content else None
 
         self._state = self._before_calls
-        self._arguments_parser: JsonArgumentsParser | XmlArgumentsParser = JsonArgumentsParser()
+        self._arguments_parser: ArgumentsParser = JsonArgumentsParser()
         self._held_text = ""
         self._content = ""
         self._deltas: list[ToolCallDelta] = []
@@ -90,7 +93,8 @@ class ToolParser:
         if not header:
             return ""
 
-        self._begin_call(self._name_by_header[header[0]])
+        assert header.lastindex
+        self._begin_call(self._names[header.lastindex - 1])
         remainder = self._held_text[header.end() :]
         self._held_text = ""
         self._state = self._in_arguments
@@ -109,11 +113,24 @@ class ToolParser:
 
     def _begin_call(self, name: str) -> None:
         random_digits = secrets.token_hex(12)
-        call_id = random_digits[:SHORT_ID_LENGTH] if self._format.has_short_ids else f"call_{random_digits}"
+        call_id = random_digits[:SHORT_ID_LENGTH] if self._format.call_ids == "short" else f"call_{random_digits}"
         self._deltas.append(ToolCallDelta(index=self.num_calls, id=call_id, name=name))
         self.num_calls += 1
 
-        if self._format.xml_padding is None:
-            self._arguments_parser = JsonArgumentsParser()
-        else:
-            self._arguments_parser = XmlArgumentsParser(self._schemas[name], self._format.xml_padding)
+        match self._format.syntax:
+            case JsonSyntax():
+                self._arguments_parser = JsonArgumentsParser()
+            case XmlSyntax() as syntax:
+                self._arguments_parser = XmlArgumentsParser(self._schemas[name], syntax)
+            case GemmaSyntax() as syntax:
+                self._arguments_parser = GemmaArgumentsParser(syntax)
+
+
+def _header_pattern(tool_format: ToolFormat, name: str) -> str:
+    patterns = []
+    for parts in tool_format.headers_for(name):
+        pattern = re.escape(tool_format.header_prefix) + CALL_INDEX_PATTERN.join(map(re.escape, parts))
+        if parts[-1].endswith(name):  # Only the start of the arguments shows that it is not a longer name.
+            pattern += "(?=[<{])"
+        patterns.append(pattern)
+    return "|".join(patterns)

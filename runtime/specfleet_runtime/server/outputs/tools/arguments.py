@@ -1,17 +1,12 @@
-"""Turns the arguments of one tool call into JSON text as they arrive. The grammar keeps them well formed.
-
-A parser's `push` takes the next text and returns more of the JSON. Its `remainder` is None until the arguments have
-ended, and then holds the text that followed them.
-"""
+"""Turns the arguments of one tool call into JSON text as they arrive. The grammar keeps them well formed."""
 
 import json
 import re
+from typing import Protocol
 
 from specfleet_runtime.server.outputs.stop_checker import StopChecker
-from specfleet_runtime.server.outputs.xml_parameters import (
-    FUNCTION_END,
-    PARAMETER_END,
-    PARAMETER_START,
+from specfleet_runtime.server.outputs.tools.syntax import XmlSyntax
+from specfleet_runtime.server.outputs.tools.xml_parameters import (
     JsonSchema,
     listed_parameters,
     typed_branches,
@@ -19,9 +14,20 @@ from specfleet_runtime.server.outputs.xml_parameters import (
     value_to_json,
 )
 
-_NEXT_TAG = re.compile(f"{PARAMETER_START}(?P<name>[^>]*)>|{FUNCTION_END}")
 _MAX_KEYWORD_CHARS = len("false")  # No boolean or null is longer.
 _FIRST_CHARACTERS = {"object": "{", "array": "[", "integer": "-0123456789", "number": "-0123456789"}
+
+
+class ArgumentsParser(Protocol):
+    remainder: str | None  # It is None until the arguments have ended, and then holds the text that followed them.
+
+    def push(self, new_text: str) -> str:
+        """Takes the next text, and returns more of the JSON."""
+
+
+def escape_for_json(text: str) -> str:
+    """Writes part of a string, without the quotes around it."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 class JsonArgumentsParser:
@@ -58,14 +64,16 @@ class JsonArgumentsParser:
 
 
 class XmlArgumentsParser:
-    """Reads `<parameter=NAME>VALUE</parameter>` lines up to `</function>`, and writes them as a JSON object."""
+    """Reads parameters such as `<parameter=NAME>VALUE</parameter>`, and writes them as a JSON object."""
 
-    def __init__(self, parameters: JsonSchema, padding: str) -> None:
+    def __init__(self, parameters: JsonSchema, syntax: XmlSyntax) -> None:
         self.remainder: str | None = None
         self._parameters = parameters
         self._listed_schemas = listed_parameters(parameters)
         self._unlisted_schema = unlisted_parameter_schema(parameters)
-        self._padding = padding
+        self._syntax = syntax
+        name_tag = f"{re.escape(syntax.name_start)}(?P<name>.*?){re.escape(syntax.name_end)}"
+        self._next_tag = re.compile(f"{name_tag}|{re.escape(syntax.end)}", re.DOTALL)
         self._value_parser: _XmlValueParser | None = None
         self._is_first_parameter = True
         self._held_text = ""
@@ -81,13 +89,13 @@ class XmlArgumentsParser:
                 self._value_parser = None
 
             self._held_text += new_text
-            tag = _NEXT_TAG.search(self._held_text)
+            tag = self._next_tag.search(self._held_text)
             if not tag:
                 break
             new_text = self._held_text[tag.end() :]
             self._held_text = ""
 
-            if tag[0] == FUNCTION_END:
+            if tag["name"] is None:
                 self.remainder = new_text
                 return json_text + ("{}" if self._is_first_parameter else "}")
             json_text += self._begin_parameter(tag["name"])
@@ -96,7 +104,7 @@ class XmlArgumentsParser:
     def _begin_parameter(self, name: str) -> str:
         schema = self._listed_schemas.get(name, self._unlisted_schema)
         types = {branch.type for branch in typed_branches(schema, self._parameters)}
-        self._value_parser = _XmlValueParser(types or {"string"}, self._padding)
+        self._value_parser = _XmlValueParser(types or {"string"}, self._syntax)
 
         separator = "{" if self._is_first_parameter else ", "
         self._is_first_parameter = False
@@ -106,11 +114,12 @@ class XmlArgumentsParser:
 class _XmlValueParser:
     """Holds one value back until its type is certain, and streams it from then on."""
 
-    def __init__(self, types: set[str], padding: str) -> None:
+    def __init__(self, types: set[str], syntax: XmlSyntax) -> None:
         self.remainder: str | None = None
         self._types = types
-        self._padding_to_strip = padding
-        self._end_checker = StopChecker([f"{padding}{PARAMETER_END}\n", f"{PARAMETER_END}\n"])
+        self._padding_to_strip = syntax.padding
+        closing_tag = syntax.value_end + syntax.line_break
+        self._end_checker = StopChecker([syntax.padding + closing_tag, closing_tag])
         self._held_text = ""
         self._is_streaming = False
 
@@ -144,6 +153,4 @@ class _XmlValueParser:
         return not any(first_character in _FIRST_CHARACTERS.get(name, "") for name in self._types)
 
     def _escape(self, text: str) -> str:
-        if "string" not in self._types:
-            return text
-        return json.dumps(text, ensure_ascii=False)[1:-1]
+        return escape_for_json(text) if "string" in self._types else text

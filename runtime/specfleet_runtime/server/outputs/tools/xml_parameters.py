@@ -14,10 +14,6 @@ from specfleet_protocol.errors import RequestError
 
 JsonSchema = dict[str, Any]
 
-PARAMETER_START = "<parameter="
-PARAMETER_END = "</parameter>"
-FUNCTION_END = "</function>"
-
 MAX_ALTERNATIVES = 1024  # This is for one parameter. Unions that stand beside each other multiply.
 
 # This pseudo-keyword marks a branch that has lost something: one of two keywords of the same name, or a reference that
