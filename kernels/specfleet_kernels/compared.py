@@ -134,6 +134,27 @@ class ComparedKernels:
         if self._should_compare("norm", row_indices is None):
             self._compare_norm("norm", x if row_indices is None else x[row_indices], out)
 
+    def add_normalized(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
+    ) -> None:
+        if not self._should_compare("add_normalized", scale == 1, norm is None):
+            return self._backend.add_normalized(x, weight, eps, out, scale, norm)
+
+        expected = _host_copy(out)
+        REFERENCE.add_normalized(_host_copy(x), weight.cpu(), eps, expected, scale)
+        self._backend.add_normalized(x, weight, eps, out, scale, norm)
+        self._record_error("add_normalized", out, expected)
+        self._compare_norm("add_normalized", out, norm)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        if not self._should_compare("soft_cap"):
+            return self._backend.soft_cap(x, cap)
+
+        expected = _host_copy(x)
+        REFERENCE.soft_cap(expected, cap)
+        self._backend.soft_cap(x, cap)
+        self._record_error("soft_cap", x, expected)
+
     def linear(
         self,
         x: Tensor | DeferredNorm,

@@ -293,6 +293,17 @@ class Kernels(Protocol):
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         """Fills `out` from the rows of float32 `x`: all of them, or those in int32 `row_indices`."""
 
+    def add_normalized(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
+    ) -> None:
+        """Sets `out` to `(out + rms_norm(x) * weight) * scale`, fills `norm` from it, and leaves `x` zero.
+
+        This is a norm after a block. All are float32, and `norm` gets the bits that `norm()` gives.
+        """
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replaces float32 [num_rows, width] by `cap * tanh(x / cap)`."""
+
     def linear(
         self,
         x: Tensor | DeferredNorm,

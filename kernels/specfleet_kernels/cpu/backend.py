@@ -21,7 +21,8 @@ from specfleet_kernels.cpu.ops import (
     sample,
 )
 from specfleet_kernels.cpu.ops import routing as routing_ops
-from specfleet_kernels.cpu.ops.norm import deferred_norm
+from specfleet_kernels.cpu.ops.norm import add_normalized, deferred_norm
+from specfleet_kernels.cpu.ops.soft_cap import soft_cap
 from specfleet_kernels.cpu.thread_pool import KernelThreadPool
 from specfleet_kernels.interface import (
     AttentionMetadata,
@@ -76,6 +77,14 @@ class CpuKernels:
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         self._launch(deferred_norm(x, out, row_indices))
+
+    def add_normalized(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
+    ) -> None:
+        self._launch(add_normalized(x, weight, eps, out, scale, norm))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._launch(soft_cap(x, cap))
 
     def linear(
         self,

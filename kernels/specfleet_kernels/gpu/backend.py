@@ -18,11 +18,12 @@ from specfleet_kernels.gpu.matmul.experts import expert_linear
 from specfleet_kernels.gpu.matmul.linear import linear
 from specfleet_kernels.gpu.matmul.quantize import quantize_weight
 from specfleet_kernels.gpu.matmul.routing import combine_experts, route_to_experts
-from specfleet_kernels.gpu.norm import deferred_norm
+from specfleet_kernels.gpu.norm import add_normalized, deferred_norm
 from specfleet_kernels.gpu.numerics import INTERPRETED
 from specfleet_kernels.gpu.sampling.logprobs import compute_logprobs
 from specfleet_kernels.gpu.sampling.process_logits import process_logits
 from specfleet_kernels.gpu.sampling.sample import sample
+from specfleet_kernels.gpu.soft_cap import soft_cap
 from specfleet_kernels.interface import (
     AttentionMetadata,
     DeferredNorm,
@@ -85,6 +86,14 @@ class TritonKernels:
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         deferred_norm(self.launcher, x, out, row_indices)
+
+    def add_normalized(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
+    ) -> None:
+        add_normalized(self.launcher, x, weight, eps, out, scale, norm)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        soft_cap(self.launcher, x, cap)
 
     def linear(
         self,

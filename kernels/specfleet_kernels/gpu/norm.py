@@ -1,7 +1,6 @@
-"""The two halves of a `DeferredNorm`, which other kernels fuse, and a kernel for rows that no such kernel produced.
+"""The two halves of a `DeferredNorm`, which other kernels fuse, a kernel of its own, and a norm after a block.
 
-That kernel's grid is (rows, blocks of columns). Squares are summed by a fixed tree of pairs, so every kernel and every
-tiling that fills a norm gives it the same bits.
+Squares are summed by a fixed tree of pairs, so every kernel and every tiling that fills a norm gives it the same bits.
 """
 
 import torch
@@ -14,6 +13,7 @@ from specfleet_kernels.gpu.numerics import to_bfloat16
 from specfleet_kernels.interface import WIDTH_ALIGNMENT, DeferredNorm
 
 BLOCK_SIZE = 512
+COLUMNS_PER_WARP = 512  # of a norm after a block
 _GROUP_SIZE = tl.constexpr(WIDTH_ALIGNMENT)  # columns that share an entry of `square_sums`
 _LOG2_GROUP_SIZE = tl.constexpr(WIDTH_ALIGNMENT.bit_length() - 1)
 
@@ -29,6 +29,34 @@ def deferred_norm(launcher: TritonLauncher, x: Tensor, out: DeferredNorm, row_in
         has_row_indices=int(row_indices is not None),
         hidden_size=hidden_size,
         BLOCK_SIZE=BLOCK_SIZE,
+    )
+
+
+def add_normalized(
+    launcher: TritonLauncher,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    out: Tensor,
+    scale: float,
+    norm: DeferredNorm | None,
+) -> None:
+    """One program holds a whole row, so the row is read once."""
+    num_rows, hidden_size = x.shape
+    block_size = triton.next_power_of_2(hidden_size)
+    launcher(
+        _add_normalized_kernel,
+        (num_rows,),
+        x=x,
+        weight=weight,
+        eps=float(eps),
+        out=out,
+        scale=float(scale),
+        norm=norm_tensors(launcher, norm),
+        fills_norm=int(norm is not None),
+        hidden_size=hidden_size,
+        BLOCK_SIZE=block_size,
+        num_warps=min(max(block_size // COLUMNS_PER_WARP, 1), 16),
     )
 
 
@@ -55,6 +83,38 @@ def _norm_kernel(
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)[None, :]
     values = tl.load(x + source_row.to(tl.int64) * hidden_size + columns, mask=columns < hidden_size, other=0.0)
     fill_norm(values, norm, row + tl.arange(0, 1), tl.num_programs(0), hidden_size)
+
+
+@triton.jit(do_not_specialize=["fills_norm"])
+def _add_normalized_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    norm: tl.tuple,
+    fills_norm: tl.tensor,
+    hidden_size: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    pdl_wait_and_trigger(ARCH)
+    row = tl.program_id(0)
+    columns = tl.arange(0, BLOCK_SIZE)[None, :]
+    mask = columns < hidden_size
+    offsets = row.to(tl.int64) * hidden_size + columns
+
+    values = tl.load(x + offsets, mask=mask, other=0.0)
+    gains = tl.load(weight + columns, mask=mask, other=0.0)
+    residual = tl.load(out + offsets, mask=mask, other=0.0)
+    factor = tl.rsqrt(tl.sum(values * values) / hidden_size + eps)
+    total = (residual + values * factor * gains) * scale
+
+    tl.debug_barrier()  # Several threads may read an element, and all must have it before it is overwritten.
+    tl.store(out + offsets, total, mask=mask)
+    tl.store(x + offsets, tl.zeros_like(values), mask=mask)
+    if fills_norm != 0:
+        fill_norm(total, norm, row + tl.arange(0, 1), tl.num_programs(0), hidden_size)
 
 
 @triton.jit

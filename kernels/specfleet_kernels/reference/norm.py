@@ -1,11 +1,8 @@
-"""The embedding and the deferred RMSNorm."""
+"""The embedding, RMS norms and the soft cap."""
 
 from torch import Tensor
 
-from specfleet_kernels.interface import (
-    WIDTH_ALIGNMENT,
-    DeferredNorm,
-)
+from specfleet_kernels.interface import WIDTH_ALIGNMENT, DeferredNorm
 
 
 class NormOps:
@@ -17,3 +14,17 @@ class NormOps:
         for row, weighted, square_sums in zip(rows, out.weighted, out.square_sums, strict=True):
             weighted.copy_(row * out.weight)
             square_sums.copy_(row.square().view(-1, WIDTH_ALIGNMENT).sum(1))
+
+    def add_normalized(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
+    ) -> None:
+        for row, out_row in zip(x, out, strict=True):
+            normalized = row * (row.square().mean() + eps).rsqrt() * weight
+            out_row.copy_((out_row + normalized) * scale)
+        x.zero_()
+        if norm is not None:
+            self.norm(out, norm)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        for row in x:
+            row.copy_(cap * (row / cap).tanh())

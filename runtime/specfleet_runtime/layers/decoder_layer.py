@@ -8,7 +8,7 @@ from specfleet_kernels.interface import AttentionMetadata, DeferredNorm, KVCache
 from specfleet_runtime.layers.all_reduce import AllReduce
 from specfleet_runtime.layers.block import FeedForwardConfig, TokenMixerConfig
 from specfleet_runtime.layers.buffers import SharedBuffers
-from specfleet_runtime.layers.norm import RMSNorm, read_norm_weight
+from specfleet_runtime.layers.norm import NoNorm, PostNorm, RMSNorm, read_norm_weight
 from specfleet_runtime.layers.rotary import RotaryConfig, RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.weight_spec import LinearSpec, TensorSplit
@@ -21,10 +21,13 @@ class DecoderLayerConfig:
     attention: TokenMixerConfig
     mlp: FeedForwardConfig
     rotary: RotaryConfig  # Layers that rotate alike share one object, and so one table.
-    # The names of the norms before the two blocks, within a layer.
-    attention_norm: str = "input_layernorm"
-    mlp_norm: str = "post_attention_layernorm"
+    # The names, within a layer, of the norms on the two blocks' inputs and on their results. Any may be absent.
+    attention_norm: str | None = "input_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
+    attention_post_norm: str | None = None
+    mlp_post_norm: str | None = None
     zero_centered_norms: bool = False  # If so, the layer's norms multiply by 1 + weight.
+    output_scale: str | None = None  # the name of a scalar on the whole layer's output, which needs `mlp_post_norm`
 
     @property
     def has_experts(self) -> bool:
@@ -34,8 +37,11 @@ class DecoderLayerConfig:
         return self.attention.linears(split) + self.mlp.linears(split)
 
     def vector_names(self) -> list[str]:
-        norms = [f"{name}.weight" for name in (self.attention_norm, self.mlp_norm)]
-        return norms + self.attention.vector_names() + self.mlp.vector_names()
+        norms = (self.attention_norm, self.mlp_norm, self.attention_post_norm, self.mlp_post_norm)
+        names = [f"{name}.weight" for name in norms if name]
+        if self.output_scale:
+            names.append(self.output_scale)
+        return names + self.attention.vector_names() + self.mlp.vector_names()
 
     def unsupported_features(self) -> list[str]:
         return self.attention.unsupported_features() + self.mlp.unsupported_features()
@@ -51,6 +57,31 @@ class DecoderLayerConfig:
         return DecoderLayer(self, loader, prefix, buffers, rotary, all_reduce)
 
 
+@dataclass(frozen=True)
+class NormLoader:
+    """Loads the norms of one layer, by their names within it."""
+
+    config: DecoderLayerConfig
+    loader: WeightLoader
+    prefix: str
+    buffers: SharedBuffers
+    all_reduce: AllReduce | None
+
+    def weight(self, name: str) -> Tensor:
+        config = self.config
+        return read_norm_weight(self.loader, f"{self.prefix}.{name}", config.hidden_size, config.zero_centered_norms)
+
+    def before_block(self, name: str | None) -> RMSNorm:
+        if name is None:
+            return NoNorm(self.config.hidden_size, self.buffers)
+        return RMSNorm(self.weight(name), self.config.rms_norm_eps, self.buffers)
+
+    def after_block(self, name: str, scale_name: str | None = None, buffer_name: str = "block result") -> PostNorm:
+        scale = float(self.loader.read_vector(f"{self.prefix}.{scale_name}", 1)) if scale_name else 1.0
+        eps = self.config.rms_norm_eps
+        return PostNorm(self.weight(name), eps, self.loader.kernels, self.buffers, self.all_reduce, scale, buffer_name)
+
+
 class DecoderLayer:
     def __init__(
         self,
@@ -61,15 +92,19 @@ class DecoderLayer:
         rotary: RotaryEmbedding,
         all_reduce: AllReduce | None,
     ) -> None:
-        def load_norm(name: str) -> RMSNorm:
-            weight = read_norm_weight(loader, f"{prefix}.{name}", config.hidden_size, config.zero_centered_norms)
-            return RMSNorm(weight, config.rms_norm_eps, buffers)
-
-        self._all_reduce = all_reduce
-        self.attention_norm = load_norm(config.attention_norm)
+        norms = NormLoader(config, loader, prefix, buffers, all_reduce)
+        self.attention_norm = norms.before_block(config.attention_norm)
         self.attention = config.attention.load(loader, prefix, buffers, rotary)
-        self._mlp_norm = load_norm(config.mlp_norm)
+        self._mlp_norm = norms.before_block(config.mlp_norm)
         self._mlp = config.mlp.load(loader, prefix, buffers)
+
+        # A block adds straight to the residual stream, unless its result must first be summed over ranks or normalised.
+        self._attention_sum: AllReduce | PostNorm | None = all_reduce
+        self._mlp_sum: AllReduce | PostNorm | None = all_reduce
+        if config.attention_post_norm:
+            self._attention_sum = norms.after_block(config.attention_post_norm)
+        if config.mlp_post_norm:
+            self._mlp_sum = norms.after_block(config.mlp_post_norm, config.output_scale)
 
     def __call__(
         self,
@@ -80,17 +115,24 @@ class DecoderLayer:
         cache_layer: int,
     ) -> None:
         """Adds both blocks' results to `residual`, and fills `next_norm`. `attention_norm` must be filled already."""
-        num_tokens = len(residual)
-        attention_input = self.attention_norm(num_tokens)
-        mlp_input = self._mlp_norm(num_tokens)
-        if self._all_reduce is None:
-            self.attention(attention_input, residual, mlp_input, batch, cache, cache_layer)
-            self._mlp(mlp_input, residual, next_norm, batch)
-            return
+        self._add_attention(residual, batch, cache, cache_layer)
+        self._add_mlp(residual, next_norm, batch)
 
-        # A rank has only part of each block's result, so a norm can be filled only after the sum over the ranks.
-        partial = self._all_reduce.partial[:num_tokens]
-        self.attention(attention_input, partial, None, batch, cache, cache_layer)
-        self._all_reduce.add_to(residual, mlp_input)
-        self._mlp(mlp_input, partial, None, batch)
-        self._all_reduce.add_to(residual, next_norm)
+    def _add_attention(self, residual: Tensor, batch: AttentionMetadata, cache: KVCache, cache_layer: int) -> None:
+        num_tokens = len(residual)
+        hidden_states = self.attention_norm.output(num_tokens)
+        next_norm = self._mlp_norm(num_tokens)
+        if self._attention_sum is None:
+            self.attention(hidden_states, residual, next_norm, batch, cache, cache_layer)
+        else:
+            self.attention(hidden_states, self._attention_sum.partial[:num_tokens], None, batch, cache, cache_layer)
+            self._attention_sum.add_to(residual, next_norm)
+
+    def _add_mlp(self, residual: Tensor, next_norm: DeferredNorm | None, batch: AttentionMetadata) -> None:
+        num_tokens = len(residual)
+        hidden_states = self._mlp_norm.output(num_tokens)
+        if self._mlp_sum is None:
+            self._mlp(hidden_states, residual, next_norm, batch)
+        else:
+            self._mlp(hidden_states, self._mlp_sum.partial[:num_tokens], None, batch)
+            self._mlp_sum.add_to(residual, next_norm)

@@ -34,6 +34,7 @@ class LMHeadConfig:
     rms_norm_eps: float
     logits_multiplier: float = 1.0
     zero_centered_norm: bool = False  # If so, the final norm multiplies by 1 + weight.
+    soft_cap: float | None = None  # If given, the logits become `soft_cap * tanh(logits / soft_cap)`.
 
     def matrix(self, name: str, split: TensorSplit) -> MatrixSpec:
         token_ids = local_token_ids(self.vocab_size, split)
@@ -100,6 +101,8 @@ class LMHead:
         self._linear(hidden_states, logits)
         if self._correction is not None:
             self._correction.add_to(logits, hidden_states, num_rows)
+        if self._config.soft_cap is not None:
+            self._kernels.soft_cap(logits, self._config.soft_cap)
 
     def calibrate(self, residual: Tensor) -> None:
         """`residual` is a sample of the last layer's output, on the host."""

@@ -7,10 +7,11 @@ import torch
 from gpu_cases import FEW_ROW_COUNTS, CompileCase, bf16, empty_deferred_norm, float_view, view
 from specfleet_kernels.gpu.embed import embed
 from specfleet_kernels.gpu.matmul.quantize import quantize_weight
-from specfleet_kernels.gpu.norm import deferred_norm
+from specfleet_kernels.gpu.norm import add_normalized, deferred_norm
 from specfleet_kernels.gpu.sampling.logprobs import compute_logprobs
 from specfleet_kernels.gpu.sampling.process_logits import process_logits
 from specfleet_kernels.gpu.sampling.sample import sample
+from specfleet_kernels.gpu.soft_cap import soft_cap
 from specfleet_kernels.interface import MAX_LOGPROBS, MAX_SPAN_ROWS, LogitsRules, LogprobBuffers, SamplingMetadata
 
 WIDTHS = (64, 576, 4096, 8192, 16384)
@@ -20,6 +21,7 @@ VOCAB_SIZES = (1001, LOGITS_WIDTH)
 
 def cases(arch):
     yield CompileCase(launch_embed_and_norm, {"_embed_kernel": 1, "_norm_kernel": 1})
+    yield CompileCase(launch_post_norm_and_soft_cap, {"_add_normalized_kernel": 2, "_soft_cap_kernel": 1})
     yield CompileCase(launch_quantize_weight, {"_quantize_weight_kernel": 1})
     yield CompileCase(launch_sample, {"_block_max_kernel": 1, "_scan_kernel": 1, "_choose_kernel": 1})
     yield CompileCase(launch_process_logits, {"_penalize_and_mask_kernel": 1, "_truncate_kernel": 1})
@@ -32,6 +34,14 @@ def launch_embed_and_norm(launcher):
         embed(launcher, bf16(2, width), view(num_rows), hidden_states)
         for row_indices in (None, view(num_rows)):
             deferred_norm(launcher, hidden_states, empty_deferred_norm(num_rows, width), row_indices)
+
+
+def launch_post_norm_and_soft_cap(launcher):
+    for num_rows, width in itertools.product(FEW_ROW_COUNTS, (256, 5376)):
+        hidden_states = torch.empty(num_rows, width)
+        soft_cap(launcher, hidden_states, 30)
+        for scale, norm in ((1, None), (0.5, empty_deferred_norm(num_rows, width))):
+            add_normalized(launcher, hidden_states, torch.empty(width), 1e-6, hidden_states, scale, norm)
 
 
 def launch_quantize_weight(launcher):

@@ -1,4 +1,4 @@
-"""The two halves of a `DeferredNorm`, which other kernels fuse, and a kernel for rows that no such kernel produced.
+"""The two halves of a `DeferredNorm`, which other kernels fuse, a kernel of its own, and a norm after a block.
 
 A block's squares are summed by lane and then across lanes, and a row's blocks are summed in order.
 """
@@ -23,6 +23,21 @@ def deferred_norm(x: Tensor, out: DeferredNorm, row_indices: Tensor | None) -> K
         row_indices=row_indices,
         has_row_indices=row_indices is not None,
         hidden_size=x.shape[1],
+    )
+
+
+def add_normalized(
+    x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float, norm: DeferredNorm | None
+) -> KernelLaunch:
+    return _add_normalized_kernel.bind(
+        grid=len(out),
+        x=x,
+        weight=weight,
+        eps=float(eps),
+        out=out,
+        scale=float(scale),
+        hidden_size=x.shape[1],
+        **output_norm_arguments(norm),
     )
 
 
@@ -55,6 +70,40 @@ def _norm_kernel(
     for column in range(0, hidden_size, WIDTH_ALIGNMENT):
         offset = row * hidden_size + column
         fill_norm_block(ptr_add(source, column), ptr_add(weight, column), weighted, square_sums, offset)
+
+
+@CpuKernel
+def _add_normalized_kernel(
+    row: int,
+    scratch: F32Ptr,
+    x: F32Ptr,
+    weight: F32Ptr,
+    eps: F32Ptr,
+    out: F32Ptr,
+    scale: F32Ptr,
+    hidden_size: int,
+    norm_weight: F32Ptr,
+    norm_weighted: BF16Ptr,
+    norm_square_sums: F32Ptr,
+    fills_norm: int,
+) -> None:
+    start = row * hidden_size
+    squares = splat(0.0)
+    for i in range(start, start + hidden_size, LANES):
+        values = load(x, i)
+        squares = fma(values, values, squares)
+    factor = 1 / np.sqrt(reduce_sum(squares) / hidden_size + eps[0])
+
+    for column in range(0, hidden_size, LANES):
+        i = start + column
+        total = fma(load(x, i) * factor, load(weight, column), load(out, i))
+        store(out, i, total * scale[0])
+        store(x, i, splat(0.0))
+
+    if fills_norm:
+        for column in range(0, hidden_size, WIDTH_ALIGNMENT):
+            i = start + column
+            fill_norm_block(ptr_add(out, i), ptr_add(norm_weight, column), norm_weighted, norm_square_sums, i)
 
 
 @jit

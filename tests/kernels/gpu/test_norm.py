@@ -1,0 +1,5 @@
+from norm_checks import NormChecks
+
+
+class TestTriton(NormChecks):
+    pass
