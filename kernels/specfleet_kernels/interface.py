@@ -16,6 +16,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
+
 WIDTH_ALIGNMENT = 64
 PAGE_SIZE = 64  # tokens in a page of the KV cache
 KV_SCALE_BLOCK = 64  # elements of one token's key or value that share an FP8 scale
@@ -363,6 +365,24 @@ class Kernels(Protocol):
         """Attends from the queries that `rope_and_cache` left in `qkv` to the cache, or to its last `window` tokens.
 
         `out` is bfloat16 [num_tokens, num_heads * head_dim].
+        """
+
+    def gated_delta(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: GatedDeltaWeights,
+        metadata: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        """Runs a causal convolution, the gated delta rule and a gated RMS norm; see `specfleet_kernels.recurrent`.
+
+        `qkvz` is float32 [num_tokens, heads, head_dim], with query, key, value and gate heads in that order. `ba` is
+        float32 [num_tokens, 2, padded num_value_heads]. `out` is bfloat16 [num_tokens, num_value_heads * head_dim].
+
+        The page tables are those of the state. A sequence appears once, in consecutive spans, and its rows are a prompt
+        or a chain. They start at position 0, or within the last span that its state saw, or just after that span.
         """
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:

@@ -21,6 +21,7 @@ from specfleet_kernels.cpu.ops import (
     sample,
 )
 from specfleet_kernels.cpu.ops import routing as routing_ops
+from specfleet_kernels.cpu.ops.gated_delta import gated_delta
 from specfleet_kernels.cpu.ops.norm import add_normalized, deferred_norm
 from specfleet_kernels.cpu.ops.soft_cap import soft_cap
 from specfleet_kernels.cpu.thread_pool import KernelThreadPool
@@ -37,6 +38,7 @@ from specfleet_kernels.interface import (
     SharedKeyOffset,
     UnpackedWeight,
 )
+from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 
 
 class CpuKernels:
@@ -128,6 +130,17 @@ class CpuKernels:
         shared_key_offset: SharedKeyOffset | None = None,
     ) -> None:
         self._launch(attention.attention(qkv, metadata, cache, layer, scale, out, window, shared_key_offset))
+
+    def gated_delta(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: GatedDeltaWeights,
+        metadata: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        self._launch(gated_delta(qkvz, ba, weights, metadata, state, out))
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         self._launch(kv_cache.copy_slots(cache, sources, destinations))

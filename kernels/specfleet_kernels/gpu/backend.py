@@ -11,6 +11,7 @@ from specfleet_kernels.gpu.attention.copy_slots import copy_slots
 from specfleet_kernels.gpu.attention.paged import PagedAttention
 from specfleet_kernels.gpu.attention.rope import rope_and_cache
 from specfleet_kernels.gpu.embed import embed
+from specfleet_kernels.gpu.gated_delta import gated_delta
 from specfleet_kernels.gpu.launcher import TritonLauncher
 from specfleet_kernels.gpu.matmul import packing
 from specfleet_kernels.gpu.matmul.activations import FIRST_FP8_ARCH
@@ -38,6 +39,7 @@ from specfleet_kernels.interface import (
     UnpackedWeight,
 )
 from specfleet_kernels.math_utils import cdiv
+from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 from specfleet_kernels.reference import allocate_cache
 
 INTERPRETED_ARCH = 80
@@ -135,6 +137,17 @@ class TritonKernels:
         shared_key_offset: SharedKeyOffset | None = None,
     ) -> None:
         self.paged_attention(qkv, metadata, cache, layer, scale, out, window, shared_key_offset)
+
+    def gated_delta(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: GatedDeltaWeights,
+        metadata: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        gated_delta(self.launcher, qkvz, ba, weights, metadata, state, out)
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         copy_slots(self.launcher, cache, sources, destinations)

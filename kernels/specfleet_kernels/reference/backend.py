@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 
 from specfleet_kernels.reference.attention import AttentionOps
+from specfleet_kernels.reference.gated_delta import GatedDeltaOps
 from specfleet_kernels.reference.kv_cache import KVCacheOps
 from specfleet_kernels.reference.matmul import MatmulOps
 from specfleet_kernels.reference.routing import RoutingOps
 from specfleet_kernels.reference.sampling import SamplingOps
 
 
-class ReferenceKernels(MatmulOps, RoutingOps, KVCacheOps, AttentionOps, SamplingOps):
+class ReferenceKernels(MatmulOps, RoutingOps, KVCacheOps, AttentionOps, GatedDeltaOps, SamplingOps):
     device = torch.device("cpu")
     needs_self_check = False
     multiplies_fp8 = False
