@@ -45,14 +45,15 @@ def dequantize(data: Tensor, groups: GroupScales) -> Tensor:
     return values
 
 
-def map_groups(groups: GroupScales, function: Callable[[Tensor], Tensor]) -> GroupScales:
-    """Rearranges the scales and the zero points alike.
+def scale_bits(groups: GroupScales) -> Tensor:
+    """The scales as integers, because torch lacks most operations on 8-bit floats."""
+    return groups.scales.view(torch.int16 if is_integer(groups) else torch.uint8)
 
-    The function sees the scales as integers, because torch lacks most operations on 8-bit floats.
-    """
-    bits = groups.scales.view(torch.int16 if is_integer(groups) else torch.uint8)
+
+def map_groups(groups: GroupScales, function: Callable[[Tensor], Tensor]) -> GroupScales:
+    """Rearranges the bits of the scales, and the zero points alike."""
     zero_points = None if groups.zero_points is None else function(groups.zero_points)
-    return groups._replace(scales=function(bits).view(groups.scales.dtype), zero_points=zero_points)
+    return groups._replace(scales=function(scale_bits(groups)).view(groups.scales.dtype), zero_points=zero_points)
 
 
 def limit_group_size(groups: GroupScales, in_features: int) -> GroupScales:

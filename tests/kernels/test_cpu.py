@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 
 from expert_checks import ExpertChecks
 from kernel_checks import KernelChecks, run_sample
+from product_checks import ProductChecks
 from specfleet_kernels.cpu.backend import CpuKernels
 
 
@@ -19,7 +20,7 @@ def kernels():
     return CpuKernels(threads=2)
 
 
-class TestCpu(KernelChecks, ExpertChecks):
+class TestCpu(KernelChecks, ExpertChecks, ProductChecks):
     pass
 
 
@@ -52,7 +53,7 @@ def test_a_capture_keeps_the_memory_that_it_uses_but_not_the_views_of_it(kernels
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other register shapes are chosen by x86 features")
 def test_the_same_holds_on_a_processor_with_only_avx2():
-    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma"}
     fp8_activation_tests = Path(__file__).with_name("test_cpu_fp8_activations.py")
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestCpu", fp8_activation_tests]
     result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)

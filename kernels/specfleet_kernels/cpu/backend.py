@@ -10,7 +10,6 @@ from specfleet_kernels.cpu.compiler import KernelLaunch
 from specfleet_kernels.cpu.ops import (
     attention,
     embed,
-    experts,
     kv_cache,
     linear,
     logprobs,
@@ -19,6 +18,7 @@ from specfleet_kernels.cpu.ops import (
     quantize,
     rope,
     sample,
+    staging,
 )
 from specfleet_kernels.cpu.ops import routing as routing_ops
 from specfleet_kernels.cpu.ops.gated_delta import gated_delta
@@ -29,6 +29,7 @@ from specfleet_kernels.interface import (
     AttentionMetadata,
     DeferredNorm,
     ExpertRouting,
+    GroupScales,
     KVCache,
     LogitsRules,
     LogprobBuffers,
@@ -60,7 +61,7 @@ class CpuKernels:
         self._launch(quantize.quantize_weight(matrix.contiguous(), importance, data, scales))
 
     def pack_weight(
-        self, data: Tensor, scales: Tensor | None, gated: bool, fp8_activations: bool = False
+        self, data: Tensor, scales: Tensor | GroupScales | None, gated: bool, fp8_activations: bool = False
     ) -> PackedWeight:
         return self.pack_experts([UnpackedWeight(data, scales)], 1, gated, fp8_activations)
 
@@ -96,8 +97,8 @@ class CpuKernels:
         add: bool = False,
         norm: DeferredNorm | None = None,
     ) -> None:
-        staging = self._reserve_staging(weight, x, len(out))
-        self._launch(*linear.linear(x, weight, out, add, norm, staging, self._pool.num_threads))
+        staged = self._reserve_staging(weight, len(out))
+        self._launch(*linear.linear(x, weight, out, staged, self._pool.num_threads, add=add, norm=norm))
 
     def route_to_experts(self, router_logits: Tensor, tree_masks: Tensor, routing: ExpertRouting) -> None:
         self._launch(*routing_ops.route_to_experts(router_logits, tree_masks, routing))
@@ -105,8 +106,8 @@ class CpuKernels:
     def expert_linear(
         self, x: Tensor | DeferredNorm, weight: PackedWeight, routing: ExpertRouting, out: Tensor
     ) -> None:
-        staging = self._reserve_staging(weight, x, len(out))
-        self._launch(*experts.expert_linear(x, weight, routing, out, staging, self._pool.num_threads))
+        staged = self._reserve_staging(weight, len(out))
+        self._launch(*linear.linear(x, weight, out, staged, self._pool.num_threads, routing))
 
     def combine_experts(
         self, expert_outputs: Tensor, routing: ExpertRouting, out: Tensor, norm: DeferredNorm | None = None
@@ -209,9 +210,9 @@ class CpuKernels:
             self._captured_steps.append(self._pool.build_graph(self._pending_launches))
         self._pending_launches = []
 
-    def _reserve_staging(self, weight: PackedWeight, x: Tensor | DeferredNorm, num_rows: int) -> Tensor:
+    def _reserve_staging(self, weight: PackedWeight, num_rows: int) -> Tensor:
         """Graphs keep alive the buffers that they were captured with, so it grows by doubling to leave few behind."""
-        num_floats = linear.num_staging_floats(weight, x, num_rows)
+        num_floats = staging.num_staging_floats(weight, num_rows)
         if num_floats > len(self._staging):
             self._staging = memory.allocate((2 * num_floats,), torch.float32)
         return self._staging

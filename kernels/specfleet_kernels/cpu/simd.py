@@ -87,11 +87,6 @@ def _emit_hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return x
 
 
-def _emit_evens_first(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    order = [first + lane for first in range(0, LANES, 4) for lane in (0, 2, 1, 3)]
-    return builder.shuffle_vector(x, x, _INTS.llvm(order))
-
-
 def _vector_op(operands: tuple[NumbaVectorType, ...], result: NumbaVectorType, emit: Callable[..., ir.Value]) -> Any:
     """Makes an intrinsic over one to three vectors of the given types, which also takes scalars in their place."""
 
@@ -111,6 +106,12 @@ def _vector_op(operands: tuple[NumbaVectorType, ...], result: NumbaVectorType, e
         3: lambda _, x, y, z: (result(x, y, z), codegen),
     }
     return intrinsic(by_arity[len(operands)])
+
+
+def permutation(order: tuple[int, ...]) -> Any:
+    """Makes an intrinsic that puts each run of `len(order)` lanes of a float vector in this order."""
+    sources = [first + lane for first in range(0, LANES, len(order)) for lane in order]
+    return _vector_op((_FLOATS,), _FLOATS, lambda builder, x: builder.shuffle_vector(x, x, _INTS.llvm(sources)))
 
 
 def _overload_operator(
@@ -162,7 +163,6 @@ absolute = _vector_op((_FLOATS,), _FLOATS, lambda builder, x: emit_call(builder,
 maximum = _vector_op((_FLOATS, _FLOATS), _FLOATS, _emit_maximum)
 where = _vector_op((_BOOLS, _FLOATS, _FLOATS), _FLOATS, ir.IRBuilder.select)
 fma = _vector_op((_FLOATS, _FLOATS, _FLOATS), _FLOATS, _emit_fma)
-evens_first = _vector_op((_FLOATS,), _FLOATS, _emit_evens_first)  # within each four lanes
 hadamard = _vector_op((_FLOATS,), _FLOATS, _emit_hadamard)  # not normalised
 reduce_sum = _reduction(ir.IRBuilder.fadd)
 reduce_max = _reduction(_emit_maximum)
@@ -174,6 +174,16 @@ def prefetch(_: Any, pointer: Any) -> Any:
         emit_prefetch(builder, args[0])
 
     return types.void(pointer), codegen
+
+
+@intrinsic
+def is_given(_: Any, pointer: Any) -> Any:
+    """Whether a kernel's pointer came from a tensor, rather than from None."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return cgutils.is_not_null(builder, args[0])
+
+    return types.boolean(pointer), codegen
 
 
 @intrinsic

@@ -52,11 +52,13 @@ class MatmulOps(NormOps):
         self, x: Tensor | DeferredNorm, weight: PackedWeight, routing: ExpertRouting, out: Tensor
     ) -> None:
         pairs_per_row = routing.topk_ids.shape[1] if isinstance(x, DeferredNorm) else 1
+        weighs_inputs = routing.weights_on_inputs and isinstance(x, DeferredNorm)
         for pair, expert in enumerate(routing.topk_ids.flatten().tolist()):
             if expert >= 0:
                 bias = None if weight.bias is None else weight.bias[expert]
                 expert_weight = replace(weight, data=weight.data[expert], bias=bias)
-                out[pair] = _linear_row(x, pair // pairs_per_row, expert_weight)
+                factor = routing.topk_weights.flatten()[pair] if weighs_inputs else 1.0
+                out[pair] = _linear_row(x, pair // pairs_per_row, expert_weight, factor)
 
 
 def dequantize_weight(data: Tensor, scales: Tensor | GroupScales | None) -> Tensor:
@@ -71,13 +73,13 @@ def dequantize_weight(data: Tensor, scales: Tensor | GroupScales | None) -> Tens
     return torch.cat([fp8.dequantize(block, block_scales) for block, block_scales in blocks], 1)
 
 
-def _linear_row(x: Tensor | DeferredNorm, row: int, weight: PackedWeight) -> Tensor:
+def _linear_row(x: Tensor | DeferredNorm, row: int, weight: PackedWeight, input_factor: Tensor | float = 1.0) -> Tensor:
     inputs = x.weighted[row] if isinstance(x, DeferredNorm) else x[row]
     if weight.fp8_activations:
         data, scales = fp8.quantize_activations(inputs)
         inputs = fp8.dequantize_activations(data, scales)
 
-    product = weight.data[:, : len(inputs)] @ inputs.float()
+    product = weight.data[:, : len(inputs)] @ inputs.float() * input_factor
     if isinstance(x, DeferredNorm):
         product *= torch.rsqrt(x.square_sums[row].sum() / len(x.weight) + x.eps)
     if weight.bias is not None:

@@ -1,47 +1,37 @@
-"""Multiplies rows of activations by a packed weight, in two launches.
+"""Multiplies rows of activations by a packed weight, or by their experts' weights, in two launches.
 
-The rows are split evenly into blocks of at most `MAX_LINEAR_ROWS`. The first launch has a task for each block, which
-copies it to a staging buffer in the order that the microkernel reads. In the second, each task takes a range of the
-weight's tiles, and multiplies every block by a tile while that tile is in the processor's cache.
+The first is in `staging`. In the second, each task takes a range of the weight's tiles, and multiplies every block of
+rows by a tile while that tile is in the processor's cache. The tasks share out only the tiles of the experts that some
+row chose.
 
 One task sums each output along the whole of K, in order. So neither the number of rows nor the number of threads can
 change its bits.
-
-FP8 activations are rounded as they are staged, and then multiplied like any others. They give the GPU's arithmetic, and
-no gain in speed. The staging buffer holds three things, each with an entry for every row:
-
-    the rows:     in_features values
-    row factors:  one float32, which multiplies the row's results
-    input scales: one float32 for each `WEIGHT_SCALE_BLOCK` inputs, with FP8 activations only
 """
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from specfleet_kernels.cpu import microkernel
-from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit
-from specfleet_kernels.cpu.microkernel import (
-    FP8_PRESCALE,
-    LINE_WORDS,
-    MAX_LINEAR_ROWS,
-    SUBTILE_COLUMNS,
-    TILE_COLUMNS,
-    USE_BF16_DOT,
-)
-from specfleet_kernels.cpu.ops import packing
-from specfleet_kernels.cpu.ops.norm import fill_norm_block, inverse_rms, output_norm_arguments
+from specfleet_kernels.cpu import four_bit_microkernel, microkernel
+from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdiv
+from specfleet_kernels.cpu.four_bit_microkernel import CODES_PER_WORD, FIRST_WIDE_SCALE_TYPE, SCALE_TYPES
+from specfleet_kernels.cpu.microkernel import MAX_LINEAR_ROWS, SUBTILE_COLUMNS, TILE_COLUMNS
+from specfleet_kernels.cpu.ops import packing, staging
+from specfleet_kernels.cpu.ops.norm import fill_norm_block, output_norm_arguments
 from specfleet_kernels.cpu.ops.packing import WORD_BYTES
-from specfleet_kernels.cpu.ops.quantize import absmax_scale, round_to_fp8
+from specfleet_kernels.cpu.ops.staging import STAGED_PER_WORD, count_pairs, find_pair, split_evenly
 from specfleet_kernels.cpu.simd import (
     LANES,
     BF16Ptr,
     BytePtr,
     F32Ptr,
+    I32Ptr,
     absolute,
-    evens_first,
     fma,
+    is_given,
     load,
     ptr_add,
     ptr_cast,
@@ -50,84 +40,88 @@ from specfleet_kernels.cpu.simd import (
     where,
 )
 from specfleet_kernels.cpu.vector_math import exp
-from specfleet_kernels.interface import WEIGHT_SCALE_BLOCK, DeferredNorm, PackedWeight
+from specfleet_kernels.interface import WEIGHT_SCALE_BLOCK, DeferredNorm, ExpertRouting, GateActivation, PackedWeight
 from specfleet_kernels.math_utils import cdiv
 
-EPILOGUE_STORE, EPILOGUE_ADD, EPILOGUE_SILU_AND_MUL = range(3)
 # Scratch memory holds a block's accumulators, and the partial sums of one scale block.
 ACCUMULATOR_FLOATS = 2 * MAX_LINEAR_ROWS * TILE_COLUMNS
 MIN_TASK_BYTES = 1 << 20
 MAX_TASKS_PER_THREAD = 8
 _FP8_PER_STEP = WORD_BYTES
-_STAGED_PER_WORD = 2 if USE_BF16_DOT else 1
+
+
+class _Weight(NamedTuple):
+    """The pointers are to the first tile, and null for what the weight lacks."""
+
+    data: Any
+    scales: Any
+    num_scale_blocks: int
+    group_scales: Any
+    zero_points: Any
+    scale_type: int
+    block_size: int
+    in_features: int
+
+
+class _RowBlock(NamedTuple):
+    """A block of staged rows."""
+
+    x: Any
+    num_rows: int
+    terms: Any  # [num_rows, num_terms]
+    num_terms: int
+
+
+class _Epilogue(NamedTuple):
+    out: Any  # float32 [num_pairs, out_features], or bfloat16 and half as wide if there is an activation
+    out_features: int
+    bias: Any  # [num_experts, out_features], or null
+    activation: Any  # the fields of a `GateActivation`, or null
+    add: int
+    norm_weight: Any  # null if there is no norm to fill
+    norm_weighted: Any
+    norm_square_sums: Any
 
 
 def linear(
     x: Tensor | DeferredNorm,
     weight: PackedWeight,
     out: Tensor,
-    add: bool,
-    norm: DeferredNorm | None,
-    staging: Tensor,
+    staged: Tensor,
     num_threads: int,
+    routing: ExpertRouting | None = None,
+    add: bool = False,
+    norm: DeferredNorm | None = None,
 ) -> list[KernelLaunch]:
-    num_rows, in_features = activations_of(x).shape
-    num_tiles, _, num_steps, _ = weight.data.shape
-    num_blocks = cdiv(num_rows, MAX_LINEAR_ROWS)
-    num_tasks = min(num_tiles, choose_num_tasks(weight.data.nbytes * num_blocks, num_threads))
-    epilogue = EPILOGUE_ADD if add else EPILOGUE_STORE
-    if weight.gated:
-        epilogue = EPILOGUE_SILU_AND_MUL
+    layout = staging.layout_arguments(weight, routing, len(out))
+    num_experts = layout["num_experts"]
+    tiles_per_expert = len(weight.data) // num_experts
+    max_num_blocks = min(len(out), num_experts) if routing else cdiv(len(out), MAX_LINEAR_ROWS)
+    num_tasks = choose_num_tasks(weight.data.nbytes // num_experts * max_num_blocks, num_threads)
+    num_tasks = min(num_tasks, len(weight.data))
 
-    stage = _stage_kernel.bind(
-        grid=num_blocks,
-        **input_arguments(x),
-        staged=staging,
-        num_rows=num_rows,
-        in_features=in_features,
-        num_blocks=num_blocks,
-        is_fp8=weight.scales is not None,
-        num_input_scales=count_input_scales(weight, x),
-    )
-    multiply = _linear_kernel.bind(
+    groups = weight.groups
+    kernel = _linear_kernel if groups is None else _four_bit_linear_kernel
+    multiply = kernel.bind(
         grid=num_tasks,
         scratch_floats=ACCUMULATOR_FLOATS,
-        staged=staging,
-        weight=weight.data,
+        staged=staged,
+        **layout,
+        data=weight.data,
         scales=weight.scales,
-        out=out,
-        num_rows=num_rows,
-        in_features=in_features,
-        num_blocks=num_blocks,
-        num_tiles=num_tiles,
-        num_steps=num_steps,
-        num_tasks=num_tasks,
         num_scale_blocks=packing.num_scale_blocks(weight),
-        num_input_scales=count_input_scales(weight, x),
-        epilogue=epilogue,
+        group_scales=None if groups is None else groups.scales,
+        zero_points=None if groups is None else groups.zero_points,
+        scale_type=0 if groups is None else SCALE_TYPES.index(groups.scales.dtype),
+        tiles_per_expert=tiles_per_expert,
+        num_tasks=num_tasks,
+        out=out,
+        bias=weight.bias,
+        activation=_activation_tensor(weight.activation) if weight.gated else None,
+        add=add,
         **output_norm_arguments(norm),
     )
-    return [stage, multiply]
-
-
-def activations_of(x: Tensor | DeferredNorm) -> Tensor:
-    return x.weighted if isinstance(x, DeferredNorm) else x
-
-
-def input_arguments(x: Tensor | DeferredNorm) -> dict[str, Any]:
-    """The arguments of a kernel that stages `x`."""
-    if isinstance(x, DeferredNorm):
-        return {"x": x.weighted, "square_sums": x.square_sums, "eps": float(x.eps), "completes_norm": True}
-    return {"x": x, "square_sums": None, "eps": None, "completes_norm": False}
-
-
-def count_input_scales(weight: PackedWeight, x: Tensor | DeferredNorm) -> int:
-    """The number of scales for each row of `x`, which is 0 for BF16 activations."""
-    return cdiv(activations_of(x).shape[1], WEIGHT_SCALE_BLOCK) if weight.fp8_activations else 0
-
-
-def num_staging_floats(weight: PackedWeight, x: Tensor | DeferredNorm, num_rows: int) -> int:
-    return num_rows * (activations_of(x).shape[1] + 1 + count_input_scales(weight, x))
+    return [staging.stage(x, weight, routing, staged, num_threads), multiply]
 
 
 def choose_num_tasks(num_bytes: int, num_threads: int) -> int:
@@ -136,186 +130,184 @@ def choose_num_tasks(num_bytes: int, num_threads: int) -> int:
     return num_threads * max(1, min(MAX_TASKS_PER_THREAD, tasks_per_thread))
 
 
-@jit
-def split_evenly(total: int, num_parts: int, part: int) -> tuple[int, int]:
-    """The start and the size of one of `num_parts` nearly equal parts."""
-    start = total * part // num_parts
-    return start, total * (part + 1) // num_parts - start
+@cache
+def _activation_tensor(activation: GateActivation) -> Tensor:
+    return torch.tensor(activation, dtype=torch.float32)
 
 
-@CpuKernel
-def _stage_kernel(
-    block: int,
-    scratch: F32Ptr,
-    x: BF16Ptr,  # [num_rows, in_features]
-    square_sums: F32Ptr,
-    eps: F32Ptr,
-    completes_norm: int,
-    staged: F32Ptr,
-    num_rows: int,
-    in_features: int,
-    num_blocks: int,
-    is_fp8: int,
-    num_input_scales: int,
-) -> None:
-    row_factors = ptr_add(staged, num_rows * in_features)
-    input_scales = ptr_add(row_factors, num_rows)
-    first_row, block_rows = split_evenly(num_rows, num_blocks, block)
-    for row in range(first_row, first_row + block_rows):
-        row_factors[row] = inverse_rms(square_sums, row, in_features, eps[0]) if completes_norm else 1.0
-        source = ptr_add(x, row * in_features)
-        row_scales = ptr_add(input_scales, row * num_input_scales)
-        stage_row(
-            source, in_features, is_fp8, row_scales, num_input_scales, staged, first_row, block_rows, row - first_row
-        )
+def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
+    """4-bit weights have a kernel of their own, so that other models do not wait for it to compile."""
+
+    def kernel(
+        task: int,
+        acc: F32Ptr,
+        staged: F32Ptr,
+        expert_num_pairs: I32Ptr,
+        expert_pairs: I32Ptr,
+        num_experts: int,
+        num_rows: int,
+        num_pairs: int,
+        in_features: int,
+        weight_bits: int,
+        block_size: int,
+        num_block_terms: int,
+        data: BytePtr,
+        scales: F32Ptr,
+        num_scale_blocks: int,
+        group_scales: BytePtr,
+        zero_points: BytePtr,
+        scale_type: int,
+        tiles_per_expert: int,
+        num_tasks: int,
+        out: F32Ptr,
+        bias: F32Ptr,
+        activation: F32Ptr,
+        add: int,
+        norm_weight: F32Ptr,
+        norm_weighted: BF16Ptr,
+        norm_square_sums: F32Ptr,
+        fills_norm: int,
+    ) -> None:
+        weight = _Weight(data, scales, num_scale_blocks, group_scales, zero_points, scale_type, block_size, in_features)
+        width = tiles_per_expert * TILE_COLUMNS
+        epilogue = _Epilogue(out, width, bias, activation, add, norm_weight, norm_weighted, norm_square_sums)
+        row_factors = ptr_add(staged, num_pairs * in_features)
+        block_terms = ptr_add(row_factors, num_pairs)
+
+        num_active_tiles = 0
+        for expert in range(num_experts):
+            if count_pairs(expert_num_pairs, expert, num_rows):
+                num_active_tiles += tiles_per_expert
+        # `first_tile` is kept relative to the current expert's tiles, so it goes negative once the task has begun.
+        first_tile, task_tiles = split_evenly(num_active_tiles, num_tasks, task)
+
+        expert_start = 0  # the expert's first staged row
+        for expert in range(num_experts):
+            expert_rows = count_pairs(expert_num_pairs, expert, num_rows)
+            if expert_rows == 0:
+                continue
+            num_blocks = jit_cdiv(expert_rows, MAX_LINEAR_ROWS)
+            for tile in range(max(first_tile, 0), min(first_tile + task_tiles, tiles_per_expert)):
+                for block in range(num_blocks):
+                    block_start, block_rows = split_evenly(expert_rows, num_blocks, block)
+                    first_row = expert_start + block_start
+                    x = ptr_add(staged, first_row * in_features // STAGED_PER_WORD)
+                    rows = _RowBlock(x, block_rows, ptr_add(block_terms, first_row * num_block_terms), num_block_terms)
+                    if is_four_bit:
+                        _multiply_four_bit_tile(rows, weight, expert * tiles_per_expert + tile, acc)
+                    else:
+                        _multiply_tile(rows, weight, expert * tiles_per_expert + tile, acc)
+                    for i in range(block_rows):
+                        pair = find_pair(expert_pairs, expert, num_rows, block_start + i)
+                        sums = ptr_add(acc, i * TILE_COLUMNS)
+                        _finish_row(sums, row_factors[first_row + i], epilogue, expert, pair, tile)
+            first_tile -= tiles_per_expert
+            expert_start += expert_rows
+
+    kernel.__qualname__ = name  # numba names its cache's files after this.
+    return CpuKernel(kernel)
 
 
-@jit
-def stage_row(
-    x: BF16Ptr,
-    in_features: int,
-    is_fp8: int,
-    input_scales: F32Ptr,  # [num_input_scales], which this fills
-    num_input_scales: int,
-    staged: F32Ptr,
-    first_row: int,
-    block_rows: int,
-    row_in_block: int,
-) -> None:
-    """Interleaves a row with the rest of its block by cache line, so that the microkernel reads them as one stream."""
-    for scale_block in range(num_input_scales):
-        start = scale_block * WEIGHT_SCALE_BLOCK
-        input_scales[scale_block] = absmax_scale(ptr_add(x, start), min(WEIGHT_SCALE_BLOCK, in_features - start))
-
-    line_elements = LINE_WORDS * _STAGED_PER_WORD
-    for i in range(0, in_features, LANES):
-        values = load(x, i)
-        if num_input_scales:
-            values = round_to_fp8(values * (np.float32(1) / input_scales[i // WEIGHT_SCALE_BLOCK]))
-        if is_fp8:
-            values = evens_first(values * FP8_PRESCALE)  # This is the order in which FP8 weights are decoded.
-        line = i // line_elements * block_rows + row_in_block
-        offset = first_row * in_features + line * line_elements + i % line_elements
-        if USE_BF16_DOT:
-            store(ptr_cast(staged, np.uint16), offset, values)
-        else:
-            store(staged, offset, values)
-
-
-@CpuKernel
-def _linear_kernel(
-    task: int,
-    acc: F32Ptr,
-    staged: F32Ptr,
-    weight: BytePtr,
-    scales: F32Ptr,
-    out: F32Ptr,  # [num_rows, num_tiles * TILE_COLUMNS]
-    num_rows: int,
-    in_features: int,
-    num_blocks: int,
-    num_tiles: int,
-    num_steps: int,
-    num_tasks: int,
-    num_scale_blocks: int,
-    num_input_scales: int,
-    epilogue: int,
-    norm_weight: F32Ptr,
-    norm_weighted: BF16Ptr,
-    norm_square_sums: F32Ptr,
-    fills_norm: int,
-) -> None:
-    row_factors = ptr_add(staged, num_rows * in_features)
-    input_scales = ptr_add(row_factors, num_rows)
-    first_tile, task_tiles = split_evenly(num_tiles, num_tasks, task)
-    for tile in range(first_tile, first_tile + task_tiles):
-        for block in range(num_blocks):
-            first_row, block_rows = split_evenly(num_rows, num_blocks, block)
-            multiply_tile(
-                staged,
-                input_scales,
-                num_input_scales,
-                first_row,
-                block_rows,
-                in_features,
-                weight,
-                scales,
-                tile,
-                num_steps,
-                num_scale_blocks,
-                acc,
-            )
-
-            for i in range(block_rows):
-                row = first_row + i
-                offset = (row * num_tiles + tile) * TILE_COLUMNS
-                apply_epilogue(ptr_add(acc, i * TILE_COLUMNS), row_factors[row], out, offset, epilogue)
-                if fills_norm:
-                    tile_norm_weight = ptr_add(norm_weight, tile * TILE_COLUMNS)
-                    fill_norm_block(ptr_add(out, offset), tile_norm_weight, norm_weighted, norm_square_sums, offset)
+_linear_kernel = _make_kernel("_linear_kernel", is_four_bit=False)
+_four_bit_linear_kernel = _make_kernel("_four_bit_linear_kernel", is_four_bit=True)
 
 
 @jit
-def multiply_tile(
-    staged: F32Ptr,
-    input_scales: F32Ptr,
-    num_input_scales: int,
-    first_row: int,
-    block_rows: int,
-    in_features: int,
-    weight: BytePtr,
-    scales: F32Ptr,
-    tile: int,
-    num_steps: int,
-    num_scale_blocks: int,
-    acc: F32Ptr,
-) -> None:
-    """Multiplies a block of staged rows by one tile, into the first [block_rows, TILE_COLUMNS] floats of `acc`."""
-    x = ptr_add(staged, first_row * in_features // _STAGED_PER_WORD)
-    tile_weights = ptr_add(weight, tile * num_steps * TILE_COLUMNS * WORD_BYTES)
-    num_outputs = block_rows * TILE_COLUMNS
-    for i in range(0, num_outputs, LANES):
-        store(acc, i, splat(0.0))
-    if num_scale_blocks == 0:
-        microkernel.weight_matmul_bf16(block_rows, num_steps, tile_weights, num_steps, x, acc)
+def _clear(sums: F32Ptr, num_rows: int) -> None:
+    for i in range(0, num_rows * TILE_COLUMNS, LANES):
+        store(sums, i, splat(0.0))
+
+
+@jit
+def _multiply_tile(rows: _RowBlock, weight: _Weight, tile: int, acc: F32Ptr) -> None:
+    """Multiplies a block of rows by one tile, into the first [num_rows, TILE_COLUMNS] floats of `acc`."""
+    num_steps = weight.in_features // (_FP8_PER_STEP if weight.num_scale_blocks else 2)
+    tile_weights = ptr_add(weight.data, tile * num_steps * TILE_COLUMNS * WORD_BYTES)
+    _clear(acc, rows.num_rows)
+    if weight.num_scale_blocks == 0:
+        microkernel.weight_matmul_bf16(rows.num_rows, num_steps, tile_weights, num_steps, rows.x, acc)
         return
 
     # Each scale block is summed from zero, and then added times its scales.
+    num_outputs = rows.num_rows * TILE_COLUMNS
     partial = ptr_add(acc, num_outputs)
-    num_partial_sums = max(num_scale_blocks, num_input_scales)
+    num_partial_sums = max(weight.num_scale_blocks, rows.num_terms)
     steps_per_block = WEIGHT_SCALE_BLOCK // _FP8_PER_STEP if num_partial_sums > 1 else num_steps
     for scale_block in range(num_partial_sums):
-        for i in range(0, num_outputs, LANES):
-            store(partial, i, splat(0.0))
+        _clear(partial, rows.num_rows)
         first_step = scale_block * steps_per_block
         block_steps = min(steps_per_block, num_steps - first_step)
-        block_x = ptr_add(x, first_step * _FP8_PER_STEP * block_rows // _STAGED_PER_WORD)
+        block_x = ptr_add(rows.x, first_step * _FP8_PER_STEP * rows.num_rows // STAGED_PER_WORD)
         block_weights = ptr_add(tile_weights, first_step * SUBTILE_COLUMNS * WORD_BYTES)
-        microkernel.weight_matmul_fp8(block_rows, block_steps, block_weights, num_steps, block_x, partial)
+        microkernel.weight_matmul_fp8(rows.num_rows, block_steps, block_weights, num_steps, block_x, partial)
 
-        if num_input_scales:
+        if rows.num_terms:
             for i in range(0, num_outputs, LANES):
-                row = first_row + i // TILE_COLUMNS
-                store(partial, i, load(partial, i) * input_scales[row * num_input_scales + scale_block])
+                input_scale = rows.terms[i // TILE_COLUMNS * rows.num_terms + scale_block]
+                store(partial, i, load(partial, i) * input_scale)
 
-        weight_block = scale_block if num_scale_blocks > 1 else 0
-        block_scales = ptr_add(scales, (tile * num_scale_blocks + weight_block) * TILE_COLUMNS)
+        weight_block = scale_block if weight.num_scale_blocks > 1 else 0
+        block_scales = ptr_add(weight.scales, (tile * weight.num_scale_blocks + weight_block) * TILE_COLUMNS)
         for i in range(0, num_outputs, LANES):
             store(acc, i, fma(load(partial, i), load(block_scales, i % TILE_COLUMNS), load(acc, i)))
 
 
 @jit
-def apply_epilogue(acc: F32Ptr, row_factor: float, out: F32Ptr, offset: int, epilogue: int) -> None:
-    """Writes one row of a tile at `offset`. With the activation, `out` is bfloat16 and half as wide."""
-    if epilogue == EPILOGUE_SILU_AND_MUL:
-        for i in range(0, TILE_COLUMNS // 2, LANES):
-            gate = load(acc, i) * row_factor
-            up = load(acc, TILE_COLUMNS // 2 + i) * row_factor
-            decay = exp(0.0 - absolute(gate))  # Our `exp` takes no positive arguments.
-            silu = gate * where(gate > 0.0, 1.0, decay) / (decay + 1.0)
-            store(ptr_cast(out, np.uint16), offset // 2 + i, silu * up)
-    else:
-        for i in range(0, TILE_COLUMNS, LANES):
-            result = load(acc, i) * row_factor
-            if epilogue == EPILOGUE_ADD:
-                result = result + load(out, offset + i)
-            store(out, offset + i, result)
+def _multiply_four_bit_tile(rows: _RowBlock, weight: _Weight, tile: int, acc: F32Ptr) -> None:
+    num_steps = weight.in_features // CODES_PER_WORD
+    first_scale = tile * jit_cdiv(weight.in_features, weight.block_size) * TILE_COLUMNS
+    scale_bytes = 2 if weight.scale_type >= FIRST_WIDE_SCALE_TYPE else 1
+    _clear(acc, rows.num_rows)
+    four_bit_microkernel.weight_matmul(
+        rows.num_rows,
+        num_steps,
+        weight.block_size // CODES_PER_WORD,
+        weight.scale_type,
+        ptr_add(weight.data, tile * num_steps * TILE_COLUMNS * WORD_BYTES),
+        ptr_add(weight.group_scales, first_scale * scale_bytes),
+        ptr_add(weight.zero_points, first_scale if is_given(weight.zero_points) else 0),
+        rows.x,
+        rows.terms,
+        acc,
+    )
+    for i in range(0, rows.num_rows * TILE_COLUMNS, LANES):
+        store(acc, i, load(acc, i) * load(weight.scales, tile * TILE_COLUMNS + i % TILE_COLUMNS))
+
+
+@jit
+def _finish_row(sums: F32Ptr, row_factor: float, epilogue: _Epilogue, expert: int, pair: int, tile: int) -> None:
+    """Turns one row of a tile's sums into its part of the result."""
+    half = TILE_COLUMNS // 2
+    is_gated = is_given(epilogue.activation)
+    for i in range(0, TILE_COLUMNS, LANES):
+        result = load(sums, i) * row_factor
+        if is_given(epilogue.bias):
+            feature = tile * TILE_COLUMNS + i
+            if is_gated:
+                feature = i // half * (epilogue.out_features // 2) + tile * half + i % half
+            result = result + load(epilogue.bias, expert * epilogue.out_features + feature)
+        store(sums, i, result)
+
+    offset = pair * epilogue.out_features + tile * TILE_COLUMNS
+    if is_gated:
+        _activate(sums, epilogue.activation, ptr_add(ptr_cast(epilogue.out, np.uint16), offset // 2))
+        return
+    out = ptr_add(epilogue.out, offset)
+    for i in range(0, TILE_COLUMNS, LANES):
+        store(out, i, load(sums, i) + load(out, i) if epilogue.add else load(sums, i))
+    if is_given(epilogue.norm_weight):
+        norm_weight = ptr_add(epilogue.norm_weight, tile * TILE_COLUMNS)
+        fill_norm_block(out, norm_weight, epilogue.norm_weighted, epilogue.norm_square_sums, offset)
+
+
+@jit
+def _activate(sums: F32Ptr, activation: F32Ptr, out: BF16Ptr) -> None:
+    slope, cubic, limit, up_offset = activation[0], activation[1], activation[2], activation[3]
+    for i in range(0, TILE_COLUMNS // 2, LANES):
+        gate = load(sums, i)
+        gate = where(gate > limit, limit, gate)
+        up = load(sums, TILE_COLUMNS // 2 + i)
+        up = where(up > limit, limit, where(up < -limit, -limit, up))
+        decay = exp(0.0 - absolute(gate * fma(gate * cubic, gate, slope)))  # Our `exp` takes no positive arguments.
+        activated = gate * where(gate > 0.0, 1.0, decay) / (decay + 1.0)
+        store(out, i, activated * (up + up_offset))

@@ -6,6 +6,9 @@ subtile holds a 4-byte word for each of its columns at each step along K. A word
     data:   int32 [num_tiles, subtiles per tile, num_steps, SUBTILE_COLUMNS]
     scales: float32 [num_tiles, num_scale_blocks, TILE_COLUMNS], already multiplied by `FP8_POSTSCALE`
 
+A 4-bit weight has eight codes in a word, and subtiles of four registers. Its groups' scales and zero points keep their
+types, as [num_tiles, subtiles per tile, num_groups, columns of a subtile]. Each output has a float32 scale too.
+
 Each expert's tiles follow the last one's. A tile of a gated weight has 32 columns of the gate projection and then the
 matching 32 of the up projection, so that one task can apply the activation.
 """
@@ -15,11 +18,13 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from specfleet_kernels import four_bit
+from specfleet_kernels.cpu import four_bit_microkernel
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch
 from specfleet_kernels.cpu.memory import WeightArena
 from specfleet_kernels.cpu.microkernel import FP8_POSTSCALE, LINE_WORDS, SUBTILE_COLUMNS, TILE_COLUMNS
 from specfleet_kernels.cpu.simd import F32Ptr, I32Ptr, ptr_add
-from specfleet_kernels.interface import PackedWeight, UnpackedWeight
+from specfleet_kernels.interface import GroupScales, PackedWeight, UnpackedWeight
 
 WORD_BYTES = 4
 _FP8_EXPONENTS = 0x78787878  # the exponent bits of each byte of a word
@@ -37,36 +42,75 @@ def pack(
     for expert, (data, scales) in enumerate(matrices):
         words = data.contiguous().view(torch.int32)
         out_features, num_steps = words.shape
-        num_tiles = out_features // TILE_COLUMNS
-
+        subtile_columns = four_bit_microkernel.SUBTILE_COLUMNS if isinstance(scales, GroupScales) else SUBTILE_COLUMNS
         if expert == 0:  # The shape is not known until the first matrix arrives.
             feature_order = _feature_order(out_features, gated)
-            shape = (num_experts, num_tiles, TILE_COLUMNS // SUBTILE_COLUMNS, num_steps, SUBTILE_COLUMNS)
-            packed = arena.allocate(shape, torch.int32)
-            packed_scales = None
-            if scales is not None:
-                packed_scales = torch.empty(num_experts, num_tiles, scales.numel() // out_features, TILE_COLUMNS)
+            shape = (out_features // TILE_COLUMNS, TILE_COLUMNS // subtile_columns, num_steps, subtile_columns)
+            packed = arena.allocate((num_experts, *shape), torch.int32)
+            stacks: dict[str, Tensor] = {}
 
-        if packed_scales is not None and scales is not None:
-            by_tile = scales[..., feature_order].view(-1, num_tiles, TILE_COLUMNS).transpose(0, 1)
-            packed_scales[expert] = by_tile * FP8_POSTSCALE
+        groups = four_bit.limit_group_size(scales, 2 * data.shape[1]) if isinstance(scales, GroupScales) else None
+        for name, tensor in _arrange_scales(groups or scales, feature_order).items():
+            if expert == 0:
+                stacks[name] = arena.allocate((num_experts, *tensor.shape), tensor.dtype)
+            stacks[name][expert] = tensor
         launch = _pack_kernel.bind(
-            grid=out_features // SUBTILE_COLUMNS,
+            grid=out_features // subtile_columns,
             words=words,
             feature_order=feature_order,
             packed=packed[expert],
             num_steps=num_steps,
-            is_fp8=scales is not None,
+            subtile_columns=subtile_columns,
+            is_fp8=isinstance(scales, Tensor),
         )
         run(launch)
 
-    tile_scales = None if packed_scales is None else packed_scales.flatten(0, 1)
-    return PackedWeight(packed.flatten(0, 1), tile_scales, gated, fp8_activations)
+    if groups is not None:
+        group_scales = stacks["group scales"].view(groups.scales.dtype)
+        groups = GroupScales(
+            group_scales, groups.group_size, stacks.get("zero points"), None, stacks.get("input order")
+        )
+    tile_scales = stacks["scales"].flatten(0, 1) if stacks else None
+    return PackedWeight(packed.flatten(0, 1), tile_scales, gated, fp8_activations, groups)
+
+
+def weight_bits(weight: PackedWeight) -> int:
+    if weight.groups is not None:
+        return 4
+    return 16 if weight.scales is None else 8
+
+
+def in_features(weight: PackedWeight) -> int:
+    return weight.data.shape[2] * WORD_BYTES * 8 // weight_bits(weight)
 
 
 def num_scale_blocks(weight: PackedWeight) -> int:
     """The number of scales for each output feature, which is 0 for BF16."""
     return 0 if weight.scales is None else weight.scales.shape[1]
+
+
+def _arrange_scales(scales: Tensor | GroupScales | None, feature_order: Tensor) -> dict[str, Tensor]:
+    """All that one matrix has beside its data, in the packed order."""
+
+    def by_tile(tensor: Tensor) -> Tensor:
+        return tensor[..., feature_order].view(-1, len(feature_order) // TILE_COLUMNS, TILE_COLUMNS).transpose(0, 1)
+
+    def by_subtile(tensor: Tensor) -> Tensor:
+        rows = tensor.index_select(0, feature_order)
+        return rows.unflatten(0, (-1, four_bit_microkernel.SUBTILE_COLUMNS)).transpose(1, 2)
+
+    if not isinstance(scales, GroupScales):
+        return {} if scales is None else {"scales": by_tile(scales) * FP8_POSTSCALE}
+
+    output_scales = torch.ones(len(feature_order)) if scales.output_scales is None else scales.output_scales
+    arranged = four_bit.map_groups(scales, by_subtile)
+    tensors = {
+        "scales": by_tile(output_scales) * four_bit_microkernel.result_factor(scales.scales.dtype),
+        "group scales": four_bit.scale_bits(arranged),
+        "zero points": arranged.zero_points,
+        "input order": scales.input_order,
+    }
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def _feature_order(out_features: int, gated: bool) -> Tensor:
@@ -85,18 +129,19 @@ def _pack_kernel(
     feature_order: I32Ptr,
     packed: I32Ptr,
     num_steps: int,
+    subtile_columns: int,
     is_fp8: int,
 ) -> None:
-    out = ptr_add(packed, subtile * num_steps * SUBTILE_COLUMNS)
+    out = ptr_add(packed, subtile * num_steps * subtile_columns)
     for first_step in range(0, num_steps, LINE_WORDS):
-        for column in range(SUBTILE_COLUMNS):
-            source = ptr_add(words, feature_order[subtile * SUBTILE_COLUMNS + column] * num_steps)
-            for step in range(first_step, first_step + LINE_WORDS):
-                out[step * SUBTILE_COLUMNS + column] = source[step]
+        for column in range(subtile_columns):
+            source = ptr_add(words, feature_order[subtile * subtile_columns + column] * num_steps)
+            for step in range(first_step, min(first_step + LINE_WORDS, num_steps)):
+                out[step * subtile_columns + column] = source[step]
 
     # A checkpoint's FP8 subnormals are cleared, since some processors would ignore them and others multiply slowly.
     if is_fp8:
-        for i in range(num_steps * SUBTILE_COLUMNS):
+        for i in range(num_steps * subtile_columns):
             # The addition carries into the top bit of each byte whose exponent is not zero.
             is_normal = ((out[i] & _FP8_EXPONENTS) + _FP8_EXPONENTS) & _FP8_SIGNS
             out[i] &= (is_normal >> 7) * 0xFF
