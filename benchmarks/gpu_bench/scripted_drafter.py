@@ -17,7 +17,7 @@ from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.sequence import NO_SHIFT, Sequence
 from specfleet_runtime.spec_decode.drafters.interface import TargetModel
 from specfleet_runtime.spec_decode.drafters.model import ModelDrafter
-from specfleet_runtime.spec_decode.drafters.tree_drafter import NUM_CHILDREN
+from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN
 
 ACCEPTANCE_RATE = 0.7  # This is the share of positions at which the first child is right. No other child ever is.
 SCRIPTED_NOTE = f"acceptance is scripted at {ACCEPTANCE_RATE}"

@@ -60,7 +60,7 @@ class DeviceTokenBuffer:
         end = start + values.numel()
         if end > len(self._entries):
             self._entries = torch.cat([self._entries, self._entries.new_zeros(end)])
-        self._entries[start:end].copy_(values.flatten())
+        self._entries[start:end].view(values.shape).copy_(values)
         self._num_entries = end
         return start
 

@@ -1,8 +1,8 @@
 """Carries the sampling kernel's parameters to the device, as three arrays of a larger `StagingBuffer`."""
 
+import struct
 from functools import lru_cache
-from itertools import groupby
-from operator import itemgetter
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -11,13 +11,16 @@ from specfleet_kernels import noise
 from specfleet_kernels.interface import MAX_SPAN_ROWS, SamplingMetadata
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
-from specfleet_runtime.sequence import NO_SHIFT, PositionShift, Sequence
+from specfleet_runtime.sequence import PositionShift, Sequence
 
 NOISE_KEY_WORDS = 2
 NUM_CACHED_NOISE_KEYS = 1 << 14
 
-# The same position comes up in each level of a draft, in the target's pass, and again after a rejection.
-_noise_key = lru_cache(NUM_CACHED_NOISE_KEYS)(noise.key)
+
+@lru_cache(NUM_CACHED_NOISE_KEYS)
+def _noise_key(seed: int, position: int, choice_index: int) -> bytes:
+    """The same position comes up in each level of a draft, in the target's pass, and again after a rejection."""
+    return struct.pack("ii", *noise.key(seed, position, choice_index))
 
 
 def staging_sizes(max_num_logits: int) -> dict[str, int]:
@@ -31,21 +34,22 @@ def write_sampling_metadata(inputs: StagingBuffer, sample_positions: list[tuple[
     The noise is keyed by that position and not by the step, so a token is the same however the step was batched.
     """
     temperatures = inputs.host["temperatures"].view(np.float32)
-    top_ps = inputs.host["top_ps"].view(np.float32)
-    noise_keys = inputs.host["noise_keys"].reshape(-1, NOISE_KEY_WORDS)
-
     temperatures[:] = 0  # Greedy rows and padding need nothing else.
-    key_words: list[int] = []
-    rows = []
-    for row, (sequence, position) in enumerate(sample_positions):
-        sampling = sequence.sampling
-        if not sampling.is_greedy:
-            temperatures[row] = sampling.temperature
-            top_ps[row] = sampling.top_p
-            key_words += _noise_key(sampling.seed, position, sampling.choice_index)
-            rows.append(row)
-    if rows:
-        noise_keys[rows] = np.reshape(key_words, (-1, NOISE_KEY_WORDS))
+    sequences = [sequence for sequence, _ in sample_positions]
+    sampled = {sequence for sequence in set(sequences) if not sequence.sampling.is_greedy}
+    if not sampled:
+        return
+
+    rows = [row for row, sequence in enumerate(sequences) if sequence in sampled]
+    params = [sequences[row].sampling for row in rows]
+    keys = [
+        _noise_key(sampling.seed, sample_positions[row][1], sampling.choice_index)
+        for row, sampling in zip(rows, params, strict=True)
+    ]
+    row_indices = np.array(rows)
+    temperatures[row_indices] = [sampling.temperature for sampling in params]
+    inputs.host["top_ps"].view(np.float32)[row_indices] = [sampling.top_p for sampling in params]
+    inputs.host["noise_keys"].reshape(-1, NOISE_KEY_WORDS)[row_indices] = _as_words(keys)
 
 
 class NoiseShifter:
@@ -71,10 +75,11 @@ class NoiseShifter:
         if not shifts:
             return
 
-        first_candidates, key_words = _candidate_keys(sample_positions, shifts)
-        if not key_words:
+        first_candidates, keys = _candidate_keys(sample_positions, shifts)
+        if not keys:
             return
 
+        key_words = _as_words(keys).ravel()
         num_rows = len(sample_positions)
         host = self._staging.host
         host["shifts"][:num_rows] = 0
@@ -93,24 +98,29 @@ class NoiseShifter:
 
 def _candidate_keys(
     sample_positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]
-) -> tuple[list[int], list[int]]:
-    """Lists the keys of every position that a sequence's rows may have. Returns each row's first, and their words."""
-    first_candidates: list[int] = []
-    key_words: list[int] = []
-    for sequence, rows in groupby(sample_positions, key=itemgetter(0)):
-        positions = [position for _, position in rows]
-        sampling = sequence.sampling
-        if sampling.is_greedy:  # Any key will do.
-            first_candidates += [0] * len(positions)
-            continue
+) -> tuple[list[int], list[bytes]]:
+    """Lists the keys of every position that a sequence's rows may have. Returns each row's first, and the keys."""
+    highest: dict[Sequence, int] = {}
+    lowest = dict(reversed(sample_positions))  # A sequence's first row has its lowest position.
+    for row, (sequence, position) in enumerate(sample_positions):
+        if row in shifts:
+            position += shifts[row].limit
+        if sequence not in highest or position > highest[sequence]:
+            highest[sequence] = position
 
-        lowest = min(positions)
-        offset = len(key_words) // NOISE_KEY_WORDS - lowest
-        first_candidates += [position + offset for position in positions]
-        shift = shifts.get(len(first_candidates) - 1, NO_SHIFT)  # If any of its rows has the shift, the last does.
-        for position in range(lowest, max(positions) + shift.limit + 1):
-            key_words += _noise_key(sampling.seed, position, sampling.choice_index)
-    return first_candidates, key_words
+    keys: list[bytes] = []
+    offsets = {}
+    for sequence, position in highest.items():
+        offsets[sequence] = len(keys) - lowest[sequence]
+        sampling = sequence.sampling
+        if not sampling.is_greedy:  # For a greedy row, whichever key lies at its index will do.
+            positions = range(lowest[sequence], position + 1)
+            keys += map(_noise_key, repeat(sampling.seed), positions, repeat(sampling.choice_index))
+    return [position + offsets[sequence] for sequence, position in sample_positions], keys
+
+
+def _as_words(keys: list[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(keys), np.int32).reshape(-1, NOISE_KEY_WORDS)
 
 
 def device_sampling_metadata(inputs: StagingBuffer, num_logits: int) -> SamplingMetadata:

@@ -1,8 +1,11 @@
 """Chooses which draft tokens a step verifies, across the whole batch."""
 
+import bisect
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import accumulate, repeat
+from operator import itemgetter
 
 from specfleet_kernels.interface import MAX_SPAN_ROWS
 from specfleet_runtime.runner.cost_model import CostModel
@@ -74,32 +77,35 @@ class Planner:
         self, trees: list[DraftTree], load: StepLoad, max_nodes: int, spare_seconds: float = math.inf
     ) -> list[DraftTree]:
         """Truncates the trees to the draft tokens that pay: at most `max_nodes`, adding at most `spare_seconds`."""
-        candidates = [
-            (survival_prob, tree_index)
-            for tree_index, tree in enumerate(trees)
-            for survival_prob in tree.survival_probs[1:MAX_SPAN_ROWS]
-        ]
+        candidates: list[tuple[float, int]] = []
+        for tree_index, tree in enumerate(trees):
+            candidates += zip(tree.survival_probs[1:MAX_SPAN_ROWS], repeat(tree_index))
         candidates.sort(reverse=True)
+
+        added_seconds = self._added_seconds(load, min(len(candidates), max_nodes))
+        del added_seconds[bisect.bisect(added_seconds, spare_seconds, lo=1) :]
 
         # A step's time rises in stairs. So the best count may lie beyond a node that does not pay by itself, and a
         # batch moves to a larger bucket only if all the nodes that it can then hold pay for that together.
         tokens_per_second = self.budget(load).tokens_per_second
-        plain_seconds = self.step_seconds(load)
-        expected_tokens = 0.0
-        best_num_nodes = 0
-        best_profit = 0.0
-        for num_nodes, (survival_prob, _) in enumerate(candidates[:max_nodes], start=1):
-            added_seconds = self.step_seconds(load, num_nodes) - plain_seconds
-            if added_seconds > spare_seconds:
-                break
-            expected_tokens += survival_prob
-            profit = expected_tokens - tokens_per_second * added_seconds
-            if profit > best_profit:
-                best_num_nodes = num_nodes
-                best_profit = profit
+        expected_tokens = accumulate(map(itemgetter(0), candidates), initial=0.0)
+        profits = [
+            tokens - tokens_per_second * seconds
+            for tokens, seconds in zip(expected_tokens, added_seconds, strict=False)
+        ]
+        best_num_nodes = profits.index(max(profits))
 
-        num_kept = Counter(tree_index for _, tree_index in candidates[:best_num_nodes])
+        num_kept = Counter(map(itemgetter(1), candidates[:best_num_nodes]))
         return [tree.truncated(1 + num_kept[tree_index]) for tree_index, tree in enumerate(trees)]
+
+    def _added_seconds(self, load: StepLoad, max_nodes: int) -> list[float]:
+        """What each number of draft tokens from 0 to `max_nodes` adds to the step, as far as a batch can hold them."""
+        cost_model = self.cost_model
+        table = cost_model.seconds_by_num_tokens
+        batch_seconds = table[min(load.num_tokens, len(table) - 1) :][: max_nodes + 1]
+        attention_seconds = cost_model.seconds(0, load.num_context_tokens)
+        per_node = cost_model.seconds(0, load.num_context_tokens, 1 / load.num_decode_seqs) - attention_seconds
+        return [seconds - batch_seconds[0] + num_nodes * per_node for num_nodes, seconds in enumerate(batch_seconds)]
 
     def record_step(self, load: StepLoad, num_nodes: int, drafting_seconds: float, num_committed: int) -> None:
         tokens_per_seq = num_committed / load.num_decode_seqs

@@ -4,8 +4,8 @@ A draft token is right if it equals the token that was later committed at its po
 so drafters learn from every draft, including those that the target never verified.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from specfleet_api.settings import MAX_K
 from specfleet_api.stats import Probes
@@ -27,15 +27,21 @@ class Draft:
     """Every drafter's proposal for one position of a sequence, kept until enough tokens have followed to score it."""
 
     request: DraftRequest
-    proposals: list[tuple[Calibration, list[DraftNode]]] = field(default_factory=list)
+    proposals: list[tuple[Calibration, Sequence[DraftNode]]] = field(default_factory=list)
     probe_costs: ProbeCosts | None = None  # Only a probe has them.
     # The token buffer's entries from the draft's step, which resolve its placeholders. Set when that step has ended.
     buffer_entries: list[int] | None = None
+    tree: DraftTree = field(init=False)  # Set by `merge`. A probe's root means nothing.
 
-    @cached_property
-    def tree(self) -> DraftTree:
-        """It is cached, so it must not be read until every proposal has been added. A probe's root means nothing."""
-        return DraftTree.merge(self.request.sequence.last_token, (nodes for _, nodes in self.proposals))
+    def merge(self) -> DraftTree:
+        """Call this once every proposal has been added."""
+        self.tree = DraftTree.merge(self.request.sequence.last_token, [nodes for _, nodes in self.proposals])
+        return self.tree
+
+    def keep_only_likeliest(self) -> None:
+        """Makes scoring cheap. It then only tells whether the likeliest node is right, and calibrates no drafter."""
+        self.proposals = []
+        self.tree = self.tree.truncated(2)
 
     def end_step(self, buffer_entries: list[int]) -> None:
         """Takes the entries of the draft's own step, which also say where a draft after pending tokens began."""
@@ -67,16 +73,20 @@ class Draft:
         """Whether the sequence has left the tree, so that later tokens cannot change the score."""
         if self.buffer_entries is None:
             return False
+        num_following = len(self.request.sequence.tokens) - self.request.prefix_len
+        if not self.proposals:  # Only the first token is scored.
+            return num_following > 0
         _, depth = self._deepest_match(len(self.tree.tokens))
-        return self.request.prefix_len + depth < len(self.request.sequence.tokens)
+        return depth < num_following
 
     def score(self, probes: Probes) -> bool:
         """Updates the drafters' calibrations, and `probes` for a probe. Returns whether the likeliest node is right."""
         for calibration, nodes in self.proposals:
             self._calibrate(calibration, nodes)
 
-        _, depth = self._deepest_match(num_nodes=2)
-        is_first_right = depth == 1
+        prefix_len = self.request.prefix_len
+        next_token = self.request.sequence.tokens[prefix_len : prefix_len + 1]
+        is_first_right = len(self.tree.tokens) > 1 and [self.resolve(self.tree.tokens[1])] == next_token
         if self.probe_costs:
             probes.count += 1
             if is_first_right:
@@ -90,7 +100,7 @@ class Draft:
             return self.buffer_entries[~token]
         return token
 
-    def _calibrate(self, calibration: Calibration, nodes: list[DraftNode]) -> None:
+    def _calibrate(self, calibration: Calibration, nodes: Sequence[DraftNode]) -> None:
         """Only nodes whose parent was right count, since an acceptance probability is conditional on that."""
         tokens = self.request.sequence.tokens
         position_after = {ROOT: self.request.prefix_len}  # for each node that was right

@@ -3,7 +3,7 @@
 import math
 import random
 import sys
-from collections import deque
+from collections import abc, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -20,6 +20,8 @@ from specfleet_runtime.spec_decode.tree import DraftTree
 ACCEPTANCE_WEIGHT = 0.1  # of the latest outcome in a sequence's moving average
 HOST_SECONDS_PER_SEQ = 1.2e-5  # in a step without drafts, by `make bench-host`
 MAX_GAIN_SAMPLES = 8  # The gain from the drafters on the host is estimated from this many of a step's sequences.
+# A calibration remembers only a few hundred outcomes, so it learns enough from this many of a step's drafts.
+MAX_CALIBRATING_DRAFTS = 12
 
 
 @dataclass
@@ -123,7 +125,8 @@ class Speculator:
         drafts, self.drafting_seconds = self._propose(drafters, draftable, load, min_acceptance)
         self._spare_seconds -= self.drafting_seconds
         for draft in drafts:
-            trees[draft.request.sequence] = draft.tree
+            trees[draft.request.sequence] = draft.merge()
+        self._keep_for_scoring(drafts)
 
         selected = self._planner.select(list(trees.values()), load, max_nodes, self._spare_seconds)
         num_nodes = sum(len(tree.tokens) - 1 for tree in selected)
@@ -243,10 +246,14 @@ class Speculator:
             seconds += proposal.seconds
             for draft, nodes in zip(drafts, proposal.nodes_by_request, strict=True):
                 draft.proposals.append((drafter.calibration, nodes))
-
-        for draft in drafts:
-            self._drafts[draft.request.sequence].unscored.append(draft)
         return drafts, seconds
+
+    def _keep_for_scoring(self, drafts: list[Draft]) -> None:
+        calibrating = set(self._random.sample(range(len(drafts)), min(len(drafts), MAX_CALIBRATING_DRAFTS)))
+        for index, draft in enumerate(drafts):
+            if index not in calibrating:
+                draft.keep_only_likeliest()
+            self._drafts[draft.request.sequence].unscored.append(draft)
 
     def _limit_depth(self, request: DraftRequest, min_acceptance: float) -> DraftRequest:
         """A sequence with low acceptance still gets one draft token, so that its acceptance can be seen to recover."""
@@ -255,7 +262,7 @@ class Speculator:
         return request
 
 
-def _survival_probs(nodes: list[DraftNode]) -> list[float]:
+def _survival_probs(nodes: abc.Sequence[DraftNode]) -> list[float]:
     probs: list[float] = []
     for node in nodes:
         parent_prob = 1.0 if node.parent == ROOT else probs[node.parent]

@@ -1,12 +1,14 @@
 """A tree of draft tokens for one sequence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from functools import lru_cache
+from typing import Any, Self
 
 from specfleet_runtime.spec_decode.drafters.interface import ROOT, DraftNode
 
 TokenPath = tuple[int, ...]  # the draft tokens from the root down to a node
+NUM_CACHED_SHAPES = 1024
 
 
 @dataclass
@@ -22,8 +24,16 @@ class DraftTree:
     survival_probs: list[float] = field(default_factory=lambda: [1.0])
 
     @classmethod
-    def merge(cls, root_token: int, proposals: Iterable[list[DraftNode]]) -> Self:
+    def merge(cls, root_token: int, proposals: Iterable[Sequence[DraftNode]]) -> Self:
         """Builds one tree from several drafters' proposals. A path that several propose becomes one node."""
+        proposals = [nodes for nodes in proposals if nodes]
+        if len(proposals) == 1 and isinstance(proposals[0], _ProposalOfSharedShape):
+            tree = proposals[0].first_tree
+            offset = proposals[0].offset
+            tokens = [token - offset for token in tree.tokens]
+            tokens[0] = root_token
+            return cls(tokens, tree.parents, tree.survival_probs)
+
         survival_probs = _survival_probs(_acceptance_probs(proposals))
         paths = sorted(survival_probs, key=survival_probs.__getitem__, reverse=True)
         node_of_path = {path: node for node, path in enumerate(paths)}
@@ -50,13 +60,43 @@ class DraftTree:
 
     def ancestor_masks(self) -> list[int]:
         """For each node, a mask with its own bit and those of its ancestors set: the nodes that it attends to."""
-        masks = [1]
-        for node in range(1, len(self.tokens)):
-            masks.append(masks[self.parents[node]] | (1 << node))
-        return masks
+        return list(_ancestor_masks(tuple(self.parents)))
 
 
-def _acceptance_probs(proposals: Iterable[list[DraftNode]]) -> dict[TokenPath, float]:
+@dataclass(slots=True)
+class _ProposalOfSharedShape(Sequence[DraftNode]):
+    """Its nodes are made only if somebody reads them. Most such proposals are only merged, which needs none."""
+
+    first_nodes: list[DraftNode]
+    first_tree: DraftTree  # those nodes, merged
+    offset: int  # Its placeholders are this many entries further on than theirs.
+
+    def __len__(self) -> int:
+        return len(self.first_nodes)
+
+    def __iter__(self) -> Iterator[DraftNode]:
+        for token, parent, acceptance_prob, key in self.first_nodes:
+            yield DraftNode(token - self.offset, parent, acceptance_prob, key)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+
+def proposals_of_one_shape(nodes: list[DraftNode], count: int) -> Sequence[Sequence[DraftNode]]:
+    """The nodes' tokens are placeholders. Proposal i has the same nodes, with placeholders i entries further on."""
+    tree = DraftTree.merge(0, [nodes])
+    return [_ProposalOfSharedShape(nodes, tree, offset) for offset in range(count)]
+
+
+@lru_cache(NUM_CACHED_SHAPES)
+def _ancestor_masks(parents: tuple[int, ...]) -> tuple[int, ...]:
+    masks = [1]
+    for node in range(1, len(parents)):
+        masks.append(masks[parents[node]] | (1 << node))
+    return tuple(masks)
+
+
+def _acceptance_probs(proposals: Iterable[Sequence[DraftNode]]) -> dict[TokenPath, float]:
     """Drafters that propose the same path count as independent evidence for it. Parents come before their children."""
     probs: dict[TokenPath, float] = {}
     for nodes in proposals:

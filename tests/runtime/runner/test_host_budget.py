@@ -33,7 +33,7 @@ def count_calls(function):
     return num_calls
 
 
-@pytest.mark.parametrize(("num_streams", "k", "max_calls_per_step"), [(256, 0, 29_000), (64, 3, 36_000)])
+@pytest.mark.parametrize(("num_streams", "k", "max_calls_per_step"), [(256, 0, 29_000), (64, 3, 22_000)])
 def test_a_step_stays_within_its_budget_of_calls(model, num_streams, k, max_calls_per_step):
     with mock.patch.object(prober, "MIN_MEAN_SPACING", 10**9):  # The spacing of probes follows from measured times.
         streams = host_step.Streams(model, num_streams, host_step.SEEDED, k)

@@ -21,7 +21,7 @@ from specfleet_runtime.sampling.metadata import (
 )
 from specfleet_runtime.sequence import PositionShift, Sequence
 from specfleet_runtime.spec_decode.drafters.interface import TargetModel
-from specfleet_runtime.spec_decode.drafters.tree_drafter import NUM_CHILDREN
+from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN
 
 NUM_TIMING_REPEATS = 3
 

@@ -29,6 +29,7 @@ This one proposes that the last token repeats:
 
 import math
 from abc import ABC, abstractmethod
+from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -91,7 +92,7 @@ class DraftNode(NamedTuple):
 
 
 class DraftProposal(NamedTuple):
-    nodes_by_request: list[list[DraftNode]]  # in the order of the requests; a list may be empty
+    nodes_by_request: abc.Sequence[abc.Sequence[DraftNode]]  # in the order of the requests; one may have no nodes
     seconds: float  # what drafting takes, on the host or on the device, which the planner counts against it
 
 

@@ -4,7 +4,7 @@ Every head reads the final hidden state from which the target chose its latest t
 that one, head 1 the next, and so on, so there is one head for each level of a tree. They have no KV cache.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -36,7 +36,8 @@ from specfleet_runtime.spec_decode.drafters.interface import (
     TargetModel,
     TargetOutputs,
 )
-from specfleet_runtime.spec_decode.drafters.tree_drafter import Children, GrowingTree, TreeDrafter
+from specfleet_runtime.spec_decode.drafters.tree_drafter import TreeDrafter, requests_of
+from specfleet_runtime.spec_decode.drafters.tree_group import Children, TreeGroup, read_children
 
 WEIGHT_FILES = [["medusa_lm_head.safetensors"], ["medusa_lm_head.pt"], ["model*.safetensors"], ["pytorch_model*.bin"]]
 TENSOR_PREFIXES = {"medusa_head.": ""}
@@ -101,15 +102,14 @@ class MedusaDrafter(TreeDrafter):
     def max_levels(self, request: DraftRequest) -> int:
         return len(self._heads)
 
-    def level_seconds(self, trees: list[GrowingTree]) -> float:
-        return self._head_seconds(len(trees))
+    def level_seconds(self, groups: list[TreeGroup], depth: int) -> float:
+        return self._head_seconds(sum([len(group.requests) for group in groups]))
 
-    def predict_children(self, trees: list[GrowingTree], depth: int) -> Iterator[Children]:
+    def predict_children(self, groups: list[TreeGroup], depth: int) -> list[list[Children]]:
         rows = []
         positions = []
         shifts = {}
-        for index, tree in enumerate(trees):
-            request = tree.request
+        for index, request in enumerate(requests_of(groups)):
             computed = self._last_computed[request.sequence]
             # The prefix's last token was chosen from the hidden state of the token before it.
             rows.append(computed.rows[request.max_prefix_len - 2 - computed.start])
@@ -119,8 +119,9 @@ class MedusaDrafter(TreeDrafter):
         tokens, confidences = self._run_head(depth, rows, positions, shifts)
 
         # A head does not see the draft tokens before its own, so every node of a level gets the same children.
-        children_by_tree = zip(trees, self._read_children(tokens, confidences), strict=True)
-        return iter([children for tree, children in children_by_tree for _ in tree.frontier])
+        shapes = [(len(group.requests), 1) for group in groups]
+        children_by_group = read_children(self._target.token_buffer, tokens, confidences, shapes)
+        return [children * len(group.frontier) for group, children in zip(groups, children_by_group, strict=True)]
 
     def _run_head(
         self, head_index: int, rows: list[int], positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]

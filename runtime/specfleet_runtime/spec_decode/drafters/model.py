@@ -1,9 +1,9 @@
 """Drafts with a smaller model that has the target's vocabulary."""
 
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from specfleet_api.pod import StartError
@@ -18,6 +18,7 @@ from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch, split_into_passes
 from specfleet_runtime.runner.token_buffer import resolve_on_host
 from specfleet_runtime.sequence import NO_SHIFT, Sequence
+from specfleet_runtime.spec_decode.drafters.head_ops import RowGatherer
 from specfleet_runtime.spec_decode.drafters.interface import (
     ComputedTokens,
     DeferredProposal,
@@ -27,7 +28,8 @@ from specfleet_runtime.spec_decode.drafters.interface import (
     TargetOutputs,
 )
 from specfleet_runtime.spec_decode.drafters.model_probe import ModelProbe
-from specfleet_runtime.spec_decode.drafters.tree_drafter import NUM_CHILDREN, Children, GrowingTree, TreeDrafter
+from specfleet_runtime.spec_decode.drafters.tree_drafter import TreeDrafter, frontier_shapes, requests_of
+from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN, Children, TreeGroup, read_children
 
 CATCH_UP_LAG = 32  # A lag of this many tokens is worth a forward pass of its own.
 MIN_PASS_TOKENS = 4  # Fewer tokens are never worth one.
@@ -90,6 +92,9 @@ class ModelDrafter(TreeDrafter):
             self._model, target.token_buffer, target.limits, num_pages, target.kv_cache_dtype, vocab_size, NUM_CHILDREN
         )
         self._graph_runner.warm()
+        self._gatherer = RowGatherer(target)
+        self._root_tokens = torch.zeros_like(self._graph_runner.sampled_buffer)
+        self._root_probs = self._root_tokens.float()
         self._cost_model = CostModel.measure(self._graph_runner, num_pages)
 
     def invalidate_pages(self, pages: tuple[int, ...]) -> None:
@@ -171,22 +176,25 @@ class ModelDrafter(TreeDrafter):
         num_steps_left = min(sequence.max_length - len(sequence.tokens), TYPICAL_OUTPUT_TOKENS) / 2
         return self._states[sequence].lag * seconds_per_token < num_steps_left * self._seconds_saved_per_seq
 
-    def level_seconds(self, trees: list[GrowingTree]) -> float:
-        num_tokens = sum(len(tree.frontier) for tree in trees)
-        return self._cost_model.seconds(num_tokens, sum(tree.request.prefix_len for tree in trees))
+    def level_seconds(self, groups: list[TreeGroup], depth: int) -> float:
+        num_tokens = sum([group.num_frontier_rows for group in groups])
+        return self._cost_model.seconds(num_tokens, sum([group.num_context_tokens for group in groups]))
 
-    def backlog_seconds(self, trees: list[GrowingTree]) -> float:
-        num_tokens = sum(max(self._num_uncomputed(tree.request), 1) + tree.request.shift.limit for tree in trees)
+    def backlog_seconds(self, requests: list[DraftRequest]) -> float:
+        num_tokens = sum([max(self._num_uncomputed(request), 1) + request.shift.limit for request in requests])
         num_passes = max(num_tokens / self._max_num_tokens, 1)
-        return self._cost_model.seconds(num_tokens, 0) * num_passes - self._cost_model.seconds(len(trees), 0)
+        return self._cost_model.seconds(num_tokens, 0) * num_passes - self._cost_model.seconds(len(requests), 0)
 
-    def predict_children(self, trees: list[GrowingTree], depth: int) -> Iterator[Children]:
+    def predict_children(self, groups: list[TreeGroup], depth: int) -> list[list[Children]]:
         if depth == 0:
-            return self._predict_first_level([tree.request for tree in trees])
-        batch = InputBatch()
-        for tree in trees:
-            tree.add_frontier_to(batch)
-        return self._predict(batch)
+            tokens, probs = self._predict_first_level(requests_of(groups))
+        else:
+            batch = InputBatch()
+            for group in groups:
+                group.add_frontier_to(batch)
+            tokens = self.sample(batch)
+            probs = self._graph_runner.sampled_probs
+        return read_children(self._target.token_buffer, tokens, probs, frontier_shapes(groups))
 
     def sample(self, batch: InputBatch) -> Tensor:
         """Launches a forward pass. Returns the device's buffer of sampled tokens, [logits, NUM_CHILDREN]."""
@@ -213,15 +221,27 @@ class ModelDrafter(TreeDrafter):
             return state.lag >= min(max(num_computed_outputs, MIN_PASS_TOKENS), CATCH_UP_LAG)
         return is_drafting and state.lag >= CATCH_UP_LAG and self.is_worth_catching_up(sequence)
 
-    def _predict_first_level(self, requests: list[DraftRequest]) -> Iterator[Children]:
-        """The tokens that were committed since the last proposal go in the same forward pass, if they fit."""
+    def _predict_first_level(self, requests: list[DraftRequest]) -> tuple[Tensor, Tensor]:
+        """The tokens that were committed since the last proposal go in the same forward pass, if they fit.
+
+        Returns the sampled tokens and their probabilities, with a row for each request.
+        """
         max_tokens_each = self._max_first_level_rows(requests)
         far_behind = [request for request in requests if self._num_uncomputed(request) > max_tokens_each]
         self._compute_up_to([(request.sequence, request.prefix_len - 1) for request in far_behind])
 
         ends = [(request.sequence, request.prefix_len) for request in requests]
-        predictions = self._forward(ends, num_logits_each=1)
-        return (predictions[end] for end in ends)
+        batch = self._forward(ends, num_logits_each=1)
+        tokens = self._graph_runner.sampled_tokens
+        probs = self._graph_runner.sampled_probs
+        if batch.num_logits == len(requests):
+            return tokens, probs
+
+        # The other rows are for probes.
+        row_of_position = {position: row for row, position in enumerate(batch.sample_positions)}
+        rows = [row_of_position[end] for end in ends]
+        root_tokens = self._gatherer.gather(tokens, rows, out=self._root_tokens)
+        return root_tokens, self._gatherer.gather(probs, rows, out=self._root_probs)
 
     def _compute_up_to(self, ends: list[SequencePosition]) -> None:
         """Fills the KV cache up to these positions, in as many forward passes as that takes."""
@@ -229,41 +249,49 @@ class ModelDrafter(TreeDrafter):
         for token_ranges in split_into_passes(uncomputed, self._max_num_tokens):
             self._forward([(sequence, end) for sequence, _, end in token_ranges], num_logits_each=0)
 
-    def _forward(self, ends: list[SequencePosition], num_logits_each: int) -> dict[SequencePosition, Children]:
+    def _forward(self, ends: list[SequencePosition], num_logits_each: int) -> InputBatch:
         """One forward pass that takes each sequence up to its end.
 
         It predicts after each sequence's last `num_logits_each` tokens, and, as far as there is room, wherever a probe
-        waits for a prediction. The result is keyed by the position that is predicted, without any shift.
+        waits for a prediction.
         """
         batch = InputBatch()
         num_spare_logits = self._target.limits.max_num_logits - num_logits_each * len(ends)
+        probed_rows: list[slice] = []
         for sequence, end in ends:
             state = self._states[sequence]
+            num_known = len(sequence.tokens)
             start = min(state.num_computed, end - 1)  # The last token is computed again if only its logits are needed.
-            state.num_computed = min(end, len(sequence.tokens))
-            state.has_computed_pending |= end > len(sequence.tokens)
-            shift = sequence.pending_shift if end > len(sequence.tokens) else NO_SHIFT
+            state.num_computed = min(end, num_known)
+            state.has_computed_pending |= end > num_known
 
-            first_awaited = min((probe.next_position for probe in state.probes), default=end + 1)
-            num_awaited = end - max(first_awaited - 1, start)
-            num_probe_logits = max(min(num_awaited - num_logits_each, num_spare_logits), 0)
-            num_spare_logits -= num_probe_logits
+            num_logits = num_logits_each
+            if state.probes:
+                first_awaited = min(probe.next_position for probe in state.probes)
+                num_awaited = end - max(first_awaited - 1, start)
+                num_probe_logits = max(min(num_awaited - num_logits_each, num_spare_logits), 0)
+                num_spare_logits -= num_probe_logits
+                num_logits += num_probe_logits
+                probed_rows.append(slice(batch.num_logits, batch.num_logits + num_logits))
 
-            batch.add_tokens(sequence, start, end, num_logits_each + num_probe_logits, shift)
+            batch.add_tokens(sequence, start, end, num_logits, sequence.pending_shift if end > num_known else NO_SHIFT)
             self._full_pages.update(sequence.page_table[start // PAGE_SIZE : end // PAGE_SIZE])
 
-        if not batch.logits_indices:
+        if not batch.num_logits:
             self._graph_runner.launch(batch)
-            return {}
-        predictions = dict(zip(batch.sample_positions, self._predict(batch), strict=True))
-        for (sequence, position), children in predictions.items():
-            if self._states[sequence].probes and position <= len(sequence.tokens):
-                self._probe_predictions[sequence, position] = children
-        return predictions
-
-    def _predict(self, batch: InputBatch) -> Iterator[Children]:
+            return batch
         tokens = self.sample(batch)
-        return self._read_children(tokens, self._graph_runner.sampled_probs)
+        for rows in probed_rows:
+            self._keep_for_probes(batch.sample_positions[rows], tokens[rows], self._graph_runner.sampled_probs[rows])
+        return batch
+
+    def _keep_for_probes(self, positions: list[SequencePosition], tokens: Tensor, probs: Tensor) -> None:
+        if not positions:
+            return
+        [predictions] = read_children(self._target.token_buffer, tokens, probs, [(1, len(positions))])
+        for (sequence, position), children in zip(positions, predictions, strict=True):
+            if position <= len(sequence.tokens):
+                self._probe_predictions[sequence, position] = children
 
     def _feed_probes(self) -> None:
         """This waits for the end of the step, since until then the predicted tokens may be placeholders."""

@@ -5,11 +5,9 @@ that a draft would have made along the accepted path. So a probe collects one fo
 afterwards. Nodes off the accepted path are never scored, so the same predictions can stand in for theirs.
 """
 
-from collections.abc import Iterator
-from itertools import repeat
-
 from specfleet_runtime.spec_decode.drafters.interface import DraftBudget, DraftProposal, DraftRequest, TargetModel
-from specfleet_runtime.spec_decode.drafters.tree_drafter import Children, GrowingTree, TreeDrafter
+from specfleet_runtime.spec_decode.drafters.tree_drafter import TreeDrafter
+from specfleet_runtime.spec_decode.drafters.tree_group import Children, TreeGroup
 
 
 class ModelProbe(TreeDrafter):
@@ -45,8 +43,9 @@ class ModelProbe(TreeDrafter):
     def max_levels(self, request: DraftRequest) -> int:
         return len(self._children_by_level)
 
-    def level_seconds(self, trees: list[GrowingTree]) -> float:
-        return self._drafter.level_seconds(trees)
+    def level_seconds(self, groups: list[TreeGroup], depth: int) -> float:
+        return self._drafter.level_seconds(groups, depth)
 
-    def predict_children(self, trees: list[GrowingTree], depth: int) -> Iterator[Children]:
-        return repeat(self._children_by_level[depth])
+    def predict_children(self, groups: list[TreeGroup], depth: int) -> list[list[Children]]:
+        [group] = groups
+        return [[self._children_by_level[depth]] * len(group.frontier)]

@@ -64,13 +64,14 @@ def drafted(harness, max_tokens=30):
         return result
 
     def record_paths(drafter, tree, *rest):
-        rows = [row for sequence, row in pending if sequence is tree.request.sequence]
+        [request] = tree.requests
+        rows = [row for sequence, row in pending if sequence is request.sequence]
         for index, node in enumerate(tree.frontier):
             path = []
             while node != ROOT:
                 path = [tree.nodes[node].token, *path]
                 node = tree.nodes[node].parent
-            found.append((tree.request.sequence.tokens[: tree.request.prefix_len], path, rows[index % len(rows)]))
+            found.append((request.sequence.tokens[: request.prefix_len], path, rows[index % len(rows)]))
         return grow(drafter, tree, *rest)
 
     with (

@@ -17,7 +17,7 @@ from specfleet_runtime.runner.cost_model import CostCorrection, CostModel
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.spec_decode.drafters.interface import Drafter, DraftProposal
-from specfleet_runtime.spec_decode.drafters.tree_drafter import NUM_CHILDREN
+from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN
 from specfleet_runtime.spec_decode.scoring import Draft
 
 MAX_NUM_TOKENS = BATCH_LIMITS["cpu"].max_num_tokens

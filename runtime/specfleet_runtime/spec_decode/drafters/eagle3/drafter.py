@@ -7,8 +7,9 @@ The head keeps its KV under the target's page ids. The last position of a shared
 whichever request filled the page. That can cost a draft token, and never changes an output.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
+from itertools import chain
 
 import torch
 
@@ -30,7 +31,8 @@ from specfleet_runtime.spec_decode.drafters.interface import (
     TargetModel,
     TargetOutputs,
 )
-from specfleet_runtime.spec_decode.drafters.tree_drafter import NUM_CHILDREN, Children, GrowingTree, TreeDrafter
+from specfleet_runtime.spec_decode.drafters.tree_drafter import TreeDrafter, frontier_shapes, requests_of
+from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN, Children, TreeGroup, read_children
 
 WEIGHT_FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 KV_CACHE_DTYPE: CacheType = "bf16"  # One layer's KV is too small to be worth FP8.
@@ -72,7 +74,8 @@ class Eagle3Drafter(TreeDrafter):
         self._num_backlog_rows = 0
         self._backlog_rows: dict[Sequence, dict[int, int]] = {}  # by position
         self._num_computed: dict[Sequence, int] = {}  # positions in the head's KV cache
-        self._output_rows: dict[tuple[Sequence, int], int] = {}  # by tree node, its row of the last pass's logits
+        # For each node that the last pass expanded, its row of that pass's logits in each of the group's trees.
+        self._output_rows: dict[tuple[TreeGroup, int], range] = {}
         self._parent_rows = torch.zeros(target.limits.max_num_logits, dtype=torch.int32, device=self._kernels.device)
 
     def allocate(self, num_pages: int, outputs: TargetOutputs) -> KVCache:
@@ -147,22 +150,25 @@ class Eagle3Drafter(TreeDrafter):
     def max_levels(self, request: DraftRequest) -> int:
         return self._model.max_model_len - request.max_prefix_len
 
-    def level_seconds(self, trees: list[GrowingTree]) -> float:
-        num_tokens = sum(len(tree.frontier) for tree in trees)
-        num_context_tokens = sum(tree.request.prefix_len for tree in trees)
+    def level_seconds(self, groups: list[TreeGroup], depth: int) -> float:
+        num_tokens = sum([group.num_frontier_rows for group in groups])
+        num_context_tokens = sum([group.num_context_tokens for group in groups])
         return self._cost_model.seconds(num_tokens, num_context_tokens) + self._overhead_seconds(num_tokens)
 
-    def predict_children(self, trees: list[GrowingTree], depth: int) -> Iterator[Children]:
-        if depth == 0:
-            batch = self._forward_first_level([tree.request for tree in trees])
-        else:
-            batch = self._forward_deeper_level(trees)
-        frontier = [(tree.request.sequence, node) for tree in trees for node in tree.frontier]
-        self._output_rows = {node: row for row, node in enumerate(frontier)}
+    def predict_children(self, groups: list[TreeGroup], depth: int) -> list[list[Children]]:
+        batch = self._forward_deeper_level(groups) if depth else self._forward_first_level(requests_of(groups))
+
+        self._output_rows = {}
+        first_row = 0
+        for group in groups:
+            end_row = first_row + group.num_frontier_rows
+            for index, node in enumerate(group.frontier):
+                self._output_rows[group, node] = range(first_row + index, end_row, len(group.frontier))
+            first_row = end_row
 
         logits = self._graph_runner.logits
         tokens, confidences = self._sampler.sample(logits, batch.sample_positions, batch.sample_shifts)
-        return self._read_children(tokens, confidences)
+        return read_children(self._target.token_buffer, tokens, confidences, frontier_shapes(groups))
 
     def _copy_to_backlog(self, target_rows: list[int]) -> None:
         num_rows = len(target_rows)
@@ -189,13 +195,13 @@ class Eagle3Drafter(TreeDrafter):
             token_ranges.append((request.sequence, start, request.prefix_len - 1))
         return self._forward_from_backlog(token_ranges, num_logits_each=1)
 
-    def _forward_deeper_level(self, trees: list[GrowingTree]) -> InputBatch:
+    def _forward_deeper_level(self, groups: list[TreeGroup]) -> InputBatch:
         batch = InputBatch(token_offset=1)
-        parent_rows = []
-        for tree in trees:
-            tree.add_frontier_to(batch)
-            for node in tree.frontier:
-                parent_rows.append(self._output_rows[tree.request.sequence, tree.nodes[node].parent])
+        parent_rows: list[int] = []
+        for group in groups:
+            group.add_frontier_to(batch)
+            rows_by_node = [self._output_rows[group, group.nodes[node].parent] for node in group.frontier]
+            parent_rows += chain.from_iterable(zip(*rows_by_node, strict=True))
         self._feed_back_outputs(parent_rows)
         self._launch(batch)
         return batch
