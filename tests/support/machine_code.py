@@ -38,6 +38,15 @@ def inner_loops(sass):
     ]
 
 
+def longest_loop(sass):
+    """The number of instructions in the longest loop, whatever it computes."""
+    code = parse(sass)
+    bodies = [
+        [text for address, text in code.items() if first <= address <= last] for first, last in _backward_jumps(code)
+    ]
+    return max(len(body) for body in bodies if "EXIT" not in body)
+
+
 def _backward_jumps(code):
     for address, text in code.items():
         jump = re.search(r"\bBRA\b.*\b0x([0-9a-f]+)", text)

@@ -132,10 +132,11 @@ def _convolve_kernel(
     for tap in tl.static_range(CONV_WIDTH):
         taps += (tl.load(weights + tap * LAYOUT.head_dim),)
     for back in tl.static_range(CONV_WIDTH - 1, 0, -1):
-        in_ring = _ring_row(state, head, position - back, LAYOUT) + elements
-        is_in_pass = back <= num_earlier_rows
-        earlier = tl.load(in_ring, mask=~is_in_pass & (position >= back), other=0.0)
-        window += (tl.load(_input_row(qkvz, start - back, head, LAYOUT) + elements, mask=is_in_pass, other=earlier),)
+        if back <= num_earlier_rows:
+            earlier = _input_row(qkvz, start - back, head, LAYOUT)
+        else:
+            earlier = _ring_row(state, head, position - back, LAYOUT)
+        window += (tl.where(position >= back, tl.load(earlier + elements), 0.0),)
 
     for row in range(start, end):
         newest = tl.load(_input_row(qkvz, row, head, LAYOUT) + elements)
@@ -204,11 +205,12 @@ def _delta_rule_kernel(
     first_column = tl.program_id(0) * TILE_COLUMNS  # among those of all the value heads
     value_head = first_column // LAYOUT.head_dim
     key_head = value_head // (LAYOUT.num_value_heads // LAYOUT.num_key_heads)
-    elements = tl.arange(0, LAYOUT.head_dim)[:, None]
-    columns = tl.arange(0, TILE_COLUMNS)[None, :]
-    stored_tile = _address(state, first_column * LAYOUT.head_dim) + elements * TILE_COLUMNS + columns
+    # Vectors are loaded with one axis. With two, Triton would give the tile their layout, and shuffle six times more.
+    elements = tl.arange(0, LAYOUT.head_dim)
+    columns = tl.arange(0, TILE_COLUMNS)
+    stored_tile = _address(state, first_column * LAYOUT.head_dim) + elements[:, None] * TILE_COLUMNS + columns
     corrections = _address(state, LAYOUT.corrections + first_column * LOG_ROWS) + columns
-    tile = tl.load(stored_tile, mask=position > 0, other=0.0)
+    tile = tl.where(position > 0, tl.load(stored_tile), 0.0)
     tile = _replay(tile, state, corrections, key_head, value_head, position, LAYOUT)
     tl.debug_barrier()  # The log's corrections are about to be overwritten.
 
@@ -216,22 +218,24 @@ def _delta_rule_kernel(
     keys = queries + LAYOUT.num_key_heads * LAYOUT.head_dim
     values = _mixed_row(mixed, 0, 2 * LAYOUT.num_key_heads, LAYOUT) + first_column + columns
     sources = (queries, keys, values, _gates_of(gates, 0, value_head, LAYOUT))
-    inputs = _load_step_inputs(sources, start, end, LAYOUT)
+    inputs = _load_step_inputs(sources, start, LAYOUT)
     for row in range(start, end):
         query, key, value, beta, decay = inputs
-        inputs = _load_step_inputs(sources, row + 1, end, LAYOUT)  # These arrive while this row is computed.
+        # The next row's inputs arrive while this one is computed.
+        inputs = _load_step_inputs(sources, tl.minimum(row + 1, end - 1), LAYOUT)
         if row == last_span_start:
             tl.store(stored_tile, tile)
-        correction = beta * (value - decay * tl.sum(key * tile, 0, keep_dims=True))
+        correction = beta * (value - decay * tl.sum(key[:, None] * tile, 0))
         tile = _step(tile, decay, key, correction)
-        tl.store(corrections + (row - last_span_start) * TILE_COLUMNS, correction, mask=row >= last_span_start)
-        tl.store(values + row * (LAYOUT.num_conv_heads * LAYOUT.head_dim), tl.sum(query * tile, 0, keep_dims=True))
+        if row >= last_span_start:
+            tl.store(corrections + (row - last_span_start) * TILE_COLUMNS, correction)
+        tl.store(values + row * (LAYOUT.num_conv_heads * LAYOUT.head_dim), tl.sum(query[:, None] * tile, 0))
 
 
 @triton.jit
 def _step(tile: tl.tensor, decay: tl.tensor, key: tl.tensor, correction: tl.tensor) -> tl.tensor:
     """A replay and a first run both come here. It has no sum across elements, so their layouts cannot matter."""
-    return tl.fma(key, correction, decay * tile)
+    return tl.fma(key[:, None], correction[None, :], decay * tile)
 
 
 @triton.jit
@@ -245,7 +249,7 @@ def _replay(
     LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """Brings a tile up to `position`."""
-    keys = _logged_keys(state, key_head, LAYOUT) + tl.arange(0, LAYOUT.head_dim)[:, None]
+    keys = _logged_keys(state, key_head, LAYOUT) + tl.arange(0, LAYOUT.head_dim)
     decays = _address(state, LAYOUT.decays + value_head * LOG_ROWS)
     # The distance may be anything in a pass that only warms up or is timed.
     distance = position - tl.load(_address(state, LAYOUT.positions + key_head), mask=position > 0, other=0.0)
@@ -257,17 +261,11 @@ def _replay(
 
 
 @triton.jit
-def _load_step_inputs(sources: tl.tuple, row: tl.tensor, end: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+def _load_step_inputs(sources: tl.tuple, row: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
     queries, keys, values, gates = sources
     offset = row * (LAYOUT.num_conv_heads * LAYOUT.head_dim)
-    gates += row * (2 * LAYOUT.num_value_heads)
-    return (
-        tl.load(queries + offset, mask=row < end),
-        tl.load(keys + offset, mask=row < end),
-        tl.load(values + offset, mask=row < end),
-        tl.load(gates, mask=row < end),
-        tl.load(gates + 1, mask=row < end),
-    )
+    beta = gates + row * (2 * LAYOUT.num_value_heads)
+    return tl.load(queries + offset), tl.load(keys + offset), tl.load(values + offset), tl.load(beta), tl.load(beta + 1)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
