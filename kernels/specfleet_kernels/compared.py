@@ -20,7 +20,9 @@ from torch import Tensor
 from specfleet_kernels import four_bit
 from specfleet_kernels.interface import (
     PAGE_SIZE,
+    PLAIN_ATTENTION,
     AttentionMetadata,
+    AttentionOptions,
     DeferredNorm,
     ExpertRouting,
     GroupScales,
@@ -224,25 +226,30 @@ class ComparedKernels:
     def rope_and_cache(
         self, qkv: Tensor, transform: QKVTransform, metadata: AttentionMetadata, cache: KVCache, layer: int
     ) -> None:
-        if not self._should_compare("rope_and_cache", transform.shared_key_offset is None):
+        if not self._should_compare("rope_and_cache", *_kind_of(transform)):
             return self._backend.rope_and_cache(qkv, transform, metadata, cache, layer)
 
         expected_qkv = _host_copy(qkv)
         expected_cache = _host_copy_of_used_pages(cache, layer, metadata)
+        num_positions = _num_used_positions(metadata)
         used_transform = replace(
             transform,
-            cos_sin_cache=transform.cos_sin_cache[: _num_used_pages(metadata) * PAGE_SIZE],
+            cos_sin_cache=transform.cos_sin_cache[:num_positions],
+            query_scales=None if transform.query_scales is None else transform.query_scales[:num_positions],
             shared_key_offset=_used_part(transform.shared_key_offset, metadata),
         )
         host_transform = _host_copy(used_transform)
         REFERENCE.rope_and_cache(expected_qkv, host_transform, _host_copy(metadata), expected_cache, layer=0)
         self._backend.rope_and_cache(qkv, transform, metadata, cache, layer)
 
-        num_heads = qkv.shape[1] - 2 * len(transform.key_offsets)
+        num_heads = transform.num_heads
         self._record_error("rope_and_cache", qkv[:, :num_heads], expected_qkv[:, :num_heads])
         if transform.shared_key_offset and host_transform.shared_key_offset:
             factors = transform.shared_key_offset.query_factors[: len(qkv)]
             self._record_error("rope_and_cache", factors, host_transform.shared_key_offset.query_factors)
+        if transform.sinks and host_transform.sinks:
+            shifts = transform.sinks.score_shifts[: len(qkv)]
+            self._record_error("rope_and_cache", shifts, host_transform.sinks.score_shifts[: len(qkv)])
 
         slots = metadata.slot_mapping.cpu()
         actual_kv = read_cache(_host_copy_of_used_pages(cache, layer, metadata), 0, slots)
@@ -258,21 +265,21 @@ class ComparedKernels:
         layer: int,
         scale: float,
         out: Tensor,
-        window: int | None = None,
-        shared_key_offset: SharedKeyOffset | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
-        self._backend.attention(qkv, metadata, cache, layer, scale, out, window, shared_key_offset)
-        if not self._should_compare("attention", window, shared_key_offset is None):
+        self._backend.attention(qkv, metadata, cache, layer, scale, out, options)
+        if not self._should_compare("attention", qkv.shape[1:], options.window, *_kind_of(options)):
             return
         host_cache = _host_copy_of_used_pages(cache, layer, metadata)
 
         def reference_output(query_dtype: torch.dtype) -> Tensor:
             result = torch.zeros(out.shape)
-            host_offset = _host_copy(_used_part(shared_key_offset, metadata))
+            host_offset = _host_copy(_used_part(options.shared_key_offset, metadata))
             if host_offset:
                 host_offset.query_factors.copy_(host_offset.query_factors.to(query_dtype))
+            host_options = replace(options, shared_key_offset=host_offset, sinks=_host_copy(options.sinks))
             queries = qkv.cpu().to(query_dtype).float()
-            REFERENCE.attention(queries, _host_copy(metadata), host_cache, 0, scale, result, window, host_offset)
+            REFERENCE.attention(queries, _host_copy(metadata), host_cache, 0, scale, result, host_options)
             return result
 
         # Tensor cores take BF16 queries. Where scores are very large, as in Qwen2, that alone moves the result.
@@ -402,6 +409,16 @@ def _host_copy(value: T) -> T:
     return copy
 
 
+def _kind_of(settings: QKVTransform | AttentionOptions) -> list[Hashable]:
+    """Which steps are on, and the sizes of their tensors. Layers of one kind run the same code."""
+    return [value.shape if isinstance(value, Tensor) else bool(value) for value in vars(settings).values()]
+
+
+def _num_used_positions(metadata: AttentionMetadata) -> int:
+    """A bound, in whole pages."""
+    return (int(metadata.prefix_lens.max()) // PAGE_SIZE + 2) * PAGE_SIZE
+
+
 def _num_used_pages(metadata: AttentionMetadata) -> int:
     return int(metadata.slot_mapping.max()) // PAGE_SIZE + 1
 
@@ -418,6 +435,6 @@ def _used_part(offset: SharedKeyOffset | None, metadata: AttentionMetadata) -> S
         return None
     return replace(
         offset,
-        paged_cos_sin=offset.paged_cos_sin[: _num_used_pages(metadata)],
+        paged_cos_sin=offset.paged_cos_sin[: _num_used_positions(metadata) // PAGE_SIZE],
         query_factors=offset.query_factors[: len(metadata.slot_mapping)],
     )

@@ -5,7 +5,7 @@ the weight's shape. They never depend on how many rows there are, on where the r
 context is split between committed tokens and ancestors in a draft tree.
 
 Operations write into buffers that the caller owns, and allocate nothing once warm. Tensors are contiguous. Every width
-is a multiple of `WIDTH_ALIGNMENT`, and `head_dim` is 64, 128 or 256; the loader pads with zeros to make it so.
+is a multiple of `WIDTH_ALIGNMENT`, and `head_dim` is a power of two, 64 to 512; the loader pads with zeros to suit.
 """
 
 import math
@@ -21,6 +21,7 @@ from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 WIDTH_ALIGNMENT = 64
 PAGE_SIZE = 64  # tokens in a page of the KV cache
 KV_SCALE_BLOCK = 64  # elements of one token's key or value that share an FP8 scale
+ROTARY_PAIR_ALIGNMENT = 16  # A `cos_sin_cache` has a multiple of this many pairs.
 WEIGHT_SCALE_BLOCK = 128  # input features that share an FP8 scale, in a block-scaled weight
 MAX_EXPERTS = 512
 MAX_SPAN_ROWS = 16  # the most rows in a span, and so the most nodes in a draft tree
@@ -157,6 +158,7 @@ class KVCache:
 
     Slot s is token `s % PAGE_SIZE` of page `s // PAGE_SIZE`. A slot that has not been written may hold anything.
     Keys and values are bfloat16, or uint8 holding FP8. A back end may transpose the last two strides of `keys`.
+    Pages may lie further apart than their size, by the same stride in `keys` and in `values`.
     """
 
     keys: Tensor  # [num_layers, num_pages, num_kv_heads, PAGE_SIZE, head_dim]
@@ -185,8 +187,26 @@ class SharedKeyOffset:
 
 
 @dataclass(frozen=True)
+class AttentionSinks:
+    """A logit for each head, which joins every query's softmax as if it were the score of a token with no value."""
+
+    logits: Tensor  # float32 [num_heads]
+    # float32 [num_rows, num_heads]: each query's product with `QKVTransform.key_offsets`, which `rope_and_cache` leaves
+    # for `attention`. The tokens' scores all lack it, so it must be taken from the sink's too.
+    score_shifts: Tensor
+
+
+@dataclass(frozen=True)
+class ProjectionNorm:
+    """Gives one mean square to all of a row's queries and one to all its keys, in place of one to each head."""
+
+    square_sums: Tensor  # float32 [num_rows, num_blocks], from every tensor rank
+    block_weights: Tensor  # float32 [2 (queries, keys), num_blocks]; a mean square is the weighted sum of a row
+
+
+@dataclass(frozen=True)
 class QKVTransform:
-    """What is applied to a layer's queries, keys and values before attention, in the order of these fields.
+    """What is applied to a layer's queries, keys and values before attention, in the order of its first fields.
 
     With an FP8 cache, queries and keys also get a Hadamard transform after RoPE. It preserves their dot products, and
     spreads the rounding error of a large element over its whole block.
@@ -195,11 +215,37 @@ class QKVTransform:
     biases: Tensor  # float32 [num_heads + 2 * num_kv_heads, head_dim], added
     norm_eps: float | None  # if set, each query and key is divided by its root mean square
     gains: Tensor  # shaped like `biases`, multiplied
-    cos_sin_cache: Tensor  # float32 [num_positions, head_dim], RoPE's cosines and then its sines
+    # float32 [num_positions, 2 * num_pairs], RoPE's cosines and then its sines. Pair i is element i and the one half
+    # a head later. Any further pairs do not rotate.
+    cos_sin_cache: Tensor
     # float32 [num_kv_heads, head_dim], subtracted from every key just before it is stored. That shifts all of a query's
     # scores equally, so the softmax does not change.
     key_offsets: Tensor
     shared_key_offset: SharedKeyOffset | None = None
+    norms_values: bool = False  # whether `norm_eps` applies to each value too
+    projection_norm: ProjectionNorm | None = None
+    query_scales: Tensor | None = None  # float32 [num_positions], multiplied into the queries of each position
+    sinks: AttentionSinks | None = None
+    # If not, the layer reads another's cache and has only queries. The offsets are then those of that layer's keys.
+    writes_cache: bool = True
+
+    @property
+    def num_heads(self) -> int:
+        return len(self.biases) - (2 * len(self.key_offsets) if self.writes_cache else 0)
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """How a layer's attention differs from a plain softmax over each row's whole context."""
+
+    window: int | None = None  # If set, a row sees only the last `window` tokens of its context.
+    is_chunked: bool = False  # If so, it sees only those since the last multiple of `window`.
+    shared_key_offset: SharedKeyOffset | None = None
+    sinks: AttentionSinks | None = None
+    has_gates: bool = False  # If so, the result is multiplied by the sigmoid of the last `num_heads` heads of `qkv`.
+
+
+PLAIN_ATTENTION = AttentionOptions()
 
 
 @dataclass(frozen=True)
@@ -348,7 +394,8 @@ class Kernels(Protocol):
     ) -> None:
         """Transforms the queries in place, and writes the transformed keys and values to the cache.
 
-        `qkv` is float32 [num_tokens, num_heads + 2 * num_kv_heads, head_dim].
+        `qkv` is float32 [num_tokens, any, head_dim]. A row starts with the heads that `transform` has, and any further
+        ones are left alone.
         """
 
     def attention(
@@ -359,12 +406,12 @@ class Kernels(Protocol):
         layer: int,
         scale: float,
         out: Tensor,
-        window: int | None = None,
-        shared_key_offset: SharedKeyOffset | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
-        """Attends from the queries that `rope_and_cache` left in `qkv` to the cache, or to its last `window` tokens.
+        """Attends from the queries that `rope_and_cache` left in `qkv` to the cache.
 
-        `out` is bfloat16 [num_tokens, num_heads * head_dim].
+        `out` is bfloat16 [num_tokens, num_heads * head_dim]. Here a mask says only what its row sees, so rows that are
+        all given the mask of their span's last row all see each other.
         """
 
     def gated_delta(

@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from attention_checks import AttentionVariantChecks
 from expert_checks import ExpertChecks
 from kernel_checks import KernelChecks, run_sample
 from product_checks import ProductChecks
@@ -20,7 +21,7 @@ def kernels():
     return CpuKernels(threads=2)
 
 
-class TestCpu(KernelChecks, ExpertChecks, ProductChecks):
+class TestCpu(KernelChecks, AttentionVariantChecks, ExpertChecks, ProductChecks):
     pass
 
 

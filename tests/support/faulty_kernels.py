@@ -119,9 +119,10 @@ class WrongOperation(Card):
             transform = replace(transform, key_offsets=self.offsets)
         super().rope_and_cache(qkv, transform, metadata, cache, layer)
 
-    def attention(self, qkv, metadata, cache, layer, scale, out, window=None, shared_key_offset=None):
-        window = 256 if self.operation == "attention" else window  # it forgets the start of a long context
-        super().attention(qkv, metadata, cache, layer, scale, out, window, shared_key_offset)
+    def attention(self, qkv, metadata, cache, layer, scale, out, options):
+        if self.operation == "attention":
+            options = replace(options, window=256)  # It forgets the start of a long context.
+        super().attention(qkv, metadata, cache, layer, scale, out, options)
 
     def sample(self, logits, vocab_size, sampling, tokens, probs=None):
         super().sample(logits, vocab_size, sampling, tokens, probs)

@@ -16,6 +16,7 @@ from specfleet_kernels.interface import (
     WEIGHT_SCALE_BLOCK,
     WIDTH_ALIGNMENT,
     AttentionMetadata,
+    AttentionOptions,
     DeferredNorm,
     QKVTransform,
     SamplingMetadata,
@@ -135,9 +136,8 @@ class AttentionLayerFixture:
         qkv = torch.cat([qkv, self.rows(padding)]).to(self.kernels.device)
         out = torch.zeros(len(qkv), self.width, dtype=torch.bfloat16, device=self.kernels.device)
         self.kernels.rope_and_cache(qkv, self.transform, metadata, self.cache, 1)
-        self.kernels.attention(
-            qkv, metadata, self.cache, 1, self.shape[1] ** -0.5, out, self.window, self.transform.shared_key_offset
-        )
+        options = AttentionOptions(self.window, shared_key_offset=self.transform.shared_key_offset)
+        self.kernels.attention(qkv, metadata, self.cache, 1, self.shape[1] ** -0.5, out, options)
         return out[:count].cpu()
 
     def extend(self, qkv, start=0):

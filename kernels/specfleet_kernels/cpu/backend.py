@@ -26,7 +26,9 @@ from specfleet_kernels.cpu.ops.norm import add_normalized, deferred_norm
 from specfleet_kernels.cpu.ops.soft_cap import soft_cap
 from specfleet_kernels.cpu.thread_pool import KernelThreadPool
 from specfleet_kernels.interface import (
+    PLAIN_ATTENTION,
     AttentionMetadata,
+    AttentionOptions,
     DeferredNorm,
     ExpertRouting,
     GroupScales,
@@ -36,7 +38,6 @@ from specfleet_kernels.interface import (
     PackedWeight,
     QKVTransform,
     SamplingMetadata,
-    SharedKeyOffset,
     UnpackedWeight,
 )
 from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
@@ -127,10 +128,9 @@ class CpuKernels:
         layer: int,
         scale: float,
         out: Tensor,
-        window: int | None = None,
-        shared_key_offset: SharedKeyOffset | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
-        self._launch(attention.attention(qkv, metadata, cache, layer, scale, out, window, shared_key_offset))
+        self._launch(attention.attention(qkv, metadata, cache, layer, scale, out, options))
 
     def gated_delta(
         self,

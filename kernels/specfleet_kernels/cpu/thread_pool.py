@@ -24,7 +24,7 @@ from specfleet_kernels.cpu.compiler import CpuKernel, KernelArgument, KernelLaun
 from specfleet_kernels.cpu.simd import I32, I64, LANES, BytePtr, F32Ptr, emit_call, ptr_add, ptr_cast
 from specfleet_kernels.math_utils import cdiv
 
-MAX_ARGUMENTS = 26  # Every kernel is called with this many, and the C calling convention lets it ignore the rest.
+MAX_ARGUMENTS = 32  # Every kernel is called with this many, and the C calling convention lets it ignore the rest.
 # A row of the launch table is int64: the kernel's address, the number of tasks, and the arguments.
 TABLE_ROW_WORDS = 2 + MAX_ARGUMENTS
 # A launch counts its claimed and its finished tasks in two int64, each on a cache line of its own.

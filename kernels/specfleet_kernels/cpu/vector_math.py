@@ -3,7 +3,7 @@
 import math
 
 from specfleet_kernels.cpu.compiler import jit
-from specfleet_kernels.cpu.simd import Vec, fma, from_bits, int_to_float, maximum, splat, to_bits, where
+from specfleet_kernels.cpu.simd import Vec, absolute, fma, from_bits, int_to_float, maximum, splat, to_bits, where
 
 MANTISSA_BITS = 23
 LN2_HIGH = 0.693359375  # has few enough bits that its product with an exponent is exact
@@ -29,6 +29,12 @@ def exp(x: Vec) -> Vec:
         series = fma(series, remainder, coefficient)
     result = from_bits(to_bits(series) + (to_bits(biased_exponent) << MANTISSA_BITS))
     return where(x > MIN_EXP_ARGUMENT, result, 0.0)
+
+
+@jit
+def sigmoid(x: Vec) -> Vec:
+    decay = exp(0.0 - absolute(x))  # Our `exp` takes no positive arguments.
+    return where(x > 0.0, 1.0, decay) / (decay + 1.0)
 
 
 @jit

@@ -26,7 +26,9 @@ from specfleet_kernels.gpu.sampling.process_logits import process_logits
 from specfleet_kernels.gpu.sampling.sample import sample
 from specfleet_kernels.gpu.soft_cap import soft_cap
 from specfleet_kernels.interface import (
+    PLAIN_ATTENTION,
     AttentionMetadata,
+    AttentionOptions,
     DeferredNorm,
     ExpertRouting,
     KVCache,
@@ -35,7 +37,6 @@ from specfleet_kernels.interface import (
     PackedWeight,
     QKVTransform,
     SamplingMetadata,
-    SharedKeyOffset,
     UnpackedWeight,
 )
 from specfleet_kernels.math_utils import cdiv
@@ -133,10 +134,9 @@ class TritonKernels:
         layer: int,
         scale: float,
         out: Tensor,
-        window: int | None = None,
-        shared_key_offset: SharedKeyOffset | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
-        self.paged_attention(qkv, metadata, cache, layer, scale, out, window, shared_key_offset)
+        self.paged_attention(qkv, metadata, cache, layer, scale, out, options)
 
     def gated_delta(
         self,

@@ -20,7 +20,7 @@ class DecoderLayerConfig:
     rms_norm_eps: float
     attention: TokenMixerConfig
     mlp: FeedForwardConfig
-    rotary: RotaryConfig  # Layers that rotate alike share one object, and so one table.
+    rotary: RotaryConfig  # Layers that rotate alike share one table.
     # The names, within a layer, of the norms on the two blocks' inputs and on their results. Any may be absent.
     attention_norm: str | None = "input_layernorm"
     mlp_norm: str | None = "post_attention_layernorm"

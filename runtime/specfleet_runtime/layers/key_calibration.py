@@ -1,20 +1,19 @@
-"""Fits a layer's `QKVTransform` to a sample of its queries and keys, so that an FP8 cache changes the scores little.
+"""Finds from a sample of a layer's queries and keys how to prepare them, so that an FP8 cache changes scores little.
 
-None of the three steps changes what a softmax gives, so a poor sample can only cost precision:
+None of the three steps changes what a softmax gives, so a poor sample can only cost precision. An offset shifts all of
+a query's scores alike, and a layer's `AttentionSinks` are shifted with them.
 
 - Balancing. Each rotary pair of key elements is scaled to the size of the query's pair, and the query's inversely.
   After the Hadamard transform, a score's error then follows the mean of the pairs' products, and not the largest.
 - Centring. What all keys share is subtracted. In pairs that hardly turn, that is a fixed offset, which costs nothing.
   Where much would remain, as with Qwen2's biases, it is a `SharedKeyOffset`, which attention spends time adding back.
-- The attention sink. A sequence's first token draws most of the attention, with a key that hardly depends on the token.
+- The first token. A sequence's first token draws most of the attention, with a key that hardly depends on the token.
   The offset is nudged so that this key falls exactly on FP8 numbers.
 
 The energy of an element is the mean of its square and that of the element that it rotates with, which no rotation
 changes. Sums are numpy's, whose order does not depend on the number of threads.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +21,8 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels import fp8
-from specfleet_kernels.interface import KV_SCALE_BLOCK, QKVTransform, SharedKeyOffset
-from specfleet_kernels.reference import apply_rope, hadamard
+from specfleet_kernels.interface import KV_SCALE_BLOCK
+from specfleet_kernels.reference import apply_rope, hadamard, widen_cos_sin
 from specfleet_runtime.layers.rotary import RotaryEmbedding
 
 FP8_RELATIVE_ERROR = 0.027  # as a root mean square
@@ -44,17 +43,18 @@ class KeyStatistics(NamedTuple):
     rotating_energy: np.ndarray  # of the part of the mean that turns with the position, which no fixed offset removes
 
 
-def fit(
-    transform: QKVTransform,
-    sample: Tensor,
-    rotary: RotaryEmbedding,
-    softmax_scale: float,
-    make_shared_key_offset: Callable[[Tensor], SharedKeyOffset],
-) -> QKVTransform:
-    """`sample` is [num_tokens, num_heads + 2 * num_kv_heads, head_dim], unrotated, from the start of a sequence."""
-    num_kv_heads = len(transform.key_offsets)
-    queries = sample[:, : -2 * num_kv_heads].double().numpy()
-    keys = sample[:, -2 * num_kv_heads : -num_kv_heads].double().numpy()
+class KeyCalibration(NamedTuple):
+    """Each is float32 [num_kv_heads, head_dim], on the host."""
+
+    key_gains: Tensor  # Keys are multiplied by these, and their queries divided.
+    key_offsets: Tensor  # as in `QKVTransform`
+    shared_mean_key: Tensor | None  # for a `SharedKeyOffset`, if one is needed
+
+
+def fit(sample_queries: Tensor, sample_keys: Tensor, rotary: RotaryEmbedding, softmax_scale: float) -> KeyCalibration:
+    """The samples are [num_tokens, heads, head_dim], unrotated, from the start of a sequence."""
+    queries = sample_queries.double().numpy()
+    keys = sample_keys.double().numpy()
     statistics = _measure(queries[1:], keys[1:], rotary)
     needs_shared_offset = _needs_shared_offset(statistics, rotary, softmax_scale)
 
@@ -66,22 +66,15 @@ def fit(
     mean_key = torch.from_numpy(statistics.mean_key * balance).float()
     first_key = torch.from_numpy(keys[0] * balance).float()
 
-    device = transform.gains.device
-    query_gains = (1 / key_gains).repeat_interleave(queries.shape[1] // num_kv_heads, 0)
-    value_gains = torch.ones_like(key_gains)
-    return replace(
-        transform,
-        gains=transform.gains * torch.cat([query_gains, key_gains, value_gains]).to(device),
-        key_offsets=_key_offsets(mean_key, first_key, rotary, needs_shared_offset).to(device),
-        shared_key_offset=make_shared_key_offset(mean_key.to(device)) if needs_shared_offset else None,
-    )
+    key_offsets = _key_offsets(mean_key, first_key, rotary, needs_shared_offset)
+    return KeyCalibration(key_gains, key_offsets, mean_key if needs_shared_offset else None)
 
 
 def _measure(queries: np.ndarray, keys: np.ndarray, rotary: RotaryEmbedding) -> KeyStatistics:
     num_tokens, num_kv_heads, head_dim = keys.shape
     grouped_queries = queries.reshape(num_tokens, num_kv_heads, -1, head_dim)
     mean_key = keys.mean(0)
-    fixed_share = 2 * _energy(rotary.mean_cos_sin.double().numpy() / rotary.attention_factor)
+    fixed_share = 2 * _energy((rotary.mean_cos_sin.double() / rotary.element_factors).numpy())
     return KeyStatistics(
         query_energy=_energy(grouped_queries).mean((0, 2)),
         mean_key=mean_key,
@@ -105,7 +98,7 @@ def _needs_shared_offset(statistics: KeyStatistics, rotary: RotaryEmbedding, sof
 
 def _key_offsets(mean_key: Tensor, first_key: Tensor, rotary: RotaryEmbedding, has_shared_offset: bool) -> Tensor:
     """What is subtracted from every key just before it is cached."""
-    first_cos_sin = rotary.cos_sin_cache[0].cpu()
+    first_cos_sin = widen_cos_sin(rotary.cos_sin_cache[0].cpu(), rotary.padded_head_dim)
     rotated_first_key = apply_rope(first_key, first_cos_sin)
     if has_shared_offset:
         offsets = torch.zeros_like(mean_key)

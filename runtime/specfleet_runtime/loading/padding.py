@@ -6,6 +6,8 @@ from torch import Tensor
 from specfleet_kernels.interface import WIDTH_ALIGNMENT
 from specfleet_kernels.math_utils import cdiv
 
+PADDING_ELEMENT = -1  # stands for a zero, among the indices of a head's elements
+
 
 def padded_width(width: int) -> int:
     return cdiv(width, WIDTH_ALIGNMENT) * WIDTH_ALIGNMENT
@@ -46,3 +48,10 @@ def pad_heads(tensor: Tensor, axis: int, head_dim: int) -> Tensor:
     halves = tensor.movedim(axis, -1).unflatten(-1, (-1, head_dim // 2))
     padded_halves = torch.nn.functional.pad(halves, (0, num_zeros // 2))
     return padded_halves.flatten(-2).movedim(-1, axis)
+
+
+def reorder_heads(tensor: Tensor, axis: int, head_dim: int, elements: tuple[int, ...]) -> Tensor:
+    """Makes each head of an axis from these of its elements."""
+    heads = tensor.movedim(axis, 0).unflatten(0, (-1, head_dim))
+    with_zero = slice_with_padding(heads, 1, range(head_dim + 1))  # `PADDING_ELEMENT` is the index of the last.
+    return with_zero[:, list(elements)].flatten(0, 1).movedim(0, axis)

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from specfleet_api import layout
 from specfleet_kernels.interface import SILU, WIDTH_ALIGNMENT, GateActivation
-from specfleet_runtime.loading.padding import pad, pad_heads, padded_head_dim, padded_width, slice_with_padding
+from specfleet_runtime.loading.padding import (
+    pad,
+    pad_heads,
+    padded_head_dim,
+    padded_width,
+    reorder_heads,
+    slice_with_padding,
+)
 
 # A matrix is [outputs, inputs].
 OUTPUT_AXIS = 0
@@ -68,6 +75,7 @@ class MatrixSpec:
     split_axis: int | None = None  # None if every rank holds the whole matrix
     local_range: range = range(0)  # the rank's part of `split_axis`
     head_dim: int | None = None  # If given, `split_axis` is made of heads, each of which is padded by itself.
+    head_elements: tuple[int, ...] | None = None  # If given, the order of each padded head; see `RotaryConfig`.
     rows: FusedRows | None = None  # If given, the tensor holds other matrices too.
     transposed: bool = False  # A stack of experts is published as [experts, inputs, outputs].
     bias_name: str | None = None  # of the whole tensor, which fuses and stacks as the matrix's does
@@ -122,7 +130,9 @@ class MatrixSpec:
         tensor = slice_with_padding(tensor, axis, self.local_range)
         if self.head_dim is None:
             return pad(tensor, axis)
-        return pad_heads(tensor, axis, self.head_dim)
+        if self.head_elements is None:
+            return pad_heads(tensor, axis, self.head_dim)
+        return reorder_heads(tensor, axis, self.head_dim, self.head_elements)
 
     def slice_matrix(self, matrix: Tensor) -> Tensor:
         local = self.slice_axis(self.slice_axis(matrix, OUTPUT_AXIS), INPUT_AXIS)

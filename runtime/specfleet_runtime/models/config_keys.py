@@ -23,6 +23,8 @@ OPTIONAL_FEATURES = {
 ROTARY_KEYS: dict[str, tuple[str, ...]] = {
     "default": (),
     "linear": ("factor",),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+    "proportional": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         "factor",

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from copy import deepcopy
-from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
@@ -15,7 +14,7 @@ from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import LMHeadConfig
 from specfleet_runtime.layers.moe import MoEConfig
-from specfleet_runtime.layers.rotary import RotaryConfig
+from specfleet_runtime.layers.rotary import LongRope, RotaryConfig
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.folder import one_line
@@ -63,7 +62,6 @@ class ModelFamily(ABC):
         self.config = config
         self._check_ranges()
         self.layer_types: list[str] = getattr(config, "layer_types", None) or []
-        self._rotaries: list[RotaryConfig] = []
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, config: LoadConfig) -> Model:
@@ -111,7 +109,7 @@ class ModelFamily(ABC):
             rms_norm_eps=self.config.rms_norm_eps,
             attention=self.attention(layer_index),
             mlp=self.mlp(layer_index),
-            rotary=self._share(self.rotary(layer_index)),
+            rotary=self.rotary(layer_index),
             zero_centered_norms=self.zero_centered_norms,
         )
 
@@ -140,9 +138,15 @@ class ModelFamily(ABC):
             # YaRN's own code applies this key, though transformers ignores it.
             attention_factor *= parameters.get("attn_factor") or 1.0
 
-        if not (inv_freq * attention_factor).isfinite().all():
-            raise ValueError("its rotary parameters give no finite angles")
-        return RotaryConfig(head_dim, inv_freq, attention_factor, config.max_position_embeddings)
+        long_rope = None
+        if parameters["rope_type"] == "longrope":
+            short_len = parameters["original_max_position_embeddings"]
+            long_inv_freq, _ = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=short_len + 1, layer_type=layer_type)
+            long_rope = LongRope(short_len, tuple(long_inv_freq.tolist()))
+        frequencies = tuple(inv_freq.tolist())
+        return RotaryConfig(
+            head_dim, frequencies, attention_factor, config.max_position_embeddings, long_rope=long_rope
+        )
 
     def ignored_tensors(self) -> tuple[str, ...]:
         """Regular expressions for the whole names of tensors that the family's checkpoints hold and do not need."""
@@ -174,7 +178,7 @@ class ModelFamily(ABC):
         """Keys that `config_class` does not declare, with the values that describe what this model does anyway."""
         attentions = [layer.attention for layer in layers if isinstance(layer.attention, AttentionConfig)]
         mixtures = [layer.mlp for layer in layers if isinstance(layer.mlp, MoEConfig)]
-        has_qk_norm = any(attention.qk_norm_eps is not None for attention in attentions)
+        has_qk_norm = any(attention.qk_norm is not None for attention in attentions)
         has_qkv_bias = any(attention.has_qkv_bias for attention in attentions)
         return {
             "use_qk_norm": [has_qk_norm],
@@ -215,14 +219,6 @@ class ModelFamily(ABC):
             ignored_tensors=self.ignored_tensors(),
         )
 
-    def _share(self, rotary: RotaryConfig) -> RotaryConfig:
-        """Returns an earlier layer's config if that is equal, so that the layers compare equal and share a table."""
-        for known in self._rotaries:
-            if all(_are_equal(getattr(known, field.name), getattr(rotary, field.name)) for field in fields(rotary)):
-                return known
-        self._rotaries.append(rotary)
-        return rotary
-
     def _rope_parameter_sets(self) -> list[dict[str, Any]]:
         """The model's one set of rotary parameters, or a set for each type of layer."""
         parameters = self.config.rope_parameters
@@ -261,9 +257,3 @@ class ModelFamily(ABC):
 def _unsupported_in(layers: tuple[DecoderLayerConfig, ...]) -> list[str]:
     features = [feature for layer in dict.fromkeys(layers) for feature in layer.unsupported_features()]
     return list(dict.fromkeys(features))
-
-
-def _are_equal(first: object, second: object) -> bool:
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return torch.equal(first, second)
-    return first == second

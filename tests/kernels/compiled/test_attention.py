@@ -93,7 +93,7 @@ class TestAttention(TensorCoreChecks):
 )
 def test_the_loops_over_pages_stay_within_their_budgets(compiler, arch, fp8, prefetching_budget, gathering_budget):
     """A budget is the instructions and barriers for one page and 64 queries."""
-    _, kernel, _ = compiler.submit(partial(attention.launch_one_decode, fp8=fp8), arch).result()
+    _, kernel = compiler.submit(partial(attention.launch_one_decode, fp8=fp8), arch).result()
     loops = machine_code.inner_loops(kernel.sass)
     for loop, (max_instructions, max_barriers) in zip(loops, (prefetching_budget, gathering_budget), strict=False):
         assert_within_budget("The number of instructions", loop.instructions, max_instructions)

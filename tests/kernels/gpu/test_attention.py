@@ -6,14 +6,20 @@ from unittest import mock
 import pytest
 import torch
 
+from attention_checks import AttentionVariantChecks
 from kernel_checks import REFERENCE, both_precisions, ints, normal
 from specfleet_kernels import fp8
 from specfleet_kernels.gpu.attention import kv_splits, paged, work_list
-from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, KVCache
+from specfleet_kernels.gpu.attention.softmax import BLOCK_Q
+from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, AttentionOptions, KVCache
 from specfleet_kernels.math_utils import cdiv
 
 CHUNK_TOKENS = kv_splits.CHUNK_PAGES.value * PAGE_SIZE
 ROUND_TOKENS = kv_splits.MAX_KV_SPLITS.value * CHUNK_TOKENS  # a chunk for every split
+
+
+class TestVariants(AttentionVariantChecks):
+    pass
 
 
 class RandomContext:
@@ -38,7 +44,7 @@ class RandomContext:
     def slots(self, indices):
         return ints(REFERENCE, [self.table[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE for index in indices])
 
-    def attend(self, kernels, qkv, prefix_lens, tree_masks, starts=None, window=None):
+    def attend(self, kernels, qkv, prefix_lens, tree_masks, starts=None, **options):
         starts = starts or [0, len(qkv)]
         tables = [[*self.table, 2**30]] * (len(starts) - 1)  # an entry past the end must never be followed
         batch = AttentionMetadata(
@@ -46,7 +52,9 @@ class RandomContext:
         )
         cache = KVCache(*(x if x is None else x.to(kernels.device) for x in vars(self.cache).values()))
         out = torch.full((len(qkv), self.width), torch.nan, dtype=torch.bfloat16, device=kernels.device)
-        kernels.attention(qkv.to(kernels.device), batch, cache, 0, 2 * self.shape[1] ** -0.5, out, window)
+        kernels.attention(
+            qkv.to(kernels.device), batch, cache, 0, 2 * self.shape[1] ** -0.5, out, AttentionOptions(**options)
+        )
         return out.cpu()
 
     def attend_as_committed(self, kernels, query, prefix_len, mask):
@@ -60,9 +68,9 @@ class RandomContext:
         return result
 
 
-def num_merged_rows(kernels):
-    """How many rows of the last call had a program for each of their splits."""
-    return int(kernels.paged_attention.work_list.counts[work_list.NUM_MERGES.value])
+def num_merged_tiles(kernels):
+    """How many tiles of the last call had a program for each of their splits."""
+    return int(kernels.paged_attention.work_lists[0].counts[work_list.NUM_MERGES.value])
 
 
 def leave_room_for_partials(kernels, monkeypatch, num_partials, context):
@@ -102,7 +110,7 @@ def test_a_tree_has_the_same_bits_with_splits_in_parallel_or_in_turn_and_once_co
         tree_masks,
     )
     parallel = context.attend(kernels, *tree)
-    assert num_merged_rows(kernels) == len(tree_masks)
+    assert num_merged_tiles(kernels) == cdiv(len(tree_masks) * group, BLOCK_Q.value)
     torch.testing.assert_close(parallel, context.attend(REFERENCE, *tree), rtol=2**-6, atol=2**-7)
     for row in (-1, -2):
         assert tree_masks[row] & (tree_masks[row] + 1), "the node must have skipped a sibling"
@@ -111,7 +119,7 @@ def test_a_tree_has_the_same_bits_with_splits_in_parallel_or_in_turn_and_once_co
         )
     leave_room_for_partials(kernels, monkeypatch, len(tree_masks), context)
     assert torch.equal(context.attend(kernels, *tree), parallel)
-    assert num_merged_rows(kernels) == 0
+    assert num_merged_tiles(kernels) == 0
 
 
 @both_precisions
@@ -168,28 +176,28 @@ def test_a_window_over_two_splits_has_the_same_bits_with_them_in_parallel_or_in_
     context = RandomContext(length, True, heads, 2, head_dim)
     rows = (normal(2, *context.shape, seed=2), [length - 2, length - 1], [1, 1])
     parallel = context.attend(kernels, *rows, window=window)
-    assert num_merged_rows(kernels) == 2
+    assert num_merged_tiles(kernels) == 1
     torch.testing.assert_close(parallel, context.attend(REFERENCE, *rows, window=window), rtol=2**-6, atol=2**-7)
 
     leave_room_for_partials(kernels, monkeypatch, 2, context)
     assert torch.equal(context.attend(kernels, *rows, window=window), parallel)
-    assert num_merged_rows(kernels) == 0
+    assert num_merged_tiles(kernels) == 0
 
 
 def test_a_graph_lists_its_work_once_for_each_pass_and_window_and_anew_at_each_replay(kernels, monkeypatch):
     context = RandomContext(PAGE_SIZE + 9, True, 1, 2, 64)
-    cache = KVCache(*(x.to(kernels.device).expand(3, *x.shape[1:]) for x in vars(context.cache).values()))
+    cache = KVCache(*(x.to(kernels.device).expand(4, *x.shape[1:]) for x in vars(context.cache).values()))
     qkv = normal(1, *context.shape, seed=2).to(kernels.device)
     metadata = AttentionMetadata(*(ints(kernels, column) for column in ([3], [1], [0], [0, 1], [context.table])))
-    layers_and_windows = [(0, None), (1, None), (2, 5), (0, 5)]  # The last layer starts a second pass.
+    layers_and_windows = [(0, None), (1, 5), (2, None), (3, 5), (0, 5)]  # The last layer starts a second pass.
     outs = qkv.new_zeros(len(layers_and_windows), 1, context.width, dtype=torch.bfloat16)
-    build = mock.Mock(wraps=kernels.paged_attention.work_list.build)
-    monkeypatch.setattr(kernels.paged_attention.work_list, "build", build)
+    build = mock.create_autospec(work_list.WorkList.build, side_effect=work_list.WorkList.build)
+    monkeypatch.setattr(work_list.WorkList, "build", build)
 
     def launch():
         build.reset_mock()
         for out, (layer, window) in zip(outs, layers_and_windows, strict=True):
-            kernels.attention(qkv, metadata, cache, layer, 2 * 64**-0.5, out, window)
+            kernels.attention(qkv, metadata, cache, layer, 2 * 64**-0.5, out, AttentionOptions(window))
 
     replay = kernels.capture(launch)
     replay()

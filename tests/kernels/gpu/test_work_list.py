@@ -9,7 +9,7 @@ import torch
 from budgets import assert_within_budget
 from kernel_checks import ints
 from specfleet_kernels.gpu.attention import kv_splits, paged, work_list
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, AttentionMetadata
+from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, AttentionMetadata, AttentionOptions
 from specfleet_kernels.math_utils import cdiv
 
 NUM_KV_HEADS = 8
@@ -33,7 +33,7 @@ def prompt(start, num_rows):
 class Work(NamedTuple):
     num_programs: int
     items: list  # the words of each
-    num_merged_rows: int
+    num_merged_tiles: int
 
     @property
     def num_empty_programs(self):
@@ -76,12 +76,12 @@ def list_work(kernels, monkeypatch):
         cache = kernels.allocate_kv_cache(1, 1, NUM_KV_HEADS, HEAD_DIM, fp8=True)
         qkv = torch.empty(len(rows), NUM_KV_HEADS * (GROUP_SIZE + 2), HEAD_DIM, device=kernels.device)
         out = qkv.new_empty(len(rows), NUM_KV_HEADS * GROUP_SIZE * HEAD_DIM, dtype=torch.bfloat16)
-        kernels.attention(qkv, metadata, cache, 0, 1.0, out, window)
+        kernels.attention(qkv, metadata, cache, 0, 1.0, out, AttentionOptions(window))
 
-        listed = kernels.paged_attention.work_list
-        num_items, num_merged_rows, _ = listed.counts.tolist()
+        listed = kernels.paged_attention.work_lists[0]
+        num_items, num_merged_tiles, _ = listed.counts.tolist()
         (num_programs,) = grids[paged._paged_attention_kernel]
-        return Work(num_programs, listed.items[:num_items].tolist(), num_merged_rows)
+        return Work(num_programs, listed.items[:num_items].tolist(), num_merged_tiles)
 
     return list_work
 
@@ -130,7 +130,7 @@ def test_partial_results_never_overlap_nor_outgrow_scratch_memory(kernels, list_
     monkeypatch.setattr(paged, "NUM_RESIDENT_PROGRAMS", 2**20)  # With so many, every span wants to be split.
     spans = decodes(150, 1500, num_nodes=3) + prompt(20_000, 128) + decodes(2, 9000)
     work = list_work(spans)
-    assert work.num_merged_rows == 150 * 3 + 2  # There is no room for the prompt's.
+    assert work.num_merged_tiles == 150 + 2  # There is no room for the prompt's.
 
     used = []
     for item in work.items:  # Each span is one tile, so each item has a partial result for each row.

@@ -12,7 +12,7 @@ import tiny_model
 from specfleet_kernels.cpu import all_gather
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.layers import all_reduce
-from specfleet_runtime.layers import key_calibration as keys
+from specfleet_runtime.layers.attention import Attention
 from specfleet_runtime.loading import hub
 from specfleet_runtime.loading.config import Shard
 from thread_ranks import ThreadCommunicator, read_sharded
@@ -86,7 +86,7 @@ def test_each_rank_fits_its_fp8_keys(tmp_path, monkeypatch):
     wide = read_with(load(tmp_path), TOKENS)
     fitted = divergence(forward_sharded(tmp_path, 2, fp8_cache=True), wide)
     assert fitted < 2e-3
-    monkeypatch.setattr(keys, "fit", lambda heads, *_: heads)
+    monkeypatch.setattr(Attention, "calibrate", lambda *_: None)
     assert divergence(forward_sharded(tmp_path, 2, fp8_cache=True), wide) > 10 * fitted
 
 

@@ -11,7 +11,8 @@ import tiny_model
 from engine_harness import Harness, assert_same_bits, oracle_for
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.kv_cache.spec import allocate_kv_cache, page_bytes
-from specfleet_runtime.layers import key_calibration, linear
+from specfleet_runtime.layers import linear
+from specfleet_runtime.layers.attention import Attention
 from specfleet_runtime.layers.lm_head import LMHead
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from transformers_reference import divergence, expected_for, load, read_with
@@ -73,7 +74,7 @@ def test_the_fp8_cache_stays_close_to_the_16_bit_one_to_the_end_of_a_long_contex
     assert all(shared_key_offsets_in_use(model)) == hazard.startswith("bias")
 
     if hazard != "values-above-448":  # For that one, each token's own scale is enough.
-        monkeypatch.setattr(key_calibration, "fit", lambda transform, *_: transform)
+        monkeypatch.setattr(Attention, "calibrate", lambda *_: None)
         assert late_divergence(load(tmp_path), fp8_cache=True) > 10 * calibrated
 
 
@@ -119,7 +120,7 @@ def test_calibration_reduces_the_error_on_real_weights_without_a_shared_key_offs
         )
 
     cache_error, weight_error = cache_and_weight_errors()
-    monkeypatch.setattr(key_calibration, "fit", lambda transform, *_: transform)
+    monkeypatch.setattr(Attention, "calibrate", lambda *_: None)
     monkeypatch.setattr(LMHead, "calibrate", lambda *_: None)
     monkeypatch.setattr(linear, "input_importance", lambda x, real=linear.input_importance: torch.ones_like(real(x)))
     uncalibrated_cache_error, uncalibrated_weight_error = cache_and_weight_errors()

@@ -9,7 +9,7 @@ from gpu_cases import FEW_ROW_COUNTS, HEAD_DIMS, ROW_COUNTS, CompileCase, bf16, 
 from specfleet_kernels.gpu.attention.copy_slots import copy_slots
 from specfleet_kernels.gpu.attention.paged import PagedAttention
 from specfleet_kernels.gpu.attention.rope import rope_and_cache
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, QKVTransform, SharedKeyOffset
+from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, AttentionOptions, QKVTransform, SharedKeyOffset
 from specfleet_kernels.math_utils import cdiv
 from specfleet_kernels.reference import allocate_cache
 
@@ -20,7 +20,7 @@ def cases(arch):
         is_usual = head_dim == 128 and fp8
         slow = arch != 90 and not is_usual
 
-        kernels = {"_work_list_kernel": 1, "_paged_attention_kernel": 1, "_merge_kv_splits_kernel": 2}
+        kernels = {"_work_list_kernel": 1, "_paged_attention_kernel": 1}
         yield CompileCase(partial(launch_attention, **cache), kernels, slow)
         writers = {"_rope_and_cache_kernel": 1, "_copy_slots_kernel": 1}
         yield CompileCase(partial(launch_cache_writes, **cache), writers, slow)
@@ -61,7 +61,15 @@ def launch_variant(launcher, head_dim, fp8, windows, has_key_offset=False):
         offset = SharedKeyOffset(None, bf16(1, PAGE_SIZE, head_dim), torch.empty(num_rows, num_heads, head_dim))
         metadata = empty_metadata(num_rows, num_spans, num_pages=8)
         out = bf16(num_rows, num_heads * head_dim)
-        attention(qkv, metadata, cache, 0, 1, out, window, offset if has_key_offset else None)
+        attention(
+            qkv,
+            metadata,
+            cache,
+            0,
+            1,
+            out,
+            AttentionOptions(window, shared_key_offset=offset if has_key_offset else None),
+        )
 
 
 def launch_cache_writes(launcher, head_dim, fp8):
@@ -69,6 +77,6 @@ def launch_cache_writes(launcher, head_dim, fp8):
         cache = allocate_cache("cpu", 2, num_rows, num_kv_heads, head_dim, fp8)
         qkv = torch.empty(num_rows, num_kv_heads * (group_size + 2), head_dim)
         for eps, offset in ((None, None), (1e-6, SharedKeyOffset(qkv, None, qkv))):
-            transform = QKVTransform(qkv, eps, qkv, qkv, qkv, offset)
+            transform = QKVTransform(qkv[0], eps, qkv[0], qkv[0], qkv[0, :num_kv_heads], offset)
             rope_and_cache(launcher, qkv, transform, empty_metadata(num_rows, 1, 1), cache, 1)
         copy_slots(launcher, cache, view(num_rows), view(num_rows))

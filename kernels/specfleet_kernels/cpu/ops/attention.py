@@ -28,6 +28,7 @@ from specfleet_kernels.cpu.simd import (
     F32Ptr,
     I32Ptr,
     fma,
+    is_given,
     load,
     maximum,
     prefetch,
@@ -37,8 +38,8 @@ from specfleet_kernels.cpu.simd import (
     splat,
     store,
 )
-from specfleet_kernels.cpu.vector_math import exp
-from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, KVCache, SharedKeyOffset
+from specfleet_kernels.cpu.vector_math import exp, sigmoid
+from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, AttentionOptions, KVCache
 
 _KEYS, _VALUES = range(2)  # the halves of a head page's scales
 
@@ -50,7 +51,8 @@ class _HeadCache(NamedTuple):
     values: Any
     scales: Any
     page_table: Any
-    num_kv_heads: int
+    page_stride: int  # in elements, as is the next
+    scales_page_stride: int
     head_dim: int
     is_fp8: int
 
@@ -72,12 +74,12 @@ def attention(
     layer: int,
     scale: float,
     out: Tensor,
-    window: int | None,
-    shared_key_offset: SharedKeyOffset | None,
+    options: AttentionOptions,
 ) -> KernelLaunch:
     _, _, num_kv_heads, _, head_dim = cache.values.shape
     num_spans, max_num_pages = metadata.page_tables.shape
     key_cache, value_cache, kv_scales = cache.layer_tensors(layer)
+    shared_key_offset = options.shared_key_offset
     return attention_kernel.bind(
         grid=num_spans * num_kv_heads,
         scratch_floats=LANES + MAX_ATTENTION_ROWS * (head_dim + PAGE_SIZE + _scores_stride.py_func(max_num_pages)),
@@ -89,15 +91,21 @@ def attention(
         key_cache=key_cache,
         value_cache=value_cache,
         kv_scales=kv_scales,
+        page_stride=key_cache.stride(0),
+        scales_page_stride=0 if kv_scales is None else kv_scales.stride(0),
         softmax_scale=float(scale),
         out=out,
-        window=window or max_num_pages * PAGE_SIZE,
+        window=options.window or max_num_pages * PAGE_SIZE,
+        is_chunked=options.is_chunked,
         paged_cos_sin=None if shared_key_offset is None else shared_key_offset.paged_cos_sin,
         query_factors=None if shared_key_offset is None else shared_key_offset.query_factors,
-        has_shared_offset=shared_key_offset is not None,
+        sink_logits=None if options.sinks is None else options.sinks.logits,
+        score_shifts=None if options.sinks is None else options.sinks.score_shifts,
+        has_gates=options.has_gates,
+        heads_per_row=qkv.shape[1],
         num_spans=num_spans,
         max_num_pages=max_num_pages,
-        group_size=qkv.shape[1] // num_kv_heads - 2,
+        group_size=out.shape[1] // head_dim // num_kv_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         is_fp8=kv_scales is not None,
@@ -108,7 +116,7 @@ def attention(
 def attention_kernel(
     task: int,
     scratch: F32Ptr,
-    qkv: F32Ptr,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+    qkv: F32Ptr,  # [num_tokens, heads_per_row, head_dim]
     prefix_lens: I32Ptr,
     tree_masks: I32Ptr,
     query_start_loc: I32Ptr,
@@ -116,12 +124,18 @@ def attention_kernel(
     key_cache: BytePtr,
     value_cache: BytePtr,
     kv_scales: F32Ptr,
+    page_stride: int,
+    scales_page_stride: int,
     softmax_scale: F32Ptr,
     out: BF16Ptr,  # [num_tokens, num_heads, head_dim]
     window: int,
+    is_chunked: int,
     paged_cos_sin: BF16Ptr,
     query_factors: F32Ptr,  # [num_tokens, num_heads, head_dim]
-    has_shared_offset: int,
+    sink_logits: F32Ptr,
+    score_shifts: F32Ptr,  # [num_tokens, num_heads]
+    has_gates: int,
+    heads_per_row: int,
     num_spans: int,
     max_num_pages: int,
     group_size: int,  # query heads for each KV head
@@ -132,7 +146,9 @@ def attention_kernel(
     kv_head, span = divmod(task, num_spans)
     num_heads = num_kv_heads * group_size
     page_table = ptr_add(page_tables, span * max_num_pages)
-    cache = _head_cache(key_cache, value_cache, kv_scales, page_table, kv_head, num_kv_heads, head_dim, is_fp8)
+    cache = _head_cache(
+        key_cache, value_cache, kv_scales, page_table, page_stride, scales_page_stride, kv_head, head_dim, is_fp8
+    )
     buffers = _divide_scratch(scratch, head_dim, max_num_pages)
     query_scale = np.float32(softmax_scale[0] * (FP8_PRESCALE if is_fp8 else 1.0))
 
@@ -142,12 +158,13 @@ def attention_kernel(
         block_start, num_queries = split_evenly(span_queries, num_blocks, block)
         first_query = query_start_loc[span] * group_size + block_start
         shared_len = prefix_lens[first_query // group_size]
-        first_page = max(shared_len + 1 - window, 0) // PAGE_SIZE  # Earlier pages are outside every query's window.
+        # Earlier pages are outside every query's window.
+        first_page = _window_start(shared_len + 1, window, is_chunked) // PAGE_SIZE
 
         stored_len = 0  # how far into the sequence's pages any query of the block reads
         for q in range(num_queries):
             row, head = _row_and_head(first_query + q, kv_head, group_size)
-            query = ptr_add(qkv, (row * (num_heads + 2 * num_kv_heads) + head) * head_dim)
+            query = ptr_add(qkv, (row * heads_per_row + head) * head_dim)
             for i in range(0, head_dim, LANES):
                 store(buffers.operands, q * head_dim + i, load(query, i) * query_scale)
             stored_len = max(stored_len, prefix_lens[row] + _bit_length(tree_masks[row]))
@@ -157,10 +174,15 @@ def attention_kernel(
             row, head = _row_and_head(first_query + q, kv_head, group_size)
             scores = ptr_add(buffers.scores, q * buffers.scores_stride)
             context_len = _compact_ancestor_scores(scores, prefix_lens[row], tree_masks[row])
-            if has_shared_offset:
+            if is_given(query_factors):
                 factors = ptr_add(query_factors, (row * num_heads + head) * head_dim)
                 _add_shared_offset(scores, first_page, context_len, paged_cos_sin, factors, head_dim, softmax_scale[0])
-            buffers.exp_sums[q] = _exponentiate(scores, first_page * PAGE_SIZE, context_len, window)
+            window_start = _window_start(context_len, window, is_chunked)
+            max_score, exp_sum = _exponentiate(scores, first_page * PAGE_SIZE, window_start, context_len)
+            buffers.exp_sums[q] = exp_sum
+            if is_given(sink_logits):  # Should this overflow, the result is rightly zero.
+                sink_score = sink_logits[head] - score_shifts[row * num_heads + head] * softmax_scale[0]
+                buffers.exp_sums[q] += np.exp(sink_score - max_score)
 
         for column in range(0, head_dim, KV_SCALE_BLOCK):
             _sum_shared_values(cache, buffers, column, num_queries, first_page, shared_len)
@@ -169,8 +191,20 @@ def attention_kernel(
                 _sum_tail_values(cache, buffers, column, q, shared_len, prefix_lens[row], tree_masks[row])
                 normalizer = (FP8_POSTSCALE if is_fp8 else 1.0) / buffers.exp_sums[q]
                 result = ptr_add(out, (row * num_heads + head) * head_dim + column)
-                for i in range(0, KV_SCALE_BLOCK, LANES):
-                    store(result, i, load(buffers.acc, q * KV_SCALE_BLOCK + i) * normalizer)
+                gates = ptr_add(qkv, ((row + 1) * heads_per_row - num_heads + head) * head_dim + column)
+                _store_output(ptr_add(buffers.acc, q * KV_SCALE_BLOCK), normalizer, has_gates, gates, result)
+
+
+@jit
+def _window_start(context_len: int, window: int, is_chunked: int) -> int:
+    return (context_len - 1) // window * window if is_chunked else max(context_len - window, 0)
+
+
+@jit
+def _store_output(acc: F32Ptr, normalizer: float, has_gates: int, gates: F32Ptr, out: BF16Ptr) -> None:
+    for i in range(0, KV_SCALE_BLOCK, LANES):
+        result = load(acc, i) * normalizer
+        store(out, i, result * sigmoid(load(gates, i)) if has_gates else result)
 
 
 @jit
@@ -254,9 +288,12 @@ def _add_shared_offset(
 
 
 @jit
-def _exponentiate(scores: F32Ptr, start: int, context_len: int, window: int) -> float:
-    """Replaces the scores from `start` on by their exponentials, or by zero before the window. Returns their sum."""
-    for i in range(start, context_len - window):
+def _exponentiate(scores: F32Ptr, start: int, window_start: int, context_len: int) -> tuple[float, float]:
+    """Replaces the scores from `start` on by their exponentials, or by zero before the window.
+
+    Returns the highest score, which is subtracted from them all first, and the sum of the exponentials.
+    """
+    for i in range(start, window_start):
         scores[i] = -np.inf
     store(scores, context_len, splat(-np.inf))  # This pads the last vector.
 
@@ -270,7 +307,7 @@ def _exponentiate(scores: F32Ptr, start: int, context_len: int, window: int) -> 
         weights = exp(load(scores, i) - max_score)
         store(scores, i, weights)
         sums = sums + weights
-    return reduce_sum(sums)
+    return max_score, reduce_sum(sums)
 
 
 @jit
@@ -346,8 +383,9 @@ def _head_cache(
     value_cache: BytePtr,
     kv_scales: F32Ptr,
     page_table: I32Ptr,
+    page_stride: int,
+    scales_page_stride: int,
     kv_head: int,
-    num_kv_heads: int,
     head_dim: int,
     is_fp8: int,
 ) -> _HeadCache:
@@ -355,19 +393,19 @@ def _head_cache(
     keys = ptr_add(key_cache, offset)
     values = ptr_add(value_cache, offset)
     scales = ptr_add(kv_scales, kv_head * 2 * head_dim)
-    return _HeadCache(keys, values, scales, page_table, num_kv_heads, head_dim, is_fp8)
+    return _HeadCache(keys, values, scales, page_table, page_stride, scales_page_stride, head_dim, is_fp8)
 
 
 @jit
 def _page_address(cache: _HeadCache, keys_or_values: BytePtr, page: int, element: int) -> BytePtr:
-    page_start = cache.page_table[page] * cache.num_kv_heads * PAGE_SIZE * cache.head_dim
+    page_start = cache.page_table[page] * cache.page_stride
     return ptr_add(keys_or_values, (page_start + element) * element_bytes(cache.is_fp8))
 
 
 @jit
 def _page_scales(cache: _HeadCache, page: int, kind: int, column: int) -> F32Ptr:
     """The scales [PAGE_SIZE] of a page's keys or values, for the block of elements that starts at `column`."""
-    return ptr_add(cache.scales, (cache.page_table[page] * cache.num_kv_heads * 2 + kind) * cache.head_dim + column)
+    return ptr_add(cache.scales, cache.page_table[page] * cache.scales_page_stride + kind * cache.head_dim + column)
 
 
 @jit

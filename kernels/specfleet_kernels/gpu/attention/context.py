@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from specfleet_kernels.gpu.attention import softmax
-from specfleet_kernels.gpu.attention.kv_splits import count_split_pages, nth_split_page
+from specfleet_kernels.gpu.attention.kv_splits import count_split_pages, nth_split_page, window_start
 from specfleet_kernels.gpu.attention.pages import BLOCK_D, PAGE_SIZE, open_page
 from specfleet_kernels.gpu.attention.softmax import BLOCK_Q
 from specfleet_kernels.gpu.attention.work_list import (
@@ -19,6 +19,7 @@ from specfleet_kernels.gpu.attention.work_list import (
     SPAN,
     is_chain_mask,
     locate_queries,
+    tile_queries,
 )
 from specfleet_kernels.gpu.numerics import popcount
 
@@ -31,15 +32,16 @@ def attend_to_split(
     tile: tl.tuple,  # the item, the group's size, `prefix_lens` and `tree_masks`
     queries: tl.tuple,
     cache: tl.tuple,
-    location: tl.tuple,  # the page tables, their length, the number of KV heads, the KV head, its first value block
+    location: tl.tuple,  # the page tables, their length, the KV head and its first value block
     window: tl.tensor,
+    IS_CHUNKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
     """Returns the split's partial result for each query."""
-    _, _, num_kv_heads, kv_head, first_value_block = location
+    _, _, kv_head, first_value_block = location
     item, _, _, _ = tile
     page_table = _page_table(tile, location)
     start = count_split_pages(split, tl.load(item + FIRST_PAGE))
@@ -48,27 +50,31 @@ def attend_to_split(
     partial = softmax.empty_partial(BLOCK_Q, VALUE_DIM // BLOCK_D, BLOCK_D)
     if window is not None:
         prefix_len, tree_mask = _load_rows(tile)
-        window_start = prefix_len + popcount(tree_mask) - window
+        first_position = window_start(prefix_len + popcount(tree_mask), window, IS_CHUNKED)
 
     for n in tl.range(start, end_shared, num_stages=NUM_STAGES):
         page = nth_split_page(split, tl.cast(n, tl.int32))
         positions = page * PAGE_SIZE + page_offsets
-        head_page = tl.load(page_table + page).to(tl.int64) * num_kv_heads + kv_head
-        data = open_page(cache, first_value_block, head_page, page_offsets, positions, None, HEAD_DIM, VALUE_DIM, ARCH)
-        in_window = None if window is None else positions[None, :] >= window_start[:, None]
+        page_id = tl.load(page_table + page)
+        data = open_page(
+            cache, kv_head, first_value_block, page_id, page_offsets, positions, None, HEAD_DIM, VALUE_DIM, ARCH
+        )
+        in_window = None if window is None else positions[None, :] >= first_position[:, None]
         partial = softmax.attend_to_page(partial, queries, data, None, in_window, ARCH)
 
     end = count_split_pages(split, tl.load(item + END_PAGE))
     for n in tl.range(tl.maximum(start, end_shared), end, num_stages=1, disable_licm=True):
         page = nth_split_page(split, tl.cast(n, tl.int32))
-        partial = _attend_by_branch(partial, page, queries, tile, cache, location, window, HEAD_DIM, VALUE_DIM, ARCH)
+        partial = _attend_by_branch(
+            partial, page, queries, tile, cache, location, window, IS_CHUNKED, HEAD_DIM, VALUE_DIM, ARCH
+        )
     return partial
 
 
 @triton.jit
 def _page_table(tile: tl.tuple, location: tl.tuple) -> tl.tensor:
     item, _, _, _ = tile
-    page_tables, max_num_pages, _, _, _ = location
+    page_tables, max_num_pages, _, _ = location
     return page_tables + tl.load(item + SPAN).to(tl.int64) * max_num_pages
 
 
@@ -76,7 +82,7 @@ def _page_table(tile: tl.tuple, location: tl.tuple) -> tl.tensor:
 def _load_rows(tile: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """Each query's prefix length and mask."""
     item, group_size, prefix_lens, tree_masks = tile
-    row, _, _ = locate_queries(item, group_size)
+    row, _, _ = locate_queries(item, tile_queries(item), group_size)
     return tl.load(prefix_lens + row), tl.load(tree_masks + row)
 
 
@@ -89,12 +95,13 @@ def _attend_by_branch(
     cache: tl.tuple,
     location: tl.tuple,
     window: tl.tensor,
+    IS_CHUNKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tuple:
     """Each round gathers the logical page along one branch, for all the queries on that branch."""
-    _, _, num_kv_heads, kv_head, first_value_block = location
+    _, _, kv_head, first_value_block = location
     due = _pack_contexts(tile, page)
     branch = tl.max(due)  # No query that is due descends from the highest.
     while tl.condition(branch >= 0, disable_licm=True):
@@ -102,11 +109,10 @@ def _attend_by_branch(
         positions = page * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
         token_mask = positions < branch_prefix_len + popcount(branch_mask)
         indices = _storage_indices(positions, branch_prefix_len, branch_mask)
-        pages = tl.load(_page_table(tile, location) + indices // PAGE_SIZE, mask=token_mask, other=0)
-        head_page = pages.to(tl.int64) * num_kv_heads + kv_head
+        page_id = tl.load(_page_table(tile, location) + indices // PAGE_SIZE, mask=token_mask, other=0)
         page_offsets = indices % PAGE_SIZE
         data = open_page(
-            cache, first_value_block, head_page, page_offsets, positions, token_mask, HEAD_DIM, VALUE_DIM, ARCH
+            cache, kv_head, first_value_block, page_id, page_offsets, positions, token_mask, HEAD_DIM, VALUE_DIM, ARCH
         )
 
         prefix_len, tree_mask = _unpack_context(due)
@@ -115,7 +121,7 @@ def _attend_by_branch(
         columns = tl.arange(0, PAGE_SIZE)[None, :]
         visible = columns < tl.where(on_branch, context_len - page * PAGE_SIZE, 0)[:, None]
         if window is not None:
-            visible &= columns >= (context_len - page * PAGE_SIZE - window)[:, None]
+            visible &= columns >= (window_start(context_len, window, IS_CHUNKED) - page * PAGE_SIZE)[:, None]
         partial = softmax.attend_to_page(partial, queries, data, token_mask, visible, ARCH)
 
         due = tl.where(on_branch, -1, due)

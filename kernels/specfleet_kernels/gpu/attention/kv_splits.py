@@ -41,3 +41,9 @@ def nth_used_split(n: tl.tensor, first_page: tl.tensor, end_page: tl.tensor) -> 
     first_split = split_of_page(first_page)
     num_wrapped = tl.maximum(first_split + count_used_splits(first_page, end_page) - MAX_KV_SPLITS, 0)
     return tl.where(n < num_wrapped, n, first_split + n - num_wrapped)
+
+
+@triton.jit
+def window_start(context_len: tl.tensor, window: tl.tensor, is_chunked: tl.tensor) -> tl.tensor:
+    """The first position that a row attends to. It is negative until a sliding window has filled."""
+    return (context_len - 1) // window * window if is_chunked else context_len - window

@@ -1,12 +1,12 @@
 """Paged attention over prompts, plain decoding and draft trees, with one shape of tile for all three.
 
 The grid is persistent: a few programs for each multiprocessor take the items of a `WorkList` in turn, each for one KV
-head, until none is left. No program waits for another or reads what another wrote, and no result depends on which
-program made it. A head that is too wide for the registers is cut into parts, which each compute all the scores and
-some of the output's columns.
+head, until none is left. No program waits for another, and no result depends on which program made it. A head that is
+too wide for the registers is cut into parts, which each compute all the scores and some of the output's columns.
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -18,66 +18,69 @@ from torch import Tensor
 
 from specfleet_kernels.gpu.attention import softmax
 from specfleet_kernels.gpu.attention.context import attend_to_split
-from specfleet_kernels.gpu.attention.kv_splits import CHUNK_PAGES, MAX_KV_SPLITS, count_used_splits, nth_used_split
-from specfleet_kernels.gpu.attention.merge import merge_kv_splits
+from specfleet_kernels.gpu.attention.kv_splits import CHUNK_PAGES, MAX_KV_SPLITS, nth_used_split
+from specfleet_kernels.gpu.attention.merge import finish_split, merge_if_last
 from specfleet_kernels.gpu.attention.pages import BLOCK_D
 from specfleet_kernels.gpu.attention.softmax import BLOCK_Q
 from specfleet_kernels.gpu.attention.work_list import (
     END_PAGE,
     END_SPLIT,
     FIRST_PAGE,
-    FIRST_PARTIAL,
-    FIRST_QUERY,
     FIRST_SPLIT,
     ITEM_WORDS,
     MAX_ITEMS,
+    MERGE,
     NUM_ITEMS,
-    NUM_ROWS,
     NUM_TAKEN,
     WorkList,
     WorkListShape,
     locate_queries,
+    tile_queries,
 )
 from specfleet_kernels.gpu.launcher import NUM_SMS, TritonLauncher, pdl_wait_and_trigger
 from specfleet_kernels.gpu.numerics import INTERPRETED
 from specfleet_kernels.gpu.toolchain import HOPPER
-from specfleet_kernels.interface import AttentionMetadata, KVCache, SharedKeyOffset
+from specfleet_kernels.interface import PLAIN_ATTENTION, AttentionMetadata, AttentionOptions, KVCache
 
 # By head_dim, the columns of output that a program's registers hold.
-VALUE_DIMS = {64: 64, 128: 128, 256: 64}
-HOPPER_VALUE_DIMS = {64: 64, 128: 128, 256: 128}
+VALUE_DIMS = {64: 64, 128: 128, 256: 64, 512: 64}
+HOPPER_VALUE_DIMS = {64: 64, 128: 128, 256: 128, 512: 128}
 NUM_RESIDENT_PROGRAMS = 2 * NUM_SMS  # Two programs with the most registers fit on a multiprocessor.
 # The interpreter runs programs one after another, so its first takes all the work.
 MAX_PROGRAMS = 2 if INTERPRETED else NUM_RESIDENT_PROGRAMS
 # How many pages are prefetched, by the most bytes that a program reads for each token. More would overflow Ada's shared
 # memory, or leave room for only one program on Hopper.
 PAGES_IN_FLIGHT_BY_TOKEN_BYTES = {128: 3, 256: 2, 768: 1}
+NUM_WORK_LISTS = 2  # Many models alternate between layers with a window and layers without.
 
 
-class _ListedFor(NamedTuple):
-    metadata: AttentionMetadata
+class _Listed(NamedTuple):
+    """A work list that an earlier layer of this pass built."""
+
+    work_list: WorkList
+    inputs: tuple[Tensor, ...]
     shape: WorkListShape
-    layer: int
 
 
 class PagedAttention:
-    """Launches attention, after building its work list unless the layer before has left the same one."""
+    """Launches attention, after building its work list unless an earlier layer has left the same one."""
 
     def __init__(self, launcher: TritonLauncher, device: torch.device) -> None:
         self._launcher = launcher
-        self.work_list = WorkList(device)
-        self._shares_work_list = False
-        self._listed_for: _ListedFor | None = None
+        self.work_lists = [WorkList(device) for _ in range(NUM_WORK_LISTS)]
+        self._shares_work_lists = False
+        self._listed: list[_Listed] = []
+        self._layers_of_pass: set[tuple[int, ...]] = set()
 
     @contextmanager
     def sharing_work_list(self) -> Iterator[None]:
         """For the launches of one graph, in which the metadata cannot change from one layer to the next."""
-        self._shares_work_list = True
+        self._start_pass()
+        self._shares_work_lists = True
         try:
             yield
         finally:
-            self._shares_work_list = False
-            self._listed_for = None
+            self._shares_work_lists = False
 
     def __call__(
         self,
@@ -87,21 +90,23 @@ class PagedAttention:
         layer: int,
         scale: float,
         out: Tensor,
-        window: int | None = None,
-        shared_key_offset: SharedKeyOffset | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
         launcher = self._launcher
-        num_tokens, num_qkv_heads, head_dim = qkv.shape
+        shared_key_offset = options.shared_key_offset
+        num_tokens, heads_per_row, head_dim = qkv.shape
+        num_heads = out.shape[1] // head_dim
         num_kv_heads = cache.keys.shape[2]
-        group_size = num_qkv_heads // num_kv_heads - 2
+        group_size = num_heads // num_kv_heads
         value_dim = choose_value_dim(launcher.arch, head_dim)
         num_parts = num_kv_heads * head_dim // value_dim  # of all the KV heads together
 
         max_partials = self._max_partials(num_tokens, group_size, num_parts, value_dim)
-        partial_acc = launcher.scratch
-        partial_stats = launcher.scratch[max_partials * out.shape[1] :]
         programs_per_head = triton.cdiv(NUM_RESIDENT_PROGRAMS, num_parts)
-        self._list_work(metadata, WorkListShape(group_size, window, programs_per_head, max_partials), layer)
+        # A tile that is split has over a quarter of a program's share of the pass, and each of its parts a counter.
+        assert 4 * (programs_per_head * num_parts) <= len(launcher.counters)
+        shape = WorkListShape(group_size, options.window, options.is_chunked, programs_per_head, max_partials)
+        work_list = self._list_work(metadata, shape, cache, layer)
 
         token_bytes = (head_dim + value_dim) * cache.keys.element_size()
         if shared_key_offset is not None:
@@ -110,8 +115,9 @@ class PagedAttention:
         launcher(
             _paged_attention_kernel,
             (min(_max_items(metadata, group_size) * num_parts, MAX_PROGRAMS),),
-            counts=self.work_list.counts,
-            items=self.work_list.items,
+            counts=work_list.counts,
+            items=work_list.items,
+            counters=launcher.counters,
             qkv=qkv,
             prefix_lens=metadata.prefix_lens,
             tree_masks=metadata.tree_masks,
@@ -119,23 +125,29 @@ class PagedAttention:
             key_cache=key_cache,
             value_cache=value_cache,
             kv_scales=kv_scales,
+            page_stride=key_cache.stride(0),
+            scales_page_stride=None if kv_scales is None else kv_scales.stride(0),
             paged_cos_sin=None if shared_key_offset is None else shared_key_offset.paged_cos_sin,
             query_factors=None if shared_key_offset is None else shared_key_offset.query_factors,
-            partial_acc=partial_acc,
-            partial_stats=partial_stats,
+            gates=qkv[:, -num_heads:] if options.has_gates else None,
+            sink_logits=None if options.sinks is None else options.sinks.logits,
+            score_shifts=None if options.sinks is None else options.sinks.score_shifts,
+            partial_acc=launcher.scratch,
+            partial_stats=launcher.scratch[max_partials * out.shape[1] :],
             out=out,
-            window=window,
+            window=options.window,
             scale_log2=scale * math.log2(math.e),
+            heads_per_row=heads_per_row,
             num_kv_heads=num_kv_heads,
             group_size=group_size,
             max_num_pages=metadata.page_tables.shape[1],
+            IS_CHUNKED=options.is_chunked,
             HEAD_DIM=head_dim,
             VALUE_DIM=value_dim,
             NUM_STAGES=_choose_num_stages(token_bytes),
             num_stages=1,
             maxnreg=255,  # Otherwise ptxas may spill, to fit another program in.
         )
-        merge_kv_splits(launcher, self.work_list, partial_acc, partial_stats, out, group_size, head_dim, value_dim)
 
     def _max_partials(self, num_tokens: int, group_size: int, num_parts: int, value_dim: int) -> int:
         """Every row needs room for one partial result, and a partial result makes at most one row's worth of items."""
@@ -148,13 +160,27 @@ class PagedAttention:
             )
         return max_partials
 
-    def _list_work(self, metadata: AttentionMetadata, shape: WorkListShape, layer: int) -> None:
-        # Layers ascend within a forward pass, so any other layer belongs to the next pass.
-        last = self._listed_for
-        if last is None or last.metadata is not metadata or last.shape != shape or layer <= last.layer:
-            self.work_list.build(self._launcher, metadata, shape)
-        if self._shares_work_list:
-            self._listed_for = _ListedFor(metadata, shape, layer)
+    def _start_pass(self) -> None:
+        self._listed.clear()
+        self._layers_of_pass.clear()
+
+    def _list_work(self, metadata: AttentionMetadata, shape: WorkListShape, cache: KVCache, layer: int) -> WorkList:
+        # A graph may hold several passes, with new contents in the same metadata. A layer that comes again starts one.
+        layer_id = (cache.keys.data_ptr(), metadata.page_tables.data_ptr(), layer)
+        if not self._shares_work_lists or layer_id in self._layers_of_pass:
+            self._start_pass()
+        self._layers_of_pass.add(layer_id)
+
+        inputs = (metadata.prefix_lens, metadata.tree_masks, metadata.query_start_loc)
+        for listed in self._listed:
+            if listed.shape == shape and all(map(operator.is_, listed.inputs, inputs)):
+                return listed.work_list
+
+        is_full = len(self._listed) == len(self.work_lists)
+        work_list = self._listed.pop(0).work_list if is_full else self.work_lists[len(self._listed)]
+        work_list.build(self._launcher, metadata, shape)
+        self._listed.append(_Listed(work_list, inputs, shape))
+        return work_list
 
 
 def choose_value_dim(arch: int, head_dim: int) -> int:
@@ -181,6 +207,7 @@ def _max_items(metadata: AttentionMetadata, group_size: int) -> int:
         "tree_masks",
         "page_tables",
         "window",
+        "heads_per_row",
         "num_kv_heads",
         "group_size",
         "max_num_pages",
@@ -189,23 +216,31 @@ def _max_items(metadata: AttentionMetadata, group_size: int) -> int:
 def _paged_attention_kernel(
     counts: tl.tensor,
     items: tl.tensor,
-    qkv: tl.tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, HEAD_DIM]
+    counters: tl.tensor,  # how many of its splits are done, for each part of each tile that is merged
+    qkv: tl.tensor,  # [num_tokens, heads_per_row, HEAD_DIM]
     prefix_lens: tl.tensor,
     tree_masks: tl.tensor,
     page_tables: tl.tensor,  # [num_spans, max_num_pages]
     key_cache: tl.tensor,  # [num_pages, num_kv_heads, PAGE_SIZE, HEAD_DIM]
     value_cache: tl.tensor,
     kv_scales: tl.tensor,  # None for a BF16 cache
+    page_stride: tl.tensor,
+    scales_page_stride: tl.tensor,
     paged_cos_sin: tl.tensor,  # None without a `SharedKeyOffset`
     query_factors: tl.tensor,
+    gates: tl.tensor,  # their part of `qkv`, or None
+    sink_logits: tl.tensor,  # None without `AttentionSinks`
+    score_shifts: tl.tensor,
     partial_acc: tl.tensor,  # [any, VALUE_DIM]
     partial_stats: tl.tensor,  # [any, 2]: the shift and the sum of exponentials
     out: tl.tensor,  # [num_tokens, num_heads, HEAD_DIM]
     window: tl.tensor,  # None for full attention
     scale_log2: tl.tensor,
+    heads_per_row: tl.tensor,
     num_kv_heads: tl.tensor,
     group_size: tl.tensor,  # query heads for each KV head
     max_num_pages: tl.tensor,
+    IS_CHUNKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     NUM_STAGES: tl.constexpr,
@@ -215,6 +250,8 @@ def _paged_attention_kernel(
     parts_per_head: tl.constexpr = HEAD_DIM // VALUE_DIM
     num_parts = num_kv_heads * parts_per_head
     num_heads = num_kv_heads * group_size
+    scratch = (partial_acc, partial_stats)
+    output = (out, gates, sink_logits, score_shifts, scale_log2, heads_per_row)
 
     # A task is an item for one part of one KV head. Anything hoisted out of these loops would hold registers.
     task = tl.atomic_add(counts + NUM_TAKEN, 1, sem="relaxed")
@@ -224,9 +261,9 @@ def _paged_attention_kernel(
         kv_head = part // parts_per_head
         part_in_head = part % parts_per_head
 
-        row, head_in_group, query_mask = locate_queries(item, group_size)
+        row, head_in_group, query_mask = locate_queries(item, tile_queries(item), group_size)
         head = kv_head * group_size + head_in_group
-        query_pointers = qkv + (row.to(tl.int64) * (num_heads + 2 * num_kv_heads) + head) * HEAD_DIM
+        query_pointers = qkv + (row.to(tl.int64) * heads_per_row + head) * HEAD_DIM
         factor_pointers = None if query_factors is None else query_factors + (row * num_heads + head) * HEAD_DIM
         queries = softmax.load_queries(
             query_pointers, factor_pointers, query_mask, scale_log2, HEAD_DIM, IS_FP8=kv_scales is not None
@@ -238,82 +275,22 @@ def _paged_attention_kernel(
                 split=nth_used_split(n, tl.load(item + FIRST_PAGE), tl.load(item + END_PAGE)),
                 tile=(item, group_size, prefix_lens, tree_masks),
                 queries=queries,
-                cache=(key_cache, value_cache, kv_scales, paged_cos_sin),
-                location=(page_tables, max_num_pages, num_kv_heads, kv_head, part_in_head * (VALUE_DIM // BLOCK_D)),
+                cache=(key_cache, value_cache, kv_scales, paged_cos_sin, page_stride, scales_page_stride),
+                location=(page_tables, max_num_pages, kv_head, part_in_head * (VALUE_DIM // BLOCK_D)),
                 window=window,
+                IS_CHUNKED=IS_CHUNKED,
                 HEAD_DIM=HEAD_DIM,
                 VALUE_DIM=VALUE_DIM,
                 NUM_STAGES=NUM_STAGES,
                 ARCH=ARCH,
             )
-
-            first_split = tl.load(item + FIRST_SPLIT)
-            index, mask = _locate_partials(item, first_split * num_parts + part, num_parts, group_size)
-            if first_split != n:
-                partial = _merge_with_stored(partial, partial_acc, partial_stats, index, mask)
-            num_splits = count_used_splits(tl.load(item + FIRST_PAGE), tl.load(item + END_PAGE))
-            if (first_split == 0) & (num_splits == n + 1):
-                part_out = out + (kv_head * group_size * parts_per_head + part_in_head) * VALUE_DIM
-                _store_output(partial, part_out, item, num_heads, group_size, HEAD_DIM)
-            else:
-                _store_partial(partial, partial_acc, partial_stats, index, mask)
+            finish_split(partial, n, (item, part, num_parts, group_size), scratch, output, HEAD_DIM)
             n += 1
 
+        if tl.load(item + MERGE) >= 0:
+            merge_if_last(counters, (item, part, num_parts, group_size), scratch, output, HEAD_DIM, VALUE_DIM)
         task = tl.atomic_add(counts + NUM_TAKEN, 1, sem="relaxed")
 
-
-@triton.jit
-def _locate_partials(
-    item: tl.tensor, split_part: tl.tensor, num_parts: tl.tensor, group_size: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each query's index, and whether it exists. A span's partial results are [splits, parts, queries]."""
-    num_queries = tl.load(item + NUM_ROWS) * group_size
-    query = tl.load(item + FIRST_QUERY) + tl.arange(0, BLOCK_Q)
-    span_start = tl.load(item + FIRST_PARTIAL) * num_parts * group_size
-    return span_start + split_part * num_queries + query, query < num_queries
-
-
-@triton.jit
-def _merge_with_stored(
-    partial: tl.tuple, partial_acc: tl.tensor, partial_stats: tl.tensor, index: tl.tensor, mask: tl.tensor
-) -> tl.tuple:
-    """The earlier splits' result waits in memory, where this same program put it, since registers cannot hold two."""
-    num_blocks: tl.constexpr = len(partial[2])
-    partial_acc += index[:, None] * (num_blocks * BLOCK_D) + tl.arange(0, BLOCK_D)[None, :]
-    tl.debug_barrier()  # Threads read what others stored, and then overwrite what others read.
-    shift = tl.load(partial_stats + 2 * index, mask=mask, other=0.0)
-    exp_sum = tl.load(partial_stats + 2 * index + 1, mask=mask, other=0.0)
-    acc: tl.tuple = ()
-    for block in tl.static_range(num_blocks):
-        acc += (tl.load(partial_acc + block * BLOCK_D, mask=mask[:, None], other=0.0),)
-    merged = softmax.merge_partials((shift, exp_sum, acc), partial)
-    tl.debug_barrier()
-    return merged
-
-
-@triton.jit
-def _store_partial(
-    partial: tl.tuple, partial_acc: tl.tensor, partial_stats: tl.tensor, index: tl.tensor, mask: tl.tensor
-) -> None:
-    shift, exp_sum, acc = partial
-    partial_acc += index[:, None] * (len(acc) * BLOCK_D) + tl.arange(0, BLOCK_D)[None, :]
-    tl.store(partial_stats + 2 * index, shift, mask=mask)
-    tl.store(partial_stats + 2 * index + 1, exp_sum, mask=mask)
-    for block in tl.static_range(len(acc)):
-        tl.store(partial_acc + block * BLOCK_D, acc[block], mask=mask[:, None])
-
-
-@triton.jit
-def _store_output(
-    partial: tl.tuple,
-    out: tl.tensor,  # the part's first column in row 0, for the group's first head
-    item: tl.tensor,
-    num_heads: tl.tensor,
-    group_size: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-) -> None:
-    _, exp_sum, acc = partial
-    row, head_in_group, query_mask = locate_queries(item, group_size)
-    out += (row * num_heads + head_in_group)[:, None] * HEAD_DIM + tl.arange(0, BLOCK_D)[None, :]
-    for block in tl.static_range(len(acc)):
-        tl.store(out + block * BLOCK_D, softmax.normalize(acc[block], exp_sum), mask=query_mask[:, None])
+    # Each program ends by drawing one number too high. The last to do so leaves zero for the next launch.
+    if task == tl.load(counts + NUM_ITEMS) * num_parts + tl.num_programs(0) - 1:
+        tl.atomic_xchg(counts + NUM_TAKEN, 0, sem="relaxed")

@@ -11,9 +11,10 @@ BLOCK_D = tl.constexpr(interface.KV_SCALE_BLOCK)
 
 @triton.jit
 def open_page(
-    cache: tl.tuple,  # keys, values, scales and the paged cosines and sines; the last two may be None
+    cache: tl.tuple,  # keys, values, scales or None, the paged cosines and sines or None, and two page strides
+    kv_head: tl.tensor,
     first_value_block: tl.tensor,
-    head_page: tl.tensor,  # `page * num_kv_heads + kv_head`, for all of the tokens or for each
+    page_id: tl.tensor,  # for all of the tokens or for each
     page_offsets: tl.tensor,  # [PAGE_SIZE], where each token is stored within its page
     positions: tl.tensor,  # [PAGE_SIZE], each token's logical position
     token_mask: tl.tensor,  # [PAGE_SIZE], the tokens that have been written; None for all. The others come as zeros.
@@ -26,10 +27,10 @@ def open_page(
     The first three are tuples of sources for `read_block`. The scales are a source for `read_scales`, and the index of
     the first value block's. What the cache lacks is an empty tuple.
     """
-    key_cache, value_cache, kv_scales, paged_cos_sin = cache
+    key_cache, value_cache, kv_scales, paged_cos_sin, page_stride, scales_page_stride = cache
     num_key_blocks: tl.constexpr = HEAD_DIM // BLOCK_D
     num_value_blocks: tl.constexpr = VALUE_DIM // BLOCK_D
-    offsets = head_page * (PAGE_SIZE * HEAD_DIM) + page_offsets * HEAD_DIM
+    offsets = page_id.to(tl.int64) * page_stride + (kv_head * PAGE_SIZE + page_offsets) * HEAD_DIM
     keys = _block_sources(key_cache + offsets, token_mask, num_key_blocks, ARCH)
     values = _block_sources(value_cache + first_value_block * BLOCK_D + offsets, token_mask, num_value_blocks, ARCH)
 
@@ -39,7 +40,8 @@ def open_page(
 
     scales: tl.tuple = ()
     if kv_scales is not None:
-        source = kv_scales + head_page * (2 * num_key_blocks * PAGE_SIZE) + page_offsets
+        head_scales = kv_scales + kv_head * (2 * num_key_blocks * PAGE_SIZE)
+        source = head_scales + page_id.to(tl.int64) * scales_page_stride + page_offsets
         if token_mask is not None:
             # Gathered one at a time, scales would take a pointer for each column of scores that a thread holds.
             pointers = source[:, None] + tl.arange(0, 2 * num_key_blocks)[None, :] * PAGE_SIZE

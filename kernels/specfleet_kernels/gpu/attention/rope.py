@@ -14,6 +14,7 @@ from specfleet_kernels.interface import KV_SCALE_BLOCK, AttentionMetadata, KVCac
 
 _HADAMARD_LEVELS = tl.constexpr(KV_SCALE_BLOCK.bit_length() - 1)
 _HADAMARD_SCALE = tl.constexpr(KV_SCALE_BLOCK**-0.5)
+_BLOCK_SUMS = tl.constexpr(256)
 
 
 def rope_and_cache(
@@ -24,58 +25,94 @@ def rope_and_cache(
     cache: KVCache,
     layer: int,
 ) -> None:
-    num_tokens, num_qkv_heads, head_dim = qkv.shape
+    num_tokens, heads_per_row, head_dim = qkv.shape
     key_cache, value_cache, kv_scales = cache.layer_tensors(layer)
     shared = transform.shared_key_offset
-    # The optional steps are chosen at run time, to keep the compiled kernels few. An unused tensor has a placeholder.
+    projection_norm = transform.projection_norm
+    rotary_dim = transform.cos_sin_cache.shape[1]
+    # The usual optional steps are chosen at run time, to keep the compiled kernels few, and an unused tensor has a
+    # placeholder. The rare ones are None, so that the layers without them pay nothing.
     launcher(
         _rope_and_cache_kernel,
-        (num_tokens, num_qkv_heads),
+        (num_tokens, len(transform.biases)),
         qkv=qkv,
         biases=transform.biases,
         eps=-1.0 if transform.norm_eps is None else float(transform.norm_eps),
+        norms_values=int(transform.norms_values),
+        square_sums=None if projection_norm is None else projection_norm.square_sums,
+        block_weights=None if projection_norm is None else projection_norm.block_weights,
+        num_norm_blocks=0 if projection_norm is None else projection_norm.block_weights.shape[1],
         gains=transform.gains,
-        cos_sin_cache=transform.cos_sin_cache,
+        query_scales=transform.query_scales,
+        cos_sin_cache=transform.cos_sin_cache if rotary_dim else launcher.scratch,
+        rotary_dim=rotary_dim,
         key_offsets=transform.key_offsets,
         key_means=launcher.scratch if shared is None else shared.means,
         query_factors=launcher.scratch if shared is None else shared.query_factors,
         has_shared_offset=int(shared is not None),
+        score_shifts=None if transform.sinks is None else transform.sinks.score_shifts,
         prefix_lens=metadata.prefix_lens,
         tree_masks=metadata.tree_masks,
         slot_mapping=metadata.slot_mapping,
         key_cache=key_cache,
         value_cache=value_cache,
         kv_scales=kv_scales,
-        group_size=num_qkv_heads // cache.keys.shape[2] - 2,
+        page_stride=key_cache.stride(0),
+        scales_page_stride=0 if kv_scales is None else kv_scales.stride(0),
+        heads_per_row=heads_per_row,
+        num_kv_heads=len(transform.key_offsets),
+        group_size=transform.num_heads // len(transform.key_offsets),
         HEAD_DIM=head_dim,
         num_warps=1,
     )
 
 
-@triton.jit(do_not_specialize=["has_shared_offset", "prefix_lens", "tree_masks", "slot_mapping", "group_size"])
+@triton.jit(
+    do_not_specialize=[
+        "norms_values",
+        "num_norm_blocks",
+        "has_shared_offset",
+        "prefix_lens",
+        "tree_masks",
+        "slot_mapping",
+        "heads_per_row",
+        "num_kv_heads",
+        "group_size",
+    ]
+)
 def _rope_and_cache_kernel(
-    qkv: tl.tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, HEAD_DIM]
+    qkv: tl.tensor,  # [num_tokens, heads_per_row, HEAD_DIM]
     biases: tl.tensor,
     eps: tl.tensor,  # negative if there is no norm
+    norms_values: tl.tensor,
+    square_sums: tl.tensor,  # [num_tokens, num_norm_blocks], or None without a `ProjectionNorm`
+    block_weights: tl.tensor,  # [2, num_norm_blocks]
+    num_norm_blocks: tl.tensor,
     gains: tl.tensor,
-    cos_sin_cache: tl.tensor,
+    query_scales: tl.tensor,  # may be None
+    cos_sin_cache: tl.tensor,  # [num_positions, rotary_dim]
+    rotary_dim: tl.tensor,
     key_offsets: tl.tensor,
     key_means: tl.tensor,
     query_factors: tl.tensor,  # [num_tokens, num_heads, HEAD_DIM]
     has_shared_offset: tl.tensor,
+    score_shifts: tl.tensor,  # [num_tokens, num_heads], or None without sinks
     prefix_lens: tl.tensor,
     tree_masks: tl.tensor,
     slot_mapping: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     kv_scales: tl.tensor,  # None for a BF16 cache
+    page_stride: tl.tensor,
+    scales_page_stride: tl.tensor,
+    heads_per_row: tl.tensor,
+    num_kv_heads: tl.tensor,
     group_size: tl.tensor,  # query heads for each KV head
     HEAD_DIM: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
-    num_kv_heads = tl.num_programs(1) // (group_size + 2)
     is_query = head < group_size * num_kv_heads
     is_value = head >= (group_size + 1) * num_kv_heads
     kv_head = tl.where(is_query, head // group_size, head % num_kv_heads)
@@ -88,21 +125,29 @@ def _rope_and_cache_kernel(
     bias = tl.load(biases + head * HEAD_DIM + d)
     gain = tl.load(gains + head * HEAD_DIM + d)
     key_offset = tl.load(key_offsets + kv_head * HEAD_DIM + d)
-    mean_low, mean_high = _load_halves(key_means + kv_head * HEAD_DIM, d < has_shared_offset * HEAD_DIM, HEAD_DIM)
+    mean_low, mean_high = _load_halves(key_means + kv_head * HEAD_DIM, has_shared_offset * HEAD_DIM, HEAD_DIM)
     position = (prefix_len + popcount(tree_mask) - 1).to(tl.int64)
-    cos, sin = _load_halves(cos_sin_cache + position * HEAD_DIM, d < tl.minimum(tree_mask, 1) * HEAD_DIM, HEAD_DIM)
+    cos, sin = _load_halves(cos_sin_cache + position * rotary_dim, tl.minimum(tree_mask, 1) * rotary_dim, HEAD_DIM)
     pdl_wait_and_trigger(ARCH)
     if tree_mask == 0:
         return
 
-    qkv += (row * tl.num_programs(1) + head) * HEAD_DIM + d
+    qkv += (row * heads_per_row + head) * HEAD_DIM + d
     x = tl.load(qkv) + bias
-    if (eps >= 0) & (head < (group_size + 1) * num_kv_heads):
-        x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+    if (eps >= 0) & (head < (group_size + 1 + norms_values) * num_kv_heads):
+        if square_sums is None:
+            mean_square = tl.sum(x * x, 1) / HEAD_DIM
+        else:
+            weights = block_weights + tl.where(is_query, 0, num_norm_blocks)
+            mean_square = _weighted_sum(square_sums + row * num_norm_blocks, weights, num_norm_blocks)
+        x *= tl.rsqrt(mean_square + eps)[:, None]
     x *= gain
-    head_page = (slot // PAGE_SIZE).to(tl.int64) * num_kv_heads + kv_head
+    if query_scales is not None:
+        x *= tl.load(query_scales + position, mask=is_query, other=1.0)
+    page = (slot // PAGE_SIZE).to(tl.int64)
+    place = (page * page_stride, page * scales_page_stride, kv_head, slot % PAGE_SIZE)
     if is_value:
-        _write_to_cache(x, value_cache, kv_scales, head_page, slot % PAGE_SIZE, IS_VALUE=1)
+        _write_to_cache(x, value_cache, kv_scales, place, IS_VALUE=1)
         return
 
     x = _rotate(x, cos, sin)
@@ -120,15 +165,29 @@ def _rope_and_cache_kernel(
         x = _hadamard(x)
     if is_query:
         tl.store(qkv, x)
+        if score_shifts is not None:
+            tl.store(score_shifts + row * group_size * num_kv_heads + head, tl.sum(x * key_offset))
     else:
-        _write_to_cache(x - key_offset, key_cache, kv_scales, head_page, slot % PAGE_SIZE, IS_VALUE=0)
+        _write_to_cache(x - key_offset, key_cache, kv_scales, place, IS_VALUE=0)
 
 
 @triton.jit
-def _load_halves(vector: tl.tensor, mask: tl.tensor, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Loads each half of a vector, repeated twice to make [1, HEAD_DIM]."""
-    vector += tl.arange(0, HEAD_DIM)[None, :] % (HEAD_DIM // 2)
-    return tl.load(vector, mask=mask, other=0.0), tl.load(vector + HEAD_DIM // 2, mask=mask, other=0.0)
+def _load_halves(vector: tl.tensor, length: tl.tensor, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Loads each half of a vector as `reference.widen_cos_sin` pads it, and repeats that to make [1, HEAD_DIM]."""
+    pair = tl.arange(0, HEAD_DIM)[None, :] % (HEAD_DIM // 2)
+    num_pairs = length // 2
+    low = tl.load(vector + pair, mask=pair < num_pairs, other=1.0)
+    return low, tl.load(vector + num_pairs + pair, mask=pair < num_pairs, other=0.0)
+
+
+@triton.jit
+def _weighted_sum(terms: tl.tensor, weights: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Returns a tensor of one element."""
+    sums = tl.full((1, _BLOCK_SUMS), 0, tl.float32)
+    for start in tl.range(0, count, _BLOCK_SUMS, num_stages=1):
+        i = start + tl.arange(0, _BLOCK_SUMS)[None, :]
+        sums += tl.load(terms + i, mask=i < count, other=0.0) * tl.load(weights + i, mask=i < count, other=0.0)
+    return tl.sum(sums, 1)
 
 
 @triton.jit
@@ -158,11 +217,11 @@ def _write_to_cache(
     x: tl.tensor,
     cache: tl.tensor,
     kv_scales: tl.tensor,
-    head_page: tl.tensor,
-    page_offset: tl.tensor,
+    place: tl.tuple,  # where the page starts in the cache and in the scales, the KV head, and the token in the page
     IS_VALUE: tl.constexpr,
 ) -> None:
     """Writes a key or a value [1, head_dim] as one token of one KV head's part of a page."""
+    page_start, scales_start, kv_head, page_offset = place
     num_d_blocks: tl.constexpr = x.shape[1] // BLOCK_D
     x = tl.reshape(x, (num_d_blocks, BLOCK_D))
     blocks = tl.arange(0, num_d_blocks)
@@ -170,6 +229,7 @@ def _write_to_cache(
         data = to_bfloat16(x)
     else:
         data, scales = quantize(x)
-        tl.store(kv_scales + ((head_page * 2 + IS_VALUE) * num_d_blocks + blocks) * PAGE_SIZE + page_offset, scales)
-    block_indices = (head_page * PAGE_SIZE + page_offset) * num_d_blocks + blocks[:, None]
-    tl.store(cache + block_indices * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], data)
+        scale_rows = (kv_head * 2 + IS_VALUE) * num_d_blocks + blocks
+        tl.store(kv_scales + scales_start + scale_rows * PAGE_SIZE + page_offset, scales)
+    block_indices = (kv_head * PAGE_SIZE + page_offset) * num_d_blocks + blocks[:, None]
+    tl.store(cache + page_start + block_indices * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], data)

@@ -131,12 +131,6 @@ def merge_partials(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def normalize(acc: tl.tensor, exp_sum: tl.tensor) -> tl.tensor:
-    """Returns the output, in bfloat16. Adding zero clears the sign that an underflow may have left."""
-    return to_bfloat16(acc * (1.0 / exp_sum)[:, None] + 0.0)
-
-
-@triton.jit
 def _scores(queries: tl.tuple, page: tl.tuple, token_mask: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Returns [BLOCK_Q, PAGE_SIZE], which has yet to be multiplied by each query's own scale."""
     query_blocks, factor_blocks, _ = queries

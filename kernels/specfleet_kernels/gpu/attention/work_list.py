@@ -2,9 +2,9 @@
 
 A tile is up to `BLOCK_Q` of a span's queries for one KV head; the queries are its rows times the heads of the group.
 An item of the list is a tile with all its KV splits, or with just one. In the first case a program merges the splits
-as it goes and writes the output. In the second it stores a partial result, and the span's rows are listed for the
-merging kernel. The bits are the same either way, so the choice may depend on the batch. A span's splits get items of
-their own if the span is long beside a program's share of the pass, and if scratch memory holds the partial results.
+as it goes and writes the output. In the second it stores a partial result, and the last of the tile's programs to
+finish merges them. The bits are the same either way, so the choice may depend on the batch. A span's splits get items
+of their own if it is long beside a program's share of the pass, and if scratch memory holds the partial results.
 
 One program builds the list, which then serves every KV head and every layer with the same window.
 """
@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from specfleet_kernels import interface
-from specfleet_kernels.gpu.attention.kv_splits import MAX_KV_SPLITS, count_used_splits
+from specfleet_kernels.gpu.attention.kv_splits import MAX_KV_SPLITS, count_used_splits, window_start
 from specfleet_kernels.gpu.attention.pages import PAGE_SIZE
 from specfleet_kernels.gpu.attention.softmax import BLOCK_Q
 from specfleet_kernels.gpu.launcher import TritonLauncher, pdl_wait_and_trigger
@@ -36,14 +36,12 @@ FIRST_PARTIAL = tl.constexpr(6)  # where the span's partial results start, count
 FIRST_PAGE = tl.constexpr(7)  # the first logical page in any row's window
 FIRST_GATHERED_PAGE = tl.constexpr(8)  # the first that is not whole and in logical order for every row
 END_PAGE = tl.constexpr(9)
-ITEM_WORDS = tl.constexpr(10)
-
-# A merge is its span's first row, number of rows, first partial result and number of splits, and its row in the span.
-MERGE_WORDS = tl.constexpr(5)
+MERGE = tl.constexpr(10)  # the tile's index among those that have an item for each split, or else -1
+ITEM_WORDS = tl.constexpr(11)
 
 # The places in `WorkList.counts`.
 NUM_ITEMS = tl.constexpr(0)
-NUM_MERGES = tl.constexpr(1)
+NUM_MERGES = tl.constexpr(1)  # how many tiles have an item for each split
 NUM_TAKEN = tl.constexpr(2)  # how many tasks attention's programs have taken; it is zero between operations
 
 _MAX_SPAN_ROWS = tl.constexpr(interface.MAX_SPAN_ROWS)
@@ -59,6 +57,7 @@ class WorkListShape(NamedTuple):
 
     group_size: int  # query heads for each KV head
     window: int | None
+    is_chunked: bool
     programs_per_head: int  # how many programs run at once for each KV head
     max_partials: int  # how many partial results of a whole row fit in scratch memory
 
@@ -69,7 +68,6 @@ class WorkList:
     def __init__(self, device: torch.device) -> None:
         self.counts = torch.zeros(3, dtype=torch.int32, device=device)
         self.items = torch.zeros(MAX_ITEMS, ITEM_WORDS.value, dtype=torch.int32, device=device)
-        self.merges = torch.zeros(MAX_ITEMS, MERGE_WORDS.value, dtype=torch.int32, device=device)
 
     def build(self, launcher: TritonLauncher, metadata: AttentionMetadata, shape: WorkListShape) -> None:
         launcher(
@@ -80,10 +78,10 @@ class WorkList:
             query_start_loc=metadata.query_start_loc,
             counts=self.counts,
             items=self.items,
-            merges=self.merges,
             num_spans=len(metadata.page_tables),
             group_size=shape.group_size,
             window=shape.window or _NO_WINDOW,
+            is_chunked=int(shape.is_chunked),
             programs_per_head=shape.programs_per_head,
             max_partials=shape.max_partials,
             num_warps=8,
@@ -99,6 +97,7 @@ class WorkList:
         "num_spans",
         "group_size",
         "window",
+        "is_chunked",
         "programs_per_head",
         "max_partials",
     ]
@@ -109,16 +108,16 @@ def _work_list_kernel(
     query_start_loc: tl.tensor,
     counts: tl.tensor,
     items: tl.tensor,
-    merges: tl.tensor,
     num_spans: tl.tensor,
     group_size: tl.tensor,
     window: tl.tensor,
+    is_chunked: tl.tensor,
     programs_per_head: tl.tensor,
     max_partials: tl.tensor,
     ARCH: tl.constexpr,
 ) -> None:
     pdl_wait_and_trigger(ARCH)
-    batch = (prefix_lens, tree_masks, query_start_loc, num_spans, group_size, window)
+    batch = (prefix_lens, tree_masks, query_start_loc, num_spans, group_size, window, is_chunked)
     share_pages = _count_tile_pages(batch, num_spans) // programs_per_head
     allowance = _choose_allowance(batch, num_spans, share_pages, max_partials)
 
@@ -130,20 +129,18 @@ def _work_list_kernel(
         is_split = _wants_split(num_rows, num_pages, num_splits, share_pages) & (num_rows * num_splits <= allowance)
         row_partials = tl.where(is_split, num_splits, 1)
         first_item, num_items = _allocate(num_items, num_tiles * row_partials)
-        first_merge, num_merges = _allocate(num_merges, tl.where(is_split, num_rows, 0))
+        first_merge, num_merges = _allocate(num_merges, tl.where(is_split, num_tiles, 0))
         first_partial, num_partials = _allocate(num_partials, num_rows * row_partials)
 
         # The tiles of one split are neighbours, so that they find its pages in the L2 cache.
         for n in tl.range(tl.max(num_tiles * row_partials), num_stages=1):
-            first_query = n % tl.maximum(num_tiles, 1) * BLOCK_Q
+            tile = n % tl.maximum(num_tiles, 1)
             first_split = n // tl.maximum(num_tiles, 1)
             end_split = tl.where(is_split, first_split + 1, num_splits)
-            item = (span, first_row, num_rows, first_query, first_split, end_split, first_partial)
+            item = (span, first_row, num_rows, tile * BLOCK_Q, first_split, end_split, first_partial)
             item += page_range
+            item += (tl.where(is_split, first_merge + tile, -1),)
             _store_records(items, first_item + n, item, n < num_tiles * row_partials)
-        for n in tl.range(tl.max(tl.where(is_split, num_rows, 0)), num_stages=1):
-            merge = (first_row, num_rows, first_partial, num_splits, n)
-            _store_records(merges, first_merge + n, merge, is_split & (n < num_rows))
 
     tl.store(counts + NUM_ITEMS, num_items)
     tl.store(counts + NUM_MERGES, num_merges)
@@ -153,7 +150,7 @@ def _work_list_kernel(
 @triton.jit
 def _load_spans(batch: tl.tuple, start: tl.tensor) -> tl.tuple:
     """Describes a block of spans. They are taken last first, so that a prompt's longest tiles start soonest."""
-    prefix_lens, tree_masks, query_start_loc, num_spans, group_size, window = batch
+    prefix_lens, tree_masks, query_start_loc, num_spans, group_size, window, is_chunked = batch
     span = num_spans - 1 - start - tl.arange(0, _BLOCK_SPANS)
     first_row = tl.load(query_start_loc + span, mask=span >= 0, other=0)
     num_rows = tl.load(query_start_loc + span + 1, mask=span >= 0, other=0) - first_row
@@ -167,7 +164,7 @@ def _load_spans(batch: tl.tuple, start: tl.tensor) -> tl.tuple:
     context_len = prefix_len + popcount(tree_mask)
     in_order_len = tl.where(is_chain_mask(tree_mask), context_len, prefix_len)
 
-    first_page = tl.maximum(tl.min(context_len, 1) - window, 0) // PAGE_SIZE
+    first_page = tl.maximum(window_start(tl.min(context_len, 1), window, is_chunked != 0), 0) // PAGE_SIZE
     end_page = (tl.max(context_len, 1) + PAGE_SIZE - 1) // PAGE_SIZE
     page_range = (first_page, tl.min(in_order_len, 1) // PAGE_SIZE, end_page)
     num_splits = count_used_splits(first_page, end_page)
@@ -218,13 +215,18 @@ def _store_records(records: tl.tensor, indices: tl.tensor, fields: tl.tuple, mas
 
 
 @triton.jit
-def locate_queries(item: tl.tensor, group_size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each place in an item's tile: its row, its head within the group, and whether it holds a query.
+def tile_queries(item: tl.tensor) -> tl.tensor:
+    """The index of each place in an item's tile, among the span's queries for one KV head."""
+    return tl.load(item + FIRST_QUERY) + tl.arange(0, BLOCK_Q)
 
-    The empty places take the span's last row. Callers ask again at each use, since keeping these costs registers.
+
+@triton.jit
+def locate_queries(item: tl.tensor, query: tl.tensor, group_size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each index of a span's queries: its row, its head within the group, and whether there is such a query.
+
+    Those past the end take the span's last row. Callers ask again at each use, since keeping these costs registers.
     """
     num_rows = tl.load(item + NUM_ROWS)
-    query = tl.load(item + FIRST_QUERY) + tl.arange(0, BLOCK_Q)
     row = tl.load(item + FIRST_ROW) + tl.minimum(query // group_size, num_rows - 1)
     return row, query % group_size, query < num_rows * group_size
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specfleet_runtime.layers.attention import AttentionConfig
+from specfleet_runtime.layers.attention import AttentionConfig, QKNormConfig
 from specfleet_runtime.models.families.llama import Llama
 
 
@@ -12,6 +12,6 @@ class Qwen3(Llama):
     def attention(self, layer_index: int) -> AttentionConfig:
         return replace(
             super().attention(layer_index),
-            qk_norm_eps=self.config.rms_norm_eps,
+            qk_norm=QKNormConfig(self.config.rms_norm_eps),
             sliding_window=self.sliding_window(layer_index),
         )

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from specfleet_api.settings import CacheType
-from specfleet_kernels.interface import AttentionMetadata, KVCache
+from specfleet_kernels.interface import AttentionMetadata, AttentionOptions, KVCache
 from specfleet_runtime.kv_cache.spec import KVCacheSpec
-from specfleet_runtime.layers.attention import AttentionConfig, load_qkv_transform
+from specfleet_runtime.layers.attention import AttentionConfig, QKNormConfig, load_qkv_transform
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.embedding import VocabParallelEmbedding
 from specfleet_runtime.layers.linear import Linear, load_linear
@@ -35,7 +35,7 @@ TRAINING_ONLY_PREFIXES = ("t2d", "verifier_", "rotary_emb.", "layer.self_attn.ro
 
 class LlamaWithQKNorm(Llama):
     def attention(self, layer_index: int) -> AttentionConfig:
-        return replace(super().attention(layer_index), qk_norm_eps=self.config.rms_norm_eps)
+        return replace(super().attention(layer_index), qk_norm=QKNormConfig(self.config.rms_norm_eps))
 
 
 class Eagle3Model:
@@ -112,8 +112,8 @@ class Eagle3Model:
         self._qkv_from_state(self._state_norm(num_tokens), qkv.flatten(1), add=True)
 
         kernels.rope_and_cache(qkv, self._qkv_transform, batch, cache, 0)
-        window = self._attention.sliding_window
-        kernels.attention(qkv, batch, cache, 0, self._attention.softmax_scale, attention_output, window)
+        options = AttentionOptions(window=self._attention.sliding_window)
+        kernels.attention(qkv, batch, cache, 0, self._attention.softmax_scale, attention_output, options)
         self._o_proj(attention_output, residual, add=True, norm=self._mlp_norm(num_tokens))
         self._mlp(self._mlp_norm(num_tokens), residual, None, batch)
 
