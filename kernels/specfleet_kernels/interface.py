@@ -56,6 +56,7 @@ class GateActivation(NamedTuple):
     cubic: float = 0.0
     limit: float = math.inf
     up_offset: float = 0.0
+    multiplier: float = 1.0  # of the result
 
 
 SILU = GateActivation()

@@ -114,7 +114,7 @@ class ProductChecks:
             ("bf16", GELU_TANH),
             ("fp8", None),
             ("mxfp4", clamped_swiglu(limit=1.0)),
-            ("nvfp4", SILU),
+            ("nvfp4", SILU._replace(multiplier=0.3)),
             *((name, None) for name in FOUR_BIT_FORMATS if name.startswith("int4")),
         ],
     )

@@ -179,6 +179,8 @@ def _emit_group_end(
         builder.branch(done)
     builder.position_at_end(done)
 
+    # This emits no instruction. Without it LLVM would move the totals into registers, and then spill them twice over.
+    builder.fence("seq_cst", "singlethread")
     for row, row_sums in enumerate(sums):
         for register, (accumulator, scale) in enumerate(zip(row_sums, scales, strict=True)):
             indices = ((first_register, REGISTER_FLOATS), (register, REGISTER_FLOATS), (row, TILE_COLUMNS))

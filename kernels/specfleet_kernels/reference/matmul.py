@@ -88,8 +88,8 @@ def _linear_row(x: Tensor | DeferredNorm, row: int, weight: PackedWeight, input_
 
 
 def _activate(product: Tensor, activation: GateActivation) -> Tensor:
-    slope, cubic, limit, up_offset = activation
+    slope, cubic, limit, up_offset, multiplier = activation
     gate, up = product.chunk(2)
     gate = gate.clamp(max=limit)
     up = up.clamp(-limit, limit)
-    return gate * torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset)
+    return gate * torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset) * multiplier

@@ -302,7 +302,11 @@ def _finish_row(sums: F32Ptr, row_factor: float, epilogue: _Epilogue, expert: in
 
 @jit
 def _activate(sums: F32Ptr, activation: F32Ptr, out: BF16Ptr) -> None:
-    slope, cubic, limit, up_offset = activation[0], activation[1], activation[2], activation[3]
+    slope = activation[0]
+    cubic = activation[1]
+    limit = activation[2]
+    up_offset = activation[3]
+    multiplier = activation[4]
     for i in range(0, TILE_COLUMNS // 2, LANES):
         gate = load(sums, i)
         gate = where(gate > limit, limit, gate)
@@ -310,4 +314,4 @@ def _activate(sums: F32Ptr, activation: F32Ptr, out: BF16Ptr) -> None:
         up = where(up > limit, limit, where(up < -limit, -limit, up))
         decay = exp(0.0 - absolute(gate * fma(gate * cubic, gate, slope)))  # Our `exp` takes no positive arguments.
         activated = gate * where(gate > 0.0, 1.0, decay) / (decay + 1.0)
-        store(out, i, activated * (up + up_offset))
+        store(out, i, activated * (up + up_offset) * multiplier)
