@@ -87,6 +87,8 @@ class BenchSizes:
     tree_sizes: tuple[int, ...] = (1, 6, 16)
     decode_row_counts: tuple[int, ...] = (1, 4, 16)
     all_row_counts: tuple[int, ...] = (1, 16, 128, 512, 2048)
+    gated_delta_heads: tuple[int, int, int] = (16, 48, 128)  # Qwen3.5-27B's key heads, value heads and their width
+    gated_delta_decodes: tuple[tuple[int, int], ...] = ((1, 1), (64, 1), (64, 4))  # sequences, and the rows of each
 
     # These are for the engine with up to 64 streams.
     cache_bytes: int = 4 * GIB
@@ -131,6 +133,8 @@ TOY = BenchSizes(
     tree_sizes=(1, 6),
     decode_row_counts=(1, 16),
     all_row_counts=(1, 32),
+    gated_delta_heads=(1, 2, 64),
+    gated_delta_decodes=((3, 2),),
     cache_bytes=4 << 20,
     prompt_len=60,
     output_len=100,

@@ -34,7 +34,9 @@ from specfleet_kernels.interface import (
     SharedKeyOffset,
     UnpackedWeight,
 )
+from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 from specfleet_kernels.reference import ReferenceKernels, read_cache
+from specfleet_kernels.reference.gated_delta import host_copy_of_states
 
 REFERENCE = ReferenceKernels()
 MAX_COMPARED_PER_KIND = 3  # weights of each shape, and calls of each other kind
@@ -286,6 +288,26 @@ class ComparedKernels:
         expected = reference_output(torch.float32)
         rounding_error = _row_norms(reference_output(torch.bfloat16) - expected)
         self._record_error("attention", out, expected, extra_tolerance=QUERY_ROUNDING_MARGIN * rounding_error)
+
+    def gated_delta(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: GatedDeltaWeights,
+        metadata: AttentionMetadata,
+        state: RecurrentState,
+        out: Tensor,
+    ) -> None:
+        if not self._should_compare("gated_delta"):
+            return self._backend.gated_delta(qkvz, ba, weights, metadata, state, out)
+
+        host_metadata, host_state = host_copy_of_states(metadata, state, weights.layout)
+        expected = torch.zeros(out.shape)
+        REFERENCE.gated_delta(
+            qkvz.cpu(), ba.cpu(), _host_copy(weights), _host_copy(host_metadata), host_state, expected
+        )
+        self._backend.gated_delta(qkvz, ba, weights, metadata, state, out)
+        self._record_error("gated_delta", out, expected)
 
     def sample(
         self,

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -5,6 +7,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from gated_delta_checks import GatedDeltaChecks, Layer, Rows
 from kernel_checks import BF16, REFERENCE
+from specfleet_kernels.compared import ComparedKernels
 from specfleet_kernels.cpu.backend import CpuKernels
 
 
@@ -36,3 +39,17 @@ def test_the_reference_agrees_with_the_chunked_rule_of_transformers():
 
     actual = torch.stack(list(layer.run(Rows(0, 0, num_tokens)).values()))
     torch.testing.assert_close(actual.float(), expected, **BF16)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_comparison_with_the_reference_notices_a_lost_state(kernels, is_faulty):
+    class Forgetful(CpuKernels):
+        def gated_delta(self, qkvz, ba, weights, metadata, state, out):
+            super().gated_delta(qkvz, ba, weights, metadata, replace(state, pages=state.pages * 0), out)
+
+    layer = Layer(kernels, num_key_heads=2, num_value_heads=4)
+    layer.run(Rows(1, 0, 5), Rows(0, 0, 20))
+    layer.kernels = ComparedKernels(Forgetful(1) if is_faulty else kernels)
+    with layer.kernels.comparing() as errors:
+        layer.run(Rows(0, 19, 22), Rows(1, 5, 6), pads=False)
+    assert (errors["gated_delta"] > 1) == is_faulty

@@ -55,7 +55,7 @@ class Layer:
         qkvz = normal(layout.num_conv_heads + layout.num_value_heads, layout.head_dim, seed=seed)
         return qkvz, normal(2, WIDTH_ALIGNMENT, seed=seed + 1)
 
-    def run(self, *batch):
+    def run(self, *batch, pads=True):
         """One pass, with a row and a span of padding. Returns the outputs of real tokens, by sequence and position."""
         tokens, prefix_lens, tree_masks, starts, tables = [], [], [], [], []
         for seq, start, end, num_wrong, span_len in batch:
@@ -76,6 +76,8 @@ class Layer:
         )
         seeds = [1000 * token[0] + 2 * token[1] if token else 9999 for token in [*tokens, None]]
         qkvz, ba = (torch.stack(rows).to(kernels.device) for rows in zip(*map(self.inputs, seeds), strict=True))
+        if not pads:
+            qkvz, ba = qkvz[:-1], ba[:-1]
         layout = self.weights.layout
         out = qkvz.new_full((len(qkvz), layout.num_value_heads * layout.head_dim), torch.nan, dtype=torch.bfloat16)
         kernels.gated_delta(qkvz, ba, self.weights, metadata, self.state, out)

@@ -1,6 +1,7 @@
 """The gated delta layer's convolution, recurrence and gated norm."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -32,7 +33,7 @@ class GatedDeltaOps:
     ) -> None:
         """Every span is taken as a pass of its own, which replays the one before."""
         for rows, position, page_table in _spans(metadata):
-            blocks = state_blocks(state, page_table, weights.layout)
+            blocks = _state_blocks(state, page_table, weights.layout)
             floats = state.pages[blocks]
             sequence = _SequenceState(floats.view(-1), weights.layout)
             sequence.advance_to(position)
@@ -48,7 +49,16 @@ class GatedDeltaOps:
             state.pages[blocks] = floats
 
 
-def state_blocks(state: RecurrentState, page_table: Tensor, layout: StateLayout) -> tuple[Tensor, Tensor]:
+def host_copy_of_states(
+    metadata: AttentionMetadata, state: RecurrentState, layout: StateLayout
+) -> tuple[AttentionMetadata, RecurrentState]:
+    """Copies each state that a pass uses into a page of its own, and gives the pass the tables of those pages."""
+    page_tables, page_of_span = metadata.page_tables.unique(dim=0, return_inverse=True)
+    pages = torch.stack([state.pages[_state_blocks(state, table, layout)].cpu() for table in page_tables])
+    return replace(metadata, page_tables=page_of_span[:, None].int()), RecurrentState(pages, first_block=0)
+
+
+def _state_blocks(state: RecurrentState, page_table: Tensor, layout: StateLayout) -> tuple[Tensor, Tensor]:
     """The index into `state.pages` of one sequence's blocks, in order."""
     blocks = torch.arange(layout.num_blocks, device=page_table.device) + state.first_block
     blocks_per_page = state.pages.shape[1]
