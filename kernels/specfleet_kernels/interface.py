@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from specfleet_kernels.latent import LatentCache, LatentQueries, LatentTransform
 from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 
 WIDTH_ALIGNMENT = 64
@@ -435,6 +436,46 @@ class Kernels(Protocol):
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         """Copies between int32 slots in every layer, in order, so a destination may be an earlier copy's source."""
+
+    def allocate_latent_cache(self, num_layers: int, num_pages: int, latent_dim: int, fp8: bool) -> LatentCache:
+        """`latent_dim` is one of `latent.LATENT_DIMS`."""
+
+    def latent_rope_and_cache(
+        self,
+        kv: Tensor,
+        queries: Tensor,
+        transform: LatentTransform,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        out: Tensor,
+    ) -> None:
+        """Writes each row's normalised latent and rotated key to the cache, and its rotated queries to `out`.
+
+        `kv` is float32 [num_tokens, latent_dim + ROTARY_KEY_DIM]. `queries` and `out` are float32 [num_tokens,
+        num_heads, ROTARY_KEY_DIM]. The rows of `queries` may lie any multiple of `WIDTH_ALIGNMENT` apart.
+        """
+
+    def head_linear(self, x: Tensor, weight: PackedWeight, out: Tensor) -> None:
+        """Multiplies each head of [num_rows, num_heads, inputs] by its own matrix, from `latent.tile_head_weights`.
+
+        `x` is bfloat16, or float32 that is rounded to it. Its rows may lie any multiple of `WIDTH_ALIGNMENT` apart.
+        `out` is bfloat16 [num_rows, num_heads, outputs].
+        """
+
+    def latent_attention(
+        self,
+        queries: LatentQueries,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """Gives each query a softmax-weighted sum of its context's latents, shaped like `queries.absorbed`."""
+
+    def copy_latent_slots(self, cache: LatentCache, sources: Tensor, destinations: Tensor) -> None:
+        """As `copy_slots`."""
 
     def process_logits(self, logits: Tensor, vocab_size: int, rules: LogitsRules, out: Tensor) -> None:
         """Applies the rules to the first `vocab_size` columns of float32 logits. Excluded tokens get -inf."""

@@ -12,6 +12,7 @@ from scipy.stats import chisquare
 from attention_checks import AttentionVariantChecks
 from expert_checks import ExpertChecks
 from kernel_checks import KernelChecks, run_sample
+from latent_checks import LatentChecks
 from product_checks import ProductChecks
 from specfleet_kernels.cpu.backend import CpuKernels
 
@@ -21,7 +22,7 @@ def kernels():
     return CpuKernels(threads=2)
 
 
-class TestCpu(KernelChecks, AttentionVariantChecks, ExpertChecks, ProductChecks):
+class TestCpu(KernelChecks, AttentionVariantChecks, ExpertChecks, LatentChecks, ProductChecks):
     pass
 
 

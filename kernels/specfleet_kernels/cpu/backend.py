@@ -22,6 +22,9 @@ from specfleet_kernels.cpu.ops import (
 )
 from specfleet_kernels.cpu.ops import routing as routing_ops
 from specfleet_kernels.cpu.ops.gated_delta import gated_delta
+from specfleet_kernels.cpu.ops.latent.attention import latent_attention
+from specfleet_kernels.cpu.ops.latent.cache import copy_latent_slots, latent_rope_and_cache
+from specfleet_kernels.cpu.ops.latent.head_linear import head_linear
 from specfleet_kernels.cpu.ops.norm import add_normalized, deferred_norm
 from specfleet_kernels.cpu.ops.soft_cap import soft_cap
 from specfleet_kernels.cpu.thread_pool import KernelThreadPool
@@ -40,7 +43,9 @@ from specfleet_kernels.interface import (
     SamplingMetadata,
     UnpackedWeight,
 )
+from specfleet_kernels.latent import LatentCache, LatentQueries, LatentTransform
 from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
+from specfleet_kernels.reference.latent import allocate_latent_cache
 
 
 class CpuKernels:
@@ -145,6 +150,38 @@ class CpuKernels:
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         self._launch(kv_cache.copy_slots(cache, sources, destinations))
+
+    def allocate_latent_cache(self, num_layers: int, num_pages: int, latent_dim: int, fp8: bool) -> LatentCache:
+        return allocate_latent_cache(memory.allocate, num_layers, num_pages, latent_dim, fp8)
+
+    def latent_rope_and_cache(
+        self,
+        kv: Tensor,
+        queries: Tensor,
+        transform: LatentTransform,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        out: Tensor,
+    ) -> None:
+        self._launch(latent_rope_and_cache(kv, queries, transform, metadata, cache, layer, out))
+
+    def head_linear(self, x: Tensor, weight: PackedWeight, out: Tensor) -> None:
+        self._launch(head_linear(x, weight, out))
+
+    def latent_attention(
+        self,
+        queries: LatentQueries,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        self._launch(latent_attention(queries, metadata, cache, layer, scale, out))
+
+    def copy_latent_slots(self, cache: LatentCache, sources: Tensor, destinations: Tensor) -> None:
+        self._launch(copy_latent_slots(cache, sources, destinations))
 
     def process_logits(self, logits: Tensor, vocab_size: int, rules: LogitsRules, out: Tensor) -> None:
         self._launch(process_logits.process_logits(logits, vocab_size, rules, out))

@@ -208,7 +208,10 @@ def ptr_cast(_: Any, pointer: Any, dtype: Any) -> Any:
 
 @intrinsic
 def load(_: Any, pointer: Any, index: Any) -> Any:
-    """Loads a float vector from `pointer[index]` on. Through a `BF16Ptr`, it widens bfloat16."""
+    """Loads a float vector from `pointer[index]` on. Through a `BF16Ptr`, it widens bfloat16.
+
+    Through a `BytePtr`, each byte is put in bits 16 to 23 of its lane.
+    """
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         element_type = context.get_value_type(pointer.dtype)

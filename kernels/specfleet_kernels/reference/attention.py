@@ -71,7 +71,7 @@ class AttentionOps:
         spans = pairwise(metadata.query_start_loc.tolist())
         for page_table, (start, end) in zip(metadata.page_tables, spans, strict=False):
             for row in range(start, end):
-                slots = _context_slots(page_table, int(metadata.prefix_lens[row]), int(metadata.tree_masks[row]))
+                slots = context_slots(page_table, int(metadata.prefix_lens[row]), int(metadata.tree_masks[row]))
                 positions = torch.arange(_window_start(len(slots), options), len(slots))
                 keys, values = read_cache(cache, layer, slots[positions])
 
@@ -143,7 +143,7 @@ def _window_start(context_len: int, options: AttentionOptions) -> int:
     return max(context_len - options.window, 0)
 
 
-def _context_slots(page_table: Tensor, prefix_len: int, tree_mask: int) -> Tensor:
+def context_slots(page_table: Tensor, prefix_len: int, tree_mask: int) -> Tensor:
     """The slots of the tokens that a row attends to, in logical order."""
     ancestors = [prefix_len + bit for bit in range(tree_mask.bit_length()) if (tree_mask >> bit) & 1]
     indices = torch.tensor([*range(prefix_len), *ancestors])

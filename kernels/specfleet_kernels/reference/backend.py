@@ -7,12 +7,13 @@ import torch
 from specfleet_kernels.reference.attention import AttentionOps
 from specfleet_kernels.reference.gated_delta import GatedDeltaOps
 from specfleet_kernels.reference.kv_cache import KVCacheOps
+from specfleet_kernels.reference.latent import LatentOps
 from specfleet_kernels.reference.matmul import MatmulOps
 from specfleet_kernels.reference.routing import RoutingOps
 from specfleet_kernels.reference.sampling import SamplingOps
 
 
-class ReferenceKernels(MatmulOps, RoutingOps, KVCacheOps, AttentionOps, GatedDeltaOps, SamplingOps):
+class ReferenceKernels(MatmulOps, RoutingOps, KVCacheOps, AttentionOps, LatentOps, GatedDeltaOps, SamplingOps):
     device = torch.device("cpu")
     needs_self_check = False
     multiplies_fp8 = False

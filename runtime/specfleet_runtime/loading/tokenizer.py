@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 GENERIC_CLASS = "TokenizersBackend"  # It takes tokenizer.json as it is.
 GENERIC_CLASS_ALIASES = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer", "MistralCommonBackend")
-MODEL_TYPES_WITH_GENERIC_CLASS = ("mistral", "mixtral", "granitemoe")  # whatever class their checkpoints name
+MODEL_TYPES_WITH_GENERIC_CLASS = (
+    "mistral",
+    "mixtral",
+    "granitemoe",
+    "glm4_moe",
+    "kimi_k25",
+    "minimax_m2",
+)  # whatever class their checkpoints name
 
 
 def load_tokenizer(name: str, folder: Path) -> "TokenizersBackend":

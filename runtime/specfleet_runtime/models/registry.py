@@ -8,7 +8,18 @@ import transformers
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.models.architecture import Architecture
-from specfleet_runtime.models.families import granite_moe, llama, mistral, mixtral, qwen2, qwen3, qwen3_moe
+from specfleet_runtime.models.families import (
+    deepseek_v3,
+    glm4_moe,
+    granite_moe,
+    llama,
+    minimax_m2,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from specfleet_runtime.models.family import ModelFamily
 from specfleet_runtime.models.interface import Model
 
@@ -20,7 +31,14 @@ FAMILIES: dict[str, type[ModelFamily]] = {
     "mixtral": mixtral.Mixtral,
     "qwen3_moe": qwen3_moe.Qwen3Moe,
     "granitemoe": granite_moe.GraniteMoe,
+    "deepseek_v3": deepseek_v3.DeepseekV3,
+    "kimi_k2": deepseek_v3.DeepseekV3,
+    "kimi_k25": deepseek_v3.DeepseekV3,
+    "glm4_moe": glm4_moe.Glm4Moe,
+    "minimax_m2": minimax_m2.MiniMaxM2,
 }
+# These have DeepSeek-V3's layers, but each query attends only to the tokens that an indexer picks.
+TYPES_WITH_SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
 
 # These families' checkpoints name code of their own, from before transformers had it. Ours computes the same.
 TYPES_PUBLISHED_WITH_CODE = ("deepseek_v3", "kimi_k2", "kimi_k25", "minimax_m2", "phi3")
@@ -38,6 +56,8 @@ def describe(checkpoint: CheckpointConfig) -> Architecture:
 def _find_family(checkpoint: CheckpointConfig) -> type[ModelFamily]:
     whole_config = checkpoint.wrapper_config or checkpoint.config
     model_type = whole_config.get("model_type")
+    if model_type in TYPES_WITH_SPARSE_ATTENTION:
+        raise checkpoint.load_error(f"its architecture is {model_type!r}, whose sparse attention is not supported")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         supported = ", ".join(FAMILIES)
         raise checkpoint.load_error(f"its architecture is {model_type!r}, and those supported are: {supported}")

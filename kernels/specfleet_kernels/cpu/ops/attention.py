@@ -167,7 +167,7 @@ def attention_kernel(
             query = ptr_add(qkv, (row * heads_per_row + head) * head_dim)
             for i in range(0, head_dim, LANES):
                 store(buffers.operands, q * head_dim + i, load(query, i) * query_scale)
-            stored_len = max(stored_len, prefix_lens[row] + _bit_length(tree_masks[row]))
+            stored_len = max(stored_len, prefix_lens[row] + bit_length(tree_masks[row]))
         _score_pages(cache, buffers, num_queries, first_page, stored_len)
 
         for q in range(num_queries):
@@ -344,7 +344,7 @@ def _sum_tail_values(
     acc = ptr_add(buffers.acc, q * KV_SCALE_BLOCK)
     weight = buffers.operands
     position = shared_len  # in logical order, whereas `index` is in the order of storage
-    for index in range(shared_len, prefix_len + _bit_length(tree_mask)):
+    for index in range(shared_len, prefix_len + bit_length(tree_mask)):
         if index >= prefix_len and not (tree_mask >> (index - prefix_len)) & 1:
             continue
         page = index // PAGE_SIZE
@@ -436,7 +436,7 @@ def _row_and_head(query: int, kv_head: int, group_size: int) -> tuple[int, int]:
 
 
 @jit
-def _bit_length(bits: int) -> int:
+def bit_length(bits: int) -> int:
     length = 0
     while bits >> length:
         length += 1

@@ -102,13 +102,15 @@ def write_key_and_value(
 ) -> None:
     """Stores one head of one token. The key is encoded into `key_buffer`, and scattered from there."""
     key_scales = ptr_add(kv_scales, head_page * 2 * head_dim + token)
-    _encode(key, head_dim, is_fp8, key_buffer, key_scales)
+    encode_blocks(key, head_dim, is_fp8, key_buffer, key_scales)
     _strided_copy(
         key_buffer, 1, _key_address(key_cache, head_page, token, head_dim, is_fp8), PAGE_SIZE, head_dim, is_fp8
     )
 
     value_scales = ptr_add(key_scales, head_dim)
-    _encode(value, head_dim, is_fp8, _value_address(value_cache, head_page, token, head_dim, is_fp8), value_scales)
+    encode_blocks(
+        value, head_dim, is_fp8, _value_address(value_cache, head_page, token, head_dim, is_fp8), value_scales
+    )
 
 
 @jit
@@ -127,7 +129,7 @@ def _value_address(value_cache: BytePtr, head_page: int, token: int, head_dim: i
 
 
 @jit
-def _encode(x: F32Ptr, head_dim: int, is_fp8: int, out: BytePtr, scales: F32Ptr) -> None:
+def encode_blocks(x: F32Ptr, head_dim: int, is_fp8: int, out: BytePtr, scales: F32Ptr) -> None:
     if is_fp8:
         for start in range(0, head_dim, KV_SCALE_BLOCK):
             scale = absmax_scale(ptr_add(x, start), KV_SCALE_BLOCK)

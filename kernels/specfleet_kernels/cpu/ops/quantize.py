@@ -123,3 +123,11 @@ def encode_fp8(x: F32Ptr | BF16Ptr, count: int, scale: float, out: BytePtr) -> N
         rounded = round_to_fp8(load(x, i) / scale)
         bits = to_bits(rounded * _REBIAS) >> _DROPPED_BITS  # The sign is at bit 11.
         store(out, i, (bits & 0x7F) | ((bits >> 4) & 0x80))
+
+
+@jit
+def decode_fp8(data: BytePtr, index: int) -> Vec:
+    """A vector of what `encode_fp8` wrote, which has yet to be multiplied by its scale."""
+    bits = to_bits(load(data, index))
+    sign = (bits >> 23) << 31
+    return from_bits(sign | ((bits & 0x7F0000) << 4)) * (1 / _REBIAS)

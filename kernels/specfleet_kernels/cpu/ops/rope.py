@@ -120,7 +120,7 @@ def _rope_and_cache_kernel(
     for row in range(num_tokens):
         if tree_masks[row] == 0:
             continue
-        position = prefix_lens[row] + _popcount(tree_masks[row]) - 1
+        position = prefix_lens[row] + popcount(tree_masks[row]) - 1
         cos_sin = _widen_cos_sin(ptr_add(cos_sin_cache, position * rotary_dim), rotary_dim, head_dim, wide_cos_sin)
         heads = ptr_add(qkv, row * heads_per_row * head_dim)
         query_mean_square = key_mean_square = _OF_EACH_HEAD
@@ -135,9 +135,9 @@ def _rope_and_cache_kernel(
             if is_given(query_scales):
                 for i in range(0, head_dim, LANES):
                     store(query, i, load(query, i) * query_scales[position])
-            _rotate(query, cos_sin, 1.0, head_dim, query)
+            rotate(query, cos_sin, 1.0, head_dim, query)
             if is_given(key_means):
-                _rotate(query, key_mean, -1.0, head_dim, ptr_add(query_factors, (row * num_heads + head) * head_dim))
+                rotate(query, key_mean, -1.0, head_dim, ptr_add(query_factors, (row * num_heads + head) * head_dim))
             if is_fp8:
                 _hadamard_in_place(query, head_dim)
             if is_given(score_shifts):
@@ -146,13 +146,13 @@ def _rope_and_cache_kernel(
             continue
 
         _apply_bias_and_norm(heads, biases, eps, has_norm, key_mean_square, gains, num_heads + kv_head, head_dim, key)
-        _rotate(key, cos_sin, 1.0, head_dim, key)
+        rotate(key, cos_sin, 1.0, head_dim, key)
         if is_given(key_means):
             # Attention adds the offset back from bfloat16 cosines and sines, so the same ones must remove it.
             rounded_cos_sin = ptr_cast(value, np.uint16)  # The value's buffer is not in use yet.
             for i in range(0, head_dim, LANES):
                 store(rounded_cos_sin, i, load(cos_sin, i))
-            _rotate(key_mean, rounded_cos_sin, 1.0, head_dim, temporary)
+            rotate(key_mean, rounded_cos_sin, 1.0, head_dim, temporary)
             _subtract_in_place(key, temporary, head_dim)
         if is_fp8:
             _hadamard_in_place(key, head_dim)
@@ -171,7 +171,7 @@ def _rope_and_cache_kernel(
 
 
 @jit
-def _popcount(bits: int) -> int:
+def popcount(bits: int) -> int:
     count = 0
     while bits:
         bits &= bits - 1
@@ -232,7 +232,7 @@ def _widen_cos_sin(cos_sin: F32Ptr, rotary_dim: int, head_dim: int, buffer: F32P
 
 
 @jit
-def _rotate(x: F32Ptr, cos_sin: F32Ptr | BF16Ptr, direction: float, head_dim: int, out: F32Ptr) -> None:
+def rotate(x: F32Ptr, cos_sin: F32Ptr | BF16Ptr, direction: float, head_dim: int, out: F32Ptr) -> None:
     """`reference.apply_rope`, or its inverse if `direction` is -1."""
     half = head_dim // 2
     for i in range(0, half, LANES):

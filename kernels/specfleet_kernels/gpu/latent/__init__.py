@@ -1,0 +1,1 @@
+"""The kernels around latent attention. Attention itself is `attention/paged.py`."""
