@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from specfleet_api.settings import Activations
-from specfleet_kernels.interface import SILU, DeferredNorm, ExpertRouting, GateActivation, Kernels, UnpackedWeight
+from specfleet_kernels.interface import (
+    SILU,
+    DeferredNorm,
+    ExpertRouting,
+    GateActivation,
+    GroupScales,
+    Kernels,
+    UnpackedWeight,
+)
 from specfleet_runtime.loading.loader import FusedWeight, WeightLoader
 from specfleet_runtime.loading.padding import pad
 from specfleet_runtime.loading.quantization.bf16 import BF16
@@ -138,6 +146,9 @@ class ExpertLinear:
         self._format.expert_linear(self._kernels, x, self._weight, routing, out)
 
 
-def _quantization_of(fused: FusedWeight) -> tuple[str, torch.Size | None]:
+def _quantization_of(fused: FusedWeight) -> list[object]:
+    """What must be the same in all the experts of a product."""
     scales = fused.unpacked.scales
-    return fused.weight_format.name, None if scales is None else scales.shape
+    parts = scales if isinstance(scales, GroupScales) else [scales]
+    shapes = [(part.shape, part.dtype) if isinstance(part, Tensor) else part for part in parts]
+    return [fused.weight_format.name, *shapes]

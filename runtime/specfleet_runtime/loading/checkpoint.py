@@ -16,6 +16,7 @@ from specfleet_runtime.loading.folder import cannot_load, check_is_language_mode
 from specfleet_runtime.loading.safetensors_files import (
     DTYPES,
     INDEX_FILE,
+    PACKED_DTYPES,
     SINGLE_FILE,
     StoredTensor,
     list_tensors,
@@ -26,6 +27,7 @@ from specfleet_runtime.loading.tokenizer import load_tokenizer
 CONFIG_FILE = "config.json"
 EMBEDDINGS = "model.embed_tokens"
 LM_HEAD = "lm_head"
+FOUR_BIT_SUFFIXES = ("blocks", "qweight", "weight_packed", "weight_scale_2")  # Each 4-bit matrix has one of these.
 
 T = TypeVar("T")
 
@@ -124,11 +126,15 @@ class Checkpoint(CheckpointConfig):
             raise self.load_error(f"its weights lack {name}")
 
         stored = self._tensors[name]
-        if stored.dtype not in DTYPES:
+        if stored.dtype not in DTYPES and not (stored.dtype in PACKED_DTYPES and self._is_of_4_bit_matrix(name)):
             raise self.load_error(f"{name} is stored as {stored.dtype}, and those supported are: {', '.join(DTYPES)}")
         if shape is not None and shape != stored.shape:
             raise self.load_error(f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}")
         return stored.map()
+
+    def _is_of_4_bit_matrix(self, name: str) -> bool:
+        matrix = name.rpartition(".")[0]
+        return any(f"{matrix}.{suffix}" in self for suffix in FOUR_BIT_SUFFIXES)
 
     def _resolve_tied_name(self, name: str, tied_to: str) -> str:
         if not self.config.get("tie_word_embeddings"):

@@ -10,8 +10,8 @@ from torch import Tensor
 from specfleet_kernels.interface import UnpackedWeight
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig
-from specfleet_runtime.loading.quantization.bf16 import BF16
-from specfleet_runtime.loading.quantization.registry import choose_activations, declared_format, matrix_format
+from specfleet_runtime.loading.quantization.bf16 import BF16, common_format
+from specfleet_runtime.loading.quantization.registry import choose_activations, declared_formats, matrix_format
 from specfleet_runtime.loading.quantization.weight_format import MatrixSlice, WeightFormat
 from specfleet_runtime.loading.stored_matrix import StoredMatrix
 from specfleet_runtime.loading.weight_spec import (
@@ -38,11 +38,11 @@ class WeightLoader:
         self.config = config
         self.kernels = config.kernels
         self.will_calibrate = will_calibrate
-        self.stored_format = declared_format(checkpoint)
+        self.declared_formats = declared_formats(checkpoint)
         self.activations = choose_activations(
-            config.activations, self.stored_format, config.weight_format, self.kernels.multiplies_fp8
+            config.activations, self.declared_formats, config.weight_format, self.kernels.multiplies_fp8
         )
-        self.split = TensorSplit(config.shard.tp_rank, config.shard.tp_size, self.stored_format.split_alignment)
+        self.split = TensorSplit(config.shard.tp_rank, config.shard.tp_size, self.declared_formats.split_alignment)
         self._staging = torch.empty(0, dtype=torch.uint8, device=self.kernels.device)
 
     def read_vector(self, name: str, size: int) -> Tensor:
@@ -65,7 +65,7 @@ class WeightLoader:
         matrices = []
         for spec in specs:
             stored = StoredMatrix(self.checkpoint, prefix, spec)
-            stored_format = matrix_format(stored, self.stored_format)
+            stored_format = matrix_format(stored, self.declared_formats)
             matrix = stored_format.read(stored)
             if quantizable and not stored_format.is_quantized:
                 matrix = replace(matrix, target_format=self.config.weight_format)
@@ -87,11 +87,12 @@ class WeightLoader:
         """Joins the outputs of the matrices into one weight, which is valid until the next call.
 
         `importance` weighs the rounding error of each input, in the matrices that are quantised here. Matrices that
-        are bound for different formats are all converted to BF16.
+        are bound for different formats, or that cannot share one weight, are all converted to BF16.
         """
         first = matrices[0]
-        have_one_format = all(matrix.target_format.name == first.target_format.name for matrix in matrices)
-        weight_format = first.target_format if have_one_format else BF16
+        weight_format = common_format([matrix.target_format for matrix in matrices])
+        if not weight_format.can_fuse(matrices):
+            weight_format = BF16
 
         needs_no_copy = len(matrices) == 1 and not first.needs_quantizing and first.data.dtype == weight_format.dtype
         if needs_no_copy:

@@ -18,6 +18,8 @@ from torch import Tensor
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+# These hold a 4-bit matrix's codes, exponents or indices, which mean nothing without its format.
+PACKED_DTYPES = {"U8": torch.uint8, "I32": torch.int32, "I64": torch.int64, "F8_E8M0": torch.float8_e8m0fnu}
 HEADER_LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
 
 
@@ -28,7 +30,7 @@ class StoredTensor(NamedTuple):
     offset_bytes: int  # from the start of the file
 
     def map(self) -> Tensor:
-        dtype = DTYPES[self.dtype]
+        dtype = (DTYPES | PACKED_DTYPES)[self.dtype]
         num_elements = math.prod(self.shape)
         lead_bytes = self.offset_bytes % mmap.ALLOCATIONGRANULARITY  # A mapping must start on such a boundary.
 

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from specfleet_api.pod import StartError
@@ -17,9 +18,9 @@ class StoredMatrix:
 
     def __init__(self, checkpoint: Checkpoint, prefix: str, spec: MatrixSpec) -> None:
         self.checkpoint = checkpoint
-        self._prefix = f"{prefix}." if prefix else ""
+        self.prefix = prefix
         self.spec = next(filter(self._is_stored_as, spec.layouts()), spec)
-        self.name = self._prefix + self.spec.name
+        self.name = self._full_name(self.spec)
         self.shape = self.spec.stored_matrix_shape
         self.num_outputs, self.num_inputs = self.shape
         self._num_stacked = self.spec.num_experts if self.spec.is_stacked else None
@@ -27,12 +28,18 @@ class StoredMatrix:
     def has(self, suffix: str) -> bool:
         return f"{self.name}.{suffix}" in self.checkpoint
 
-    def read(self, suffix: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        """`shape` is that of the result. The tensor is memory-mapped."""
+    def dtype(self, suffix: str) -> torch.dtype | None:
+        """None if there is no such tensor."""
+        return self.checkpoint.read(f"{self.name}.{suffix}").dtype if self.has(suffix) else None
+
+    def read(self, suffix: str, shape: tuple[int, ...] | None = None, *dtypes: torch.dtype) -> Tensor:
+        """`shape` is that of the result, and `dtypes` are the types that it may have. The tensor is memory-mapped."""
         stored_shape = shape
         if shape is not None and self._num_stacked is not None:
             stored_shape = (self._num_stacked, *(shape[::-1] if self._is_transposed else shape))
         tensor = self.checkpoint.read(f"{self.name}.{suffix}", stored_shape)
+        if dtypes and tensor.dtype not in dtypes:
+            raise self.error(suffix, f"is stored as {tensor.dtype}, but its format needs {dtypes[0]}")
 
         if self._num_stacked is None or tensor.numel() == 1:  # All the experts of a stack may share one scale.
             return tensor
@@ -44,8 +51,11 @@ class StoredMatrix:
     def error(self, suffix: str, cause: str) -> StartError:
         return self.checkpoint.load_error(f"{self.name}.{suffix} {cause}")
 
+    def _full_name(self, spec: MatrixSpec) -> str:
+        return f"{self.prefix}.{spec.name}" if self.prefix else spec.name
+
     def _is_stored_as(self, spec: MatrixSpec) -> bool:
-        return any(f"{self._prefix}{spec.name}.{suffix}" in self.checkpoint for suffix in DATA_SUFFIXES)
+        return any(f"{self._full_name(spec)}.{suffix}" in self.checkpoint for suffix in DATA_SUFFIXES)
 
     @cached_property
     def _is_transposed(self) -> bool:

@@ -39,6 +39,12 @@ def without_wrapper_prefix(name: str) -> str:
     return name
 
 
+def spellings(name: str) -> list[str]:
+    """A plain name, and what it would be in each kind of wrapper."""
+    prefixes = [(stored, plain) for stored, plain in TEXT_MODEL_PREFIXES.items() if f"{name}.".startswith(plain)]
+    return [name, *((stored + f"{name}.".removeprefix(plain)).removesuffix(".") for stored, plain in prefixes)]
+
+
 def is_in_tower(name: str) -> bool:
     return TOWER.match(name) is not None
 

@@ -13,14 +13,14 @@ from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.loading.checkpoint import EMBEDDINGS, LM_HEAD, CheckpointConfig
 from specfleet_runtime.loading.padding import padded_width
 from specfleet_runtime.loading.quantization.registry import TENSOR_SUFFIXES
+from specfleet_runtime.loading.tensor_names import LAYER
 from specfleet_runtime.loading.weight_spec import TensorSplit
 
 # Tensors that a model may leave unread without changing its predictions.
 IGNORED_TENSORS = re.compile(
     r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # config.json gives the same
     r"|.*\.(input|output|q|k|v|kv|prob)_(scale|scale_ub|zero_point)"  # for quantising activations and the cache
-    r"|.*\.activation_scale"
-    r"|.*\.weight_zero_point"  # zero, since asymmetric schemes are refused
+    r"|.*\.(activation_scale|input_global_scale)"
     r"|(medusa_head|mtp)\..*"  # draft heads that are stored with their model
     r"|v_head\.summary\..*"  # the value head that TRL's PPO stores with its model
 )
@@ -88,15 +88,23 @@ class Architecture:
     def unused_tensors(self, names: Iterable[str]) -> list[str]:
         """Those of a checkpoint's tensors that the model would not read, and that might matter."""
         ignored = re.compile("|".join([IGNORED_TENSORS.pattern, *self.ignored_tensors]))
-        return [name for name in names if name not in self._tensor_names and not ignored.fullmatch(name)]
+        return [name for name in names if not self._reads(name) and not ignored.fullmatch(name)]
+
+    def _reads(self, name: str) -> bool:
+        in_layer = LAYER.match(name)
+        if in_layer is None:
+            return _is_among(name, {f"{EMBEDDINGS}.weight", f"{FINAL_NORM}.weight"}, {LM_HEAD})
+        index = int(in_layer[1])
+        return index < self.num_layers and _is_among(name[in_layer.end() :], *self._layer_names[index])
 
     @cached_property
-    def _tensor_names(self) -> set[str]:
-        names = {f"{EMBEDDINGS}.weight", f"{FINAL_NORM}.weight", *_with_suffixes([LM_HEAD])}
-        names_by_layer = {layer: _layer_tensor_names(layer) for layer in self.layer_counts}
-        for index, layer in enumerate(self.layers):
-            names.update(f"{layer_prefix(index)}.{name}" for name in names_by_layer[layer])
-        return names
+    def _layer_names(self) -> list[tuple[set[str], set[str]]]:
+        """The names of each layer's vectors, and of its matrices."""
+        names = {}
+        for layer in self.layer_counts:
+            matrices = {name for linear in layer.linears(TensorSplit()) for name in linear.matrix_names()}
+            names[layer] = (set(layer.vector_names()), matrices)
+        return [names[layer] for layer in self.layers]
 
 
 def reject_unused_tensors(checkpoint: CheckpointConfig, names: Collection[str]) -> None:
@@ -107,12 +115,6 @@ def reject_unused_tensors(checkpoint: CheckpointConfig, names: Collection[str]) 
     raise checkpoint.load_error(f"its weights have {min(names)}{others}, for which config.json gives no use")
 
 
-def _layer_tensor_names(layer: DecoderLayerConfig) -> list[str]:
-    names = layer.vector_names()
-    for linear in layer.linears(TensorSplit()):
-        names += _with_suffixes(linear.matrix_names())
-    return names
-
-
-def _with_suffixes(matrix_names: Iterable[str]) -> list[str]:
-    return [f"{name}.{suffix}" for name in matrix_names for suffix in TENSOR_SUFFIXES]
+def _is_among(name: str, vectors: set[str], matrices: set[str]) -> bool:
+    matrix, _, suffix = name.rpartition(".")
+    return name in vectors or (matrix in matrices and suffix in TENSOR_SUFFIXES)

@@ -16,6 +16,7 @@ from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models.architecture import Architecture
+from specfleet_runtime.models.formats import ModelFormats
 
 
 class WeightSize(NamedTuple):
@@ -29,14 +30,10 @@ class WeightSize(NamedTuple):
 
 
 class ModelPartition:
-    def __init__(
-        self, architecture: Architecture, shard: Shard, stored_format: WeightFormat, requested_format: WeightFormat
-    ) -> None:
+    def __init__(self, architecture: Architecture, shard: Shard, formats: ModelFormats) -> None:
         self.architecture = architecture
-        self.split = TensorSplit(shard.tp_rank, shard.tp_size, stored_format.split_alignment)
-        # Quantised checkpoints leave their LM head in 16 bits, so it takes the requested format.
-        self.layer_format = stored_format if stored_format.is_quantized else requested_format
-        self.lm_head_format = requested_format
+        self.formats = formats
+        self.split = TensorSplit(shard.tp_rank, shard.tp_size, formats.declared.split_alignment)
 
         self.layer_indices = self._choose_layers(shard)
         self.has_embedding = 0 in self.layer_indices
@@ -60,10 +57,12 @@ class ModelPartition:
     def weight_sizes(self) -> Counter[WeightSize]:
         """How many weights of each size a forward pass multiplies by."""
         sizes = Counter[WeightSize]()
-        for layer, count in self.layer_counts.items():
-            for linear in layer.linears(self.split):
-                weight_format = self.layer_format if linear.quantizable else BF16
-                size = _weight_size(weight_format, linear.local_shape)._replace(
+        layer_formats = self.formats.layers[self.layer_indices.start : self.layer_indices.stop]
+        for (layer, formats), count in Counter(zip(self.layers, layer_formats, strict=True)).items():
+            for linear, weight_format in zip(layer.linears(self.split), formats, strict=True):
+                size = WeightSize(
+                    num_elements=math.prod(linear.local_shape),
+                    num_bytes=weight_format.product_bytes(linear),
                     num_experts=linear.num_experts or 1,
                     top_k=linear.top_k,
                     takes_fp8_activations=weight_format.takes_fp8_activations,
@@ -82,19 +81,19 @@ class ModelPartition:
         return num_bytes
 
     def _lm_head_sizes(self) -> list[WeightSize]:
-        sizes = [_weight_size(self.lm_head_format, (self.num_local_logits, self.padded_hidden_size))]
-        if self.lm_head_format.is_quantized:
+        sizes = [_weight_size(self.formats.lm_head, (self.num_local_logits, self.padded_hidden_size))]
+        if self.formats.lm_head.is_quantized and not self.formats.is_lm_head_stored_quantized:
             lm_head = self.architecture.lm_head
             sizes.append(_weight_size(BF16, lm_head.selection_shape()))
-            sizes.append(_weight_size(self.lm_head_format, lm_head.correction_shape(self.split)))
+            sizes.append(_weight_size(self.formats.lm_head, lm_head.correction_shape(self.split)))
         return sizes
 
     def _choose_layers(self, shard: Shard) -> range:
         """Gives each pipeline stage about the same bytes, with the embedding table and the LM head counted in."""
         architecture = self.architecture
-        layer_size = architecture.mean_layer_rows * self.layer_format.bytes_per_weight
+        layer_size = architecture.mean_layer_rows * self.formats.bytes_per_weight
         embedding_in_layers = TABLE_DTYPE.itemsize * architecture.vocab_size / layer_size
-        lm_head_in_layers = self.lm_head_format.bytes_per_weight * architecture.vocab_size / layer_size
+        lm_head_in_layers = self.formats.lm_head.bytes_per_weight * architecture.vocab_size / layer_size
         ranges = layout.layer_ranges(shard.pp_size, architecture.num_layers, embedding_in_layers, lm_head_in_layers)
         return ranges[shard.pp_rank - 1]  # Stage 0 has the last range.
 

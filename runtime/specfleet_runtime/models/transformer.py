@@ -24,7 +24,9 @@ from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.quantization.fp8 import FP8
+from specfleet_runtime.loading.quantization.int4 import gptq_biases
 from specfleet_runtime.models.architecture import Architecture, layer_prefix, reject_unused_tensors
+from specfleet_runtime.models.formats import ModelFormats
 from specfleet_runtime.models.partition import ModelPartition
 
 # More text changes the calibration little. Any other text changes the bits of the logits.
@@ -49,14 +51,15 @@ class Transformer:
         if refusal:
             raise checkpoint.load_error(refusal)
 
-        partition = ModelPartition(architecture, shard, loader.stored_format, config.weight_format)
+        formats = ModelFormats(architecture, loader.declared_formats, config.weight_format)
+        partition = ModelPartition(architecture, shard, formats)
         _check_memory(partition, loader)
         _download_weights(partition, checkpoint, shard)
 
         self._partition = partition
         self._kernels = config.kernels
         self.load_config = replace(config, shard=Shard(), activations=loader.activations)
-        self.weight_format = partition.layer_format
+        self.weight_format = formats
         self.activations = loader.activations
         self.max_model_len = min(config.max_model_len or architecture.max_model_len, architecture.max_model_len)
         self.vocab_size = min(architecture.vocab_size, checkpoint.tokenizer_vocab_size)
@@ -142,8 +145,9 @@ def _check_memory(partition: ModelPartition, loader: WeightLoader) -> None:
         return
 
     needed = f"{partition.weight_bytes / GIB:.2f} GiB"
-    if not partition.layer_format.is_quantized:
-        in_fp8 = ModelPartition(partition.architecture, config.shard, loader.stored_format, FP8)
+    if not partition.formats.is_quantized:
+        fp8_formats = ModelFormats(partition.architecture, loader.declared_formats, FP8)
+        in_fp8 = ModelPartition(partition.architecture, config.shard, fp8_formats)
         needed += f" ({in_fp8.weight_bytes / GIB:.2f} with fp8 weights)"
     memory = "memory" if config.kernels.device.type == "cpu" else "the GPU's memory"
     raise loader.checkpoint.load_error(
@@ -154,7 +158,9 @@ def _check_memory(partition: ModelPartition, loader: WeightLoader) -> None:
 def _download_weights(partition: ModelPartition, checkpoint: Checkpoint, shard: Shard) -> None:
     """Fetches the files that this pipeline stage needs, and refuses tensors that no stage would read."""
     architecture = partition.architecture
-    reject_unused_tensors(checkpoint, architecture.unused_tensors(checkpoint.listed_tensor_names()))
+    listed = checkpoint.listed_tensor_names()
+    spare_biases = gptq_biases(listed)
+    reject_unused_tensors(checkpoint, set(architecture.unused_tensors(listed)) - spare_biases)
 
     if shard.pp_size > 1:
         prefixes = [f"{layer_prefix(index)}." for index in partition.layer_indices]
@@ -165,7 +171,10 @@ def _download_weights(partition: ModelPartition, checkpoint: Checkpoint, shard: 
         checkpoint.needed_prefixes = tuple(prefixes)
 
     # The files may hold tensors that the index leaves out.
-    reject_unused_tensors(checkpoint, architecture.unused_tensors(checkpoint.stored_tensor_names()))
+    unused = architecture.unused_tensors(checkpoint.stored_tensor_names())
+    reject_unused_tensors(
+        checkpoint, [name for name in unused if name not in spare_biases or checkpoint.read(name).any()]
+    )
 
 
 def _calibration_tokens(checkpoint: Checkpoint, device: torch.device) -> Tensor:

@@ -7,9 +7,10 @@ from specfleet_runtime.loading import hub
 from specfleet_runtime.loading.checkpoint import CONFIG_FILE, CheckpointConfig
 from specfleet_runtime.loading.config import Shard
 from specfleet_runtime.loading.folder import cannot_load
-from specfleet_runtime.loading.quantization.registry import choose_activations, declared_format, format_for_setting
+from specfleet_runtime.loading.quantization.registry import choose_activations, declared_formats, format_for_setting
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.models import registry
+from specfleet_runtime.models.formats import ModelFormats
 from specfleet_runtime.models.partition import ModelPartition
 from specfleet_runtime.sizing.devices import DeviceProfile
 
@@ -36,18 +37,17 @@ class PlannedModel:
         )
 
         self.architecture = registry.describe(checkpoint)
-        self.stored_format = declared_format(checkpoint)
-        self.requested_format = format_for_setting(weights)
+        self.formats = ModelFormats(self.architecture, declared_formats(checkpoint), format_for_setting(weights))
 
     @property
-    def layer_format(self) -> WeightFormat:
-        return self.partition().layer_format
+    def requested_format(self) -> WeightFormat:
+        return self.formats.requested
 
     def activations_on(self, device: DeviceProfile, setting: Activations | None = None) -> Activations:
-        return choose_activations(setting, self.stored_format, self.requested_format, device.multiplies_fp8)
+        return choose_activations(setting, self.formats.declared, self.requested_format, device.multiplies_fp8)
 
     def partition(self, shard: Shard = WHOLE_MODEL) -> ModelPartition:
-        return ModelPartition(self.architecture, shard, self.stored_format, self.requested_format)
+        return ModelPartition(self.architecture, shard, self.formats)
 
     def partitions(self, tp_size: int = 1, pp_size: int = 1) -> list[list[ModelPartition]]:
         """For each pipeline stage, the partition of each of its tensor ranks."""

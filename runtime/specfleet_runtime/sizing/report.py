@@ -36,7 +36,7 @@ def explain_no_layout(query: SizingQuery, predictions: list[LayoutPrediction]) -
         return f"No layout is within the time a token: the fastest takes {_format_ms(min(loaded_seconds))} ms."
 
     workload = query.workload
-    quantize_advice = "" if query.model.layer_format.is_quantized else "--weights fp8, "
+    quantize_advice = "" if query.model.formats.is_quantized else "--weights fp8, "
     return (
         f"No layout holds {workload.num_streams} streams of {workload.context_len:,} tokens. "
         f"Try {quantize_advice}fewer --streams, a shorter context, or more or larger GPUs."
@@ -51,7 +51,7 @@ def _describe_query(query: SizingQuery) -> Iterator[str]:
 
     activations = ", FP8 activations" if query.workload.activations == "fp8" else ""
     yield (
-        f"{query.model.layer_format.name.upper()} weights{activations} "
+        f"{query.model.formats.name.upper()} weights{activations} "
         f"and {query.workload.kv_cache_dtype.upper()} cache "
         f"on {query.device.name} ({query.device.memory_bytes / GIB:.1f} GiB), "
         f"for streams of {query.workload.context_len:,} tokens."

@@ -73,7 +73,7 @@ def test_block_scales_are_right_with_unquantized_matrices_padding_and_experts(tm
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "gptq"}, "already quantised with 'gptq'"),
+        ({"quant_method": "hqq"}, "already quantised with 'hqq'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "already quantised with 'e5m2'"),
         (compressed_tensors_config(type="int"), "8-bit weights of type 'int'"),
         (compressed_tensors_config() | {"transform_config": {"config_groups": {}}}, "transforms"),

@@ -102,10 +102,10 @@ REFUSED = [
     ({"auto_map": {"AutoModelForCausalLM": "modeling_own.Own"}}, "auto_map"),
     ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ({"architectures": ["LlamaModel"]}, "LlamaModel"),
-    ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
+    ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
     ({"quantization_config": {"quant_method": "mxfp8"}}, "mxfp8"),
     ({"quantization_config": compressed_tensors_config(group_size=32, scale_dtype="torch.uint8")}, "MXFP8"),
-    ({"quantization_config": compressed_tensors_config(num_bits=4) | {"format": "nvfp4-pack-quantized"}}, "nvfp4"),
+    ({"quantization_config": compressed_tensors_config() | {"format": "marlin-24"}}, "marlin-24"),
     ({"compression_config": compressed_tensors_config(type="int")}, "type 'int'"),
     ({"quantization": {"group_size": 64, "bits": 4}}, "quantization in config.json"),
 ]
@@ -120,9 +120,9 @@ def test_a_key_that_changes_the_arithmetic_is_refused_by_name(folder, changes, c
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("hf_quant_config.json", modelopt_config("NVFP4"), "ModelOpt's 'NVFP4'"),
+        ("hf_quant_config.json", modelopt_config("W4A8_AWQ"), "W4A8_AWQ"),
         ("hf_quant_config.json", modelopt_config("MXFP8"), "ModelOpt's 'MXFP8'"),
-        ("quantize_config.json", {"bits": 4}, "'gptq'"),
+        ("quantize_config.json", {"bits": 3}, "GPTQ in 3 bits"),
         ("modules.json", [{"type": "sentence_transformers.models.Pooling"}], "embedding or reranking model"),
         ("adapter_config.json", {"peft_type": "LORA"}, "LoRA"),
     ],
@@ -145,7 +145,7 @@ def test_harmless_keys_and_tensors_change_nothing(tiny, folder):
     )
     rewrite_tensors(folder, {"v_head.summary.weight": torch.ones(1, 64)})
     assert torch.equal(read_with(load(folder), TOKENS), read_with(load(tiny), TOKENS))
-    assert not PlannedModel(str(folder)).layer_format.is_quantized
+    assert not PlannedModel(str(folder)).formats.is_quantized
 
 
 def test_yarns_attn_factor_multiplies_the_usual_factor(folder):
@@ -164,7 +164,7 @@ def test_modelopts_fp8_is_loaded_and_sized_as_fp8(folder, in_config):
     model = load(stored)
     torch.testing.assert_close(read_with(model, TOKENS), expected_for(folder, TOKENS), rtol=0, atol=0.03)
     assert model.weight_format.name == "fp8"
-    assert PlannedModel(str(stored / "config.json")).layer_format.is_quantized
+    assert PlannedModel(str(stored / "config.json")).formats.is_quantized
 
 
 @pytest.mark.parametrize(

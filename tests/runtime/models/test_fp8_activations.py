@@ -21,7 +21,7 @@ from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.fp8 import FP8
-from specfleet_runtime.loading.quantization.registry import declared_format
+from specfleet_runtime.loading.quantization.registry import declared_formats
 from specfleet_runtime.models import registry
 from specfleet_runtime.sampling.params import SamplingParams
 from transformers_reference import divergence, expected_for, load, read_with
@@ -84,7 +84,7 @@ def packed_weights(folder, weight_format, activations):
 def test_a_checkpoints_declaration_is_read(tiny, config, declared):
     checkpoint = Checkpoint(str(tiny))
     checkpoint.config["quantization_config"] = config
-    assert declared_format(checkpoint).declared_activations == declared
+    assert declared_formats(checkpoint).activations == declared
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,13 @@ from specfleet_runtime.loading.stored_matrix import StoredMatrix
 
 class BF16Format(WeightFormat):
     name = "bf16"
-    description = "BF16"
     is_quantized = False
     dtype = torch.bfloat16
     bytes_per_weight = 2
     tensor_suffixes = ("weight",)
 
     def stores(self, stored: StoredMatrix) -> bool:
-        return stored.has("weight") and stored.read("weight").element_size() > 1
+        return stored.dtype("weight") in (torch.bfloat16, torch.float16, torch.float32)
 
     def read(self, stored: StoredMatrix) -> MatrixSlice:
         return self.wrap(stored.spec.slice_matrix(stored.read("weight", stored.shape)))
@@ -41,7 +40,7 @@ class BF16Format(WeightFormat):
         self, kernels: Kernels, matrices: Sequence[MatrixSlice], importance: Tensor | None, stage: StagingAllocator
     ) -> UnpackedWeight:
         output_sizes = [len(matrix.data) for matrix in matrices]
-        fused = stage(sum(output_sizes), matrices[0].data.shape[1], self.dtype)
+        fused = stage(sum(output_sizes), matrices[0].width or matrices[0].data.shape[1], self.dtype)
         for matrix, destination in zip(matrices, fused.split(output_sizes), strict=True):
             destination.copy_(matrix.current_format.dequantize(matrix))
         return UnpackedWeight(fused, scales=None)
@@ -51,3 +50,8 @@ class BF16Format(WeightFormat):
 
 
 BF16 = BF16Format()
+
+
+def common_format(formats: Sequence[WeightFormat]) -> WeightFormat:
+    """The format of a product whose matrices are bound for these. If they differ, all are widened."""
+    return formats[0] if len({weight_format.name for weight_format in formats}) == 1 else BF16

@@ -1,5 +1,6 @@
 """The supported weight formats, and how to tell which one a checkpoint, or one of its matrices, is stored in."""
 
+import re
 from typing import Any
 
 from torch import Tensor
@@ -8,15 +9,20 @@ from specfleet_api.pod import StartError
 from specfleet_api.settings import Activations
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.folder import read_optional_json
+from specfleet_runtime.loading.quantization import methods
 from specfleet_runtime.loading.quantization.bf16 import BF16
-from specfleet_runtime.loading.quantization.fp8 import FP8
-from specfleet_runtime.loading.quantization.weight_format import UnsupportedQuantizationError, WeightFormat
+from specfleet_runtime.loading.quantization.declaration import DeclaredFormats, UnsupportedQuantizationError
+from specfleet_runtime.loading.quantization.fp4 import MXFP4Format, NVFP4Format
+from specfleet_runtime.loading.quantization.fp8 import FP8, FP8Format
+from specfleet_runtime.loading.quantization.int4 import AWQFormat, GPTQFormat, PackQuantizedFormat
+from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.loading.stored_matrix import StoredMatrix
 from specfleet_runtime.loading.weight_spec import MatrixSpec
 
-QUANTIZED_FORMATS: tuple[WeightFormat, ...] = (FP8,)
-ALL_FORMATS = (*QUANTIZED_FORMATS, BF16)
-TENSOR_SUFFIXES = frozenset(suffix for weight_format in ALL_FORMATS for suffix in weight_format.tensor_suffixes)
+QUANTIZED_FORMATS = (FP8Format, MXFP4Format, NVFP4Format, PackQuantizedFormat, AWQFormat, GPTQFormat)
+TENSOR_SUFFIXES = frozenset(suffix for weight_format in QUANTIZED_FORMATS for suffix in weight_format.tensor_suffixes)
+FORMAT_BY_SETTING: dict[str, WeightFormat] = {"checkpoint": BF16, "fp8": FP8}
+SUPPORTED = "FP8 e4m3, MXFP4, NVFP4 and the INT4 of compressed-tensors, AWQ and GPTQ"
 
 # A quantisation is declared under one of these keys of config.json. The last is MLX's.
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -26,59 +32,63 @@ CONFIG_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gpt
 
 def format_for_setting(weights: str) -> WeightFormat:
     """The format that `--weights` asks unquantised matrices to run in."""
-    if weights == "checkpoint":
-        return BF16
-    return {weight_format.name: weight_format for weight_format in QUANTIZED_FORMATS}[weights]
+    return FORMAT_BY_SETTING[weights]
 
 
-def declared_format(checkpoint: CheckpointConfig) -> WeightFormat:
-    """The format that a checkpoint says its layers are in. Any other is refused here, before weights are downloaded."""
-    formats = []
+def declared_formats(checkpoint: CheckpointConfig) -> DeclaredFormats:
+    """The formats that a checkpoint says it is in. Any other is refused here, before weights are downloaded."""
+    declarations = []
     for source, config in _quantization_configs(checkpoint).items():
         try:
-            formats.append(_parse_quantization_config(config))
+            declarations.append(DeclaredFormats(tuple(methods.parse(config))))
         except UnsupportedQuantizationError as error:
-            supported = " or ".join(weight_format.description for weight_format in QUANTIZED_FORMATS)
-            cause = f"it is already quantised with {error} (see {source}), and only {supported} is supported"
+            cause = f"it is already quantised with {error} (see {source}), and only {SUPPORTED} are supported"
             raise checkpoint.load_error(cause) from error
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError, re.error) as error:
             raise checkpoint.load_error(f"{source} is invalid") from error
-    return next((weight_format for weight_format in formats if weight_format is not None), BF16)
+    return next((declared for declared in declarations if declared.quantized_formats), DeclaredFormats())
 
 
 def choose_activations(
-    setting: Activations | None, stored: WeightFormat, requested: WeightFormat, device_multiplies_fp8: bool
+    setting: Activations | None, stored: DeclaredFormats, requested: WeightFormat, device_multiplies_fp8: bool
 ) -> Activations:
     """The precision of the inputs of the layers' products. Without a setting, FP8 is used only where it is faster."""
     if setting is None:
-        return stored.declared_activations if device_multiplies_fp8 else "bf16"
+        return stored.activations if device_multiplies_fp8 else "bf16"
+    if setting == "bf16" or stored.takes_fp8_activations or requested.takes_fp8_activations:
+        return setting
 
-    if setting == "fp8" and not (stored.takes_fp8_activations or requested.takes_fp8_activations):
+    if stored.quantized_formats:
         raise StartError(
-            "FP8 activations need FP8 weights, and this checkpoint's are not quantised: "
-            "set model.weights (--weights) to fp8, or model.activations (--activations) to bf16."
+            "FP8 activations need FP8 weights, and this checkpoint's have 4 bits: "
+            "set model.activations (--activations) to bf16."
         )
-    return setting
+    raise StartError(
+        "FP8 activations need FP8 weights, and this checkpoint's are not quantised: "
+        "set model.weights (--weights) to fp8, or model.activations (--activations) to bf16."
+    )
 
 
-def matrix_format(stored: StoredMatrix, declared: WeightFormat) -> WeightFormat:
-    """The format that one matrix is really stored in. A missing one counts as BF16, and fails when it is read."""
-    candidates = (candidate for candidate in (declared, *ALL_FORMATS) if candidate.stores(stored))
-    found = next(candidates, BF16)
+def matrix_format(stored: StoredMatrix, declared: DeclaredFormats) -> WeightFormat:
+    """The format that one matrix is really stored in. A missing one fails when it is read in its declared format."""
+    expected = declared.format_of(stored.prefix, stored.spec)
+    candidates = (expected, *declared.quantized_formats, FP8, BF16)
+    found = next((candidate for candidate in candidates if candidate.stores(stored)), expected)
 
-    # Nothing says whether a matrix has been multiplied already by scales that belong to another format.
-    for other in QUANTIZED_FORMATS:
-        for suffix in other.tensor_suffixes:
-            if suffix not in found.tensor_suffixes and stored.has(suffix):
-                cause = f"it has {stored.name}.{suffix}, but {stored.name}.weight is not in {other.name.upper()}"
-                raise stored.checkpoint.load_error(cause)
+    # Nothing says whether a matrix has been multiplied already by scales that belong to another format. Zero points
+    # are let through, because compressed-tensors has stored zeros for symmetric schemes.
+    for suffix in sorted(TENSOR_SUFFIXES - {*found.tensor_suffixes, "weight_zero_point"}):
+        if stored.has(suffix):
+            raise stored.error(
+                suffix, f"has no use, since the config and tensors make that matrix {found.name.upper()}"
+            )
     return found
 
 
 def read_rows(checkpoint: Checkpoint, name: str, shape: tuple[int, int], rows: Tensor) -> Tensor:
     """Some rows of a matrix, dequantised from whichever format it is stored in."""
     stored = StoredMatrix(checkpoint, "", MatrixSpec(name, *shape))
-    return matrix_format(stored, declared_format(checkpoint)).read_rows(stored, rows)
+    return matrix_format(stored, declared_formats(checkpoint)).read_rows(stored, rows)
 
 
 def _quantization_configs(checkpoint: CheckpointConfig) -> dict[str, Any]:
@@ -89,14 +99,3 @@ def _quantization_configs(checkpoint: CheckpointConfig) -> dict[str, Any]:
         if config:
             configs[file] = {"quant_method": method} | config
     return configs
-
-
-def _parse_quantization_config(config: dict[str, Any]) -> WeightFormat | None:
-    """Asks each format in turn. If none takes the declaration, the first one's error says what it declares."""
-    errors = []
-    for weight_format in QUANTIZED_FORMATS:
-        try:
-            return weight_format.from_quantization_config(config)
-        except UnsupportedQuantizationError as error:
-            errors.append(error)
-    raise errors[0]

@@ -8,7 +8,7 @@ stored in. `fuse` joins the slices of one product in the format that they will r
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,18 +18,16 @@ from specfleet_kernels.interface import (
     WIDTH_ALIGNMENT,
     DeferredNorm,
     ExpertRouting,
+    GroupScales,
     Kernels,
     PackedWeight,
     UnpackedWeight,
 )
 from specfleet_runtime.loading.stored_matrix import StoredMatrix
+from specfleet_runtime.loading.weight_spec import LinearSpec
 
 # Lends a tensor of these rows, columns and dtype on the device, until it is called again.
 StagingAllocator = Callable[[int, int, torch.dtype], Tensor]
-
-
-class UnsupportedQuantizationError(Exception):
-    """Its message names the quantisation."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,10 @@ class MatrixSlice:
     """A rank's padded slice of one matrix, before it is fused and packed."""
 
     data: Tensor
-    scales: Tensor | None
+    scales: Tensor | GroupScales | None
     current_format: "WeightFormat"
     target_format: "WeightFormat"
+    width: int | None = None  # the padded inputs, where `data` does not have a column for each
 
     @property
     def needs_quantizing(self) -> bool:
@@ -48,22 +47,17 @@ class MatrixSlice:
 
 class WeightFormat(ABC):
     name: ClassVar[str]  # as `--weights` and /stats give it
-    description: ClassVar[str]  # for messages
     is_quantized: ClassVar[bool]
     dtype: ClassVar[torch.dtype]  # of a fused weight's data
     bytes_per_weight: ClassVar[float]  # without the scales
     tensor_suffixes: ClassVar[tuple[str, ...]]  # of the tensors that a matrix may have in a checkpoint
-    # Ranks cut a matrix at multiples of this, so that they need no padding and no block of scales is cut.
-    split_alignment: ClassVar[int] = WIDTH_ALIGNMENT
     takes_fp8_activations: ClassVar[bool] = False
     declared_activations: Activations = "bf16"  # by the checkpoint that this variant of the format was read from
 
-    def from_quantization_config(self, config: dict[str, Any]) -> "WeightFormat | None":
-        """The variant of this format that a checkpoint declares, or None if it leaves the weights unquantised.
-
-        It raises `UnsupportedQuantizationError` if the declaration is of some other format.
-        """
-        return None
+    @property
+    def split_alignment(self) -> int:
+        """Ranks cut a matrix at multiples of this, so that they need no padding and no block of scales is cut."""
+        return WIDTH_ALIGNMENT
 
     @abstractmethod
     def stores(self, stored: StoredMatrix) -> bool:
@@ -79,9 +73,13 @@ class WeightFormat(ABC):
     @abstractmethod
     def dequantize(self, matrix: MatrixSlice) -> Tensor: ...
 
-    @abstractmethod
     def round_trip(self, values: Tensor, scales: Tensor | None) -> Tensor:
         """What float32 values become when they are quantised with the scales that `fuse` chose for their rows."""
+        raise NotImplementedError(f"Weights are never converted to {self.name}.")
+
+    def can_fuse(self, matrices: Sequence[MatrixSlice]) -> bool:
+        """Whether one weight can hold these slices, which are all bound for this format."""
+        return True
 
     @abstractmethod
     def fuse(
@@ -92,10 +90,14 @@ class WeightFormat(ABC):
     def num_bytes(self, num_outputs: int, num_inputs: int) -> int:
         """The size of a packed weight of this padded shape, with its scales."""
 
+    def product_bytes(self, linear: LinearSpec) -> int:
+        """The size of a rank's weight for a product, or for one of its experts."""
+        return self.num_bytes(*linear.local_shape)
+
     def multiplies_in_fp8(self, activations: Activations) -> bool:
         return self.takes_fp8_activations and activations == "fp8"
 
-    # The kernels below take BF16 and FP8 alike. A format with kernels of its own overrides these four methods.
+    # The kernels below take all our formats alike. A format with kernels of its own overrides these four methods.
 
     def pack(self, kernels: Kernels, weight: UnpackedWeight, gated: bool, activations: Activations) -> PackedWeight:
         """A format that takes no FP8 activations keeps them in BF16, as for a matrix that a checkpoint left alone."""

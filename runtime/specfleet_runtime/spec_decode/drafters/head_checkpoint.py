@@ -12,7 +12,7 @@ from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_runtime.loading import hub
 from specfleet_runtime.loading.checkpoint import Checkpoint
-from specfleet_runtime.loading.quantization.registry import declared_format
+from specfleet_runtime.loading.quantization.registry import declared_formats
 
 FORMAT_VERSION = 1  # of the heads that Specfleet trains; public ones state none
 
@@ -35,7 +35,8 @@ class HeadCheckpoint(Checkpoint):
         version = self.config.get("specfleet_format", FORMAT_VERSION)
         if version != FORMAT_VERSION:
             raise self.load_error(f"it has format {version!r}, from a later release of Specfleet")
-        declared_format(self)  # This refuses an unsupported quantisation before the weights are downloaded.
+        if declared_formats(self).quantized_formats:  # This comes before the weights are downloaded.
+            raise self.load_error("it is already quantised, and heads must be stored in 16 or 32 bits")
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
