@@ -1,7 +1,8 @@
 """The base of every model family. It reads config.json through transformers, and refuses what it cannot honour."""
 
+import json
 from abc import ABC, abstractmethod
-from copy import deepcopy
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -54,6 +55,7 @@ class ModelFamily(ABC):
     activations: ClassVar[tuple[str, ...]] = config_keys.SILU_NAMES
     supported_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     rotary_scalings: ClassVar[dict[str, tuple[str, ...]]] = config_keys.ROTARY_KEYS  # with the parameters of each
+    per_layer_keys: ClassVar[tuple[str, ...]] = ()  # those that `per_layer_config` may set for single layers
 
     zero_centered_norms: ClassVar[bool] = False  # If so, the layers' norms and the final one multiply by 1 + weight.
 
@@ -80,8 +82,8 @@ class ModelFamily(ABC):
             raise checkpoint.load_error(f"config.json does not give {' or '.join(missing)}")
 
         try:
-            family = cls(config_class.from_dict(deepcopy(stored)))  # transformers edits the nested objects.
-            unsupported = family.unsupported_features()
+            family = cls(cls.read_config(stored))
+            unsupported = family._unhonored_layer_keys(stored) or family.unsupported_features()
             if not unsupported:
                 layers = tuple(family.layer(index) for index in range(family.config.num_hidden_layers))
                 unsupported = _unsupported_in(layers) or family._unhonored_keys(stored, layers)
@@ -90,6 +92,12 @@ class ModelFamily(ABC):
         except Exception as error:  # The errors of transformers' validators share no base class.
             raise checkpoint.load_error(f"config.json is invalid ({one_line(error)})") from error
         raise checkpoint.load_error(f"it uses {' and '.join(unsupported)}, for which there is no support")
+
+    @classmethod
+    def read_config(cls, stored: dict[str, Any]) -> Any:
+        config_class = getattr(transformers, cls.config_class)
+        # This makes a copy, since transformers edits the nested objects.
+        return config_class.from_dict(json.loads(json.dumps(stored), object_hook=_decode_special_float))
 
     @property
     def head_dim(self) -> int:
@@ -227,14 +235,19 @@ class ModelFamily(ABC):
         return [parameters[layer_type] for layer_type in dict.fromkeys(self.layer_types)]
 
     def _check_ranges(self) -> None:
-        for key in self.size_keys:
-            size = getattr(self.config, key, None)
+        configs = self.config.per_layer_config if self.config.is_heterogeneous else [self.config]
+        for config, key in product(configs, self.size_keys):
+            size = getattr(config, key, None)
             if size is not None and not (type(size) is int and 0 < size <= MAX_SIZE):
                 raise ValueError(f"{key} is {size!r:.20}, which is under 1, over {MAX_SIZE} or no whole number")
         for key in self.factor_keys:
             factor = self.option(key, 1.0)
             if not 0 < factor < MAX_SIZE:
                 raise ValueError(f"{key} is {factor!r:.20}, and must be above 0 and under {MAX_SIZE}")
+
+    def _unhonored_layer_keys(self, stored: dict[str, Any]) -> list[str]:
+        keys = {key for overrides in (stored.get("per_layer_config") or {}).values() for key in overrides}
+        return [f"{key:.40} in per_layer_config" for key in sorted(keys - set(self.per_layer_keys))]
 
     def _unhonored_keys(self, stored: dict[str, Any], layers: tuple[DecoderLayerConfig, ...]) -> list[str]:
         """The keys of config.json that ask for other arithmetic than this family's."""
@@ -252,6 +265,11 @@ class ModelFamily(ABC):
         if ignores_layer_types and self.option("sliding_window") is not None and "full_attention" in self.layer_types:
             found.append("a sliding_window in only some layers of a mixture (layer_types)")
         return list(dict.fromkeys(found))
+
+
+def _decode_special_float(value: dict[str, Any]) -> Any:
+    """transformers saves infinity as `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _unsupported_in(layers: tuple[DecoderLayerConfig, ...]) -> list[str]:

@@ -20,6 +20,9 @@ class Llama(ModelFamily):
         )
 
     def mlp(self, layer_index: int) -> MLPConfig | MoEConfig:
+        return self.dense_mlp()
+
+    def dense_mlp(self) -> MLPConfig:
         return MLPConfig(
             hidden_size=self.config.hidden_size,
             intermediate_size=self.config.intermediate_size,

@@ -14,19 +14,21 @@ class Qwen3Moe(Qwen3):
         if not self._has_experts(layer_index):
             return super().mlp(layer_index)
 
-        expert = MLPConfig(
+        return MoEConfig(
+            router_name="mlp.gate",
+            expert=self.expert(),
+            num_experts=int(self.config.num_experts),
+            top_k=self.config.num_experts_per_tok,
+            renormalize=self.option("norm_topk_prob", True),
+        )
+
+    def expert(self) -> MLPConfig:
+        return MLPConfig(
             hidden_size=self.config.hidden_size,
             intermediate_size=self.config.moe_intermediate_size,
             gate_name="mlp.experts.{}.gate_proj",
             up_name="mlp.experts.{}.up_proj",
             down_name="mlp.experts.{}.down_proj",
-        )
-        return MoEConfig(
-            router_name="mlp.gate",
-            expert=expert,
-            num_experts=int(self.config.num_experts),
-            top_k=self.config.num_experts_per_tok,
-            renormalize=self.option("norm_topk_prob", True),
         )
 
     def _has_experts(self, layer_index: int) -> bool:
