@@ -19,12 +19,18 @@ HEAD_TILE_COLUMNS = 64
 class LatentCache:
     """The latents of all layers. Slots are numbered as in a `KVCache`, and one that is unwritten may hold anything.
 
-    Rotary keys are not normalised and have a wide range, so they stay in bfloat16 beside FP8 latents.
+    Rotary keys are not normalised and have a wide range, so they stay in bfloat16 beside FP8 latents. Layers and
+    pages may lie any multiple of 256 bytes apart.
     """
 
     latents: Tensor  # [num_layers, num_pages, PAGE_SIZE, latent_dim], bfloat16, or uint8 holding FP8
     rotary_keys: Tensor  # bfloat16 [num_layers, num_pages, PAGE_SIZE, ROTARY_KEY_DIM]
     scales: Tensor | None  # for FP8: float32 [num_layers, num_pages, latent_dim // KV_SCALE_BLOCK, PAGE_SIZE]
+
+    @property
+    def page_strides(self) -> tuple[int, int, int]:
+        """In the elements of each tensor."""
+        return self.latents.stride(1), self.rotary_keys.stride(1), 0 if self.scales is None else self.scales.stride(1)
 
     def layer_tensors(self, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.latents[layer], self.rotary_keys[layer], None if self.scales is None else self.scales[layer]

@@ -49,7 +49,7 @@ def write_fp8_copy(folder, variant_name, skip=()):
     rng = torch.Generator().manual_seed(0)
 
     for name in list(dequantized):
-        if not name.endswith("_proj.weight") or any(part in name for part in skip):
+        if not name.endswith(("_proj.weight", "_proj_with_mqa.weight")) or any(part in name for part in skip):
             continue
         weight = dequantized[name].float()
         grid, scales = _choose_scales(weight, variant.block_shape, rng)

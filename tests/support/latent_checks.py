@@ -5,20 +5,24 @@ import torch
 
 from kernel_checks import BF16, PATH, REFERENCE, TREE, both_precisions, ints, normal
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, AttentionMetadata, PackedWeight
-from specfleet_kernels.latent import ROTARY_KEY_DIM, LatentQueries, LatentTransform, tile_head_weights
+from specfleet_kernels.latent import ROTARY_KEY_DIM, LatentCache, LatentQueries, LatentTransform, tile_head_weights
 from specfleet_kernels.reference.latent import read_latent_cache
 
 PAGES = [5, 2, 7, 0, 3, 11, 9, 1, 10, 4]
 
 
 class LatentLayer:
-    """Layer 1 of a cache that starts full of NaN, holding one sequence in scattered pages."""
+    """Layer 1 of a cache that starts full of NaN, holding one sequence in scattered pages.
+
+    Its pages lie apart, as they do beside other kinds of layer.
+    """
 
     def __init__(self, kernels, quantized, num_heads=3, latent_dim=128):
         self.kernels = kernels
         self.num_heads = num_heads
         self.latent_dim = latent_dim
-        self.cache = kernels.allocate_latent_cache(2, 12, latent_dim, quantized)
+        wide = kernels.allocate_latent_cache(2, 24, latent_dim, quantized)
+        self.cache = LatentCache(*(None if tensor is None else tensor[:, ::2] for tensor in vars(wide).values()))
         for tensor in self.tensors():
             tensor.fill_(0x7F if tensor.dtype == torch.uint8 else torch.nan)
 

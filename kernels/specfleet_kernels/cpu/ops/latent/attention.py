@@ -21,6 +21,7 @@ from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdi
 from specfleet_kernels.cpu.memory import CACHE_LINE_BYTES
 from specfleet_kernels.cpu.ops.attention import bit_length
 from specfleet_kernels.cpu.ops.kv_cache import element_bytes
+from specfleet_kernels.cpu.ops.latent.cache import LatentPages, locate_slot, page_arguments
 from specfleet_kernels.cpu.ops.quantize import decode_fp8
 from specfleet_kernels.cpu.simd import (
     LANES,
@@ -30,6 +31,7 @@ from specfleet_kernels.cpu.simd import (
     I32Ptr,
     Vec,
     fma,
+    is_given,
     load,
     maximum,
     prefetch,
@@ -51,13 +53,9 @@ Quad = tuple[Vec, Vec, Vec, Vec]
 
 
 class _SequenceCache(NamedTuple):
-    latents: Any
-    rotary_keys: Any
-    scales: Any
+    pages: LatentPages
     page_table: Any
     stored_len: int  # how far into the sequence's pages any of the task's queries reads
-    latent_dim: int
-    is_fp8: int
 
 
 def latent_attention(
@@ -65,7 +63,6 @@ def latent_attention(
 ) -> KernelLaunch:
     num_tokens, num_heads, latent_dim = out.shape
     num_spans, max_num_pages = metadata.page_tables.shape
-    latents, rotary_keys, scales = cache.layer_tensors(layer)
     tasks_per_span = cdiv(min(metadata.max_query_len, num_tokens) * num_heads, LANES)
     return _latent_attention_kernel.bind(
         grid=num_spans * tasks_per_span,
@@ -76,16 +73,12 @@ def latent_attention(
         tree_masks=metadata.tree_masks,
         query_start_loc=metadata.query_start_loc,
         page_tables=metadata.page_tables,
-        latents=latents,
-        rotary_keys=rotary_keys,
-        scales=scales,
         softmax_scale=float(scale),
         out=out,
         tasks_per_span=tasks_per_span,
         max_num_pages=max_num_pages,
         num_heads=num_heads,
-        latent_dim=latent_dim,
-        is_fp8=scales is not None,
+        **page_arguments(cache, layer),
     )
 
 
@@ -99,16 +92,18 @@ def _latent_attention_kernel(
     tree_masks: I32Ptr,
     query_start_loc: I32Ptr,
     page_tables: I32Ptr,  # [num_spans, max_num_pages]
-    latents: BytePtr,
-    rotary_keys: BF16Ptr,
-    scales: F32Ptr,
     softmax_scale: F32Ptr,
     out: BF16Ptr,  # [num_tokens * num_heads, latent_dim]
     tasks_per_span: int,
     max_num_pages: int,
     num_heads: int,
+    latents: BytePtr,
+    rotary_keys: BF16Ptr,
+    scales: F32Ptr,
+    latent_stride: int,
+    key_stride: int,
+    scale_stride: int,
     latent_dim: int,
-    is_fp8: int,
 ) -> None:
     span, task_in_span = divmod(task, tasks_per_span)
     first_query = query_start_loc[span] * num_heads + task_in_span * LANES
@@ -127,8 +122,8 @@ def _latent_attention_kernel(
         _scatter(ptr_add(rotary_queries, query * ROTARY_KEY_DIM), ROTARY_KEY_DIM, block, rotary_lane)
         row = query // num_heads
         stored_len = max(stored_len, prefix_lens[row] + bit_length(tree_masks[row]))
-    page_table = ptr_add(page_tables, span * max_num_pages)
-    cache = _SequenceCache(latents, rotary_keys, scales, page_table, stored_len, latent_dim, is_fp8)
+    pages = LatentPages(latents, rotary_keys, scales, latent_stride, key_stride, scale_stride, latent_dim)
+    cache = _SequenceCache(pages, ptr_add(page_tables, span * max_num_pages), stored_len)
 
     _score(cache, by_lane, block, scores)
     for lane in range(LANES):
@@ -151,7 +146,7 @@ def _score(cache: _SequenceCache, queries: F32Ptr, block: F32Ptr, scores: F32Ptr
     for page in range(jit_cdiv(cache.stored_len, PAGE_SIZE)):
         page_scores = ptr_add(scores, page * PAGE_SIZE * LANES)
         _fill_with_zeros(page_scores, PAGE_SIZE * LANES)
-        for column in range(0, cache.latent_dim + ROTARY_KEY_DIM, _BLOCK):
+        for column in range(0, cache.pages.latent_dim + ROTARY_KEY_DIM, _BLOCK):
             num_tokens = _widen_block(cache, page, column, block)
             _multiply(ptr_add(queries, column * LANES), _BLOCK, block, _BLOCK, 1, num_tokens, page_scores)
 
@@ -174,10 +169,10 @@ def _exponentiate(scores: F32Ptr, stored_len: int, softmax_scale: float) -> Vec:
 @jit
 def _sum_latents(cache: _SequenceCache, weights: F32Ptr, shared_len: int, block: F32Ptr, acc: F32Ptr) -> None:
     """Every query sees the first `shared_len` tokens."""
-    _fill_with_zeros(acc, cache.latent_dim * LANES)
+    _fill_with_zeros(acc, cache.pages.latent_dim * LANES)
     for page in range(jit_cdiv(cache.stored_len, PAGE_SIZE)):
         page_weights = ptr_add(weights, page * PAGE_SIZE * LANES)
-        for column in range(0, cache.latent_dim, _BLOCK):
+        for column in range(0, cache.pages.latent_dim, _BLOCK):
             num_tokens = _widen_block(cache, page, column, block)
             # A slot that no query sees may be unwritten, and zero times NaN is not zero.
             for token in range(max(shared_len - page * PAGE_SIZE, 0), num_tokens):
@@ -190,25 +185,25 @@ def _sum_latents(cache: _SequenceCache, weights: F32Ptr, shared_len: int, block:
 def _widen_block(cache: _SequenceCache, page: int, column: int, block: F32Ptr) -> int:
     """Widens a block of each of a page's tokens, and returns how many they are. The rotary key follows the latent."""
     num_tokens = min(PAGE_SIZE, cache.stored_len - page * PAGE_SIZE)
-    first_slot = cache.page_table[page] * PAGE_SIZE
-    if column == cache.latent_dim:
+    latents, rotary_keys, scales = locate_slot(cache.pages, cache.page_table[page] * PAGE_SIZE)
+    if column == cache.pages.latent_dim:
         for i in range(0, num_tokens * _BLOCK, LANES):
-            store(block, i, load(cache.rotary_keys, first_slot * ROTARY_KEY_DIM + i))
+            store(block, i, load(rotary_keys, i))
         return num_tokens
 
-    token_bytes = cache.latent_dim * element_bytes(cache.is_fp8)
-    block_bytes = _BLOCK * element_bytes(cache.is_fp8)
-    next_page = page + 1 if (page + 1) * PAGE_SIZE < cache.stored_len else 0
+    is_fp8 = is_given(cache.pages.scales)
+    block_bytes = _BLOCK * element_bytes(is_fp8)
+    scales = ptr_add(scales, column // _BLOCK * PAGE_SIZE)
     # Each block prefetches an equal, unbroken part of the next page.
-    ahead = ptr_add(cache.latents, cache.page_table[next_page] * PAGE_SIZE * token_bytes + column * block_bytes)
-    source = ptr_add(cache.latents, first_slot * token_bytes + column * element_bytes(cache.is_fp8))
-    scales = ptr_add(cache.scales, cache.page_table[page] * cache.latent_dim + column)
+    next_page = page + 1 if (page + 1) * PAGE_SIZE < cache.stored_len else 0
+    next_latents, _, _ = locate_slot(cache.pages, cache.page_table[next_page] * PAGE_SIZE)
+    ahead = ptr_add(next_latents, column // _BLOCK * PAGE_SIZE * block_bytes)
     for token in range(num_tokens):
         for i in range(0, block_bytes, CACHE_LINE_BYTES):
             prefetch(ptr_add(ahead, token * block_bytes + i))
-        data = ptr_add(source, token * token_bytes)
+        data = ptr_add(latents, (token * cache.pages.latent_dim + column) * element_bytes(is_fp8))
         for i in range(0, _BLOCK, LANES):
-            values = decode_fp8(data, i) * scales[token] if cache.is_fp8 else load(ptr_cast(data, np.uint16), i)
+            values = decode_fp8(data, i) * scales[token] if is_fp8 else load(ptr_cast(data, np.uint16), i)
             store(block, token * _BLOCK + i, values)
     return num_tokens
 

@@ -1,5 +1,7 @@
 """Writes and copies in a `LatentCache`. Writing has a task for each row, and copying one for each layer."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from specfleet_kernels.cpu.simd import (
     F32Ptr,
     I32Ptr,
     fma,
+    is_given,
     load,
     ptr_add,
     ptr_cast,
@@ -23,9 +26,25 @@ from specfleet_kernels.cpu.simd import (
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata
 from specfleet_kernels.latent import ROTARY_KEY_DIM, LatentCache, LatentTransform
 
-# So a page has `latent_dim` scales.
-assert KV_SCALE_BLOCK == PAGE_SIZE
 _VECTOR_BYTES = 4 * LANES
+
+
+class LatentPages(NamedTuple):
+    """One layer of a `LatentCache` within a kernel. The strides are `LatentCache.page_strides`."""
+
+    latents: Any
+    rotary_keys: Any
+    scales: Any
+    latent_stride: int
+    key_stride: int
+    scale_stride: int
+    latent_dim: int
+
+
+def page_arguments(cache: LatentCache, layer: int) -> dict[str, Any]:
+    """The arguments from which a kernel makes its `LatentPages`."""
+    values = (*cache.layer_tensors(layer), *cache.page_strides, cache.latents.shape[-1])
+    return dict(zip(LatentPages._fields, values, strict=True))
 
 
 def latent_rope_and_cache(
@@ -37,11 +56,9 @@ def latent_rope_and_cache(
     layer: int,
     out: Tensor,
 ) -> KernelLaunch:
-    latents, rotary_keys, scales = cache.layer_tensors(layer)
-    latent_dim = latents.shape[-1]
     return _latent_rope_and_cache_kernel.bind(
         grid=len(kv),
-        scratch_floats=latent_dim,
+        scratch_floats=kv.shape[1],
         kv=kv,
         queries=queries[0],
         query_stride=queries.stride(0),
@@ -51,29 +68,22 @@ def latent_rope_and_cache(
         prefix_lens=metadata.prefix_lens,
         tree_masks=metadata.tree_masks,
         slot_mapping=metadata.slot_mapping,
-        latents=latents,
-        rotary_keys=rotary_keys,
-        scales=scales,
         out=out,
         num_heads=out.shape[1],
-        latent_dim=latent_dim,
-        is_fp8=scales is not None,
+        **page_arguments(cache, layer),
     )
 
 
 def copy_latent_slots(cache: LatentCache, sources: Tensor, destinations: Tensor) -> KernelLaunch:
-    num_layers, num_pages, _, latent_dim = cache.latents.shape
     return _copy_latent_slots_kernel.bind(
-        grid=num_layers,
-        latents=cache.latents,
-        rotary_keys=cache.rotary_keys,
-        scales=cache.scales,
+        grid=len(cache.latents),
         sources=sources,
         destinations=destinations,
         num_copies=len(sources),
-        num_pages=num_pages,
-        latent_dim=latent_dim,
-        is_fp8=cache.scales is not None,
+        latent_layer_bytes=cache.latents.stride(0) * cache.latents.itemsize,
+        key_layer_stride=cache.rotary_keys.stride(0),
+        scale_layer_stride=0 if cache.scales is None else cache.scales.stride(0),
+        **page_arguments(cache, layer=0),
     )
 
 
@@ -90,13 +100,15 @@ def _latent_rope_and_cache_kernel(
     prefix_lens: I32Ptr,
     tree_masks: I32Ptr,
     slot_mapping: I32Ptr,
+    out: F32Ptr,  # [num_tokens, num_heads, ROTARY_KEY_DIM]
+    num_heads: int,
     latents: BytePtr,
     rotary_keys: BF16Ptr,
     scales: F32Ptr,
-    out: F32Ptr,  # [num_tokens, num_heads, ROTARY_KEY_DIM]
-    num_heads: int,
+    latent_stride: int,
+    key_stride: int,
+    scale_stride: int,
     latent_dim: int,
-    is_fp8: int,
 ) -> None:
     if tree_masks[row] == 0:
         return
@@ -106,9 +118,10 @@ def _latent_rope_and_cache_kernel(
         query = ptr_add(queries, row * query_stride + head * ROTARY_KEY_DIM)
         rotate(query, cos_sin, 1.0, ROTARY_KEY_DIM, ptr_add(out, (row * num_heads + head) * ROTARY_KEY_DIM))
 
-    slot = slot_mapping[row]
+    pages = LatentPages(latents, rotary_keys, scales, latent_stride, key_stride, scale_stride, latent_dim)
+    stored_latent, stored_key, stored_scales = locate_slot(pages, slot_mapping[row])
     latent = ptr_add(kv, row * (latent_dim + ROTARY_KEY_DIM))
-    rotate(ptr_add(latent, latent_dim), cos_sin, 1.0, ROTARY_KEY_DIM, ptr_add(rotary_keys, slot * ROTARY_KEY_DIM))
+    rotate(ptr_add(latent, latent_dim), cos_sin, 1.0, ROTARY_KEY_DIM, stored_key)
 
     squares = splat(0.0)
     for i in range(0, latent_dim, LANES):
@@ -116,44 +129,56 @@ def _latent_rope_and_cache_kernel(
     inverse_rms = 1 / np.sqrt(reduce_sum(squares) / latent_dim + eps[0])
     for i in range(0, latent_dim, LANES):
         store(scratch, i, load(latent, i) * inverse_rms * load(norm_weight, i))
-    stored = ptr_add(latents, slot * latent_dim * element_bytes(is_fp8))
-    encode_blocks(scratch, latent_dim, is_fp8, stored, _first_scale(scales, slot, latent_dim))
+    encode_blocks(scratch, latent_dim, is_given(scales), stored_latent, stored_scales)
 
 
 @CpuKernel
 def _copy_latent_slots_kernel(
     layer: int,
     scratch: F32Ptr,
-    latents: BytePtr,
-    rotary_keys: BytePtr,
-    scales: F32Ptr,
     sources: I32Ptr,
     destinations: I32Ptr,
     num_copies: int,
-    num_pages: int,
+    latent_layer_bytes: int,
+    key_layer_stride: int,
+    scale_layer_stride: int,
+    latents: BytePtr,
+    rotary_keys: BF16Ptr,
+    scales: F32Ptr,
+    latent_stride: int,
+    key_stride: int,
+    scale_stride: int,
     latent_dim: int,
-    is_fp8: int,
 ) -> None:
+    latents = ptr_add(latents, layer * latent_layer_bytes)
+    rotary_keys = ptr_add(rotary_keys, layer * key_layer_stride)
+    scales = ptr_add(scales, layer * scale_layer_stride)
+    pages = LatentPages(latents, rotary_keys, scales, latent_stride, key_stride, scale_stride, latent_dim)
     for i in range(num_copies):
-        src = layer * num_pages * PAGE_SIZE + sources[i]
-        dst = layer * num_pages * PAGE_SIZE + destinations[i]
-        if src == dst:
+        if sources[i] == destinations[i]:
             continue
-        _copy_row(latents, latent_dim * element_bytes(is_fp8), src, dst)
-        _copy_row(rotary_keys, 2 * ROTARY_KEY_DIM, src, dst)
-        if is_fp8:
-            for j in range(0, latent_dim, PAGE_SIZE):
-                _first_scale(scales, dst, latent_dim)[j] = _first_scale(scales, src, latent_dim)[j]
+        src_latent, src_key, src_scales = locate_slot(pages, sources[i])
+        dst_latent, dst_key, dst_scales = locate_slot(pages, destinations[i])
+        _copy_bytes(src_latent, dst_latent, latent_dim * element_bytes(is_given(scales)))
+        _copy_bytes(src_key, dst_key, 2 * ROTARY_KEY_DIM)
+        if is_given(scales):
+            for block in range(latent_dim // KV_SCALE_BLOCK):
+                dst_scales[block * PAGE_SIZE] = src_scales[block * PAGE_SIZE]
 
 
 @jit
-def _first_scale(scales: F32Ptr, slot: int, latent_dim: int) -> F32Ptr:
-    """The scale of a token's next block is `PAGE_SIZE` further on."""
-    return ptr_add(scales, slot // PAGE_SIZE * latent_dim + slot % PAGE_SIZE)
+def locate_slot(pages: LatentPages, slot: int) -> tuple[BytePtr, BF16Ptr, F32Ptr]:
+    """A token's latent, its rotary key and its first scale. The scale of its next block is `PAGE_SIZE` further on."""
+    page, token = divmod(slot, PAGE_SIZE)
+    latent_start = (page * pages.latent_stride + token * pages.latent_dim) * element_bytes(is_given(pages.scales))
+    return (
+        ptr_add(pages.latents, latent_start),
+        ptr_add(pages.rotary_keys, page * pages.key_stride + token * ROTARY_KEY_DIM),
+        ptr_add(pages.scales, page * pages.scale_stride + token),
+    )
 
 
 @jit
-def _copy_row(rows: BytePtr, row_bytes: int, src: int, dst: int) -> None:
-    for i in range(0, row_bytes, _VECTOR_BYTES):
-        vector = load(ptr_cast(ptr_add(rows, src * row_bytes + i), np.float32), 0)
-        store(ptr_cast(ptr_add(rows, dst * row_bytes + i), np.float32), 0, vector)
+def _copy_bytes(src: BytePtr | BF16Ptr, dst: BytePtr | BF16Ptr, num_bytes: int) -> None:
+    for i in range(num_bytes // _VECTOR_BYTES):
+        store(ptr_cast(dst, np.float32), i * LANES, load(ptr_cast(src, np.float32), i * LANES))
