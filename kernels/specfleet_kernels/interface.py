@@ -29,6 +29,13 @@ MAX_SPAN_ROWS = 16  # the most rows in a span, and so the most nodes in a draft 
 MAX_LOGPROBS = 20  # the most top tokens that `compute_logprobs` reports for a row
 
 
+class ScratchMemoryError(ValueError):
+    """A forward pass has too many rows for a back end's scratch memory."""
+
+    def __init__(self, contents: str) -> None:
+        super().__init__(f"The GPU's scratch memory cannot hold {contents}")
+
+
 class GroupScales(NamedTuple):
     """How the codes of a 4-bit weight become numbers. Each output has a scale for each group of inputs.
 
@@ -38,7 +45,7 @@ class GroupScales(NamedTuple):
     | INT4   | float16 or bfloat16 | a multiple of 32; the last may be cut | (code - zero point) * scale |
     """
 
-    scales: Tensor  # [out_features, num_groups]
+    scales: Tensor  # [out_features, num_groups]; only those of INT4 may be negative
     group_size: int
     zero_points: Tensor | None = None  # for INT4: uint8, shaped like `scales`, and at most 16; None means 8
     output_scales: Tensor | None = None  # float32 [out_features], which multiply whole rows

@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from specfleet_kernels.gpu.launcher import TritonLauncher
 
@@ -63,6 +64,15 @@ def record_launches(launch, arch):
     launcher = _RecordingLauncher(arch)
     launch(launcher)
     return launcher.launches
+
+
+def assemble(ptx, arch):
+    """The machine code of some PTX, from the assembler that Triton uses for this architecture."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        subprocess.run([get_ptxas(arch).path, f"--gpu-name=sm_{arch}a", source, "-o", cubin], check=True)
+        return _cuobjdump("-sass", cubin.read_bytes())
 
 
 class CompilerPool:

@@ -31,6 +31,7 @@ from specfleet_kernels.interface import (
     AttentionOptions,
     DeferredNorm,
     ExpertRouting,
+    GroupScales,
     KVCache,
     LogitsRules,
     LogprobBuffers,
@@ -69,7 +70,7 @@ class TritonKernels:
         quantize_weight(self.launcher, matrix.to(self.device).contiguous(), importance, data, scales)
 
     def pack_weight(
-        self, data: Tensor, scales: Tensor | None, gated: bool, fp8_activations: bool = False
+        self, data: Tensor, scales: Tensor | GroupScales | None, gated: bool, fp8_activations: bool = False
     ) -> PackedWeight:
         return packing.pack(UnpackedWeight(data, scales), gated, self.device, self.launcher.arch, fp8_activations)
 
@@ -169,11 +170,12 @@ class TritonKernels:
         sample(self.launcher, logits, vocab_size, sampling, token_ids, probs)
 
     def run_torch_op(self, function: Callable[[], object]) -> None:
+        self.launcher.handover = None
         function()
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         def launch_graph() -> None:
-            with self.paged_attention.sharing_work_list():
+            with self.paged_attention.sharing_work_list(), self.launcher.handing_over():
                 launch()
 
         if INTERPRETED:

@@ -4,7 +4,8 @@ From Hopper on, kernels use programmatic dependent launch (PDL), so a kernel sta
 Every kernel must therefore call `pdl_wait` and then `pdl_trigger`, or `pdl_wait_and_trigger`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from specfleet_kernels.gpu.numerics import INTERPRETED
+from specfleet_kernels.interface import ScratchMemoryError
 
 SCRATCH_FLOATS = 2**26 + 2**21  # This holds attention's results for 8,192 rows of 64 heads of 128.
-NUM_COUNTERS = 2**12
+NUM_COUNTERS = 2**16
 NUM_SMS = 132  # streaming multiprocessors of an H100 or H200
 
 
@@ -23,7 +25,7 @@ class TritonLauncher:
     """Launches kernels in order on the current stream.
 
     Scratch memory is allocated once and never grows, so every captured graph keeps a valid address. It holds nothing
-    from one operation to the next, and the counters are zero between operations.
+    from one operation to the next, except a `handover`. The counters are zero between operations.
     """
 
     def __init__(self, device: torch.device, arch: int) -> None:
@@ -31,6 +33,8 @@ class TritonLauncher:
         self.scratch = torch.empty(SCRATCH_FLOATS, dtype=torch.float32, device=device)
         self.counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=device)
         self.allow_dependent_launch = True
+        self.allows_handover = False
+        self.handover: object = None  # what the last launch left in scratch memory, which only the next one may use
         self._compile_only = False
 
     @property
@@ -39,6 +43,7 @@ class TritonLauncher:
         return self.allow_dependent_launch and self.arch >= 90
 
     def __call__(self, kernel: triton.KernelInterface, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        self.handover = None
         grid = (0,) if self._compile_only else grid
         # Left to itself, the compiler might fuse a product and a sum in one tiling and not in another.
         options.update(ARCH=self.arch, enable_fp_fusion=False, launch_pdl=self.uses_dependent_launch)
@@ -49,6 +54,20 @@ class TritonLauncher:
     ) -> None:
         """Tests override this, to compile or record a launch without a GPU."""
         kernel[grid](*args, **options)
+
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """Lets kernels prepare the next one's input. Within this context, only launches may write to tensors."""
+        self.allows_handover = True
+        try:
+            yield
+        finally:
+            self.allows_handover = False
+            self.handover = None
+
+    def require_scratch(self, num_floats: int, contents: str) -> None:
+        if num_floats > len(self.scratch):
+            raise ScratchMemoryError(contents)
 
     def compile_only(self, launch: Callable[[], None]) -> None:
         """Compiles and loads the kernels that `launch` starts, and runs none."""

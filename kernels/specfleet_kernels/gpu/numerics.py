@@ -58,13 +58,29 @@ def decode_fp8(data: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def quantize(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`fp8.quantize` for the rows of a matrix. Integer rounding gives the same bytes on every processor."""
-    scales = absmax_scale(tl.max(tl.abs(x), 1))
+    scales = absmax_scale(absmax(x, 1))
     return encode_fp8(x, scales[:, None]), scales
 
 
 @triton.jit
-def absmax_scale(absmax: tl.tensor) -> tl.tensor:
-    return tl.maximum(absmax * _INVERSE_MAX_VALUE, _MIN_SCALE)
+def absmax(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The largest magnitude along an axis of float32, or NaN if there is one, which `tl.max` would ignore."""
+    if INTERPRETED:  # The interpreter is quick only with its own reductions. As an integer, NaN is the largest.
+        largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis).to(tl.float32, bitcast=True)
+    else:
+        largest = tl.reduce(tl.abs(x), axis, _maximum_or_nan)
+    return largest
+
+
+@triton.jit
+def _maximum_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def absmax_scale(largest: tl.tensor) -> tl.tensor:
+    """A NaN stays in the scale. The bytes cannot carry one, since Ampere reads every byte as a finite number."""
+    return _maximum_or_nan(largest * _INVERSE_MAX_VALUE, _MIN_SCALE)
 
 
 @triton.jit

@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import pytest
@@ -15,12 +16,13 @@ from compile_checks import (
     tensor_core_instructions,
 )
 from gpu_cases import matmul
-from gpu_compiler import record_launches
+from gpu_compiler import assemble, record_launches
 from machine_code import inner_loops
 from specfleet_kernels.gpu.launcher import NUM_COUNTERS, NUM_SMS, SCRATCH_FLOATS
 from specfleet_kernels.gpu.matmul.tiling import MAX_K_SPLITS
 
 REGISTERS_PER_SM = 2**16
+NUM_LIST_LOADS = {"_linear_kernel": 0, "_expert_linear_kernel": 2}
 LLAMA_8B_SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # QKV, output, gate and up, down
 
 
@@ -57,6 +59,9 @@ class TestMatmul(TensorCoreChecks):
     def test_weights_are_prefetched(self, products):
         def is_prefetched(kernel):
             stored_type = "i8" if kernel.fp8_arguments else "bf16"
+            if kernel.options["GROUP_SIZE"]:  # Codes, scales and zero points are all words, as are the experts' lists.
+                num_prefetched, num_direct = count_loads(kernel, "i32")
+                return num_prefetched > 0 and num_direct == NUM_LIST_LOADS[kernel.name]
             num_prefetched, num_direct = count_loads(kernel, "f8E4M3FN" if multiplies_fp8(kernel) else stored_type)
             return num_prefetched > 0 and num_direct == 0
 
@@ -76,11 +81,16 @@ class TestMatmul(TensorCoreChecks):
         ("fp8", 64, 279, 3),
         ("fp8", 256, 292, 3),
         ("fp8", 2048, 292, 3),
-        ("fp8 by fp8", 1, 180, 4),
-        ("fp8 by fp8", 16, 262, 4),
-        ("fp8 by fp8", 64, 140, 2),
-        ("fp8 by fp8", 256, 181, 2),
-        ("fp8 by fp8", 2048, 187, 2),
+        ("fp8 by fp8", 1, 177, 4),
+        ("fp8 by fp8", 16, 260, 4),
+        ("fp8 by fp8", 64, 138, 2),
+        ("fp8 by fp8", 256, 182, 2),
+        ("fp8 by fp8", 2048, 185, 2),
+        ("mxfp4", 1, 313, 2),
+        ("nvfp4", 1, 356, 2),
+        ("nvfp4", 256, 412, 3),
+        ("int4", 1, 284, 2),
+        ("int4 with zero points", 1, 348, 2),
     ],
 )
 def test_hoppers_inner_loop_stays_within_its_budget(compiler, precision, num_rows, max_instructions, max_barriers):
@@ -88,6 +98,21 @@ def test_hoppers_inner_loop_stays_within_its_budget(compiler, precision, num_row
     (loop,) = inner_loops(kernel.sass)
     assert_within_budget("The number of instructions", loop.instructions, max_instructions)
     assert_within_budget("The number of barriers", loop.barriers, max_barriers)
+
+
+@pytest.mark.parametrize("precision", matmul.FP8_PRODUCTS)
+@pytest.mark.parametrize("num_rows", [1, 256])
+def test_blackwells_assembler_contracts_nothing_in_an_fp8_product(compiler, precision, num_rows):
+    """These products ask for fused multiply-adds of two floats at once, so the assembler's own must be counted."""
+    launch = partial(matmul.launch_one_linear, num_rows=num_rows, precision=precision)
+    *_, kernel = compiler.submit(launch, 100).result()
+    num_asked = kernel.ptx.count("fma.rn.f32x2")
+    assert kernel.sass.count("FFMA2") == num_asked > 0
+    assert not re.search(r"\b(?:mul|add|sub)(?:\.ftz)?\.f32", kernel.ptx)  # Without a rounding mode, they may be fused.
+
+    if num_rows == 1:  # The count does see a contraction, once the assembler is allowed one.
+        contractible = re.sub(r"\b(mul|add)\.rn\.f32", r"\1.f32", kernel.ptx)
+        assert assemble(contractible, 100).count("FFMA2") > num_asked
 
 
 @pytest.mark.parametrize("precision", ["fp8", "fp8 by fp8"])
@@ -115,7 +140,8 @@ def bytes_through_l2(launch):
     num_m_blocks, num_n_blocks, num_splits = launch.grid
     input_bytes = sum(arguments[name].nbytes for name in ("x", "x_scales") if arguments[name] is not None)
     partial_bytes = num_splits * arguments["out"].nbytes if num_splits > 1 else 0
-    return num_m_blocks * arguments["weight"].nbytes + num_n_blocks * input_bytes + 2 * partial_bytes
+    weight_bytes = sum(arguments[name].nbytes for name in ("weight", "group_scales") if arguments[name] is not None)
+    return num_m_blocks * weight_bytes + num_n_blocks * input_bytes + 2 * partial_bytes
 
 
 @pytest.mark.parametrize(
@@ -135,10 +161,12 @@ def bytes_through_l2(launch):
         ("fp8 by fp8", 256, (288, 256, 448, 256), 964),
         ("fp8 by fp8", 512, (192, 128, 896, 128), 1729),
         ("fp8 by fp8", 2048, (768, 512, 3584, 512), 6917),
+        ("nvfp4", 1, (288, 256, 448, 256), 123),
+        ("nvfp4", 256, (288, 256, 448, 256), 1166),
     ],
 )
 def test_a_layer_of_the_8b_shape_has_its_programs_and_its_budget_of_bytes(precision, num_rows, programs, max_mib):
-    """The layer's weights are 208 MiB."""
+    """The layer's weights are 208 MiB in FP8, and 117 MiB in NVFP4."""
     launches = [record_linear(num_rows, precision, shape) for shape in LLAMA_8B_SHAPES]
     assert tuple(product[-1].num_programs for product in launches) == programs
 
@@ -162,5 +190,5 @@ def test_the_splits_and_the_rounded_input_of_any_weight_fit_in_scratch_memory(nu
         num_m_blocks, num_n_blocks, num_splits = launch.grid
         if num_splits > 1:
             tile_size = launch.arguments["BLOCK_M"] * launch.arguments["BLOCK_N"]
-            assert num_m_blocks * num_n_blocks <= NUM_COUNTERS
+            assert num_m_blocks * num_n_blocks <= NUM_COUNTERS // 2  # The rest count the tiles of rounded blocks.
             assert launch.num_programs * tile_size <= SCRATCH_FLOATS

@@ -1,33 +1,22 @@
-"""Multiplies activations [M, K] by a BF16 or FP8 weight [N, K]. The grid is (blocks of M, blocks of N, splits of K).
+"""Multiplies activations [M, K] by a weight [N, K]. The grid is (blocks of M, blocks of N, splits of K).
 
 The weight is the tensor cores' left operand. So every tiling uses the same instruction (Hopper's needs 64 rows on the
-left). For BF16 activations, an FP8 weight is decoded in the registers that feed it.
+left). For BF16 activations, a quantised weight is decoded in the registers that feed it.
 
 K is split by the weight's shape alone. Each split is summed from zero, and the splits are added in order. When few rows
 would leave the GPU short of work, each split has its own program, and the last one to finish adds them. Otherwise one
 program takes all the splits in turn. Both ways give the same bits.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from specfleet_kernels.gpu.launcher import TritonLauncher, pdl_trigger, pdl_wait, prefetch_l2
-from specfleet_kernels.gpu.matmul.activations import (
-    MAX_ROWS_ROUNDED_IN_LOOP,
-    dot_fp8,
-    quantize_activations,
-    quantize_block,
-)
-from specfleet_kernels.gpu.matmul.packing import (
-    TILE_N,
-    is_block_scaled,
-    load_weights,
-    prefetch_weights,
-    weight_pointers,
-)
+from specfleet_kernels.gpu.matmul.activations import round_output
+from specfleet_kernels.gpu.matmul.epilogue import add_bias, load_scales, output_offsets, store_activated
+from specfleet_kernels.gpu.matmul.operands import accumulate_step, prepare_operands
+from specfleet_kernels.gpu.matmul.packing import TILE_N, first_steps_of_tiles, prefetch_weights, weight_pointers
 from specfleet_kernels.gpu.matmul.tiling import (
     MAX_K_SPLITS,
     choose_register_limit,
@@ -35,7 +24,6 @@ from specfleet_kernels.gpu.matmul.tiling import (
     choose_tiling,
 )
 from specfleet_kernels.gpu.norm import fill_norm, inverse_rms, norm_tensors
-from specfleet_kernels.gpu.numerics import decode_fp8, dot, to_bfloat16
 from specfleet_kernels.interface import DeferredNorm, PackedWeight
 
 PREFETCHED_STEPS = tl.constexpr(4)  # For a few hundred programs that is about 12 MiB, a quarter of an H100's L2 cache.
@@ -53,7 +41,7 @@ def linear(
     norm: DeferredNorm | None,
 ) -> None:
     num_rows = len(x.weighted if isinstance(x, DeferredNorm) else x)
-    num_n_tiles, num_k_steps, _, block_k = weight.data.shape
+    num_n_tiles, num_k_steps = weight.data.shape[:2]
     out_features = num_n_tiles * TILE_N.value
     steps_per_split = choose_steps_per_split(num_n_tiles, num_k_steps)
     num_splits = triton.cdiv(num_k_steps, steps_per_split)
@@ -63,10 +51,12 @@ def linear(
     num_partial_sums = 0
     if programs_per_tile > 1:
         num_partial_sums = tiling.num_tiles(num_rows, out_features) * num_splits * tiling.block_m * tiling.block_n
-    operands = prepare_operands(launcher, x, weight, out, tiling.block_m, num_reserved_floats=num_partial_sums)
 
     # Programs that read the same weights are adjacent, so they start together and share them through the L2 cache.
     grid = (triton.cdiv(num_rows, tiling.block_m), triton.cdiv(out_features, tiling.block_n), programs_per_tile)
+    operands, rounded_output = prepare_operands(
+        launcher, x, weight, out, tiling.block_m, grid[0], num_partial_sums, norm
+    )
     launcher(
         _linear_kernel,
         grid,
@@ -81,60 +71,30 @@ def linear(
         fills_norm=int(norm is not None),
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
-        BLOCK_K=block_k,
         SPLIT_K=tiling.split_k,
         LOOPS_OVER_SPLITS=tiling.loops_over_splits,
         NUM_STAGES=tiling.num_stages,
         num_warps=tiling.num_warps,
         maxnreg=choose_register_limit(weight, launcher.arch),
     )
+    launcher.handover = rounded_output
 
 
-def prepare_operands(
-    launcher: TritonLauncher,
-    x: Tensor | DeferredNorm,
-    weight: PackedWeight,
-    out: Tensor,
-    block_m: int,
-    num_reserved_floats: int = 0,
-) -> dict[str, Any]:
-    """Rounds `x` to FP8 if that takes a launch, and returns the arguments that the dense and the expert kernel share.
-
-    The epilogue is chosen at run time, to keep the compiled kernels few. So a tensor that is not used is replaced by a
-    placeholder of the same type.
-    """
-    activations = x.weighted if isinstance(x, DeferredNorm) else x
-    inputs = activations
-    input_scales = None
-    if weight.fp8_activations and block_m > MAX_ROWS_ROUNDED_IN_LOOP:
-        inputs, input_scales = quantize_activations(launcher, activations, block_m, num_reserved_floats)
-
-    return {
-        "x": inputs,
-        "x_scales": input_scales,
-        "K": activations.shape[1],
-        "FP8_ACTIVATIONS": weight.fp8_activations,
-        "square_sums": x.square_sums if isinstance(x, DeferredNorm) else launcher.scratch,
-        "eps": float(x.eps) if isinstance(x, DeferredNorm) else 0.0,
-        "completes_norm": int(isinstance(x, DeferredNorm)),
-        "weight": weight.data,
-        "channel_scales": None if is_block_scaled(weight) else weight.scales,
-        "block_scales": weight.scales if is_block_scaled(weight) else None,
-        "out": launcher.scratch if weight.gated else out,
-        "gated_out": out if weight.gated else activations,
-        "gated": int(weight.gated),
-    }
-
-
-@triton.jit(do_not_specialize=["M", "steps_per_split", "completes_norm", "gated", "add", "fills_norm"])
+@triton.jit(do_not_specialize=["M", "steps_per_split", "completes_norm", "gated", "rounds_output", "add", "fills_norm"])
 def _linear_kernel(
     x: tl.tensor,  # bfloat16 [M, K], or the bytes from `quantize_activations`
     x_scales: tl.tensor,  # the scales of those bytes, or None
     square_sums: tl.tensor,
+    norm_width: tl.tensor,
     eps: tl.tensor,
     weight: tl.tensor,
     channel_scales: tl.tensor,  # [N], or None
     block_scales: tl.tensor,  # [num_k_steps, N], or None
+    group_scales: tl.tensor,  # words, for a 4-bit weight
+    zero_points: tl.tensor,
+    bias: tl.tensor,  # [N], or None
+    activation: tl.tuple,
+    rounding: tl.tuple,  # see `round_output`
     out: tl.tensor,  # float32 [M, N]
     gated_out: tl.tensor,  # bfloat16 [M, N // 2]
     norm: tl.tuple,
@@ -146,11 +106,14 @@ def _linear_kernel(
     steps_per_split: tl.tensor,
     completes_norm: tl.tensor,
     gated: tl.tensor,
+    rounds_output: tl.tensor,
     add: tl.tensor,
     fills_norm: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
     SPLIT_K: tl.constexpr,
     LOOPS_OVER_SPLITS: tl.constexpr,
     FP8_ACTIVATIONS: tl.constexpr,
@@ -169,10 +132,11 @@ def _linear_kernel(
     if tl.program_id(0) == 0:
         own_step = tl.program_id(2) * steps_per_split
         num_steps = tl.minimum(num_k_steps - own_step, PREFETCHED_STEPS)
-        prefetch_weights(weight, N // TILE_N, num_k_steps, own_step, num_steps, BLOCK_N, BLOCK_K, ARCH)
+        prefetch_weights(weight, N // TILE_N, num_k_steps, own_step, num_steps, BLOCK_N, ARCH)
 
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    weight = weight_pointers(weight, N // TILE_N, num_k_steps, BLOCK_N, BLOCK_K, ARCH)
+    weight = weight_pointers(weight, N // TILE_N, num_k_steps, BLOCK_N, ARCH)
+    groups = (first_steps_of_tiles(N // TILE_N, num_k_steps, BLOCK_N), group_scales, zero_points)
 
     pdl_wait(ARCH)
     result = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
@@ -183,7 +147,22 @@ def _linear_kernel(
             first_step, tl.minimum(first_step + steps_per_split, num_k_steps), num_stages=NUM_STAGES
         ):
             acc = accumulate_step(
-                acc, k_step, x, x_scales, rows, M, K, weight, block_scales, N, BLOCK_K, FP8_ACTIVATIONS, ARCH
+                acc,
+                k_step,
+                x,
+                x_scales,
+                rows,
+                M,
+                K,
+                weight,
+                block_scales,
+                groups,
+                N,
+                BLOCK_K,
+                GROUP_SIZE,
+                SCALE_TYPE,
+                FP8_ACTIVATIONS,
+                ARCH,
             )
         result += acc
     # Any sooner, and the next kernel's programs would crowd onto the few SMs that have room.
@@ -208,11 +187,15 @@ def _linear_kernel(
             if channel_scales is not None:
                 part *= load_scales(channel_scales, N, BLOCK_N)[None, :]
             if completes_norm != 0:
-                part *= inverse_rms(square_sums, part_rows, M, K, eps)
+                part *= inverse_rms(square_sums, part_rows, M, norm_width, eps)
+            if bias is not None:
+                part = add_bias(part, bias, gated, N)
             if gated != 0:
-                store_silu_and_mul(part, gated_out, part_rows, M, N)
+                store_activated(part, activation, gated_out, part_rows, M, N)
             else:
                 _add_and_store(part, out, norm, part_rows, M, N, add, fills_norm)
+        if rounding is not None:
+            round_output(rounding, rounds_output, rows, M, N, gated, BLOCK_N, ARCH)
 
 
 @triton.jit
@@ -241,62 +224,6 @@ def _add_and_store(
 
 
 @triton.jit
-def accumulate_step(
-    acc: tl.tensor,
-    k_step: tl.tensor,
-    x: tl.tensor,
-    x_scales: tl.tensor,
-    rows: tl.tensor,
-    M: tl.tensor,
-    K: tl.tensor,
-    weight: tl.tensor,
-    block_scales: tl.tensor,
-    N: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    FP8_ACTIVATIONS: tl.constexpr,
-    ARCH: tl.constexpr,
-) -> tl.tensor:
-    """Adds one step along K to `acc` [BLOCK_N, BLOCK_M]. `weight` is the pointers for step 0.
-
-    If `x` has scales, `rows` must lie within its padded rows. Otherwise those from `M` on are read as zeros.
-    """
-    columns = tl.arange(0, BLOCK_K)[:, None]
-    if x_scales is None:
-        x += rows.to(tl.int64)[None, :] * K + columns
-        x_mask = (rows < M)[None, :] & (columns + k_step * BLOCK_K < K)
-        activations = tl.load(x + k_step * BLOCK_K, mask=x_mask, other=0.0)
-    else:
-        first_row = tl.cdiv(M, acc.shape[1]) * acc.shape[1] * k_step
-        activations = tl.load(x + first_row * BLOCK_K + (rows[None, :] * BLOCK_K + columns))
-        row_scales = tl.load(x_scales + first_row + rows)
-
-    weights = load_weights(weight, k_step, acc.shape[0], BLOCK_K)
-    if block_scales is not None:
-        scales = load_scales(block_scales + k_step * N, N, acc.shape[0])
-
-    if FP8_ACTIVATIONS:
-        if x_scales is None:
-            activations, row_scales = quantize_block(activations, ARCH)
-        product = dot_fp8(weights, activations, ARCH)
-        if block_scales is not None:
-            product *= scales[:, None]
-        acc = tl.fma(product, row_scales[None, :], acc)
-    elif block_scales is None:
-        acc = dot(decode_fp8(weights, ARCH), activations, acc)
-    else:
-        product = dot(decode_fp8(weights, ARCH), activations, tl.full(acc.shape, 0, tl.float32))
-        acc = tl.fma(product, scales[:, None], acc)
-    return acc
-
-
-@triton.jit
-def load_scales(scales: tl.tensor, N: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    pointers = scales + n
-    return tl.load(pointers, mask=n < N, other=0.0)
-
-
-@triton.jit
 def _reduce_splits(
     partial: tl.tensor, scratch: tl.tensor, counters: tl.tensor, rows: tl.tensor, M: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -322,20 +249,3 @@ def _reduce_splits(
             # Other SMs wrote these, so the load must bypass this one's L1 cache.
             total += tl.load(scratch + split * tile_size, mask=mask, other=0.0, cache_modifier=".cg")
     return total, is_last
-
-
-@triton.jit
-def output_offsets(
-    tile: tl.tensor, rows: tl.tensor, num_rows: tl.tensor, width: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of this program's tile in a matrix [num_rows, width], and a mask of those that lie inside it."""
-    columns = tl.program_id(1) * tile.shape[1] + tl.arange(0, tile.shape[1])[None, :]
-    offsets = rows.to(tl.int64)[:, None] * width + columns
-    return offsets, (rows < num_rows)[:, None] & (columns < width)
-
-
-@triton.jit
-def store_silu_and_mul(result: tl.tensor, out: tl.tensor, rows: tl.tensor, num_rows: tl.tensor, N: tl.tensor) -> None:
-    gate, up = tl.split(tl.reshape(result, (result.shape[0], result.shape[1] // 2, 2)))
-    offsets, mask = output_offsets(gate, rows, num_rows, tl.multiple_of(N // 2, TILE_N // 2))
-    tl.store(out + offsets, to_bfloat16(gate / (1 + tl.exp(-gate)) * up), mask=mask)

@@ -60,6 +60,8 @@ def choose_tiling(num_rows: int, weight: PackedWeight, num_splits: int, arch: in
     num_n_tiles = len(weight.data)
     largest = TILINGS[-1]
     tiling = next((tiling for tiling in TILINGS if num_rows <= tiling.block_m), largest)
+    if tiling.block_m <= 16 and weight.groups is not None:
+        return tiling._replace(num_stages=6)  # A step has half the bytes, so it takes more to keep memory busy.
     if tiling.block_m <= 16 and num_n_tiles > MAX_RESIDENT_PROGRAMS:
         # Fewer stages make room for more programs. Otherwise the few that had to wait for room would run alone.
         return tiling._replace(num_stages=3)
@@ -87,4 +89,5 @@ def choose_register_limit(weight: PackedWeight, arch: int) -> int | None:
 
 def _fits_wide_tiling(weight: PackedWeight) -> bool:
     """Any other weight would spill registers. A product that scales each step takes a second accumulator."""
-    return weight.scales is not None and not is_block_scaled(weight) and not weight.fp8_activations
+    is_fp8 = weight.scales is not None and weight.groups is None
+    return is_fp8 and not is_block_scaled(weight) and not weight.fp8_activations
