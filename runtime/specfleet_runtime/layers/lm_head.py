@@ -5,6 +5,7 @@ of all the layers. So when we quantise the head, calibration finds the inputs th
 product adds back what rounding took from their weights.
 """
 
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,6 +94,12 @@ class LMHead:
         local_logits = self._local_logits(num_rows, len(self._spec.local_range))
         self._project(residual, logits_indices, local_logits)
         self._shard.require_communicator().gather(local_logits, logits.view(num_rows, self._shard.tp_size, -1))
+
+    def with_norm(self, weight: Tensor, eps: float) -> "LMHead":
+        """A head that shares this one's matrices, behind the final norm of a drafter."""
+        head = copy(self)
+        head._norm = RMSNorm(weight * self._config.logits_multiplier, eps, self._buffers)
+        return head
 
     def _project(self, residual: Tensor, logits_indices: Tensor, logits: Tensor) -> None:
         num_rows = len(logits_indices)

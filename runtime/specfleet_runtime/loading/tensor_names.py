@@ -21,6 +21,7 @@ TOWER = re.compile(
 STACKED_EXPERTS = re.compile(r"(?P<matrix>.*\bexperts\.(gate_up_proj|down_proj))(_(?P<suffix>\w+))?")
 STACKED_SUFFIXES = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+NUM_PREDICTION_LAYERS_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 
 
 def plain_name(stored_name: str) -> str:
@@ -54,7 +55,7 @@ def is_in_prediction_layer(name: str, config: dict[str, Any]) -> bool:
     if name.startswith("mtp."):
         return True
     num_layers = config.get("num_hidden_layers")
-    num_prediction_layers = config.get("num_nextn_predict_layers")
+    num_prediction_layers = next((config[key] for key in NUM_PREDICTION_LAYERS_KEYS if key in config), None)
     if not (isinstance(num_layers, int) and isinstance(num_prediction_layers, int)):
         return False
     layer = LAYER.match(name)

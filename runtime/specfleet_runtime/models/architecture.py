@@ -9,6 +9,7 @@ from functools import cached_property
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import FINAL_NORM, LMHeadConfig
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.loading.checkpoint import EMBEDDINGS, LM_HEAD, CheckpointConfig
 from specfleet_runtime.loading.padding import padded_width
@@ -44,6 +45,7 @@ class Architecture:
     layers: tuple[DecoderLayerConfig, ...]
     lm_head: LMHeadConfig
     ignored_tensors: tuple[str, ...] = ()  # the family's own patterns, beside `IGNORED_TENSORS`
+    mtp: MtpConfig | None = None  # The files may lack it all the same.
 
     @property
     def rotary(self) -> RotaryConfig:
@@ -99,11 +101,7 @@ class Architecture:
 
     @cached_property
     def _layer_names(self) -> list[tuple[set[str], set[str]]]:
-        """The names of each layer's vectors, and of its matrices."""
-        names = {}
-        for layer in self.layer_counts:
-            matrices = {name for linear in layer.linears(TensorSplit()) for name in linear.matrix_names()}
-            names[layer] = (set(layer.vector_names()), matrices)
+        names = {layer: _names_in(layer) for layer in self.layer_counts}
         return [names[layer] for layer in self.layers]
 
 
@@ -113,6 +111,18 @@ def reject_unused_tensors(checkpoint: CheckpointConfig, names: Collection[str]) 
         return
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     raise checkpoint.load_error(f"its weights have {min(names)}{others}, for which config.json gives no use")
+
+
+def unused_in_layer(layer: DecoderLayerConfig, names: Iterable[str]) -> list[str]:
+    """As `Architecture.unused_tensors`, for names within a layer that is not one of the model's own."""
+    vectors, matrices = _names_in(layer)
+    return [name for name in names if not (_is_among(name, vectors, matrices) or IGNORED_TENSORS.fullmatch(name))]
+
+
+def _names_in(layer: DecoderLayerConfig) -> tuple[set[str], set[str]]:
+    """The names of a layer's vectors, and of its matrices."""
+    matrices = {name for linear in layer.linears(TensorSplit()) for name in linear.matrix_names()}
+    return set(layer.vector_names()), matrices
 
 
 def _is_among(name: str, vectors: set[str], matrices: set[str]) -> bool:

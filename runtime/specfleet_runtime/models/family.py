@@ -15,6 +15,7 @@ from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import LMHeadConfig
 from specfleet_runtime.layers.moe import MoEConfig
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.layers.rotary import LongRope, RotaryConfig
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.config import LoadConfig
@@ -156,6 +157,10 @@ class ModelFamily(ABC):
             head_dim, frequencies, attention_factor, config.max_position_embeddings, long_rope=long_rope
         )
 
+    def mtp(self) -> MtpConfig | None:
+        """The multi-token prediction layer that the family's checkpoints may hold, for the `mtp` drafter."""
+        return None
+
     def ignored_tensors(self) -> tuple[str, ...]:
         """Regular expressions for the whole names of tensors that the family's checkpoints hold and do not need."""
         return ()
@@ -225,6 +230,7 @@ class ModelFamily(ABC):
             layers=layers,
             lm_head=self.lm_head(),
             ignored_tensors=self.ignored_tensors(),
+            mtp=self.mtp(),
         )
 
     def _rope_parameter_sets(self) -> list[dict[str, Any]]:

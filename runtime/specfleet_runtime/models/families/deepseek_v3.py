@@ -11,6 +11,7 @@ from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.latent_attention import LatentAttentionConfig
 from specfleet_runtime.layers.mlp import MLPConfig
 from specfleet_runtime.layers.moe import MoEConfig
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.models.family import ModelFamily
 
@@ -56,6 +57,10 @@ class DeepseekV3(ModelFamily):
     def rotary(self, layer_index: int) -> RotaryConfig:
         rotary = self.make_rotary(self.config, self.config.qk_rope_head_dim)
         return replace(rotary, interleaved=bool(self.config.rope_interleave))
+
+    def mtp(self) -> MtpConfig | None:
+        num_layers = self.config.num_hidden_layers
+        return MtpConfig.numbered_on(self.layer(num_layers), num_layers) if self.config.num_mtp_layers else None
 
     def unsupported_features(self) -> list[str]:
         features = super().unsupported_features()

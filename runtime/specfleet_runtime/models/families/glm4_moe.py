@@ -7,6 +7,7 @@ from specfleet_runtime.layers.attention import AttentionConfig, QKNormConfig
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.mlp import MLPConfig
 from specfleet_runtime.layers.moe import MoEConfig
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.models.families.deepseek_v3 import IMPLIED_ROUTING, MIXTURE_KEYS, MIXTURE_SIZE_KEYS, deepseek_mlp
 from specfleet_runtime.models.families.llama import Llama
 
@@ -25,6 +26,10 @@ class Glm4Moe(Llama):
 
     def mlp(self, layer_index: int) -> MLPConfig | MoEConfig:
         return deepseek_mlp(self.config, layer_index)
+
+    def mtp(self) -> MtpConfig | None:
+        num_layers = self.config.num_hidden_layers
+        return MtpConfig.numbered_on(self.layer(num_layers), num_layers) if self.config.num_mtp_layers else None
 
     def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
         return super().implied_values(layers) | IMPLIED_ROUTING

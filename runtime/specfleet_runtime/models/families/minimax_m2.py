@@ -6,6 +6,7 @@ from typing import Any
 from specfleet_runtime.layers.attention import AttentionConfig, QKNormConfig
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.moe import MoEConfig
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.models.families.mixtral import Mixtral
 
 FULL_ATTENTION = 1  # in `attn_type_list`, where MiniMax-M1 has 0 for its layers of linear attention
@@ -25,6 +26,13 @@ class MiniMaxM2(Mixtral):
     def mlp(self, layer_index: int) -> MoEConfig:
         bias_name = "block_sparse_moe.e_score_correction_bias"
         return replace(super().mlp(layer_index), scoring="sigmoid", correction_bias_name=bias_name)
+
+    def mtp(self) -> MtpConfig | None:
+        """MiniMax has published no code for it. It is taken to be DeepSeek-V3's, and refused if its tensors differ."""
+        if not getattr(self.config, "num_mtp_modules", 0):
+            return None
+        num_layers = self.config.num_hidden_layers
+        return MtpConfig.numbered_on(self.layer(num_layers), num_layers)
 
     def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
         return super().implied_values(layers) | {
