@@ -18,14 +18,27 @@ if TYPE_CHECKING:
 
 GENERIC_CLASS = "TokenizersBackend"  # It takes tokenizer.json as it is.
 GENERIC_CLASS_ALIASES = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer", "MistralCommonBackend")
+# These get the generic class, whatever class their checkpoints name.
 MODEL_TYPES_WITH_GENERIC_CLASS = (
     "mistral",
     "mixtral",
+    "granite",
     "granitemoe",
+    "granitemoehybrid",
     "glm4_moe",
     "kimi_k25",
     "minimax_m2",
-)  # whatever class their checkpoints name
+    "olmo2",
+    "phi3",
+)
+# These get a class of their own if their checkpoints name none.
+DEFAULT_CLASSES = {
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
+}
+# And these get it even if they name another.
+MODEL_TYPES_WITH_FORCED_CLASS = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def load_tokenizer(name: str, folder: Path) -> "TokenizersBackend":
@@ -84,9 +97,12 @@ def _find_tokenizer_class(name: str, folder: Path) -> Any:
 
 def _correct_class_name(name: str, folder: Path, model_type: object, declared: str) -> str:
     """Many checkpoints name a class that is not their tokenizer's, or name none."""
-    defaults_to_qwen = model_type == "qwen2" or (model_type in ("qwen3", "qwen3_moe") and not declared)
-    if defaults_to_qwen and (declared == "Qwen2Tokenizer" or _stores_byte_level(name, folder)):
-        return "Qwen2Tokenizer"
+    default_class = DEFAULT_CLASSES.get(str(model_type))
+    if default_class and (not declared or model_type in MODEL_TYPES_WITH_FORCED_CLASS):
+        # Qwen's classes have byte-level rules and Gemma's has not. Neither is forced on the other kind of vocabulary.
+        suits_vocabulary = default_class.startswith("Qwen") == _stores_byte_level(name, folder)
+        if suits_vocabulary:
+            return default_class
     if declared == "LlamaTokenizer" and _stores_byte_level(name, folder):
         return GENERIC_CLASS
     if not declared or declared in GENERIC_CLASS_ALIASES:

@@ -1,17 +1,51 @@
 """Families on their real weights, against transformers in FP32."""
 
+import gc
+
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from transformers_reference import divergence, log_probabilities
+from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.server.inputs.generation_config import GenerationConfig
+from transformers_reference import divergence, expected_for, load, log_probabilities, read_with
+
+pytestmark = [pytest.mark.hub, pytest.mark.slow]  # They download 12 GB.
+
+QUESTION = {"role": "user", "content": "How does a lighthouse work?"}
+ANSWER = {
+    "role": "assistant",
+    "content": "A lamp at the top of a tower shines through a Fresnel lens, which gathers its light into a beam. "
+    "The lens turns, so that a ship sees a flash every few seconds, and each lighthouse has a rhythm of its own. "
+    "Sailors look that rhythm up on a chart, and so learn where they are, even 20 miles from the coast.",
+}
 
 
-@pytest.mark.hub
-@pytest.mark.slow  # it downloads 2.7 GB
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-4.0-350m", "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"]
+)
+def test_a_dense_model_matches_transformers(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    text = tokenizer.apply_chat_template([QUESTION, ANSWER], tokenize=False)
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    checkpoint = Checkpoint(name)
+    assert checkpoint.tokenizer.encode(text, add_special_tokens=False).ids == tokens
+    assert tokenizer.eos_token_id in GenerationConfig.load(name, checkpoint.folder).eos_token_ids
+
+    expected = expected_for(name, tokens)
+    for fp8, max_divergence in ((False, 1e-3), (True, 0.03)):
+        gc.collect()  # SmolLM3 takes 12 GB in FP32, so only one model is held at a time.
+        ours = read_with(load(name, fp8, max_model_len=1024), tokens, fp8_cache=fp8)
+        # Both are normalised again, since transformers also gives logits to the ids that pad the vocabulary.
+        distance = divergence(ours, torch.log_softmax(expected[:, : ours.shape[1]], -1))
+        print(f"{name}, {len(tokens)} tokens, {'FP8' if fp8 else 'BF16'} weights and cache: KL {distance:.5f}")
+        assert distance < max_divergence
+
+
 @pytest.mark.parametrize(
     ("weights", "kv_cache", "max_divergence"), [("checkpoint", "bf16", 3e-3), ("fp8", "fp8", 0.03)]
 )
-def test_granite_matches_transformers(weights, kv_cache, max_divergence):
+def test_granite_moe_matches_transformers(weights, kv_cache, max_divergence):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     chat = [{"role": "user", "content": "How does a lighthouse work?"}]
     template = AutoTokenizer.from_pretrained(name).apply_chat_template

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
 import vocabularies
 from specfleet_api.pod import StartError
 from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.models.registry import FAMILIES
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
 
@@ -95,12 +96,14 @@ def test_stray_bytes_spoil_no_character_beside_them(kind):
     assert detokenize(tokenizer, parrot[:-1], []) == ""
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() & CONFIG_MAPPING.keys()))
 def test_the_class_is_the_one_that_transformers_chooses(tmp_path, family):
     names = [None, "LlamaTokenizer", "LlamaTokenizerFast", "PreTrainedTokenizerFast", "PreTrainedTokenizer", "Unheard"]
     cases = [("byte-level", name) for name in [*names, "Qwen2Tokenizer", "GPT2Tokenizer", "GPT2TokenizerFast"]]
     if not family.startswith("qwen"):  # there transformers may force byte-level rules on the vocabulary
         cases += [("old-style", name) for name in [*names, "CodeLlamaTokenizer", "GemmaTokenizer"]]
+    if family.startswith("gemma3"):  # and there the opposite
+        cases.remove(("byte-level", None))
     for kind, name in cases:
         write(tmp_path, kind, family, {"tokenizer_class": name})
         assert type(ModelTokenizer("m", tmp_path).hf_tokenizer) is type(AutoTokenizer.from_pretrained(tmp_path)), (
