@@ -154,7 +154,7 @@ def measure(name: str, weights: str, kernels: Kernels, cpu: DeviceProfile) -> tu
 
     num_pages = max(workload.num_streams * pages_per_stream(workload) for workload in WORKLOADS)
     graph_runner = GraphRunner(model, DeviceTokenBuffer(kernels.device), limits, num_pages, "fp8", model.vocab_size)
-    cache_tensors = vars(graph_runner.cache).values()
+    cache_tensors = graph_runner.cache.page_tensors
     for tensor in cache_tensors:
         tensor.zero_()  # Memory that was never written is too quick to read.
 

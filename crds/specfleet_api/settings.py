@@ -58,6 +58,7 @@ class EngineSettings:
     max_num_batched_tokens: int | None = None
     drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
     draft_pool: tuple[str, int] | None = None  # A host name that resolves to the pool's pods, and their port.
+    serves_drafts: bool = False  # The engine is itself a pod of a draft pool.
     tensor_parallel: int = 1  # The number of ranks in each stage.
     pipeline_parallel: int = 1  # The number of stages.
     k: int = DEFAULT_K

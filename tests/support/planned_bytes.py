@@ -3,7 +3,9 @@
 from itertools import product
 
 from roofline import loaded_bytes
-from specfleet_runtime.kv_cache.spec import allocate_kv_cache, page_bytes
+from specfleet_runtime.kv_cache.layout import CacheLayout
+from specfleet_runtime.kv_cache.spec import page_bytes
+from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.loading.config import Shard
 from specfleet_runtime.sizing.planned_model import PlannedModel
 from transformers_reference import load
@@ -32,7 +34,11 @@ def assert_predicted_bytes_are_exact(folder, fp8, tp_size, pp_size):
         partition = PlannedModel(str(folder), weights="fp8" if fp8 else "checkpoint").partition(shard)
         assert partition.weight_bytes == loaded_bytes(model)
         for dtype in ("bf16", "fp8"):
-            cache = allocate_kv_cache(model.load_config.kernels, model.kv_cache_specs(dtype), num_pages=1)
-            assert page_bytes(partition.kv_cache_specs(dtype)) == sum(
-                x.nbytes for x in vars(cache).values() if x is not None
-            )
+            allocated = allocated_page_bytes(model.load_config.kernels, model.kv_cache_specs(dtype))
+            assert page_bytes(partition.kv_cache_specs(dtype)) == allocated
+
+
+def allocated_page_bytes(kernels, specs):
+    """The bytes that the back end allocates for one page of the layers that store tokens."""
+    storing = {index: spec for index, spec in enumerate(specs) if spec.page_bytes}
+    return sum(tensor.nbytes for tensor in CacheStorage(kernels, storing, CacheLayout(), num_pages=1).page_tensors)

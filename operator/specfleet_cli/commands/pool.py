@@ -80,6 +80,7 @@ def pool(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         drafters=(),
+        serves_drafts=True,
         tensor_parallel=tensor_parallel,
         pipeline_parallel=pipeline_parallel,
         k=0,

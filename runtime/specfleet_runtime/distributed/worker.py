@@ -6,7 +6,7 @@ of a draft, is decided only once.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from itertools import chain
@@ -15,13 +15,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import KVCache
 from specfleet_runtime.distributed.process_group import ProcessGroup
+from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.kv_cache.swap import SwapSpace
 from specfleet_runtime.runner.graph_runner import GraphRunner, PaddedBatchShape
 from specfleet_runtime.runner.input_batch import InputBatch
+from specfleet_runtime.runner.page_map import MapEntries
 from specfleet_runtime.runner.page_tables import PageTableRows
-from specfleet_runtime.runner.scheduler_output import PageCopy
+from specfleet_runtime.runner.scheduler_output import PageCopy, StateCopy
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.runner.token_buffer import resolve_on_host
 
@@ -32,6 +33,8 @@ class WorkerCommand(IntEnum):
     FORWARD = 0  # a `PaddedBatchShape`, then the contents of the graph runner's input buffer
     MOVE_KV = 1  # pairs of a source slot and a target slot
     SWAP = 2  # the number of pages to swap out, then each `PageCopy` out, then each `PageCopy` in
+    WRITE_PAGE_MAP = 3  # pairs of an index and a value
+    COPY_STATES = 4  # each `StateCopy`
 
 
 class _ShardGraphRunner(GraphRunner):
@@ -75,6 +78,7 @@ class DriverGraphRunner(_ShardGraphRunner):
         self._announced.append(batch)
         if self._other_stage_workers:
             self._send_forward(self._other_stage_workers, self._write_inputs(batch, self._other_stage_table_rows))
+            self._send_state_copies(self._other_stage_workers, batch.state_copies)
 
     def launch(self, batch: InputBatch) -> None:
         if min(batch.input_ids) < 0:  # Negative ids refer to the token buffer, which only the driver has filled.
@@ -89,10 +93,35 @@ class DriverGraphRunner(_ShardGraphRunner):
         super().move_kv(sources, targets)
         self._unsent_moves = sources, targets
 
+    def copy_states(self, copies: Sequence[StateCopy]) -> None:
+        self._send_state_copies(self._all_workers, copies)
+        super().copy_states(copies)
+
     def broadcast(self, command: WorkerCommand, arguments: Iterable[int]) -> None:
+        self._send(range(1, self._process_group.world_size), command, arguments)
+
+    @property
+    def _all_workers(self) -> range:
+        """There are none until `start_driving`."""
+        return range(1, self._other_stage_workers.stop)
+
+    def _send(self, ranks: range, command: WorkerCommand, arguments: Iterable[int]) -> None:
         self._send_moves()
-        words = torch.tensor([command, *arguments], dtype=torch.int32)
-        self._process_group.send_command(range(1, self._process_group.world_size), words)
+        self._process_group.send_command(ranks, torch.tensor([command, *arguments], dtype=torch.int32))
+
+    def _send_state_copies(self, ranks: range, copies: Sequence[StateCopy]) -> None:
+        if ranks and copies:
+            self._send(ranks, WorkerCommand.COPY_STATES, chain.from_iterable(copies))
+
+    def _copy_states_after_pass(self, copies: Sequence[StateCopy]) -> None:
+        """The other stages were told when the pass was announced, before they could be sent a later one."""
+        self._send_state_copies(self._own_stage_workers, copies)
+        super().copy_states(copies)
+
+    def _write_page_map(self, entries: MapEntries) -> None:
+        if self._all_workers:
+            self.broadcast(WorkerCommand.WRITE_PAGE_MAP, chain.from_iterable(entries))
+        super()._write_page_map(entries)
 
     def _replay(self, shape: PaddedBatchShape) -> None:
         if self._own_stage_workers:
@@ -121,7 +150,7 @@ class DriverGraphRunner(_ShardGraphRunner):
 class DriverSwapSpace(SwapSpace):
     """Has the workers repeat each swap."""
 
-    def __init__(self, graph_runner: DriverGraphRunner, caches: list[KVCache], num_bytes: int) -> None:
+    def __init__(self, graph_runner: DriverGraphRunner, caches: list[CacheStorage], num_bytes: int) -> None:
         super().__init__(caches, num_bytes)
         self._graph_runner = graph_runner
 
@@ -156,6 +185,11 @@ class WorkerGraphRunner(_ShardGraphRunner):
                     num_swapped_out, *pages = arguments.tolist()
                     copies = tuple(map(PageCopy, pages[::2], pages[1::2]))
                     swap.start(copies[:num_swapped_out], copies[num_swapped_out:])
+                case WorkerCommand.WRITE_PAGE_MAP:
+                    self._write_page_map(arguments.view(-1, 2).tolist())
+                case WorkerCommand.COPY_STATES:
+                    swap.wait(arguments.tolist())
+                    self.copy_states(list(map(StateCopy._make, arguments.view(-1, 2).tolist())))
 
     def _run_forward(self, words: Tensor, swap: SwapSpace) -> None:
         header_len = len(PaddedBatchShape._fields)
@@ -169,7 +203,8 @@ class WorkerGraphRunner(_ShardGraphRunner):
         new_tables = host["new_tables"][: shape.num_new_tables * shape.page_table_len].reshape(-1, shape.page_table_len)
         self._pages_by_table_row.update(zip(new_rows, new_tables.tolist(), strict=True))
         span_rows = host["span_table_rows"][: shape.num_spans].tolist()
-        swap.wait(page for row in span_rows for page in self._pages_by_table_row.get(row, ()))
+        token_pages = (page for row in span_rows for page in self._pages_by_table_row.get(row, ()))
+        swap.wait(self.with_attached_pages(token_pages))
         self._replay(shape)
 
     def _run_moves(self, slot_pairs: list[int]) -> None:

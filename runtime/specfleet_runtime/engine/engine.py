@@ -5,7 +5,7 @@ from functools import partial
 
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineStats
-from specfleet_kernels.interface import PAGE_SIZE, Kernels
+from specfleet_kernels.interface import Kernels
 from specfleet_runtime.distributed.process_group import ProcessGroup
 from specfleet_runtime.engine.executor import Executor
 from specfleet_runtime.engine.grammar_queue import GrammarQueue
@@ -18,7 +18,7 @@ from specfleet_runtime.engine.messages import (
     RuntimeConfig,
 )
 from specfleet_runtime.engine.scheduler import Scheduler
-from specfleet_runtime.kv_cache.manager import KVCacheManager
+from specfleet_runtime.kv_cache.hybrid_manager import create_manager
 from specfleet_runtime.runner.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from specfleet_runtime.runner.startup.build import build_model_runner
 from specfleet_runtime.spec_decode.drafters.interface import DrafterFactory
@@ -35,8 +35,9 @@ class Engine:
         """`extra_drafters` run beside those that the settings name. Training records hidden states with one."""
         self._stats = EngineStats()
         self.runner, self.info = build_model_runner(settings, kernels, self._stats, process_group, extra_drafters)
+        cache = self.runner.graph_runner.cache
         self.scheduler = Scheduler(
-            kv_cache=KVCacheManager(self.info.kv_tokens // PAGE_SIZE, num_host_pages=self.runner.swap.num_pages),
+            kv_cache=create_manager(cache.num_pages, self.runner.swap.num_pages, cache.layout),
             limits=self.runner.graph_runner.limits,
             cost_model=self.runner.cost_model,
             config=RuntimeConfig.from_settings(settings),

@@ -39,6 +39,9 @@ class PrefillScheduler:
             num_tokens = min(request.num_tokens_to_prefill, limit - num_scheduled)
             if request.needs_prompt_logits:
                 num_tokens = min(num_tokens, num_logits_left)
+            start = request.num_computed_tokens
+            if num_tokens > 0:
+                num_tokens = self._kv_cache.limit_chunk(request, start + num_tokens) - start
             if num_tokens <= 0 or not num_logits_left:
                 continue
 
@@ -50,7 +53,9 @@ class PrefillScheduler:
 
     def _take_chunk(self, request: Request, num_tokens: int) -> ScheduledPrefill:
         start = request.num_computed_tokens
-        request.num_computed_tokens += num_tokens
+        end = start + num_tokens
+        snapshot = self._kv_cache.snapshot_after_chunk(request, end)
+        request.num_computed_tokens = end
         request.api_key.virtual_token_counter += num_tokens
 
         is_last_chunk = not request.num_tokens_to_prefill
@@ -61,7 +66,7 @@ class PrefillScheduler:
         num_logits = 1 if is_last_chunk else 0
         if request.needs_prompt_logits:
             num_logits = num_tokens
-        return ScheduledPrefill(request.request_id, tuple(request.page_table), start, start + num_tokens, num_logits)
+        return ScheduledPrefill(request.request_id, tuple(request.page_table), start, end, num_logits, snapshot)
 
     def _skip_shared_prefixes(self, running: Iterable[Request]) -> list[Request]:
         """Moves prefills past cached pages. Of those that need the same page next, it returns only the oldest.
@@ -69,19 +74,17 @@ class PrefillScheduler:
         The others then find that page in the prefix cache.
         """
         requests = []
-        claimed_hashes = set()
+        claimed_hashes: set[bytes] = set()
         for request in running:
             if not request.is_prefilling or request.is_awaiting_commit:
                 continue
             if not request.num_steps_in_flight:
                 self._kv_cache.reuse_cached_pages(request)
 
-            if request.num_inserted_pages < request.num_shareable_pages:
-                next_hash = request.page_hash(request.num_inserted_pages)
-                if next_hash in claimed_hashes:
-                    continue
-                claimed_hashes.add(next_hash)
-            requests.append(request)
+            claims = self._kv_cache.prefill_claims(request)
+            if claimed_hashes.isdisjoint(claims):
+                claimed_hashes.update(claims)
+                requests.append(request)
         return requests
 
     def _fair_order(self, requests: list[Request]) -> list[Request]:

@@ -7,7 +7,7 @@ from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
 from specfleet_kernels.math_utils import cdiv
 from specfleet_runtime.engine.fairness.queue import RequestGroup
 from specfleet_runtime.engine.messages import AddRequest, CommitTokens
-from specfleet_runtime.kv_cache.manager import PagedRequest
+from specfleet_runtime.kv_cache.paged_request import PagedRequest
 from specfleet_runtime.runner.scheduler_output import NewRequest
 
 

@@ -93,7 +93,7 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput | None:
         """Chooses the next step's batch. Returns None if there is no work, or a step in flight has to return first."""
-        growing = [request for request in self._running.values() if request.num_missing_pages]
+        growing = self.kv_cache.growing(self._running.values())
         if self._in_flight and (self._is_draining or self._lack_pages(growing)):
             return None  # Preempting would not free any pages yet.
         self._is_draining = False
@@ -124,8 +124,8 @@ class Scheduler:
             output = self._update_request(request, result[request_id]) if request_id in result else None
             if output:
                 outputs.append(output)
-            elif request_id not in self._running:
-                self._restart_if_prompt_logprobs_lost(request)
+            if request_id not in self._running and request_id in self._requests:
+                self._restart_unless_resumable(request)
         return tuple(outputs)
 
     def add(self, command: AddRequest) -> None:
@@ -179,10 +179,12 @@ class Scheduler:
         return self.num_waiting > 0 and (self._step >= self._next_admission_step or not self._running)
 
     def _lack_pages(self, requests: list[Request]) -> bool:
-        return sum(request.num_missing_pages for request in requests) > self.kv_cache.pool.num_free
+        return sum(map(self.kv_cache.num_missing_pages, requests)) > self.kv_cache.pool.num_free
 
     def _allocate_for_running(self, growing: list[Request], changes: _BatchChanges) -> None:
-        while self._lack_pages(growing):
+        if growing and self._lack_pages(growing):
+            self.kv_cache.cancel_snapshots(self._running.values())
+        while growing and self._lack_pages(growing):
             self._preempt(choose_victim_for_growth(self._batch_view()), changes)
             growing = [request for request in growing if request.request_id in self._running]
         for request in growing:
@@ -220,11 +222,13 @@ class Scheduler:
     def _pause(self, request: Request) -> None:
         self._leave_batch(request)
         self._waiting.requeue(request, is_paused=True)
-        self._restart_if_prompt_logprobs_lost(request)
+        self._restart_unless_resumable(request)
 
-    def _restart_if_prompt_logprobs_lost(self, request: Request) -> None:
+    def _restart_unless_resumable(self, request: Request) -> None:
         """The runner drops a paused request's prompt log-probabilities, so such a prompt has to start again."""
-        if request.needs_prompt_logits and not request.num_steps_in_flight:
+        if request.num_steps_in_flight:
+            return
+        if request.needs_prompt_logits or not self.kv_cache.can_resume(request):
             self._waiting.clear_paused(request)
             self.kv_cache.free(request)
 
@@ -248,7 +252,11 @@ class Scheduler:
         running = self._running.values()
         decoding = [request for request in running if not (request.num_tokens_to_prefill or request.is_awaiting_commit)]
         batch = self._next_micro_batch(decoding) if self._num_stages > 1 else decoding
-        decodes = tuple(ScheduledDecode(request.request_id, tuple(request.page_table)) for request in batch)
+        # This step and the one in flight may each yield k + 1 tokens.
+        self.kv_cache.plan_output_snapshots(batch, max_tokens_ahead=2 * (self.config.k + 1))
+        decodes = tuple(
+            ScheduledDecode(request.request_id, tuple(request.page_table), request.next_snapshot) for request in batch
+        )
         num_tokens_left = self._limits.max_num_tokens - len(decodes)
         num_logits_left = self._limits.max_num_logits - len(decodes)
 
@@ -277,6 +285,7 @@ class Scheduler:
             k=self.config.k,
             min_acceptance=self.config.min_acceptance,
             max_step_seconds=policy.max_step_seconds,
+            page_updates=self.kv_cache.take_page_updates(),
         )
 
     def _next_micro_batch(self, decoding: list[Request]) -> list[Request]:
@@ -299,7 +308,7 @@ class Scheduler:
         is_first_output = not request.has_output
         request.tokens += step_output.tokens
         request.group.num_generated += len(step_output.tokens)
-        self.kv_cache.mark_stored(request, min(step_output.num_stored_tokens, request.num_committed_tokens))
+        self.kv_cache.apply_step(request, step_output)
         if not (step_output.tokens or step_output.error):
             return None
 

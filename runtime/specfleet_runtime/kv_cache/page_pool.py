@@ -32,6 +32,15 @@ class PagePool:
         self.ref_counts[page] += 1
         self._prefix_cache.mark_in_use(page)
 
+    def uncache(self, page_hash: bytes) -> None:
+        """Takes the page with this hash, if there is one, out of the prefix cache. Its holders keep it."""
+        page = self._prefix_cache.lookup(page_hash)
+        if page is None:
+            return
+        self._prefix_cache.remove(page)
+        if not self.ref_counts[page]:
+            self._empty_pages.appendleft(page)
+
     def free(self, pages: Sequence[int]) -> None:
         # The end of a prefix is of no use without its start, so it is queued for eviction first.
         for page in reversed(pages):

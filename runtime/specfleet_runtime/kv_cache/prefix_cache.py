@@ -39,6 +39,10 @@ class PrefixCache:
             self._page_by_hash[page_hash] = page
             self._hash_by_page[page] = page_hash
 
+    def remove(self, page: int) -> None:
+        del self._page_by_hash[self._hash_by_page.pop(page)]
+        self._evictable.pop(page, None)
+
     def mark_evictable(self, page: int) -> None:
         self._evictable[page] = None
 
@@ -46,7 +50,6 @@ class PrefixCache:
         self._evictable.pop(page, None)
 
     def evict(self) -> int:
-        page, _ = self._evictable.popitem(last=False)
-        page_hash = self._hash_by_page.pop(page)
-        del self._page_by_hash[page_hash]
+        page = next(iter(self._evictable))
+        self.remove(page)
         return page

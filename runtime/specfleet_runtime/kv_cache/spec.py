@@ -5,7 +5,7 @@ A model gives one `KVCacheSpec` for each of its layers. The size of a page, the 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from torch import Tensor
 
 from specfleet_api.settings import CacheType
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, Kernels, KVCache
+from specfleet_kernels.recurrent import STATE_BLOCK_SIZE, RecurrentState
+
+STATE_BLOCK_BYTES = STATE_BLOCK_SIZE * torch.float32.itemsize
 
 
 class KVCacheSpec(ABC):
@@ -101,6 +104,25 @@ class SharedKVSpec(KVCacheSpec):
         return None
 
 
+@dataclass(frozen=True)
+class RecurrentSpec(KVCacheSpec):
+    """Stores nothing for a token, and a state of one size for each sequence, however long."""
+
+    num_blocks: int  # of `STATE_BLOCK_BYTES`
+
+    @property
+    def page_bytes(self) -> int:
+        return 0
+
+    def num_attended_tokens(self, context_len: int) -> int:
+        return 0
+
+    def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> RecurrentState:
+        """Each of these pages is large enough for a whole state."""
+        pages = torch.zeros(num_pages, num_layers * self.num_blocks, STATE_BLOCK_SIZE, device=kernels.device)
+        return RecurrentState(pages, first_block=0)
+
+
 def attention_spec(num_kv_heads: int, head_dim: int, dtype: CacheType, sliding_window: int | None) -> KVCacheSpec:
     if sliding_window is None:
         return FullAttentionSpec(num_kv_heads, head_dim, dtype)
@@ -110,11 +132,3 @@ def attention_spec(num_kv_heads: int, head_dim: int, dtype: CacheType, sliding_w
 def page_bytes(specs: Iterable[KVCacheSpec]) -> int:
     """The bytes that these layers store for `PAGE_SIZE` tokens."""
     return sum(spec.page_bytes for spec in specs)
-
-
-def allocate_kv_cache(kernels: Kernels, specs: Sequence[KVCacheSpec], num_pages: int) -> KVCache:
-    """Makes one slab for all the layers, since committing a draft and swapping a page each treat them together."""
-    first = specs[0]
-    if not all(first.storage_spec == spec.storage_spec for spec in specs):
-        raise ValueError(f"The layers' caches cannot share one slab: {set(specs)}")
-    return first.allocate(kernels, len(specs), num_pages)

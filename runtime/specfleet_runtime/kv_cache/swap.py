@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import KVCache
+from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.runner.scheduler_output import PageCopy
 
 # Host memory is allocated in blocks of at most this size, because torch rounds each pinned one up to a power of two.
@@ -18,9 +18,9 @@ MAX_BLOCK_BYTES = 256 << 20
 
 
 class SwapSpace:
-    def __init__(self, caches: list[KVCache], num_bytes: int) -> None:
+    def __init__(self, caches: list[CacheStorage], num_bytes: int) -> None:
         # Each of these is [num_layers, num_pages, ...].
-        self._cache_tensors = [tensor for cache in caches for tensor in vars(cache).values() if tensor is not None]
+        self._cache_tensors = [tensor for cache in caches for tensor in cache.page_tensors]
         device = self._cache_tensors[0].device
 
         # A page is scattered over tensors and layers. It is gathered here, so that it crosses the bus in one transfer.

@@ -17,7 +17,7 @@ from specfleet_kernels.interface import (
     SharedKeyOffset,
 )
 from specfleet_kernels.reference import apply_bias_and_norm
-from specfleet_runtime.kv_cache.spec import KVCacheSpec, attention_spec
+from specfleet_runtime.kv_cache.spec import KVCacheSpec, SharedKVSpec, attention_spec
 from specfleet_runtime.layers import key_calibration
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.linear import load_linear
@@ -127,6 +127,8 @@ class AttentionConfig:
         return len(heads) * padded_head_dim(self.head_dim)
 
     def kv_cache_spec(self, split: TensorSplit, dtype: CacheType) -> KVCacheSpec:
+        if self.kv_source_layer is not None:
+            return SharedKVSpec(self.kv_source_layer)
         _, kv_heads = split.local_heads(self.num_heads, self.num_kv_heads)
         window = self.chunk_size or self.sliding_window
         return attention_spec(len(kv_heads), padded_head_dim(self.head_dim), dtype, window)

@@ -34,7 +34,10 @@ class Model(Protocol):
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None: ...
 
-    def forward_layer(self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache) -> None: ...
+    def forward_layer(
+        self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache, cache_layer: int
+    ) -> None:
+        """The layer lies at `cache_layer` in `cache`, and `batch` has the page tables of its own group."""
 
     def compute_logits(self, residual: Tensor, logits_indices: Tensor, logits: Tensor) -> None:
         """Fills a row of `logits` from each row of `residual` that `logits_indices` names."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from specfleet_api import layout
 from specfleet_api.settings import CacheType
-from specfleet_runtime.kv_cache.spec import KVCacheSpec
+from specfleet_runtime.kv_cache.spec import KVCacheSpec, SharedKVSpec
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import TABLE_DTYPE, local_token_ids
 from specfleet_runtime.loading.config import Shard
@@ -50,8 +50,19 @@ class ModelPartition:
         return Counter(self.layers)
 
     def kv_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
-        specs = {layer: layer.attention.kv_cache_spec(self.split, dtype) for layer in self.layer_counts}
-        return [specs[layer] for layer in self.layers]
+        return self.whole_model_cache_specs(dtype)[self.layer_indices.start : self.layer_indices.stop]
+
+    def whole_model_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
+        """Those of every stage's layers, on this tensor rank."""
+        specs = {layer: layer.attention.kv_cache_spec(self.split, dtype) for layer in self.architecture.layer_counts}
+        return [specs[layer] for layer in self.architecture.layers]
+
+    def layer_without_its_cache(self) -> int | None:
+        """A layer of this stage, if there is one, that reads the cache of a layer in an earlier stage."""
+        for index, spec in zip(self.layer_indices, self.kv_cache_specs("bf16"), strict=True):
+            if isinstance(spec, SharedKVSpec) and spec.source_layer not in self.layer_indices:
+                return index
+        return None
 
     @cached_property
     def weight_sizes(self) -> Counter[WeightSize]:

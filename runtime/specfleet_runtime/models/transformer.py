@@ -13,8 +13,9 @@ from torch import Tensor
 from specfleet_api import layout
 from specfleet_api.settings import CacheType
 from specfleet_kernels.interface import MAX_SPAN_ROWS, AttentionMetadata, KVCache
-from specfleet_runtime.kv_cache.spec import KVCacheSpec
+from specfleet_runtime.kv_cache.spec import KVCacheSpec, SharedKVSpec
 from specfleet_runtime.layers.all_reduce import AllReduce
+from specfleet_runtime.layers.attention import Attention
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.decoder_layer import DecoderLayer
 from specfleet_runtime.layers.embedding import VocabParallelEmbedding
@@ -53,6 +54,7 @@ class Transformer:
 
         formats = ModelFormats(architecture, loader.declared_formats, config.weight_format)
         partition = ModelPartition(architecture, shard, formats)
+        _check_shared_caches(partition, checkpoint)
         _check_memory(partition, loader)
         _download_weights(partition, checkpoint, shard)
 
@@ -82,10 +84,15 @@ class Transformer:
     def kv_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
         return self._partition.kv_cache_specs(dtype)
 
+    def whole_model_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
+        return self._partition.whole_model_cache_specs(dtype)
+
     def embed(self, tokens: Tensor, residual: Tensor) -> None:
         self.embedding(tokens, residual)
 
-    def forward_layer(self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache) -> None:
+    def forward_layer(
+        self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache, cache_layer: int
+    ) -> None:
         num_tokens = len(residual)
         layer = self.layers[index]
         if index == self.layer_indices.start:  # For the other layers, the one before has filled this norm.
@@ -93,7 +100,7 @@ class Transformer:
 
         next_layer = self.layers.get(index + 1)
         next_norm = next_layer.attention_norm(num_tokens) if next_layer else None
-        layer(residual, next_norm, batch, cache, cache_layer=index - self.layer_indices.start)
+        layer(residual, next_norm, batch, cache, cache_layer)
 
     def compute_logits(self, residual: Tensor, logits_indices: Tensor, logits: Tensor) -> None:
         self.lm_head(residual, logits_indices, logits)
@@ -113,19 +120,28 @@ class Transformer:
         if partition.has_embedding:
             self.embed(_calibration_tokens(loader.checkpoint, device) % self.vocab_size, residual)
 
-        layers = {}
-        for index, config, cache_spec in zip(
-            self.layer_indices, partition.layers, self.kv_cache_specs("bf16"), strict=True
-        ):
+        layers: dict[int, DecoderLayer] = {}
+        specs = self.kv_cache_specs("bf16")
+        sources = {spec.source_layer for spec in specs if isinstance(spec, SharedKVSpec)}
+        source_caches: dict[int, KVCache] = {}
+        for index, config, cache_spec in zip(self.layer_indices, partition.layers, specs, strict=True):
             layer = config.load(loader, layer_prefix(index), buffers, rotaries[config.rotary], all_reduce)
             if index == self.layer_indices.start and not partition.has_embedding:
                 # Waiting for the stage before ours only now lets all the stages download at once.
                 shard.require_communicator().receive(residual)
 
-            cache = cache_spec.allocate(self._kernels, num_layers=1, num_pages=1)
             self._kernels.norm(residual, layer.attention_norm(num_tokens))
-            layer(residual, None, batch, cache, cache_layer=0)
-            layer.attention.calibrate(num_tokens)
+            if isinstance(cache_spec, SharedKVSpec):
+                layer(residual, None, batch, source_caches[cache_spec.source_layer], cache_layer=0)
+                source = layers[cache_spec.source_layer].attention
+                assert isinstance(layer.attention, Attention) and isinstance(source, Attention)
+                layer.attention.share_calibration(source)
+            else:
+                cache = cache_spec.allocate(self._kernels, num_layers=1, num_pages=1)
+                layer(residual, None, batch, cache, cache_layer=0)
+                layer.attention.calibrate(num_tokens)
+                if index in sources:
+                    source_caches[index] = cache
             layers[index] = layer
 
         if partition.has_lm_head:
@@ -133,6 +149,14 @@ class Transformer:
         else:
             shard.require_communicator().send(residual)
         return layers
+
+
+def _check_shared_caches(partition: ModelPartition, checkpoint: Checkpoint) -> None:
+    index = partition.layer_without_its_cache()
+    if index is not None:
+        raise checkpoint.load_error(
+            f"its layer {index} reads the KV cache of a layer in another pipeline stage: use fewer stages"
+        )
 
 
 def _check_memory(partition: ModelPartition, loader: WeightLoader) -> None:

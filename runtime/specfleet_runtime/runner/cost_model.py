@@ -11,10 +11,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_kernels.math_utils import cdiv
+from specfleet_kernels.interface import MAX_SPAN_ROWS
+from specfleet_runtime.kv_cache.layout import num_token_pages_for
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch
+from specfleet_runtime.runner.page_map import FixedPages
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sequence import Sequence
 
@@ -120,10 +121,11 @@ class CostCorrection:
 
 def zero_timed_pages(graph_runner: GraphRunner) -> None:
     """Writes the pages that the timings read, because memory that was never written is unrealistically quick."""
-    sequences, _ = _timed_sequences(graph_runner, num_pages=graph_runner.cache.keys.shape[1])
-    num_pages = sum(len(sequence.page_table) for sequence in sequences)
-    graph_runner.cache.keys[:, :num_pages] = 0
-    graph_runner.cache.values[:, :num_pages] = 0
+    cache = graph_runner.cache
+    sequences, _ = _timed_sequences(graph_runner, cache.num_pages)
+    num_pages = FixedPages(cache.layout, cache.num_pages).num_pages_used(len(sequences), len(sequences[0].page_table))
+    for tensor in cache.page_tensors:
+        tensor[:, :num_pages] = 0
 
 
 def _timing_plan(graph_runner: GraphRunner) -> TimingPlan:
@@ -134,18 +136,16 @@ def _timed_sequences(graph_runner: GraphRunner, num_pages: int) -> tuple[list[Se
     """The sequences that time attention, and their length. They share no page, which the L2 cache would then hold."""
     plan = _timing_plan(graph_runner)
     limits = graph_runner.limits
-    cache_capacity = num_pages * PAGE_SIZE - MAX_SPAN_ROWS
+    pages = FixedPages(graph_runner.cache.layout, num_pages)
+    cache_capacity = pages.max_num_slots - MAX_SPAN_ROWS
     context_len = max(min(plan.context_len, graph_runner.model.max_model_len - 1, cache_capacity), 1)
 
-    pages_per_seq = cdiv(context_len + MAX_SPAN_ROWS, PAGE_SIZE)
-    num_seqs = min(
-        plan.num_seqs, limits.max_num_seqs, limits.max_num_logits // MAX_SPAN_ROWS, num_pages // pages_per_seq
-    )
-    sequences = []
-    for index in range(max(num_seqs, 1)):
-        page_table = tuple(range(index * pages_per_seq, (index + 1) * pages_per_seq))
-        sequences.append(Sequence([], SamplingParams(), page_table=page_table))
-    return sequences, context_len
+    table_len = num_token_pages_for(context_len)
+    max_num_trees = limits.max_num_logits // MAX_SPAN_ROWS
+    num_seqs = min(plan.num_seqs, limits.max_num_seqs, max_num_trees, pages.max_num_seqs(table_len))
+    page_tables, updates = pages.deal(max(num_seqs, 1), table_len)
+    graph_runner.attach_pages(updates)
+    return [Sequence([], SamplingParams(), page_table=page_table) for page_table in page_tables], context_len
 
 
 def _batch_to_time(sequences: list[Sequence], tokens_per_seq: int, context_len: int) -> InputBatch:

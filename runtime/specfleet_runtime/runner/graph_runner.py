@@ -6,8 +6,8 @@ bucket sizes. The layers and the LM head have separate graphs, since the number 
 of tokens.
 """
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +17,15 @@ from torch import Tensor
 from specfleet_api.settings import CacheType
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, WIDTH_ALIGNMENT, AttentionMetadata, DeferredNorm
 from specfleet_kernels.math_utils import cdiv
-from specfleet_runtime.kv_cache.spec import allocate_kv_cache
+from specfleet_runtime.kv_cache.layout import CacheLayout
+from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.runner.batch_limits import BatchLimits
 from specfleet_runtime.runner.input_batch import InputBatch
+from specfleet_runtime.runner.page_map import GroupMetadata, MapEntries, PageMap
 from specfleet_runtime.runner.page_tables import DevicePageTables, PageTableRows
 from specfleet_runtime.runner.position_shift import PositionShifter
+from specfleet_runtime.runner.scheduler_output import PageUpdates, StateAttachment, StateCopy
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.metadata import (
@@ -74,13 +77,18 @@ class GraphRunner:
         vocab_size: int,
         num_candidates: int = 1,
         hidden_state_layers: Iterable[int] = (),
+        layout: CacheLayout | None = None,
+        memory: Tensor | None = None,
     ) -> None:
+        """Without a `layout`, every layer keeps all of its tokens, and there is one recurrent state for all pages.
+
+        The cache lies in `memory`, if that is given: see `CacheStorage`.
+        """
         self.model = model
         self.token_buffer = token_buffer
         self.limits = limits
         self.vocab_size = vocab_size  # Only this many columns of the logits are sampled.
         self._kernels = model.load_config.kernels
-        self.cache = allocate_kv_cache(self._kernels, model.kv_cache_specs(kv_cache_dtype), num_pages)
 
         device = self._kernels.device
         max_num_tokens = self._kernels.padded_size(limits.max_num_tokens)
@@ -98,6 +106,8 @@ class GraphRunner:
         self._page_tables = DevicePageTables(device, self._max_num_spans, self._max_page_table_len)
         self._position_shifter = PositionShifter(token_buffer, self._inputs.device, self._page_tables.gathered)
         self._noise_shifter = NoiseShifter(token_buffer, self._inputs)
+
+        self._allocate_cache(kv_cache_dtype, num_pages, layout, memory)
 
         hidden_size = model.padded_hidden_size
         self.residual = torch.zeros(max_num_tokens, hidden_size, device=device)
@@ -161,6 +171,8 @@ class GraphRunner:
         self._noise_shifter.apply(batch.sample_positions, batch.sample_shifts)
 
         self._replay(shape)
+        if batch.state_copies:
+            self._copy_states_after_pass(batch.state_copies)
 
     def sample(self, logits: Tensor, vocab_size: int) -> None:
         """Samples into `sampled_buffer`, with the last batch's sampling parameters. This can be captured."""
@@ -171,7 +183,32 @@ class GraphRunner:
 
     def move_kv(self, sources: Tensor, targets: Tensor) -> None:
         """Copies keys and values between slots, in every layer."""
-        self._kernels.copy_slots(self.cache, sources, targets)
+        if self._page_map and self.cache.layout.num_window_groups:
+            window_sources, window_targets = self._page_map.translate_moves(sources, targets)
+        for spec, tensors, window_group in self.cache.groups:
+            if window_group is None:
+                spec.copy_slots(self._kernels, tensors, sources, targets)
+            else:
+                spec.copy_slots(self._kernels, tensors, window_sources[window_group], window_targets[window_group])
+
+    def attach_pages(self, updates: PageUpdates) -> None:
+        """Tells the device which window and state pages later passes will use. A plain model has none."""
+        if self._page_map and (updates.window_attachments or updates.state_attachments):
+            self._write_page_map(self._page_map.entries_for(updates))
+
+    def with_attached_pages(self, token_pages: Iterable[int]) -> Iterable[int]:
+        return self._page_map.with_attached_pages(token_pages) if self._page_map else token_pages
+
+    def copy_states(self, copies: Sequence[StateCopy]) -> None:
+        if self._page_map and copies:
+            self._page_map.copy_pages(copies)
+
+    def _copy_states_after_pass(self, copies: Sequence[StateCopy]) -> None:
+        self.copy_states(copies)
+
+    def _write_page_map(self, entries: MapEntries) -> None:
+        assert self._page_map
+        self._page_map.write(entries)
 
     def _padded_tokens_and_spans(self) -> list[tuple[int, int]]:
         """Every pair to which a batch within the limits can be padded."""
@@ -182,6 +219,24 @@ class GraphRunner:
             for num_spans in span_buckets
             if num_spans <= num_tokens <= self._kernels.padded_size(num_spans * MAX_SPAN_ROWS)
         ]
+
+    def _allocate_cache(
+        self, dtype: CacheType, num_pages: int, layout: CacheLayout | None, memory: Tensor | None
+    ) -> None:
+        specs = dict(zip(self.model.layer_indices, self.model.kv_cache_specs(dtype), strict=True))
+        only_state = range(0)
+        if layout is None:
+            layout = CacheLayout.without_windows(specs)
+            only_state = range(num_pages, num_pages + layout.num_state_pages)
+
+        self.cache = CacheStorage(self._kernels, specs, layout, num_pages + len(only_state), memory)
+        self._page_map = None
+        if layout.is_hybrid:
+            self._page_map = PageMap(self.cache, len(self.slot_mapping), self._max_num_spans, self._max_page_table_len)
+        if only_state:
+            self.attach_pages(
+                PageUpdates(state_attachments=(StateAttachment(tuple(range(num_pages)), tuple(only_state)),))
+            )
 
     def _allocate_inputs(self, max_num_tokens: int, max_num_logits: int) -> StagingBuffer:
         return StagingBuffer(
@@ -274,13 +329,18 @@ class GraphRunner:
             max_query_len=1 if is_flat else MAX_SPAN_ROWS,
         )
 
+        group_metadata = self._page_map.group_metadata(metadata) if self._page_map else GroupMetadata(metadata)
+
         def forward() -> None:
+            if self._page_map:
+                self._kernels.run_torch_op(partial(self._page_map.translate, metadata))
             layer_indices = self.model.layer_indices
             if 0 in layer_indices:  # A later pipeline stage receives its residual stream instead.
                 self.model.embed(self.input_ids[:num_tokens], residual)
             for layer in layer_indices:
                 self._save_hidden_states(layer, residual)
-                self.model.forward_layer(layer, residual, metadata, self.cache)
+                cache = self.cache.layers[layer]
+                self.model.forward_layer(layer, residual, group_metadata.for_layer(cache), cache.tensors, cache.index)
             self._save_hidden_states(layer_indices.stop, residual)
 
         return self._kernels.capture(forward)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
+from specfleet_runtime.runner.scheduler_output import StateCopy
 from specfleet_runtime.sequence import NO_SHIFT, PositionShift, Sequence
 
 TokenRange = tuple[Sequence, int, int]  # a sequence, a start position and an end position
@@ -38,6 +39,8 @@ class InputBatch:
     span_shifts: dict[int, int] = field(default_factory=dict)  # by span, a placeholder to add to its positions
     logits_shifts: dict[int, int] = field(default_factory=dict)  # by row of logits, a placeholder to add to its index
     sample_shifts: dict[int, PositionShift] = field(default_factory=dict)  # by row of logits, for its sample position
+
+    state_copies: list[StateCopy] = field(default_factory=list)  # These follow the forward pass.
 
     @property
     def num_tokens(self) -> int:

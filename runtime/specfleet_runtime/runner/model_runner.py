@@ -10,6 +10,9 @@ sampled tokens stay on the device, as `token_buffer.py` explains. The next step 
 `overlap.py` explains. A step allocates no device memory.
 """
 
+from collections.abc import Iterable
+from itertools import chain
+
 from specfleet_api.stats import EngineStats
 from specfleet_runtime.kv_cache.swap import SwapSpace
 from specfleet_runtime.runner.grammar_stalls import GrammarStalls
@@ -17,7 +20,7 @@ from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.overlap import OverlapPolicy, PendingTokens
 from specfleet_runtime.runner.pending_step import PendingStep
 from specfleet_runtime.runner.result_unpacker import ResultUnpacker
-from specfleet_runtime.runner.scheduler_output import ModelRunnerOutput, NewRequest, SchedulerOutput
+from specfleet_runtime.runner.scheduler_output import ModelRunnerOutput, NewRequest, PageUpdates, SchedulerOutput
 from specfleet_runtime.runner.step_timer import StepTimer
 from specfleet_runtime.sampling.grammar_manager import GrammarManager
 from specfleet_runtime.sampling.logits_processor import LogitsProcessor
@@ -129,6 +132,8 @@ class ModelRunner:
 
         for (request_id, sequence), tree in zip(decoding.items(), trees, strict=True):
             step.add_decode(request_id, sequence, tree)
+        if self.graph_runner.cache.layout.num_state_pages:
+            step.add_output_snapshots()
         for prefill in scheduler_output.prefills:
             step.add_prefill(prefill, self._sequences[prefill.request_id])
 
@@ -203,12 +208,25 @@ class ModelRunner:
             self._remove_sequence(request_id)
 
         self.swap.start(scheduler_output.swap_out, scheduler_output.swap_in)
-        self.swap.wait(page for work in scheduler_output.scheduled for page in work.page_table)
+        token_pages = (page for work in scheduler_output.scheduled for page in work.page_table)
+        if scheduler_output.page_updates is None:
+            self.swap.wait(token_pages)
+        else:
+            self._update_attached_pages(scheduler_output, scheduler_output.page_updates, token_pages)
 
         for request in scheduler_output.new_requests:
             self._add_sequence(request)
         for work in scheduler_output.scheduled:
             self._sequences[work.request_id].page_table = work.page_table
+
+    def _update_attached_pages(
+        self, scheduler_output: SchedulerOutput, updates: PageUpdates, token_pages: Iterable[int]
+    ) -> None:
+        self.graph_runner.attach_pages(updates)
+        self.swap.wait(self.graph_runner.with_attached_pages(token_pages))
+        snapshots = (work.snapshot.copies for work in scheduler_output.scheduled if work.snapshot)
+        self.swap.wait(copy.target for copies in chain(snapshots, [updates.state_restores]) for copy in copies)
+        self.graph_runner.copy_states(updates.state_restores)
 
     def _add_sequence(self, request: NewRequest) -> None:
         sequence = Sequence(

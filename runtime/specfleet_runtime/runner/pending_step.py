@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specfleet_runtime.runner.input_batch import InputBatch
-from specfleet_runtime.runner.scheduler_output import ScheduledPrefill, SchedulerOutput
+from specfleet_runtime.runner.scheduler_output import ScheduledPrefill, SchedulerOutput, StateSnapshot
 from specfleet_runtime.sampling.logits_processor import SampledTree
 from specfleet_runtime.sampling.logprobs import PendingLogprobs
 from specfleet_runtime.sequence import Sequence
@@ -45,6 +45,7 @@ class PendingStep:
     decodes: list[BatchedDecode] = field(default_factory=list)
     prefills: list[BatchedPrefill] = field(default_factory=list)
     sampled_trees: list[SampledTree] = field(default_factory=list)
+    snapshot_positions: dict[int, int] = field(default_factory=dict)  # by request id
 
     # Where the results will be among the token buffer's entries.
     sampled_tokens_entry: int = 0  # the first of one entry for each row of logits
@@ -70,6 +71,18 @@ class PendingStep:
         self.decodes.append(BatchedDecode(request_id, sequence, tree, first_row))
         self.sampled_trees.append(SampledTree(sequence, tree, first_row))
 
+    def add_output_snapshots(self) -> None:
+        """Copies the states of the decodes that may reach the edge of a page.
+
+        If the step before may already have passed the edge, its own copy may be the right one, and is left alone.
+        """
+        snapshots = {decode.request_id: decode.snapshot for decode in self.scheduler_output.decodes}
+        for request_id, sequence, tree, _ in self.decodes:
+            snapshot = snapshots[request_id]
+            max_root_position = sequence.min_length - 1 + sequence.pending_shift.limit
+            if snapshot and max_root_position < snapshot.position <= max_root_position + len(tree.tokens):
+                self._add_snapshot(request_id, snapshot)
+
     def add_prefill(self, prefill: ScheduledPrefill, sequence: Sequence) -> None:
         first_row = self.batch.num_tokens
         first_logits_row = self.batch.num_logits
@@ -87,6 +100,12 @@ class PendingStep:
                 is_last_chunk=is_last_chunk,
             )
         )
+        if prefill.snapshot:
+            self._add_snapshot(prefill.request_id, prefill.snapshot)
         if is_last_chunk:
             root_only = DraftTree(sequence.tokens[-1:])
             self.sampled_trees.append(SampledTree(sequence, root_only, self.batch.num_logits - 1))
+
+    def _add_snapshot(self, request_id: int, snapshot: StateSnapshot) -> None:
+        self.batch.state_copies += snapshot.copies
+        self.snapshot_positions[request_id] = snapshot.position

@@ -30,6 +30,11 @@ class ResultUnpacker:
         for prefill in step.prefills:
             outputs[prefill.request_id], computed[prefill.request_id] = self._unpack_prefill(step, prefill, entries)
 
+        for request_id, position in step.snapshot_positions.items():
+            # A snapshot is good only if the draft tokens before its position were accepted.
+            if request_id in outputs and position <= outputs[request_id].num_stored_tokens:
+                outputs[request_id] = outputs[request_id]._replace(snapshot_position=position)
+
         running = [tokens for tokens in computed.values() if tokens.sequence not in step.released]
         self._speculator.observe([tokens for tokens in running if not tokens.sequence.error], step.has_successor)
         if step.decodes:
@@ -42,8 +47,10 @@ class ResultUnpacker:
                 num_stored_by_drafters = step.released[tokens.sequence]
             else:
                 num_stored_by_drafters = self._speculator.num_computed_tokens(tokens.sequence)
-            if num_stored_by_drafters < outputs[request_id].num_stored_tokens:
-                outputs[request_id] = outputs[request_id]._replace(num_stored_tokens=num_stored_by_drafters)
+            output = outputs[request_id]
+            lag = output.num_stored_tokens - num_stored_by_drafters
+            if lag > 0:
+                outputs[request_id] = output._replace(num_stored_tokens=num_stored_by_drafters, drafter_lag=lag)
         return outputs
 
     def _unpack_decode(self, step: PendingStep, index: int, entries: list[int]) -> tuple[StepOutput, ComputedTokens]:

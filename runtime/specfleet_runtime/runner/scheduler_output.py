@@ -23,6 +23,38 @@ class NewRequest:
     tenant: str
 
 
+class StateCopy(NamedTuple):
+    """Both are state pages."""
+
+    source: int
+    target: int
+
+
+class StateSnapshot(NamedTuple):
+    """Copy a sequence's recurrent state after the forward pass that takes it up to `position`, the edge of a page."""
+
+    position: int
+    copies: tuple[StateCopy, ...]
+
+
+class WindowAttachment(NamedTuple):
+    token_page: int
+    window_pages: tuple[int, ...]  # one for each group
+
+
+class StateAttachment(NamedTuple):
+    token_pages: tuple[int, ...]  # A pass that writes to one of these uses this state.
+    state_pages: tuple[int, ...]
+
+
+class PageUpdates(NamedTuple):
+    """What has changed among a hybrid model's window and state pages. `kv_cache/layout.py` explains them."""
+
+    window_attachments: tuple[WindowAttachment, ...] = ()
+    state_attachments: tuple[StateAttachment, ...] = ()
+    state_restores: tuple[StateCopy, ...] = ()  # from cached snapshots
+
+
 @dataclass(frozen=True)
 class ScheduledPrefill:
     """Compute the tokens from `start` up to `end`. If they are the sequence's last, sample the next one."""
@@ -32,6 +64,7 @@ class ScheduledPrefill:
     start: int
     end: int
     num_logits: int  # how many of the chunk's last tokens need logits
+    snapshot: StateSnapshot | None = None  # at `end`
 
 
 class ScheduledDecode(NamedTuple):
@@ -39,6 +72,7 @@ class ScheduledDecode(NamedTuple):
 
     request_id: int
     page_table: tuple[int, ...]
+    snapshot: StateSnapshot | None = None  # It is taken only if this step turns out to reach it.
 
 
 class PageCopy(NamedTuple):
@@ -60,6 +94,7 @@ class SchedulerOutput:
     k: int  # the limit on a draft tree's depth
     min_acceptance: float  # Below this acceptance rate, drafters that run a model propose only one token.
     max_step_seconds: float
+    page_updates: PageUpdates | None = None
 
     @property
     def scheduled(self) -> tuple[ScheduledDecode | ScheduledPrefill, ...]:
@@ -75,6 +110,8 @@ class StepOutput(NamedTuple):
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()  # They all come with the first output token.
     num_stored_tokens: int = 0  # whose keys and values are in place, for the target model and every drafter
+    drafter_lag: int = 0  # The target model has stored this many more.
+    snapshot_position: int = 0  # that of the `StateSnapshot` which the step took, if it took one
 
 
 # By request id. A decode has no entry if its sequence had already ended, or had to wait for a grammar mask.

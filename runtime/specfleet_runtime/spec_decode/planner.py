@@ -36,8 +36,9 @@ class Planner:
     at the recent throughput.
     """
 
-    def __init__(self, cost_model: CostModel) -> None:
+    def __init__(self, cost_model: CostModel, chains_only: bool = False) -> None:
         self.cost_model = cost_model
+        self.chains_only = chains_only  # A target with recurrent layers cannot verify a tree that branches.
         # Two decaying sums over recent steps. Their ratio is the speed-up that speculation has been giving.
         self._recent_tokens_per_seq = 1.0
         self._recent_plain_steps = 1.0  # time, in units of a step without drafts

@@ -48,6 +48,19 @@ class DraftTree:
         """The tree of the likeliest `num_nodes` nodes, the root among them."""
         return DraftTree(self.tokens[:num_nodes], self.parents[:num_nodes], self.survival_probs[:num_nodes])
 
+    def best_chain(self) -> "DraftTree":
+        """The one path from the root that is expected to yield the most tokens."""
+        expected_tokens = [0.0]
+        for parent, survival_prob in zip(self.parents[1:], self.survival_probs[1:], strict=True):
+            expected_tokens.append(expected_tokens[parent] + survival_prob)
+        mask = self.ancestor_masks()[expected_tokens.index(max(expected_tokens))]
+        nodes = [node for node in range(len(self.tokens)) if mask >> node & 1]
+        return DraftTree(
+            tokens=[self.tokens[node] for node in nodes],
+            parents=[ROOT, *range(len(nodes) - 1)],
+            survival_probs=[self.survival_probs[node] for node in nodes],
+        )
+
     def paths(self) -> list[list[int]]:
         """For each node, the draft tokens that lead to it, ending with its own."""
         paths: list[list[int]] = [[]]

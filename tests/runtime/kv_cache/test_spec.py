@@ -1,22 +1,17 @@
 import pytest
 
 import tiny_model
+from planned_bytes import allocated_page_bytes
 from specfleet_kernels.reference import ReferenceKernels
-from specfleet_runtime.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec, allocate_kv_cache, page_bytes
+from specfleet_runtime.kv_cache.spec import FullAttentionSpec, SlidingWindowSpec, page_bytes
 from transformers_reference import load
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp8"])
 def test_a_page_takes_exactly_the_bytes_that_its_specs_say(dtype):
     specs = [FullAttentionSpec(3, 128, dtype), SlidingWindowSpec(3, 128, dtype, sliding_window=10)]
-    cache = allocate_kv_cache(ReferenceKernels(), specs, num_pages=5)
-    assert sum(tensor.nbytes for tensor in vars(cache).values() if tensor is not None) == 5 * page_bytes(specs)
-
-
-def test_layers_with_different_layouts_cannot_share_a_slab():
-    specs = [FullAttentionSpec(1, 64, "fp8"), FullAttentionSpec(2, 64, "fp8")]
-    with pytest.raises(ValueError, match="cannot share one slab"):
-        allocate_kv_cache(ReferenceKernels(), specs, num_pages=1)
+    specs.append(FullAttentionSpec(1, 64, dtype))
+    assert allocated_page_bytes(ReferenceKernels(), specs) == page_bytes(specs)
 
 
 def test_a_model_gives_each_layer_its_own_kind_of_spec(tmp_path):

@@ -9,8 +9,9 @@ import torch
 import accuracy
 import tiny_model
 from engine_harness import Harness, assert_same_bits, oracle_for
+from planned_bytes import allocated_page_bytes
 from specfleet_kernels.cpu.backend import CpuKernels
-from specfleet_runtime.kv_cache.spec import allocate_kv_cache, page_bytes
+from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.layers import linear
 from specfleet_runtime.layers.attention import Attention
 from specfleet_runtime.layers.lm_head import LMHead
@@ -100,8 +101,7 @@ def test_the_fp8_cache_holds_at_least_1_85_times_the_tokens(tmp_path):
     bytes_by_dtype = {}
     for dtype in ("bf16", "fp8"):
         specs = model.kv_cache_specs(dtype)
-        cache = allocate_kv_cache(model.load_config.kernels, specs, num_pages=1)
-        bytes_by_dtype[dtype] = sum(tensor.nbytes for tensor in vars(cache).values() if tensor is not None)
+        bytes_by_dtype[dtype] = allocated_page_bytes(model.load_config.kernels, specs)
         assert bytes_by_dtype[dtype] == page_bytes(specs)
     assert bytes_by_dtype["bf16"] / bytes_by_dtype["fp8"] >= 1.85
 

@@ -69,7 +69,7 @@ def test_a_real_models_outputs_are_the_same_at_every_k_alone_or_batched_greedy_o
 @pytest.mark.parametrize("k", [1, 3, 5])
 def test_branching_paths_across_page_edges_give_the_plain_bits_from_a_cache_full_of_nan(tiny, plain, k):
     harness = Harness(CpuKernels(2), tiny, [oracle_for(PROMPTS, plain)])
-    cache = harness.engine.runner.graph_runner.cache
+    cache = harness.engine.runner.graph_runner.cache.groups[0].tensors
     cache.keys.fill_(FP8_NAN)
     cache.values.fill_(FP8_NAN)
     cache.scales.fill_(torch.nan)

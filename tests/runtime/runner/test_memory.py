@@ -48,7 +48,7 @@ def self_drafting(tiny):
 
 
 def fill_with_nan(kv_cache):
-    for tensor in vars(kv_cache).values():
+    for tensor in kv_cache.page_tensors:
         tensor.fill_(FP8_NAN if tensor.dtype == torch.uint8 else torch.nan)
 
 

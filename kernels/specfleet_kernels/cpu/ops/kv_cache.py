@@ -30,7 +30,7 @@ def allocate(num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, 
 
 
 def copy_slots(cache: KVCache, sources: Tensor, destinations: Tensor) -> KernelLaunch:
-    num_layers, num_pages, num_kv_heads, _, head_dim = cache.values.shape
+    num_layers, _, num_kv_heads, _, head_dim = cache.values.shape
     return copy_slots_kernel.bind(
         grid=num_layers,
         key_cache=cache.keys,
@@ -39,7 +39,10 @@ def copy_slots(cache: KVCache, sources: Tensor, destinations: Tensor) -> KernelL
         sources=sources,
         destinations=destinations,
         num_copies=len(sources),
-        num_pages=num_pages,
+        layer_bytes=cache.values.stride(0) * cache.values.element_size(),
+        page_bytes=cache.values.stride(1) * cache.values.element_size(),
+        scales_layer_stride=0 if cache.scales is None else cache.scales.stride(0),
+        scales_page_stride=0 if cache.scales is None else cache.scales.stride(1),
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         is_fp8=cache.scales is not None,
@@ -56,7 +59,10 @@ def copy_slots_kernel(
     sources: I32Ptr,
     destinations: I32Ptr,
     num_copies: int,
-    num_pages: int,
+    layer_bytes: int,
+    page_bytes: int,
+    scales_layer_stride: int,
+    scales_page_stride: int,
     num_kv_heads: int,
     head_dim: int,
     is_fp8: int,
@@ -65,24 +71,25 @@ def copy_slots_kernel(
         for i in range(num_copies):
             if sources[i] == destinations[i]:
                 continue
-            src_head_page = (layer * num_pages + sources[i] // PAGE_SIZE) * num_kv_heads + kv_head
-            dst_head_page = (layer * num_pages + destinations[i] // PAGE_SIZE) * num_kv_heads + kv_head
-            src_token = sources[i] % PAGE_SIZE
-            dst_token = destinations[i] % PAGE_SIZE
+            src_page, src_token = divmod(sources[i], PAGE_SIZE)
+            dst_page, dst_token = divmod(destinations[i], PAGE_SIZE)
+            src_start = layer * layer_bytes + src_page * page_bytes
+            dst_start = layer * layer_bytes + dst_page * page_bytes
 
-            src_key = _key_address(key_cache, src_head_page, src_token, head_dim, is_fp8)
-            dst_key = _key_address(key_cache, dst_head_page, dst_token, head_dim, is_fp8)
+            src_key = _key_address(ptr_add(key_cache, src_start), kv_head, src_token, head_dim, is_fp8)
+            dst_key = _key_address(ptr_add(key_cache, dst_start), kv_head, dst_token, head_dim, is_fp8)
             _strided_copy(src_key, PAGE_SIZE, dst_key, PAGE_SIZE, head_dim, is_fp8)
 
             # A value is contiguous, so its bytes are moved as vectors of floats.
-            src_value = ptr_cast(_value_address(value_cache, src_head_page, src_token, head_dim, is_fp8), np.float32)
-            dst_value = ptr_cast(_value_address(value_cache, dst_head_page, dst_token, head_dim, is_fp8), np.float32)
+            src_value = _value_address(ptr_add(value_cache, src_start), kv_head, src_token, head_dim, is_fp8)
+            dst_value = _value_address(ptr_add(value_cache, dst_start), kv_head, dst_token, head_dim, is_fp8)
             for j in range(0, head_dim * element_bytes(is_fp8) // 4, LANES):
-                store(dst_value, j, load(src_value, j))
+                store(ptr_cast(dst_value, np.float32), j, load(ptr_cast(src_value, np.float32), j))
 
             if is_fp8:
-                src_scales = ptr_add(kv_scales, src_head_page * 2 * head_dim + src_token)
-                dst_scales = ptr_add(kv_scales, dst_head_page * 2 * head_dim + dst_token)
+                head_scales = ptr_add(kv_scales, layer * scales_layer_stride + kv_head * 2 * head_dim)
+                src_scales = ptr_add(head_scales, src_page * scales_page_stride + src_token)
+                dst_scales = ptr_add(head_scales, dst_page * scales_page_stride + dst_token)
                 for j in range(0, 2 * head_dim, PAGE_SIZE):
                     dst_scales[j] = src_scales[j]
 

@@ -18,7 +18,7 @@ BLOCK_COPIES = tl.constexpr(2**LOG2_BLOCK_COPIES.value)
 
 
 def copy_slots(launcher: TritonLauncher, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
-    num_layers, num_pages, num_kv_heads, _, head_dim = cache.keys.shape
+    num_layers, _, num_kv_heads, _, head_dim = cache.keys.shape
     key_words = cache.keys.view(torch.int32)
     launcher(
         _copy_slots_kernel,
@@ -29,13 +29,16 @@ def copy_slots(launcher: TritonLauncher, cache: KVCache, sources: Tensor, destin
         sources=sources,
         destinations=destinations,
         num_copies=len(sources),
-        num_pages=num_pages,
+        layer_words=key_words.stride(0),
+        page_words=key_words.stride(1),
+        layer_scales=0 if cache.scales is None else cache.scales.stride(0),
+        page_scales=0 if cache.scales is None else cache.scales.stride(1),
         WORDS_PER_TOKEN=key_words.shape[-1],
         SCALES_PER_TOKEN=2 * head_dim // KV_SCALE_BLOCK,
     )
 
 
-@triton.jit(do_not_specialize=["sources", "destinations", "num_copies", "num_pages"])
+@triton.jit(do_not_specialize=["sources", "destinations", "num_copies"])
 def _copy_slots_kernel(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
@@ -43,14 +46,21 @@ def _copy_slots_kernel(
     sources: tl.tensor,
     destinations: tl.tensor,
     num_copies: tl.tensor,
-    num_pages: tl.tensor,
+    layer_words: tl.tensor,  # This and the next three are strides.
+    page_words: tl.tensor,
+    layer_scales: tl.tensor,
+    page_scales: tl.tensor,
     WORDS_PER_TOKEN: tl.constexpr,
     SCALES_PER_TOKEN: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
     pdl_wait_and_trigger(ARCH)
-    num_kv_heads = tl.num_programs(1)
-    first_head_page = tl.program_id(0).to(tl.int64) * num_pages * num_kv_heads + tl.program_id(1)
+    layer = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    words = layer * layer_words + kv_head * PAGE_SIZE * WORDS_PER_TOKEN + tl.arange(0, WORDS_PER_TOKEN)[None, :]
+    scale_rows = (
+        layer * layer_scales + (kv_head * SCALES_PER_TOKEN + tl.arange(0, SCALES_PER_TOKEN)[None, :]) * PAGE_SIZE
+    )
     for start in range(0, num_copies, BLOCK_COPIES):
         copies = start + tl.arange(0, BLOCK_COPIES)
         src_slots = tl.load(sources + copies, mask=copies < num_copies, other=-1)
@@ -61,24 +71,22 @@ def _copy_slots_kernel(
             src = original_slots[:, None]
             dst = dst_slots[:, None]
             mask = (is_final & (dst_slots >= 0))[:, None]
-            src_head_page = first_head_page + (src // PAGE_SIZE).to(tl.int64) * num_kv_heads
-            dst_head_page = first_head_page + (dst // PAGE_SIZE).to(tl.int64) * num_kv_heads
-            words = tl.arange(0, WORDS_PER_TOKEN)[None, :]
-            scale_rows = tl.arange(0, SCALES_PER_TOKEN)[None, :]
-            src_offsets = (src_head_page * PAGE_SIZE + src % PAGE_SIZE) * WORDS_PER_TOKEN + words
-            dst_offsets = (dst_head_page * PAGE_SIZE + dst % PAGE_SIZE) * WORDS_PER_TOKEN + words
+            src_page = (src // PAGE_SIZE).to(tl.int64)
+            dst_page = (dst // PAGE_SIZE).to(tl.int64)
+            src_offsets = src_page * page_words + src % PAGE_SIZE * WORDS_PER_TOKEN + words
+            dst_offsets = dst_page * page_words + dst % PAGE_SIZE * WORDS_PER_TOKEN + words
 
             keys = tl.load(key_cache + src_offsets, mask=mask)
             values = tl.load(value_cache + src_offsets, mask=mask)
             if kv_scales is not None:
-                src_scales = kv_scales + (src_head_page * SCALES_PER_TOKEN + scale_rows) * PAGE_SIZE + src % PAGE_SIZE
+                src_scales = kv_scales + src_page * page_scales + scale_rows + src % PAGE_SIZE
                 scales = tl.load(src_scales, mask=mask)
             tl.debug_barrier()
 
             tl.store(key_cache + dst_offsets, keys, mask=mask)
             tl.store(value_cache + dst_offsets, values, mask=mask)
             if kv_scales is not None:
-                dst_scales = kv_scales + (dst_head_page * SCALES_PER_TOKEN + scale_rows) * PAGE_SIZE + dst % PAGE_SIZE
+                dst_scales = kv_scales + dst_page * page_scales + scale_rows + dst % PAGE_SIZE
                 tl.store(dst_scales, scales, mask=mask)
             tl.debug_barrier()
 

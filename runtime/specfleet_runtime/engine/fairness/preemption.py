@@ -11,8 +11,8 @@ from specfleet_runtime.engine.request import Request
 
 MAX_BLOCKED_STEPS = 128  # A request that waits for pages lets those who overtook it keep theirs for this long.
 MIN_STEPS_AFTER_BLOCKED = MAX_BLOCKED_STEPS // 4  # Once it is admitted, short requests leave it alone for this long.
-MAX_TINY_PAGES = 1  # A short request that needs no more pages than this may always take them from its own API key.
-MAX_SHORT_PAGES = (SHORT_PROMPT_TOKENS + SHORT_OUTPUT_TOKENS) // PAGE_SIZE + 1  # No short request needs more.
+MAX_TINY_TOKENS = PAGE_SIZE  # A short request that needs room for no more may always take it from its own API key.
+MAX_SHORT_TOKENS = SHORT_PROMPT_TOKENS + SHORT_OUTPUT_TOKENS + PAGE_SIZE  # No short request needs room for more.
 
 
 def choose_victim_for_growth(batch: BatchView) -> Request:
@@ -26,8 +26,8 @@ def choose_victim_for_growth(batch: BatchView) -> Request:
 
 def choose_victims_for_admission(batch: BatchView, newcomer: Request) -> list[Request] | None:
     """Returns those who must be preempted for the newcomer to fit, which may be nobody, or None if it has to wait."""
-    # It leaves a spare page for each running request, or somebody would be preempted as soon as one of them grew.
-    num_spare = 0 if newcomer.page_table else len(batch.running)
+    # It leaves room for each running request to grow once, or somebody would be preempted as soon as one of them did.
+    num_spare = 0 if newcomer.page_table else len(batch.running) * batch.kv_cache.pages_per_growth
     num_missing = batch.kv_cache.num_pages_to_admit(newcomer) + num_spare - batch.kv_cache.pool.num_free
     if num_missing <= 0:
         return []
@@ -40,7 +40,13 @@ def choose_victims_for_admission(batch: BatchView, newcomer: Request) -> list[Re
 
 
 def is_small(batch: BatchView, request: Request) -> bool:
-    return request.group.is_short and batch.kv_cache.num_pages_to_admit(request) <= MAX_SHORT_PAGES
+    return request.group.is_short and _needs_at_most(batch, request, MAX_SHORT_TOKENS)
+
+
+def _needs_at_most(batch: BatchView, request: Request, num_tokens: int) -> bool:
+    """Only token pages count here, since the other kinds are few in a short request, or the same in all."""
+    num_token_pages = request.num_missing_pages - len(batch.kv_cache.shared_pages(request))
+    return num_token_pages * PAGE_SIZE <= num_tokens
 
 
 def _narrow_to_one_share(holders: list[Request], share_of: Callable[[Request], ResourceShare]) -> list[Request]:
@@ -54,7 +60,7 @@ def _narrow_to_one_share(holders: list[Request], share_of: Callable[[Request], R
 
     holders_in_largest = [holder for holder in holders if share_of(holder) is largest_share]
     victim_in_largest = max(holders_in_largest, key=_preemption_priority)
-    if largest_share.num_pages - len(victim_in_largest.page_table) >= default_share.num_pages:
+    if largest_share.num_pages - len(victim_in_largest.pages) >= default_share.num_pages:
         return holders_in_largest
     return [holder for holder in holders if share_of(holder) is default_share]
 
@@ -64,20 +70,19 @@ def _fewest_that_suffice(
 ) -> list[Request] | None:
     """Takes candidates in order until they free enough pages. A shared page is freed only with its last holder."""
     victims = [victim for victim in candidates if victim is not newcomer and victim.admitted_step < batch.step]
-    if sum(len(victim.page_table) + 1 for victim in victims) < num_missing:
+    num_spare = batch.kv_cache.pages_per_growth
+    if sum(len(victim.pages) + num_spare for victim in victims) < num_missing:
         return None
 
     ref_counts = batch.kv_cache.pool.ref_counts
     kept_by_newcomer = set(batch.kv_cache.shared_pages(newcomer))
     released = Counter[int]()
     for num_victims, victim in enumerate(victims, 1):
-        released.update(victim.page_table)
-        freed = [
-            page for page in victim.page_table if released[page] == ref_counts[page] and page not in kept_by_newcomer
-        ]
+        released.update(victim.pages)
+        freed = [page for page in victim.pages if released[page] == ref_counts[page] and page not in kept_by_newcomer]
         num_missing -= len(freed)
         if not newcomer.page_table and victim in victim.group.running:
-            num_missing -= 1  # The victim no longer needs its spare page.
+            num_missing -= num_spare  # The victim no longer needs room to grow.
         if num_missing <= 0:
             return victims[:num_victims]
     return None
@@ -97,9 +102,9 @@ def _over_their_share(batch: BatchView, newcomer: Request) -> Iterator[Request]:
         is_same_key = victim.api_key is newcomer.api_key
         victim_share = victim.group if is_same_key else victim.api_key
         newcomer_share = newcomer.group if is_same_key else newcomer.api_key
-        num_left = victim_share.num_pages - num_lost[victim_share] - len(victim.page_table)
+        num_left = victim_share.num_pages - num_lost[victim_share] - len(victim.pages)
         if victim is not batch.oldest and num_left >= newcomer_share.num_pages + num_needed:
-            num_lost[victim_share] += len(victim.page_table)
+            num_lost[victim_share] += len(victim.pages)
             yield victim
 
 
@@ -111,7 +116,7 @@ def _yielding_to_short_request(batch: BatchView, newcomer: Request) -> Iterator[
     # Within its key it must also be tiny, sure to end soon, or the only short one. Otherwise a busy client would have
     # most of its prompts prefilled twice.
     may_take_from_own_key = (
-        batch.kv_cache.num_pages_to_admit(newcomer) <= MAX_TINY_PAGES
+        _needs_at_most(batch, newcomer, MAX_TINY_TOKENS)
         or newcomer.command.max_tokens <= SHORT_OUTPUT_TOKENS
         or _is_only_short_request(newcomer)
     )

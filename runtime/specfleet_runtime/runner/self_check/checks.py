@@ -2,7 +2,8 @@
 
 They run the graphs that will serve, over one random text. Every row repeats a token of that text at its own position,
 so it must give the bits that it gave the first time, whatever its bucket and its neighbours. They write to the first
-pages of the KV cache, so they must run before any request.
+pages of the KV cache, so they must run before any request. A recurrent state cannot start in the middle of the text, so
+for a model that has one, a batch is made of a few sequences that each start at its beginning.
 
 Every rank of a sharded model runs the same passes. A rank that sees a failure goes on, since the others wait for it.
 """
@@ -16,14 +17,16 @@ from itertools import cycle
 from torch import Tensor
 
 from specfleet_kernels.compared import ComparedKernels
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_kernels.math_utils import cdiv
+from specfleet_kernels.interface import MAX_SPAN_ROWS
+from specfleet_runtime.kv_cache.layout import num_token_pages_for
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch
+from specfleet_runtime.runner.page_map import FixedPages
 from specfleet_runtime.runner.self_check.decoding import SAMPLING, DecodingChecker, row_checksums
 from specfleet_runtime.sequence import Sequence
 
 MAX_TEXT_LEN = 640  # This crosses several pages, and gives attention two KV splits.
+MAX_NUM_STATES = 4
 SPAN_LENS = (1, 4, MAX_SPAN_ROWS)  # as in plain decoding, in a draft tree and in a prefill
 NUM_REFERENCE_TOKENS = 8  # This fills a bucket, since the results of padding are undefined.
 REPLAYED_BATCHES = ((1, 1), (12, 4), (96, MAX_SPAN_ROWS))  # the number of tokens, and the length of a span
@@ -68,7 +71,12 @@ class GraphChecker:
         self._has_lm_head = graph_runner.model.logits_width > 0  # A pipeline's earlier stages have none.
         self._kernels = kernels
         self._num_pages = num_pages
-        text_len = min(MAX_TEXT_LEN, graph_runner.model.max_model_len, num_pages * PAGE_SIZE - MAX_SPAN_ROWS)
+        self._is_recurrent = graph_runner.cache.layout.num_state_pages > 0
+        pages = FixedPages(graph_runner.cache.layout, num_pages)
+        text_len = min(MAX_TEXT_LEN, graph_runner.model.max_model_len, pages.max_num_slots - MAX_SPAN_ROWS)
+        table_len = num_token_pages_for(text_len)
+        num_tables = min(MAX_NUM_STATES, pages.max_num_seqs(table_len)) if self._is_recurrent else 1
+        self._page_tables, self._page_updates = pages.deal(num_tables, table_len)
         self._text = random.Random(0).choices(range(graph_runner.vocab_size), k=text_len)
         self._first_checksums: dict[tuple[str, int, int], int] = {}  # by output name, position and token
         self._failures: dict[CheckKind, GraphFailure] = {}  # the first of each kind
@@ -88,6 +96,7 @@ class GraphChecker:
 
     def prefill(self) -> None:
         """Puts the text in the KV cache, and records the bits that later passes must repeat."""
+        self._graph_runner.attach_pages(self._page_updates)
         chunk_len = min(self._limits.max_num_logits, self._limits.max_num_tokens)
         for start in range(0, len(self._text), chunk_len):
             end = min(start + chunk_len, len(self._text))
@@ -134,7 +143,7 @@ class GraphChecker:
 
     def _check_tree(self) -> None:
         """Runs the text's last three tokens as a draft tree. The second has a wrong sibling, which must not be seen."""
-        if len(self._text) < 3:
+        if len(self._text) < 3 or self._is_recurrent:
             return
         root, child, grandchild = self._text[-3:]
         wrong_child = (child + 1) % self._graph_runner.vocab_size
@@ -157,13 +166,28 @@ class GraphChecker:
             if wrong_step:
                 self._fail(CheckKind.OVERLAP, f"at step {wrong_step}")
 
-    def _text_sequence(self, min_table_len: int = 0) -> Sequence:
-        pages = list(range(cdiv(len(self._text) + MAX_SPAN_ROWS, PAGE_SIZE)))
-        pages += [0] * (min_table_len - len(pages))
-        return Sequence(self._text, SAMPLING, page_table=tuple(pages))
+    def _text_sequence(self, min_table_len: int = 0, index: int = 0) -> Sequence:
+        pages = self._page_tables[index]
+        return Sequence(self._text, SAMPLING, page_table=pages + (0,) * (min_table_len - len(pages)))
+
+    def _batch_of_prefixes(self, num_tokens: int, span_len: int, min_table_len: int) -> InputBatch:
+        """It has fewer tokens if the cache has room for too few sequences, or the batch for too few spans."""
+        num_seqs = len(self._page_tables)
+        batch = InputBatch()
+        for index in range(num_seqs):
+            sequence = self._text_sequence(min_table_len, index)
+            length = min((num_tokens + index) // num_seqs, len(self._text))
+            for start in range(0, length, span_len):
+                if len(batch.query_start_loc) == self._limits.max_num_seqs:
+                    return batch
+                end = min(start + span_len, length)
+                batch.add_tokens(sequence, start, end, min(end - start, self._limits.max_num_logits - batch.num_logits))
+        return batch
 
     def _random_batch(self, num_tokens: int, span_len: int, min_table_len: int = 0) -> InputBatch:
         """The first span is the end of the text, and the others lie anywhere in it. Every rank draws the same ones."""
+        if self._is_recurrent:
+            return self._batch_of_prefixes(num_tokens, span_len, min_table_len)
         sequence = self._text_sequence(min_table_len)
         text_len = len(self._text)
         rng = random.Random(num_tokens * MAX_SPAN_ROWS + span_len)

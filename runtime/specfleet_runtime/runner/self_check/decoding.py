@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_kernels.math_utils import cdiv
+from specfleet_kernels.interface import PAGE_SIZE
+from specfleet_runtime.kv_cache.layout import num_token_pages_for
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch
 from specfleet_runtime.runner.overlap import PendingTokens
+from specfleet_runtime.runner.page_map import FixedPages
 from specfleet_runtime.runner.pending_step import PendingStep
 from specfleet_runtime.runner.scheduler_output import SchedulerOutput
 from specfleet_runtime.sampling.params import SamplingParams
@@ -32,6 +33,7 @@ MAX_NUM_SEQS = (
 )
 MAX_LENGTH = PAGE_SIZE + 12
 TREE_PARENTS = [ROOT, 0, 0, 2]  # a root, a wrong child, a second child, and that one's child
+CHAIN_PARENTS = [ROOT, 0, 1]  # Recurrent layers verify only chains.
 TREE_DEPTH = 2
 STEPS_PER_CYCLE = TREE_DEPTH + 1  # In a cycle, a sequence accepts each number of draft tokens once.
 TOKENS_PER_CYCLE = sum(range(1, STEPS_PER_CYCLE + 1))
@@ -78,9 +80,12 @@ class DecodingChecker:
         self._prompt_len = length - num_outputs - TREE_DEPTH
 
         limits = graph_runner.limits
-        self._pages_per_seq = cdiv(length + MAX_SPAN_ROWS, PAGE_SIZE)
+        pages = FixedPages(graph_runner.cache.layout, num_pages)
+        table_len = num_token_pages_for(length)
         max_num_trees = limits.max_num_logits // len(TREE_PARENTS)
-        self._num_seqs = min(MAX_NUM_SEQS, limits.max_num_seqs, max_num_trees, num_pages // self._pages_per_seq)
+        num_seqs = min(MAX_NUM_SEQS, limits.max_num_seqs, max_num_trees, pages.max_num_seqs(table_len))
+        self._page_tables, updates = pages.deal(num_seqs, table_len)
+        graph_runner.attach_pages(updates)
         self._plain_outputs = self._decode_plainly(num_outputs)
 
     def first_wrong_step(self, overlap: bool) -> int | None:
@@ -110,13 +115,12 @@ class DecodingChecker:
         return outputs
 
     def _prefill(self) -> list[Sequence]:
-        """Each prompt's last token is left for the first step. A sequence's pages are not neighbours."""
+        """Each prompt's last token is left for the first step."""
         chunk_len = self._graph_runner.limits.max_num_tokens
         sequences = []
-        for index in range(self._num_seqs):
+        for index, page_table in enumerate(self._page_tables):
             prompt = random.Random(index).choices(range(self._graph_runner.vocab_size), k=self._prompt_len)
-            pages = range(index, self._num_seqs * self._pages_per_seq, self._num_seqs)
-            sequence = Sequence(prompt, replace(SAMPLING, seed=index), page_table=tuple(pages))
+            sequence = Sequence(prompt, replace(SAMPLING, seed=index), page_table=page_table)
             sequences.append(sequence)
             for start in range(0, len(prompt) - 1, chunk_len):
                 batch = InputBatch()
@@ -140,6 +144,8 @@ class DecodingChecker:
         vocab_size = self._graph_runner.vocab_size
         wrong_child = (tokens[0] + 1) % vocab_size
         rejected = [(bonus + 1) % vocab_size] * (TREE_DEPTH - len(accepted))
+        if self._graph_runner.cache.layout.num_state_pages:
+            return DraftTree([root, *accepted, *rejected], CHAIN_PARENTS)
         return DraftTree([root, wrong_child, *accepted, *rejected], TREE_PARENTS)
 
     def _launch(self, sequences: list[Sequence], trees: list[DraftTree]) -> tuple[PendingStep, int]:

@@ -14,11 +14,11 @@ from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import EngineInfo, EngineStats, PoolStats, SelfCheck
 from specfleet_kernels.compared import ComparedKernels
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, Kernels, KVCache
+from specfleet_kernels.interface import MAX_SPAN_ROWS, Kernels
 from specfleet_runtime.distributed.driver import DriverModelRunner
 from specfleet_runtime.distributed.process_group import ProcessGroup
 from specfleet_runtime.distributed.worker import DriverGraphRunner, DriverSwapSpace, WorkerGraphRunner
-from specfleet_runtime.kv_cache.spec import page_bytes
+from specfleet_runtime.kv_cache.storage import CacheStorage, allocate_pages
 from specfleet_runtime.kv_cache.swap import SwapSpace
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
@@ -31,10 +31,11 @@ from specfleet_runtime.runner.model_runner import ModelRunner
 from specfleet_runtime.runner.overlap import OverlapPolicy
 from specfleet_runtime.runner.self_check.fallback import run_self_check
 from specfleet_runtime.runner.startup import resource_limits
-from specfleet_runtime.runner.startup.cache_size import choose_num_pages, choose_swap_bytes
+from specfleet_runtime.runner.startup.cache_size import CachePlan, choose_swap_bytes, plan_cache
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.grammar_manager import GrammarManager
 from specfleet_runtime.spec_decode.drafters.interface import Drafter, DrafterFactory, TargetModel, TargetOutputs
+from specfleet_runtime.spec_decode.drafters.model import check_model_can_draft
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
 from specfleet_runtime.spec_decode.planner import ForcedPlanner, Planner
 from specfleet_runtime.spec_decode.speculator import Speculator
@@ -51,10 +52,10 @@ def build_model_runner(
     target = _load_target(settings, kernels, process_group)
     drafters = _load_drafters(settings, target, stats, extra_drafters)
 
-    bytes_per_page = page_bytes(target.model.kv_cache_specs(settings.kv_cache))
-    bytes_per_page += sum(drafter.page_bytes for drafter in drafters)
-    num_pages = _agree_on_num_pages(settings, target, bytes_per_page, process_group)
-    graph_runner = _create_graph_runner(target, drafters, num_pages, process_group)
+    drafter_bytes = sum(drafter.page_bytes for drafter in drafters)
+    plan = plan_cache(settings, target.model, target.limits, drafter_bytes, process_group)
+    num_pages = plan.num_pages
+    graph_runner = _create_graph_runner(target, drafters, plan, process_group)
     graph_runner.warm()
 
     may_overlap = _may_overlap(settings, target, drafters, process_group)
@@ -65,10 +66,10 @@ def build_model_runner(
         graph_runner.start_driving()
 
     drafter_caches = _allocate_drafters(drafters, graph_runner, num_pages)
-    swap = _create_swap(settings, graph_runner, drafter_caches, num_pages * bytes_per_page, process_group)
+    swap = _create_swap(settings, graph_runner, drafter_caches, plan.num_bytes, process_group)
     cost_model = CostModel.measure(graph_runner, num_pages)
-    planner = ForcedPlanner(cost_model) if settings.force_k else Planner(cost_model)
-
+    planner_class = ForcedPlanner if settings.force_k else Planner
+    planner = planner_class(cost_model, chains_only=plan.layout.num_state_pages > 0)
     speculator = Speculator(drafters, planner, stats)
 
     create_runner = partial(DriverModelRunner, process_group) if process_group else ModelRunner
@@ -81,7 +82,7 @@ def build_model_runner(
         stats=stats,
     )
     runner.warm()
-    return runner, _engine_info(target, drafters, num_pages, self_check)
+    return runner, _engine_info(target, drafters, plan, self_check)
 
 
 def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple[WorkerGraphRunner, SwapSpace]:
@@ -89,22 +90,30 @@ def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple
     target = _load_target(settings, process_group.kernels, process_group)
     model = target.model
 
-    bytes_per_page = page_bytes(model.kv_cache_specs(settings.kv_cache))
-    num_pages = _agree_on_num_pages(settings, target, bytes_per_page, process_group)
+    plan = plan_cache(settings, model, target.limits, drafter_bytes=0, process_group=process_group)
     graph_runner = WorkerGraphRunner(
-        process_group, model, target.token_buffer, target.limits, num_pages, target.kv_cache_dtype, model.vocab_size
+        process_group,
+        model=model,
+        token_buffer=target.token_buffer,
+        limits=target.limits,
+        num_pages=plan.num_pages,
+        kv_cache_dtype=target.kv_cache_dtype,
+        vocab_size=model.vocab_size,
+        layout=plan.layout,
     )
     graph_runner.warm()
 
-    run_self_check(graph_runner, num_pages, will_overlap=False, process_group=process_group)
+    run_self_check(graph_runner, plan.num_pages, will_overlap=False, process_group=process_group)
     zero_timed_pages(graph_runner)  # The driver is about to time forward passes, which run here too.
-    swap = _create_swap(settings, graph_runner, [], num_pages * bytes_per_page, process_group)
+    swap = _create_swap(settings, graph_runner, [], plan.num_bytes, process_group)
     return graph_runner, swap
 
 
 def _load_target(settings: EngineSettings, kernels: Kernels, process_group: ProcessGroup | None) -> TargetModel:
     _check_drafters_suit_pipeline(settings)
     checkpoint = Checkpoint(settings.model, settings.revision)
+    if settings.serves_drafts:
+        check_model_can_draft(checkpoint)
     gpu_bytes = _smallest_gpu_bytes(kernels.device, process_group)
     limits = choose_batch_limits(gpu_bytes, settings.max_num_seqs, settings.max_num_batched_tokens)
     load_config = LoadConfig(
@@ -162,26 +171,23 @@ def _load_drafters(
     return drafters
 
 
-def _agree_on_num_pages(
-    settings: EngineSettings, target: TargetModel, bytes_per_page: int, process_group: ProcessGroup | None
-) -> int:
-    """A page has the same number on every rank, so the rank with room for the fewest decides."""
-    num_pages = choose_num_pages(settings, target.model, target.limits, bytes_per_page, _num_local_ranks(process_group))
-    return process_group.all_reduce_min(num_pages) if process_group else num_pages
-
-
 def _create_graph_runner(
-    target: TargetModel, drafters: list[Drafter], num_pages: int, process_group: ProcessGroup | None
+    target: TargetModel, drafters: list[Drafter], plan: CachePlan, process_group: ProcessGroup | None
 ) -> GraphRunner:
     create = partial(DriverGraphRunner, process_group) if process_group else GraphRunner
+    # A hybrid model's window and state pages also use the bytes that drafters have in a token page.
+    device = target.model.load_config.kernels.device
+    memory = allocate_pages(device, plan.num_pages, plan.page_bytes) if plan.layout.is_hybrid else None
     return create(
         model=target.model,
         token_buffer=target.token_buffer,
         limits=target.limits,
-        num_pages=num_pages,
+        num_pages=plan.num_pages,
         kv_cache_dtype=target.kv_cache_dtype,
         vocab_size=target.model.vocab_size,
         hidden_state_layers={layer for drafter in drafters for layer in drafter.hidden_state_layers},
+        layout=plan.layout,
+        memory=memory,
     )
 
 
@@ -200,13 +206,19 @@ def _may_overlap(
     return not any(drafter.runs_model or drafter.reads_hidden_states for drafter in host_drafters)
 
 
-def _allocate_drafters(drafters: list[Drafter], graph_runner: GraphRunner, num_pages: int) -> list[KVCache]:
-    """Returns the drafters' caches that must be swapped along with the target's."""
-    target_outputs = TargetOutputs(graph_runner.hidden_states, graph_runner.logits)
+def _allocate_drafters(drafters: list[Drafter], graph_runner: GraphRunner, num_pages: int) -> list[CacheStorage]:
+    """Returns the drafters' caches that must be swapped along with the target's.
+
+    If the target's pages are one block of memory, the drafters take the end of each page, and are swapped with it.
+    """
+    memory = graph_runner.cache.memory
     caches = []
     for drafter in drafters:
-        cache = drafter.allocate(num_pages, target_outputs)
-        if cache is not None:
+        page_memory = None
+        if memory is not None and drafter.page_bytes:
+            memory, page_memory = memory.tensor_split([memory.shape[1] - drafter.page_bytes], dim=1)
+        cache = drafter.allocate(num_pages, TargetOutputs(graph_runner.hidden_states, graph_runner.logits, page_memory))
+        if cache is not None and cache.memory is None:
             caches.append(cache)
     return caches
 
@@ -214,7 +226,7 @@ def _allocate_drafters(drafters: list[Drafter], graph_runner: GraphRunner, num_p
 def _create_swap(
     settings: EngineSettings,
     graph_runner: GraphRunner,
-    drafter_caches: list[KVCache],
+    drafter_caches: list[CacheStorage],
     cache_bytes: int,
     process_group: ProcessGroup | None,
 ) -> SwapSpace:
@@ -231,11 +243,11 @@ def _create_swap(
 
 
 def _engine_info(
-    target: TargetModel, drafters: list[Drafter], num_pages: int, self_check: SelfCheck | None
+    target: TargetModel, drafters: list[Drafter], plan: CachePlan, self_check: SelfCheck | None
 ) -> EngineInfo:
     model = target.model
     is_gpu = model.load_config.kernels.device.type == "cuda"
-    num_slots = num_pages * PAGE_SIZE
+    num_slots = plan.layout.num_slots(plan.num_pages)
     drafter_commits = {name: commit for drafter in drafters for name, commit in drafter.hub_commits.items()}
     return EngineInfo(
         device=torch.cuda.get_device_name() if is_gpu else "cpu",

@@ -1,12 +1,17 @@
 """Chooses the sizes of the KV cache and the swap pool, and refuses sizes that cannot work."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import torch
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import CHECKPOINT_DRAFTER_TYPES, EngineSettings
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_kernels.math_utils import cdiv
+from specfleet_runtime.distributed.process_group import ProcessGroup
+from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
 from specfleet_runtime.models.interface import Model
+from specfleet_runtime.models.transformer import Transformer
 from specfleet_runtime.runner.batch_limits import BatchLimits, logits_buffer_bytes
 from specfleet_runtime.runner.startup import resource_limits
 
@@ -15,14 +20,58 @@ GIB = 1 << 30
 MAX_DEFAULT_SWAP_BYTES = 4 * GIB
 
 
-def choose_num_pages(
-    settings: EngineSettings, model: Model, limits: BatchLimits, bytes_per_page: int, num_local_ranks: int
+class CachePlan(NamedTuple):
+    layout: CacheLayout
+    num_pages: int
+    page_bytes: int  # on this rank, with its drafters
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_pages * self.page_bytes
+
+
+def plan_cache(
+    settings: EngineSettings, model: Model, limits: BatchLimits, drafter_bytes: int, process_group: ProcessGroup | None
+) -> CachePlan:
+    """Call it on every rank, once the model and the drafters are loaded.
+
+    A page has the same number and the same use on every rank. So the rank with the largest pages decides the layout,
+    and the rank with room for the fewest decides how many there are.
+    """
+    assert isinstance(model, Transformer)
+    agree_on_min = process_group.all_reduce_min if process_group else int
+    layout = CacheLayout.choose(
+        model.whole_model_cache_specs(settings.kv_cache),
+        model.max_model_len,
+        max_tokens_in_flight(limits.max_num_tokens, settings.pipeline_parallel),
+        drafter_bytes,
+    )
+    layout = replace(
+        layout,
+        num_window_groups=agree_on_min(layout.num_window_groups),
+        num_state_pages=agree_on_min(layout.num_state_pages),
+    )
+
+    specs = dict(zip(model.layer_indices, model.kv_cache_specs(settings.kv_cache), strict=True))
+    page_bytes = layout.page_bytes(specs, drafter_bytes)
+    num_local_ranks = process_group.num_local_ranks if process_group else 1
+    num_pages = _choose_num_pages(settings, model, limits, layout, page_bytes, num_local_ranks)
+    return CachePlan(layout, agree_on_min(num_pages), page_bytes)
+
+
+def _choose_num_pages(
+    settings: EngineSettings,
+    model: Model,
+    limits: BatchLimits,
+    layout: CacheLayout,
+    bytes_per_page: int,
+    num_local_ranks: int,
 ) -> int:
-    """The pages that this rank has room for. Call it once the model and the drafters are loaded."""
+    """The pages that this rank has room for."""
     device = model.load_config.kernels.device
     cache_bytes = settings.kv_cache_size
     if not cache_bytes:
-        max_useful_pages = limits.max_num_seqs * _num_pages_for(model.max_model_len)
+        max_useful_pages = limits.max_num_seqs * layout.num_pages_for(model.max_model_len)
         budget_bytes = resource_limits.cache_budget(device, num_local_ranks=num_local_ranks)
         if device.type != "cpu":  # A CPU's budget already leaves half of the memory.
             num_learned_drafters = sum(drafter.type in CHECKPOINT_DRAFTER_TYPES for drafter in settings.drafters)
@@ -41,7 +90,7 @@ def choose_num_pages(
 
     # Unless the user asked for a context length, one page will do, and the context is cut to fit the cache.
     context_len = settings.max_context or PAGE_SIZE - MAX_SPAN_ROWS
-    needed_bytes = _num_pages_for(context_len) * bytes_per_page
+    needed_bytes = layout.num_pages_for(context_len) * bytes_per_page
     if cache_bytes < needed_bytes:
         raise StartError(
             f"The KV cache has {max(cache_bytes, 0) / MIB:.2f} MiB, but a context of {context_len} tokens needs "
@@ -65,8 +114,3 @@ def choose_swap_bytes(settings: EngineSettings, device: torch.device, cache_byte
             "of memory that are left: make it smaller."
         )
     return settings.swap_size
-
-
-def _num_pages_for(context_len: int) -> int:
-    """A sequence needs room for a whole draft tree after its last token."""
-    return cdiv(context_len + MAX_SPAN_ROWS, PAGE_SIZE)

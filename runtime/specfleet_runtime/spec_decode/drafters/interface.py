@@ -37,7 +37,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from specfleet_api.settings import CacheType, DrafterSettings
-from specfleet_kernels.interface import KVCache
+from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.runner.batch_limits import BatchLimits
@@ -121,6 +121,8 @@ class TargetOutputs(NamedTuple):
 
     hidden_states: dict[int, Tensor]  # bfloat16 [rows, padded hidden_size] for each of the `hidden_state_layers`
     logits: Tensor  # [rows, padded vocab_size]
+    # uint8 [num_pages, the drafter's page_bytes]. If this is given, the drafter's KV cache must lie in it.
+    page_memory: Tensor | None = None
 
 
 class ComputedTokens(NamedTuple):
@@ -187,7 +189,7 @@ class Drafter(ABC):
     def propose(self, requests: list[DraftRequest], budget: DraftBudget) -> DraftProposal:
         """Proposes draft tokens for each request. The planner then chooses which of them are verified."""
 
-    def allocate(self, num_pages: int, outputs: TargetOutputs) -> KVCache | None:
+    def allocate(self, num_pages: int, outputs: TargetOutputs) -> CacheStorage | None:
         """Allocates buffers and warms up, since no step may do either.
 
         A drafter keeps its own KV under the target's page ids. If it could not compute that KV again from the tokens

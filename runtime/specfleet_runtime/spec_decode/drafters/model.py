@@ -9,9 +9,10 @@ from torch import Tensor
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_runtime.kv_cache.spec import page_bytes
+from specfleet_runtime.kv_cache.spec import RecurrentSpec, page_bytes
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.quantization.fp8 import FP8
+from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models import registry
 from specfleet_runtime.runner.cost_model import CostModel
 from specfleet_runtime.runner.graph_runner import GraphRunner
@@ -37,6 +38,16 @@ MAX_LAG_PER_OUTPUT_TOKEN = 64  # the most tokens that it will catch up on for ea
 TYPICAL_OUTPUT_TOKENS = 256  # assumed where a request allows more
 
 SequencePosition = tuple[Sequence, int]
+
+
+def check_model_can_draft(checkpoint: Checkpoint) -> None:
+    """Needs only config.json. A draft model goes back over several passes when its tokens are rejected."""
+    layers = registry.describe(checkpoint).layer_counts
+    if any(isinstance(layer.attention.kv_cache_spec(TensorSplit(), "bf16"), RecurrentSpec) for layer in layers):
+        raise StartError(
+            f"Model {checkpoint.name!r} cannot be a draft model: it has recurrent layers, whose state cannot be taken "
+            "back to before a rejected draft token. Use the mtp, dflash, eagle3 or suffix drafter."
+        )
 
 
 @dataclass
@@ -72,6 +83,7 @@ class ModelDrafter(TreeDrafter):
                 f"Drafter {settings.name!r} does not match model {target.checkpoint.name!r}: their tokenizers differ "
                 f"({len(checkpoint.vocab)} and {len(target.checkpoint.vocab)} tokens)."
             )
+        check_model_can_draft(checkpoint)
         # It is always FP8, since rounding costs a little acceptance and can never change an output.
         load_config = replace(target.model.load_config, weight_format=FP8, max_model_len=target.model.max_model_len)
         self._model = registry.load(checkpoint, load_config)
@@ -89,7 +101,14 @@ class ModelDrafter(TreeDrafter):
         target = self._target
         vocab_size = min(self._model.vocab_size, target.model.vocab_size)
         self._graph_runner = GraphRunner(
-            self._model, target.token_buffer, target.limits, num_pages, target.kv_cache_dtype, vocab_size, NUM_CHILDREN
+            self._model,
+            target.token_buffer,
+            target.limits,
+            num_pages,
+            target.kv_cache_dtype,
+            vocab_size,
+            NUM_CHILDREN,
+            memory=outputs.page_memory,
         )
         self._graph_runner.warm()
         self._gatherer = RowGatherer(target)

@@ -14,8 +14,8 @@ from itertools import chain
 import torch
 
 from specfleet_api.settings import CacheType, DrafterSettings
-from specfleet_kernels.interface import KVCache
 from specfleet_runtime.kv_cache.spec import page_bytes
+from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.runner.cost_model import CostModel
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch, TokenRange, split_into_passes
@@ -78,12 +78,19 @@ class Eagle3Drafter(TreeDrafter):
         self._output_rows: dict[tuple[TreeGroup, int], range] = {}
         self._parent_rows = torch.zeros(target.limits.max_num_logits, dtype=torch.int32, device=self._kernels.device)
 
-    def allocate(self, num_pages: int, outputs: TargetOutputs) -> KVCache:
+    def allocate(self, num_pages: int, outputs: TargetOutputs) -> CacheStorage:
         target = self._target
         self._target_hidden_states = [outputs.hidden_states[layer] for layer in self.hidden_state_layers]
         draft_vocab_size = len(self._model.target_ids)
         self._graph_runner = GraphRunner(
-            self._model, target.token_buffer, target.limits, num_pages, KV_CACHE_DTYPE, draft_vocab_size, NUM_CHILDREN
+            self._model,
+            target.token_buffer,
+            target.limits,
+            num_pages,
+            KV_CACHE_DTYPE,
+            draft_vocab_size,
+            NUM_CHILDREN,
+            memory=outputs.page_memory,
         )
         self._graph_runner.warm()
         for num_rows in self._graph_runner.bucket_sizes(target.limits.max_num_tokens):

@@ -99,7 +99,9 @@ class Eagle3Model:
         """The embeddings feed attention only, and not the residual stream."""
         self._embed(tokens, self._embeddings[: len(tokens)])
 
-    def forward_layer(self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache) -> None:
+    def forward_layer(
+        self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache, cache_layer: int
+    ) -> None:
         kernels = self._kernels
         num_tokens = len(residual)
         qkv = self._qkv[:num_tokens]
@@ -111,9 +113,9 @@ class Eagle3Model:
         kernels.norm(self.input_states[:num_tokens], self._state_norm(num_tokens))
         self._qkv_from_state(self._state_norm(num_tokens), qkv.flatten(1), add=True)
 
-        kernels.rope_and_cache(qkv, self._qkv_transform, batch, cache, 0)
+        kernels.rope_and_cache(qkv, self._qkv_transform, batch, cache, cache_layer)
         options = AttentionOptions(window=self._attention.sliding_window)
-        kernels.attention(qkv, batch, cache, 0, self._attention.softmax_scale, attention_output, options)
+        kernels.attention(qkv, batch, cache, cache_layer, self._attention.softmax_scale, attention_output, options)
         self._o_proj(attention_output, residual, add=True, norm=self._mlp_norm(num_tokens))
         self._mlp(self._mlp_norm(num_tokens), residual, None, batch)
 
