@@ -87,6 +87,7 @@ class BenchSizes:
     tree_sizes: tuple[int, ...] = (1, 6, 16)
     decode_row_counts: tuple[int, ...] = (1, 4, 16)
     all_row_counts: tuple[int, ...] = (1, 16, 128, 512, 2048)
+    latent_heads: tuple[int, int] = (16, 512)  # DeepSeek-V3's heads on one of eight ranks, and its latent's width
     gated_delta_heads: tuple[int, int, int] = (16, 48, 128)  # Qwen3.5-27B's key heads, value heads and their width
     gated_delta_decodes: tuple[tuple[int, int], ...] = ((1, 1), (64, 1), (64, 4))  # sequences, and the rows of each
 
@@ -133,6 +134,7 @@ TOY = BenchSizes(
     tree_sizes=(1, 6),
     decode_row_counts=(1, 16),
     all_row_counts=(1, 32),
+    latent_heads=(3, 128),
     gated_delta_heads=(1, 2, 64),
     gated_delta_decodes=((3, 2),),
     cache_bytes=4 << 20,
