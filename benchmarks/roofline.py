@@ -75,7 +75,10 @@ def loaded_bytes(model: Any) -> int:
         visited.add(id(value))
 
         if isinstance(value, PackedWeight):
-            num_bytes += sum(tensor.nbytes for tensor in (value.data, value.scales) if tensor is not None)
+            group_tensors = () if value.groups is None else (value.groups.scales, value.groups.zero_points)
+            num_bytes += sum(
+                tensor.nbytes for tensor in (value.data, value.scales, *group_tensors) if tensor is not None
+            )
         elif isinstance(value, dict):
             pending += value.values()
         elif type(value).__module__.startswith(MODEL_PACKAGES) and hasattr(value, "__dict__"):

@@ -51,7 +51,6 @@ class FourBitFormat(WeightFormat):
     dtype = torch.uint8
     bytes_per_weight = 0.5
     is_integer: ClassVar[bool] = False  # The kernels take integers in groups of several sizes, and in any order.
-    has_output_scales: ClassVar[bool] = False
 
     group_size: int
     has_zero_points: bool = False
@@ -141,7 +140,7 @@ class FourBitFormat(WeightFormat):
             is_whole_row = group_size >= num_columns
             group_size = four_bit.MAX_GROUP_SIZE if is_whole_row else math.gcd(group_size, four_bit.MAX_GROUP_SIZE)
         group_bytes = (2 if self.is_integer else 1) + self.has_zero_points
-        return num_columns // 2 + cdiv(num_columns, group_size) * group_bytes + 4 * self.has_output_scales
+        return num_columns // 2 + cdiv(num_columns, group_size) * group_bytes + torch.float32.itemsize
 
     def _column_layout(self, spec: MatrixSpec, stored_groups: Tensor | None) -> ColumnLayout | None:
         """None if the kernels cannot scale this slice, which then has to be widened."""

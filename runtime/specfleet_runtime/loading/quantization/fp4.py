@@ -46,7 +46,6 @@ class NVFP4Format(FourBitFormat):
 
     name = "nvfp4"
     tensor_suffixes = ("weight", "weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale")
-    has_output_scales = True
 
     group_size: int = 16
 
