@@ -9,8 +9,7 @@ from typing import Any
 
 from specfleet_api import layout
 from specfleet_api.pod import StartError
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_kernels.math_utils import cdiv
+from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
 from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.models.partition import ModelPartition
 from specfleet_runtime.runner.batch_limits import BatchLimits, choose_batch_limits, logits_buffer_bytes
@@ -119,6 +118,8 @@ def survey(query: SizingQuery) -> list[LayoutPrediction]:
     min_pp_size = max(query.model.partition().weight_bytes // node_bytes, 2)
     max_pp_size = min(architecture.num_layers, MAX_SURVEYED_PP_SIZE)
     for pp_size in range(min_pp_size, max_pp_size + 1):
+        if _parts_a_layer_from_its_cache(query.model.partitions(max_tp_size, pp_size)):
+            break
         predictions.append(predict(query, max_tp_size, pp_size))
         if _needs_no_more_stages(query, predictions[:-1]):
             break
@@ -155,23 +156,29 @@ def predict(query: SizingQuery, tp_size: int, pp_size: int) -> LayoutPrediction:
         raise StartError(f"A pod of {tp_size} GPUs needs --gpus-per-node {tp_size}.")
 
     stages = query.model.partitions(tp_size, pp_size)
+    if _parts_a_layer_from_its_cache(stages):
+        raise StartError(f"The layout {tp_size}x{pp_size} is not possible: a layer reads another stage's KV cache.")
     partitions_by_gpu = [[partition] for stage in stages for partition in stage]
     local_draft = None
     if query.draft_model and not query.has_draft_pool:
         local_draft = query.draft_model.partition()
         partitions_by_gpu[0].append(local_draft)  # Drafters run on the driver alone.
 
-    max_useful_pages = query.limits.max_num_seqs * _pages_per_stream(query.max_model_len or architecture.max_model_len)
-    free_pages = min(_free_pages(held, query) for held in partitions_by_gpu)
+    max_model_len = query.max_model_len or architecture.max_model_len
+    cache = _cache_layout(query, partitions_by_gpu[0], pp_size)
+    max_useful_pages = query.limits.max_num_seqs * cache.num_pages_for(max_model_len)
+    free_pages = min(_free_pages(held, cache, query) for held in partitions_by_gpu)
     num_pages = min(max_useful_pages, free_pages)
     weight_bytes = max(_weight_bytes(held) for held in partitions_by_gpu)
-    prediction = LayoutPrediction(tp_size, pp_size, weight_bytes, num_kv_tokens=num_pages * PAGE_SIZE)
-    if num_pages < _pages_per_stream(query.max_model_len or workload.context_len):
+    prediction = LayoutPrediction(tp_size, pp_size, weight_bytes, num_kv_tokens=cache.num_slots(num_pages))
+    if num_pages < cache.num_pages_for(query.max_model_len or workload.context_len):
         return prediction
 
     single_stream_seconds = step_seconds(stages, query.device, replace(workload, num_streams=1))
     prediction = replace(prediction, single_stream_seconds=single_stream_seconds)
-    if num_pages < workload.num_streams * _pages_per_stream(workload.context_len):
+    # One stream at a time has its prompt computed, which takes more pages than decoding does.
+    num_decoding_pages = (workload.num_streams - 1) * cache.num_pages_to_decode(workload.context_len)
+    if num_pages < num_decoding_pages + cache.num_pages_for(workload.context_len):
         return prediction
     return _with_loaded_times(prediction, query, stages, local_draft)
 
@@ -214,11 +221,24 @@ def _with_loaded_times(
     )
 
 
+def _parts_a_layer_from_its_cache(stages: list[list[ModelPartition]]) -> bool:
+    return any(stage[0].layer_without_its_cache() is not None for stage in stages)
+
+
 def _weight_bytes(partitions: list[ModelPartition]) -> int:
     return sum(partition.weight_bytes for partition in partitions)
 
 
-def _free_pages(partitions: list[ModelPartition], query: SizingQuery) -> int:
+def _cache_layout(query: SizingQuery, driver_partitions: list[ModelPartition], pp_size: int) -> CacheLayout:
+    return CacheLayout.choose(
+        driver_partitions[0].whole_model_cache_specs(query.workload.kv_cache_dtype),
+        query.max_model_len or query.model.architecture.max_model_len,
+        max_tokens_in_flight(query.limits.max_num_tokens, pp_size),
+        _drafter_page_bytes(driver_partitions, query),
+    )
+
+
+def _free_pages(partitions: list[ModelPartition], cache: CacheLayout, query: SizingQuery) -> int:
     """The pages of KV cache that fit on a GPU beside these partitions, of which the first is the target model's."""
     device = query.device
     kv_cache_dtype = query.workload.kv_cache_dtype
@@ -229,9 +249,9 @@ def _free_pages(partitions: list[ModelPartition], query: SizingQuery) -> int:
 
     free_bytes = device.memory_bytes - RESERVED_BYTES - _weight_bytes(partitions) - buffer_bytes
     cache_bytes = max(resource_limits.gpu_cache_budget(free_bytes, device.memory_bytes), 0)
-    return cache_bytes // sum(page_bytes(partition.kv_cache_specs(kv_cache_dtype)) for partition in partitions)
+    specs = dict(zip(target.layer_indices, target.kv_cache_specs(kv_cache_dtype), strict=True))
+    return cache_bytes // cache.page_bytes(specs, _drafter_page_bytes(partitions, query))
 
 
-def _pages_per_stream(context_len: int) -> int:
-    """A stream also needs room for its largest draft tree."""
-    return cdiv(context_len + MAX_SPAN_ROWS, PAGE_SIZE)
+def _drafter_page_bytes(partitions: list[ModelPartition], query: SizingQuery) -> int:
+    return sum(page_bytes(draft.kv_cache_specs(query.workload.kv_cache_dtype)) for draft in partitions[1:])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from specfleet_api.settings import Activations, CacheType
 from specfleet_kernels.interface import PAGE_SIZE
+from specfleet_runtime.kv_cache.spec import STATE_BLOCK_BYTES, RecurrentSpec, SharedKVSpec
 from specfleet_runtime.layers.all_reduce import is_worth_slicing
 from specfleet_runtime.models.partition import ModelPartition, WeightSize
 from specfleet_runtime.sizing.devices import DeviceProfile
@@ -73,6 +74,13 @@ def attention_seconds(partition: ModelPartition, device: DeviceProfile, workload
     seconds = 0.0
     for layer, count in partition.layer_counts.items():
         spec = layer.attention.kv_cache_spec(partition.split, workload.kv_cache_dtype)
+        if isinstance(spec, RecurrentSpec):
+            state_bytes = workload.num_streams * count * spec.num_blocks * STATE_BLOCK_BYTES
+            seconds += 2 * state_bytes / device.memory_bytes_per_second  # A step reads the state, and writes it.
+            continue
+        if isinstance(spec, SharedKVSpec):
+            spec = partition.whole_model_cache_specs(workload.kv_cache_dtype)[spec.source_layer]
+
         num_attended = workload.num_streams * count * spec.num_attended_tokens(workload.context_len)
         bytes_per_token = spec.page_bytes / PAGE_SIZE
         # Each element of a query takes a multiplication and an addition for a key, and again for a value.
