@@ -32,6 +32,7 @@ ENERGY_FLOOR = 0.05
 MAX_SCORE_ERROR = 0.1
 # and it would divide that error by at least this.
 MIN_ERROR_REDUCTION = 4.0
+MAX_SHARED_OFFSET_HEAD_DIM = 256  # A GPU has no room for the factors of wider queries.
 
 
 class KeyStatistics(NamedTuple):
@@ -84,6 +85,9 @@ def _measure(queries: np.ndarray, keys: np.ndarray, rotary: RotaryEmbedding) -> 
 
 
 def _needs_shared_offset(statistics: KeyStatistics, rotary: RotaryEmbedding, softmax_scale: float) -> bool:
+    if rotary.padded_head_dim > MAX_SHARED_OFFSET_HEAD_DIM:
+        return False
+
     def score_errors(cached_energy: np.ndarray) -> np.ndarray:
         """The expected error of each head's scores, once its keys are balanced, transformed and rounded."""
         products = np.sqrt(statistics.query_energy * cached_energy)

@@ -14,10 +14,11 @@ from compile_checks import (
     tensor_core_instructions,
 )
 from gpu_cases import attention
+from specfleet_kernels.gpu.attention.paged import SMALL_MEMORY_ARCHITECTURES
 from specfleet_kernels.interface import KV_SCALE_BLOCK
 
 MAX_SPILLED_BYTES = 96  # a few addresses and counters, which wait while a program walks its pages
-MAX_SPILLED_BYTES_WITH_KEY_OFFSET = 256
+MAX_SPILLED_BYTES_WITH_WIDE_QUERIES = 256  # with a shared key offset's factors, or heads of 512
 MAX_SPILLED_BYTES_WITH_TENSOR_MEMORY = 1024  # There a thread holds half a row of scores, and a scale for each.
 
 
@@ -39,10 +40,11 @@ class TestAttention(TensorCoreChecks):
     def may_spill(self, kernel):
         if kernel.name not in self.product_kernels:
             return False
+        is_widest = kernel.options["HEAD_DIM"] == 512
         if kernel.tensor_memory_columns:
-            return kernel.spilled_bytes <= MAX_SPILLED_BYTES_WITH_TENSOR_MEMORY
-        if has_key_offset(kernel):
-            return kernel.spilled_bytes <= MAX_SPILLED_BYTES_WITH_KEY_OFFSET
+            return kernel.spilled_bytes <= MAX_SPILLED_BYTES_WITH_TENSOR_MEMORY * (2 if is_widest else 1)
+        if has_key_offset(kernel) or is_widest:
+            return kernel.spilled_bytes <= MAX_SPILLED_BYTES_WITH_WIDE_QUERIES
         return kernel.spilled_bytes <= MAX_SPILLED_BYTES
 
     def test_fp8_is_multiplied_in_float16_and_the_rest_in_bfloat16(self, products, arch):
@@ -66,10 +68,36 @@ class TestAttention(TensorCoreChecks):
             first_layout, *other_layouts = re.findall(row_sum, kernel.ttgir)
             assert set(other_layouts) == {first_layout}, kernel
 
-    def test_pages_are_prefetched(self, products):
+    def test_no_product_is_fused_with_a_sum_where_splits_are_merged(self, products):
+        """Splits are merged in two places, and a product that was fused in only one would change a row's bits.
+
+        Only the loops over pages ask for fused multiply-adds.
+        """
+
+        def merges_without_fusing(kernel):
+            if not kernel.tensor_memory_columns:
+                return machine_code.count_fused_outside_inner_loops(kernel.sass) == 0
+            # Here Triton moves a loop's first turns out of it, so each compiler's output is checked in turn.
+            may_be_fused = re.search(r"\b(?:mul|add|sub)(?:\.ftz)?\.f32", kernel.ptx)  # These name no rounding.
+            num_asked = len(re.findall(r"\bfma\.rn\S*\.f32", kernel.ptx))
+            return not may_be_fused and len(machine_code.FUSED_MULTIPLY_ADD.findall(kernel.sass)) == num_asked
+
+        assert_all(products, merges_without_fusing)
+
+    def test_the_last_program_acquires_the_other_splits_and_reads_them_past_its_l1_cache(self, products):
+        def merges_safely(kernel):
+            before, after = re.split(r"atom\.\S*acq_rel\S*", kernel.ptx)
+            is_after_barrier = before.rfind("bar.sync") > before.rfind("st.global")
+            return is_after_barrier and "ld.global.cg" in after
+
+        assert_all(products, merges_safely)
+
+    def test_pages_are_prefetched(self, products, arch):
         def is_prefetched(kernel):
             if has_key_offset(kernel) and kernel.options["HEAD_DIM"] == 256:
                 return True  # Ada's shared memory has no room for it.
+            if kernel.options["HEAD_DIM"] == 512 and (arch in SMALL_MEMORY_ARCHITECTURES or not kernel.fp8_arguments):
+                return True  # The queries leave no room for it.
             num_prefetched, num_direct = count_loads(kernel, "i8" if kernel.fp8_arguments else "bf16")
             num_gathered = (kernel.options["HEAD_DIM"] + kernel.options["VALUE_DIM"]) // KV_SCALE_BLOCK
             return num_prefetched > 0 and num_direct == num_gathered
@@ -89,7 +117,7 @@ class TestAttention(TensorCoreChecks):
 
 @pytest.mark.parametrize(
     ("arch", "fp8", "prefetching_budget", "gathering_budget"),
-    [(90, True, (720, 3), (1145, 16)), (90, False, (445, 2), (810, 6)), (89, True, (1568, 2), (2072, 28))],
+    [(90, True, (713, 3), (1115, 16)), (90, False, (425, 2), (769, 6)), (89, True, (1579, 2), (2066, 28))],
 )
 def test_the_loops_over_pages_stay_within_their_budgets(compiler, arch, fp8, prefetching_budget, gathering_budget):
     """A budget is the instructions and barriers for one page and 64 queries."""

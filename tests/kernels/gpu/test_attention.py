@@ -11,7 +11,14 @@ from kernel_checks import REFERENCE, both_precisions, ints, normal
 from specfleet_kernels import fp8
 from specfleet_kernels.gpu.attention import kv_splits, paged, work_list
 from specfleet_kernels.gpu.attention.softmax import BLOCK_Q
-from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, AttentionOptions, KVCache
+from specfleet_kernels.interface import (
+    KV_SCALE_BLOCK,
+    PAGE_SIZE,
+    AttentionMetadata,
+    AttentionOptions,
+    AttentionSinks,
+    KVCache,
+)
 from specfleet_kernels.math_utils import cdiv
 
 CHUNK_TOKENS = kv_splits.CHUNK_PAGES.value * PAGE_SIZE
@@ -181,6 +188,26 @@ def test_a_window_over_two_splits_has_the_same_bits_with_them_in_parallel_or_in_
 
     leave_room_for_partials(kernels, monkeypatch, 2, context)
     assert torch.equal(context.attend(kernels, *rows, window=window), parallel)
+    assert num_merged_tiles(kernels) == 0
+
+
+def test_sinks_gates_and_chunks_have_the_same_bits_with_splits_in_parallel_or_in_turn(kernels, monkeypatch):
+    length = CHUNK_TOKENS + 3
+    context = RandomContext(length, True, 2, 2, 128)
+    rows = (normal(2, *context.shape, seed=2), [length - 2, length - 1], [1, 1])
+
+    def attend(backend):
+        sinks = AttentionSinks(normal(4, seed=3).to(backend.device) + 3, normal(2, 4, seed=4).to(backend.device))
+        return context.attend(backend, *rows, window=100, is_chunked=True, sinks=sinks, has_gates=True)
+
+    parallel = attend(kernels)
+    assert num_merged_tiles(kernels) == 1
+    torch.testing.assert_close(parallel, attend(REFERENCE), rtol=2**-6, atol=2**-8)
+    assert not kernels.launcher.counters.any()
+    assert kernels.paged_attention.work_lists[0].counts[work_list.NUM_TAKEN.value] == 0
+
+    leave_room_for_partials(kernels, monkeypatch, 2, context)
+    assert torch.equal(attend(kernels), parallel)
     assert num_merged_tiles(kernels) == 0
 
 

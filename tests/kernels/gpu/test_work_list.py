@@ -128,6 +128,7 @@ def test_partial_results_never_overlap_nor_outgrow_scratch_memory(kernels, list_
     max_partials = 2500
     monkeypatch.setattr(kernels.launcher, "scratch", kernels.launcher.scratch[: max_partials * PARTIAL_BYTES // 4])
     monkeypatch.setattr(paged, "NUM_RESIDENT_PROGRAMS", 2**20)  # With so many, every span wants to be split.
+    monkeypatch.setattr(kernels.launcher, "counters", kernels.launcher.counters[:1].expand(2**22))
     spans = decodes(150, 1500, num_nodes=3) + prompt(20_000, 128) + decodes(2, 9000)
     work = list_work(spans)
     assert work.num_merged_tiles == 150 + 2  # There is no room for the prompt's.

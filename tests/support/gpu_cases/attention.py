@@ -9,7 +9,15 @@ from gpu_cases import FEW_ROW_COUNTS, HEAD_DIMS, ROW_COUNTS, CompileCase, bf16, 
 from specfleet_kernels.gpu.attention.copy_slots import copy_slots
 from specfleet_kernels.gpu.attention.paged import PagedAttention
 from specfleet_kernels.gpu.attention.rope import rope_and_cache
-from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE, AttentionOptions, QKVTransform, SharedKeyOffset
+from specfleet_kernels.interface import (
+    MAX_SPAN_ROWS,
+    PAGE_SIZE,
+    AttentionOptions,
+    AttentionSinks,
+    ProjectionNorm,
+    QKVTransform,
+    SharedKeyOffset,
+)
 from specfleet_kernels.math_utils import cdiv
 from specfleet_kernels.reference import allocate_cache
 
@@ -31,6 +39,18 @@ def cases(arch):
             yield CompileCase(partial(with_offset, windows=(None,)), kernels, not is_usual)
             yield CompileCase(partial(with_offset, windows=(4096,)), kernels, slow=True)
 
+    kernels = {"_work_list_kernel": 1, "_paged_attention_kernel": 1}
+    for fp8 in (True, False):
+        slow = arch != 90 or not fp8
+        yield CompileCase(partial(launch_attention, head_dim=512, fp8=fp8), kernels, slow)
+        yield CompileCase(partial(launch_rare_transform, fp8=fp8), {"_rope_and_cache_kernel": 1}, slow)
+        # These are gpt-oss's layers with a window, Qwen3.5's layers, and Llama 4's with chunks.
+        yield CompileCase(partial(launch_variant, head_dim=64, fp8=fp8, windows=(128,), has_sinks=True), kernels, slow)
+        gated = partial(launch_variant, head_dim=256, fp8=fp8, windows=(None,), has_gates=True)
+        yield CompileCase(gated, kernels, slow)
+        chunked = partial(launch_variant, head_dim=128, fp8=fp8, windows=(8192,), is_chunked=True)
+        yield CompileCase(chunked, kernels, slow)
+
 
 def launch_attention(launcher, head_dim, fp8):
     attention = PagedAttention(launcher, torch.device("cpu"))
@@ -50,26 +70,38 @@ def launch_one_decode(launcher, fp8):
     attention(torch.empty(1, 48, 128), empty_metadata(1, 1, 16), cache, 0, 1, bf16(1, 32 * 128))
 
 
-def launch_variant(launcher, head_dim, fp8, windows, has_key_offset=False):
-    """Attention with a sliding window, a shared key offset or both."""
+def launch_variant(launcher, head_dim, fp8, windows, has_key_offset=False, has_sinks=False, **options):
+    """`options` are further fields of `AttentionOptions`."""
     attention = PagedAttention(launcher, torch.device("cpu"))
     num_heads = 8
     cache = allocate_cache("cpu", 1, 1, 1, head_dim, fp8)
     for num_rows, num_spans, window in itertools.product((1, 2, 4, 16), (1, 512), windows):
         num_rows *= num_spans
-        qkv = torch.empty(num_rows, num_heads + 2, head_dim)
+        qkv = torch.empty(num_rows, 2 * num_heads + 2, head_dim)
         offset = SharedKeyOffset(None, bf16(1, PAGE_SIZE, head_dim), torch.empty(num_rows, num_heads, head_dim))
         metadata = empty_metadata(num_rows, num_spans, num_pages=8)
         out = bf16(num_rows, num_heads * head_dim)
-        attention(
-            qkv,
-            metadata,
-            cache,
-            0,
-            1,
-            out,
-            AttentionOptions(window, shared_key_offset=offset if has_key_offset else None),
+        sinks = AttentionSinks(torch.empty(num_heads), torch.empty(num_rows, num_heads)) if has_sinks else None
+        variant = AttentionOptions(window, shared_key_offset=offset if has_key_offset else None, sinks=sinks, **options)
+        attention(qkv, metadata, cache, 0, 1, out, variant)
+
+
+def launch_rare_transform(launcher, fp8):
+    """The rotary step for the widest heads, with all of the steps that are chosen at compile time."""
+    cache = allocate_cache("cpu", 1, 1, 1, 512, fp8)
+    for num_rows, rotary_dim, num_blocks in itertools.product(FEW_ROW_COUNTS, (0, 32, 512), (1, 48)):
+        qkv = torch.empty(num_rows, 4, 512)
+        transform = QKVTransform(
+            biases=qkv[0],
+            norm_eps=1e-6,
+            gains=qkv[0],
+            cos_sin_cache=torch.empty(1, rotary_dim),
+            key_offsets=qkv[0, :1],
+            projection_norm=ProjectionNorm(qkv, torch.empty(2, num_blocks)),
+            query_scales=qkv,
+            sinks=AttentionSinks(qkv, qkv),
         )
+        rope_and_cache(launcher, qkv, transform, empty_metadata(num_rows, 1, 1), cache, 0)
 
 
 def launch_cache_writes(launcher, head_dim, fp8):

@@ -51,6 +51,9 @@ MAX_PROGRAMS = 2 if INTERPRETED else NUM_RESIDENT_PROGRAMS
 # How many pages are prefetched, by the most bytes that a program reads for each token. More would overflow Ada's shared
 # memory, or leave room for only one program on Hopper.
 PAGES_IN_FLIGHT_BY_TOKEN_BYTES = {128: 3, 256: 2, 768: 1}
+# These have 99 KiB of shared memory for a program, most of which a tile of wider queries takes.
+SMALL_MEMORY_ARCHITECTURES = (86, 89, 120, 121)
+MAX_PREFETCHED_HEAD_DIM_IN_SMALL_MEMORY = 256
 NUM_WORK_LISTS = 2  # Many models alternate between layers with a window and layers without.
 
 
@@ -144,7 +147,7 @@ class PagedAttention:
             IS_CHUNKED=options.is_chunked,
             HEAD_DIM=head_dim,
             VALUE_DIM=value_dim,
-            NUM_STAGES=_choose_num_stages(token_bytes),
+            NUM_STAGES=_choose_num_stages(launcher.arch, head_dim, token_bytes),
             num_stages=1,
             maxnreg=255,  # Otherwise ptxas may spill, to fit another program in.
         )
@@ -187,8 +190,10 @@ def choose_value_dim(arch: int, head_dim: int) -> int:
     return HOPPER_VALUE_DIMS[head_dim] if arch == HOPPER else VALUE_DIMS[head_dim]
 
 
-def _choose_num_stages(token_bytes: int) -> int:
+def _choose_num_stages(arch: int, head_dim: int, token_bytes: int) -> int:
     """A page's id is read before the page, so 2n + 1 stages keep n pages in flight."""
+    if head_dim > MAX_PREFETCHED_HEAD_DIM_IN_SMALL_MEMORY and arch in SMALL_MEMORY_ARCHITECTURES:
+        return 1
     fitting = [num_pages for max_bytes, num_pages in PAGES_IN_FLIGHT_BY_TOKEN_BYTES.items() if token_bytes <= max_bytes]
     return 2 * max(fitting, default=0) + 1
 

@@ -30,7 +30,7 @@ def open_page(
     key_cache, value_cache, kv_scales, paged_cos_sin, page_stride, scales_page_stride = cache
     num_key_blocks: tl.constexpr = HEAD_DIM // BLOCK_D
     num_value_blocks: tl.constexpr = VALUE_DIM // BLOCK_D
-    offsets = page_id.to(tl.int64) * page_stride + (kv_head * PAGE_SIZE + page_offsets) * HEAD_DIM
+    offsets = _page_start(page_id, page_stride) + kv_head * (PAGE_SIZE * HEAD_DIM) + page_offsets * HEAD_DIM
     keys = _block_sources(key_cache + offsets, token_mask, num_key_blocks, ARCH)
     values = _block_sources(value_cache + first_value_block * BLOCK_D + offsets, token_mask, num_value_blocks, ARCH)
 
@@ -40,8 +40,8 @@ def open_page(
 
     scales: tl.tuple = ()
     if kv_scales is not None:
-        head_scales = kv_scales + kv_head * (2 * num_key_blocks * PAGE_SIZE)
-        source = head_scales + page_id.to(tl.int64) * scales_page_stride + page_offsets
+        head_start = _page_start(page_id, scales_page_stride) + kv_head * (2 * num_key_blocks * PAGE_SIZE)
+        source = kv_scales + head_start + page_offsets
         if token_mask is not None:
             # Gathered one at a time, scales would take a pointer for each column of scores that a thread holds.
             pointers = source[:, None] + tl.arange(0, 2 * num_key_blocks)[None, :] * PAGE_SIZE
@@ -69,6 +69,12 @@ def read_block(source: tl.tensor, token_mask: tl.tensor, ARCH: tl.constexpr) -> 
         if block.dtype == tl.uint8:
             block = _fp8_to_float16(block, ARCH)
     return block
+
+
+@triton.jit
+def _page_start(page_id: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Without signs, the 64-bit product is one instruction."""
+    return (page_id.to(tl.uint32).to(tl.uint64) * stride.to(tl.uint32).to(tl.uint64)).to(tl.int64)
 
 
 @triton.jit
