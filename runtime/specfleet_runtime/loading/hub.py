@@ -19,6 +19,7 @@ METADATA_PATTERNS = [
     "generation_config.json",
     "*token*.json",
     "tokenizer.model",
+    "tiktoken.model",
     "chat_template.*",
     "*quant*_config.json",
     "adapter_config.json",

@@ -16,6 +16,8 @@ from specfleet_runtime.loading.folder import cannot_load, check_is_language_mode
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+KIMI_CLASS = "TikTokenTokenizer"
+KIMI_RANKS_FILE = "tiktoken.model"
 GENERIC_CLASS = "TokenizersBackend"  # It takes tokenizer.json as it is.
 GENERIC_CLASS_ALIASES = ("PreTrainedTokenizer", "PythonBackend", "BloomTokenizer", "MistralCommonBackend")
 # These get the generic class, whatever class their checkpoints name.
@@ -45,6 +47,10 @@ def load_tokenizer(name: str, folder: Path) -> "TokenizersBackend":
     """Takes a second or so. No code from the checkpoint is run."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores belong to the engine.
     check_is_language_model(name, folder)
+    if (folder / KIMI_RANKS_FILE).is_file():
+        tokenizer_config = read_optional_json(name, folder / "tokenizer_config.json")
+        if tokenizer_config.get("tokenizer_class") == KIMI_CLASS:
+            return _load_kimi_tokenizer(name, folder / KIMI_RANKS_FILE, tokenizer_config)
     if not (folder / "tokenizer.json").is_file():
         raise cannot_load(name, "it has no tokenizer.json")
 
@@ -70,6 +76,15 @@ def is_byte_level(decoder: Decoder | None) -> bool:
 def has_byte_fallback(decoder: Decoder | None) -> bool:
     """Whether rare characters are spelt with tokens such as `<0xC3>`, as in SentencePiece."""
     return decoder is not None and decoder.decode(["<0xC3>", "<0xA9>"]) == "é"
+
+
+def _load_kimi_tokenizer(name: str, ranks_file: Path, tokenizer_config: dict[str, Any]) -> "TokenizersBackend":
+    from specfleet_runtime.loading.kimi_tokenizer import build_kimi_tokenizer  # This imports transformers.
+
+    try:
+        return build_kimi_tokenizer(ranks_file, tokenizer_config)
+    except Exception as error:  # The library raises nothing narrower.
+        raise cannot_load(name, f"its tokenizer cannot be built from {ranks_file.name} ({one_line(error)})") from error
 
 
 def _find_tokenizer_class(name: str, folder: Path) -> Any:

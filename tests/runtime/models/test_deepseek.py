@@ -5,7 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from family_cases.deepseek import CASES
+from four_bit_checkpoints import write_four_bit_copy
 from fp8_checkpoints import configure, write_fp8_copy
+from planned_bytes import assert_predicted_bytes_are_exact
 from specfleet_api.pod import StartError
 from specfleet_runtime.loading.checkpoint import CheckpointConfig
 from specfleet_runtime.models import registry
@@ -28,6 +30,15 @@ def test_a_block_scaled_checkpoint_with_the_real_heads_matches_its_dequantised_w
     expected = expected_for(folder, TOKENS)
     for ours in (read_with(load(quantized, threads=1), TOKENS), read_sharded(quantized, 2, tokens=TOKENS)):
         assert (ours - expected).abs().max() < 0.05
+    assert_predicted_bytes_are_exact(quantized, fp8=False, tp_size=1, pp_size=1)
+
+
+@pytest.mark.parametrize("variant", ["modelopt-nvfp4", "compressed-int4"])
+def test_latent_attention_in_four_bits_matches_its_dequantised_weights(tmp_path, variant):
+    folder = tmp_path / "dequantised"
+    CASES["deepseek-v3"].write(folder, **REAL_HEADS, initializer_range=0.04, first_k_dense_replace=2)
+    quantized = write_four_bit_copy(folder, variant, only=("_proj.weight", "_proj_with_mqa.weight"))
+    assert (read_sharded(quantized, 2, tokens=TOKENS) - expected_for(folder, TOKENS)).abs().max() < 0.05
 
 
 def test_a_float32_router_chooses_between_experts_that_bf16_cannot_tell_apart(tmp_path):
