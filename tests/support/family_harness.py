@@ -45,8 +45,8 @@ class FamilyCase:
     max_fp8_divergence: float = 0.02
     is_variant: bool = False  # If so, another case covers the family, and this one's engine checks are slow tests.
 
-    def build(self, **changes):
-        """The transformers model, in float32 with weights that BF16 holds exactly."""
+    def build(self, dtype=torch.float32, **changes):
+        """The transformers model, with weights that BF16 holds exactly."""
         merged = tiny_model.CONFIG | self.config | changes
         settings = deepcopy({key: value for key, value in merged.items() if value is not ...})
         auto_class = AutoModelForCausalLM
@@ -56,7 +56,7 @@ class FamilyCase:
 
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(0)
-            model = auto_class.from_config(AutoConfig.for_model(self.model_type, **settings), dtype=torch.float32)
+            model = auto_class.from_config(AutoConfig.for_model(self.model_type, **settings), dtype=dtype)
             tiny_model.perturb_vectors(model)
             if self.edit:
                 self.edit(model)
@@ -64,17 +64,18 @@ class FamilyCase:
                 tensor.copy_(tensor.bfloat16())
         return model.eval()
 
-    def write(self, folder, **changes):
+    def write(self, folder, dtype=torch.float32, **changes):
         """Writes the checkpoint, and returns the transformers model that it holds."""
-        model = self.build(**changes)
+        model = self.build(dtype, **changes)
         tiny_model.write_tokenizer(folder)
         model.save_pretrained(folder)
 
         weights_file = folder / "model.safetensors"
-        tensors = {name: tensor.bfloat16() for name, tensor in load_file(weights_file).items()}
-        if self.publish:
-            tensors = {name: tensor.contiguous().clone() for name, tensor in self.publish(tensors).items()}
-        save_file(tensors, weights_file, {"format": "pt"})
+        if self.publish or dtype != torch.bfloat16:
+            tensors = {name: tensor.bfloat16() for name, tensor in load_file(weights_file).items()}
+            published = self.publish(tensors) if self.publish else tensors
+            copies = {name: tensor.contiguous().clone() for name, tensor in published.items()}
+            save_file(copies, weights_file, {"format": "pt"})
 
         if self.publish_config:
             config_file = folder / "config.json"

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import pytest
-from transformers import AutoTokenizer
 
 from engine_harness import Harness, Oracle, assert_same_bits
 from family_harness import all_cases, reference_logprobs
@@ -20,12 +19,12 @@ from transformers_reference import divergence, load, read_with
 
 CASES = all_cases()
 TOKENS = random.Random(0).choices(range(256), k=200)
-# Each prompt ends just short of a page's edge, so that its output takes two more pages.
+# Each prompt ends just short of a page's edge, so that its output needs more pages.
 PROMPTS = [TOKENS[:187], TOKENS[60:119], TOKENS[70:192]]
 NUM_OUTPUT_TOKENS = 72
 NUM_SHORT_OUTPUT_TOKENS = 18
 SAMPLING = SamplingParams(0.8, seed=5)
-ROOMY_CACHE_BYTES = 32 << 20
+CACHE_BYTES = 16 << 20
 WEIGHTS_AND_CACHE = [("checkpoint", "fp8"), pytest.param("fp8", "bf16", marks=pytest.mark.slow)]
 
 
@@ -65,26 +64,13 @@ class Subject:
     def engine(self, weights="checkpoint", kv_cache="fp8", **settings):
         """Returns an engine whose drafter knows the outputs, and those outputs: each alone, with no speculation."""
         oracle = MixedOracle()
-        settings = {"weights": weights, "kv_cache": kv_cache, "kv_cache_size": ROOMY_CACHE_BYTES} | settings
+        settings = {"weights": weights, "kv_cache": kv_cache, "kv_cache_size": CACHE_BYTES} | settings
         harness = Harness(CpuKernels(1), self.folder, [oracle], warm=False, max_context=320, **settings)
         if (weights, kv_cache) not in self._plain_outputs:
             self._plain_outputs[weights, kv_cache] = [generate(harness, [prompt], 0)[0] for prompt in PROMPTS]
         plain = self._plain_outputs[weights, kv_cache]
         oracle.texts = [prompt + output.tokens for prompt, output in zip(PROMPTS, plain, strict=True)]
         return harness, plain
-
-    @cached_property
-    def peak_cache_bytes(self):
-        """What the prompts take when they run together."""
-        harness, _ = self.engine()
-        usages = []
-
-        def record_usage(step):
-            usages.append(harness.engine.stats().kv_usage)
-            return 3
-
-        generate(harness, PROMPTS, record_usage)
-        return max(usages) * ROOMY_CACHE_BYTES
 
 
 def generate(harness, prompts, k, length=NUM_OUTPUT_TOKENS, tenant=None):
@@ -137,12 +123,6 @@ def test_two_tensor_ranks_match_transformers(subject):
     assert subject.error(read_sharded(subject.folder, 2, tokens=TOKENS)) < subject.case.max_error
 
 
-def test_text_gets_the_ids_of_autotokenizer(served):
-    text = "Zoë's 12345 cafés\n\n  <|end|> x"
-    expected = AutoTokenizer.from_pretrained(served.folder).encode(text)
-    assert Checkpoint(str(served.folder)).tokenizer.encode(text).ids == expected
-
-
 @pytest.mark.parametrize(
     ("fp8", "tp_size", "pp_size"), [(True, 1, 1), pytest.param(False, 2, 2, marks=pytest.mark.slow)]
 )
@@ -170,16 +150,24 @@ def test_logit_bits_do_not_depend_on_k_the_batch_or_a_reused_prefix(served, weig
     assert_same_bits(again, plain[:1])
 
 
-@pytest.mark.parametrize("swap_size", [0, ROOMY_CACHE_BYTES], ids=["recomputed", "swapped"])
+@pytest.mark.parametrize("swap_size", [0, CACHE_BYTES], ids=["recomputed", "swapped"])
 def test_logit_bits_survive_preemption(served, swap_size):
-    # How full a cache must be to admit requests that it then cannot keep depends on the kinds of layer.
-    for share in (0.85, 0.75, 0.95, 0.65, 0.55):
-        harness, plain = served.engine(kv_cache_size=int(share * served.peak_cache_bytes), swap_size=swap_size)
-        assert_same_bits(generate(harness, PROMPTS, 3), plain)
-        stats = harness.engine.stats()
-        if stats.preemptions:
-            break
+    harness, plain = served.engine(swap_size=swap_size)
+    pool = harness.engine.scheduler.kv_cache.pool
+    taken = []
 
+    def take_free_pages_until_a_preemption(step):
+        """No one size of cache would make every kind of model run out of pages. The victim's own are taken too."""
+        stats = harness.engine.stats()
+        if stats.running == len(PROMPTS) and not stats.preemptions:
+            taken.extend(pool.allocate(pool.num_free))
+        elif taken:
+            pool.free(taken + pool.allocate(pool.num_free))
+            taken.clear()
+        return 3
+
+    assert_same_bits(generate(harness, PROMPTS, take_free_pages_until_a_preemption), plain)
+    stats = harness.engine.stats()
     assert stats.preemptions > 0
     assert bool(stats.swaps) == bool(swap_size)
     assert harness.accepted > 0

@@ -1,0 +1,1 @@
+"""How fast each model family and weight format reads its weights on a CPU, and how much memory they take."""
