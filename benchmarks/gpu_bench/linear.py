@@ -10,12 +10,19 @@ from torch.nn import functional
 from gpu_bench.bench import Bench, check_agreement
 from gpu_bench.figures import Figure, FigureTarget
 from gpu_bench.sizes import ModelShape
-from specfleet_kernels import fp8
-from specfleet_kernels.interface import PackedWeight
+from specfleet_kernels import four_bit, fp8
+from specfleet_kernels.interface import GroupScales, PackedWeight
+from specfleet_kernels.math_utils import cdiv
 
 BANDWIDTH_TARGET = FigureTarget("at least", 85)
 SPEEDUP_TARGET = FigureTarget("at least", 1.8)
 ADDED_TO_RESIDUAL = ("output", "down")
+# The type of each format's scales, and the size of its groups.
+FOUR_BIT_FORMATS = {
+    "MXFP4": (torch.float8_e8m0fnu, 32),
+    "NVFP4": (torch.float8_e4m3fn, 16),
+    "INT4": (torch.float16, 128),
+}
 
 
 class ComparedWeight(NamedTuple):
@@ -48,6 +55,21 @@ def measure_invariance_cost(bench: Bench) -> Iterator[Figure]:
         yield Figure(name, seconds / cublas_seconds, "times cuBLAS's time", details=details)
 
 
+def measure_four_bit(bench: Bench) -> Iterator[Figure]:
+    """One row through a layer's widest weight, in each format."""
+    shape = bench.sizes.medium
+    num_outputs, num_inputs = shape.matrices["gate_up"]
+    data = bench.random(num_outputs, num_inputs // 2).mul(1000).int().to(torch.uint8)
+    for format_name, (dtype, group_size) in FOUR_BIT_FORMATS.items():
+        scales = (1 + bench.random(num_outputs, cdiv(num_inputs, group_size)).abs()) * num_inputs**-0.5
+        groups = GroupScales(scales.to(dtype), group_size)
+        num_bytes = data.nbytes + groups.scales.nbytes
+        seconds = _time_four_bit(bench, data, groups, bench.num_copies(num_bytes))
+        name = f"{format_name} linear, {shape.name}, gate and up, rows: 1"
+        details = {"bytes": num_bytes, "seconds": seconds}
+        yield Figure(name, bench.percent_of_bandwidth(num_bytes, seconds), "% of bandwidth", details=details)
+
+
 def layer_bytes(shape: ModelShape, is_quantized: bool) -> int:
     """Weights and their scales. Activations are left out, since they stay in the L2 cache."""
     total = 0
@@ -71,6 +93,20 @@ def _random_layers(bench: Bench, shape: ModelShape, is_quantized: bool) -> list[
 
     num_layers = bench.num_copies(layer_bytes(shape, is_quantized))
     return [[random_weight(name) for name in shape.matrices] for _ in range(num_layers)]
+
+
+def _time_four_bit(bench: Bench, data: Tensor, groups: GroupScales, num_copies: int) -> float:
+    weights = [bench.kernels.pack_weight(data, groups, gated=False) for _ in range(num_copies)]
+    x = bench.random(1, 2 * data.shape[1], dtype=torch.bfloat16)
+    out = bench.random(1, len(data))
+
+    def run() -> None:
+        for weight in weights:
+            bench.kernels.linear(x, weight, out)
+
+    run()
+    check_agreement(out, functional.linear(x.float(), four_bit.dequantize(data, groups)))
+    return bench.time_graph(run) / num_copies
 
 
 def _time_both(bench: Bench, layers: list[list[ComparedWeight]], num_rows: int) -> tuple[float, float]:

@@ -31,6 +31,7 @@ SECTIONS = {
     "linear": "gpu_bench.linear:measure_fp8",
     "invariance": "gpu_bench.linear:measure_invariance_cost",
     "experts": "gpu_bench.experts:measure",
+    "4-bit": "gpu_bench.linear:measure_four_bit",
     "latent": "gpu_bench.latent_attention:measure",
     "gated-delta": "gpu_bench.gated_delta:measure",
 }

@@ -16,7 +16,7 @@ from torch import Tensor
 from specfleet_kernels import recurrent
 from specfleet_kernels.gpu.launcher import TritonLauncher, pdl_wait_and_trigger
 from specfleet_kernels.gpu.numerics import popcount, to_bfloat16
-from specfleet_kernels.interface import AttentionMetadata
+from specfleet_kernels.interface import AttentionMetadata, ScratchMemoryError
 from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 
 LOG_ROWS = tl.constexpr(recurrent.LOG_ROWS)
@@ -89,7 +89,7 @@ def _scratch_buffers(launcher: TritonLauncher, num_rows: int, layout: recurrent.
     mixed_width = layout.num_conv_heads * layout.head_dim
     max_num_rows = len(launcher.scratch) // (mixed_width + 2 * layout.num_value_heads)
     if num_rows > max_num_rows:
-        raise ValueError(f"A gated delta layer of this size takes at most {max_num_rows} tokens in a forward pass")
+        raise ScratchMemoryError(f"{num_rows} rows of a gated delta layer, but only {max_num_rows}")
     mixed, gates = torch.tensor_split(launcher.scratch, [num_rows * mixed_width])
     return mixed, gates
 

@@ -22,7 +22,6 @@ from specfleet_kernels.gpu.launcher import NUM_COUNTERS, NUM_SMS, SCRATCH_FLOATS
 from specfleet_kernels.gpu.matmul.tiling import MAX_K_SPLITS
 
 REGISTERS_PER_SM = 2**16
-NUM_LIST_LOADS = {"_linear_kernel": 0, "_expert_linear_kernel": 2}
 LLAMA_8B_SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # QKV, output, gate and up, down
 
 
@@ -59,9 +58,10 @@ class TestMatmul(TensorCoreChecks):
     def test_weights_are_prefetched(self, products):
         def is_prefetched(kernel):
             stored_type = "i8" if kernel.fp8_arguments else "bf16"
-            if kernel.options["GROUP_SIZE"]:  # Codes, scales and zero points are all words, as are the experts' lists.
-                num_prefetched, num_direct = count_loads(kernel, "i32")
-                return num_prefetched > 0 and num_direct == NUM_LIST_LOADS[kernel.name]
+            if kernel.options["GROUP_SIZE"]:
+                # Codes, scales and zero points are matrices of words. The experts' lists, which are not, are vectors.
+                num_prefetched, _ = count_loads(kernel, "i32")
+                return num_prefetched > 0 and not re.search(r"tt\.load .*tensor<\d+x\d+x!tt\.ptr<i32>", kernel.ttgir)
             num_prefetched, num_direct = count_loads(kernel, "f8E4M3FN" if multiplies_fp8(kernel) else stored_type)
             return num_prefetched > 0 and num_direct == 0
 
@@ -110,7 +110,7 @@ def test_blackwells_assembler_contracts_nothing_in_an_fp8_product(compiler, prec
     assert kernel.sass.count("FFMA2") == num_asked > 0
     assert not re.search(r"\b(?:mul|add|sub)(?:\.ftz)?\.f32", kernel.ptx)  # Without a rounding mode, they may be fused.
 
-    if num_rows == 1:  # The count does see a contraction, once the assembler is allowed one.
+    if num_rows > 1:  # The count does see a contraction, once the assembler is allowed one.
         contractible = re.sub(r"\b(mul|add)\.rn\.f32", r"\1.f32", kernel.ptx)
         assert assemble(contractible, 100).count("FFMA2") > num_asked
 

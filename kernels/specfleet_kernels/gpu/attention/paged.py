@@ -40,7 +40,13 @@ from specfleet_kernels.gpu.attention.work_list import (
 from specfleet_kernels.gpu.launcher import NUM_SMS, TritonLauncher, pdl_wait_and_trigger
 from specfleet_kernels.gpu.numerics import INTERPRETED
 from specfleet_kernels.gpu.toolchain import HOPPER
-from specfleet_kernels.interface import PLAIN_ATTENTION, AttentionMetadata, AttentionOptions, KVCache
+from specfleet_kernels.interface import (
+    PLAIN_ATTENTION,
+    AttentionMetadata,
+    AttentionOptions,
+    KVCache,
+    ScratchMemoryError,
+)
 
 # By head_dim, the columns of output that a program's registers hold.
 VALUE_DIMS = {64: 64, 128: 128, 256: 64, 512: 64}
@@ -158,9 +164,7 @@ class PagedAttention:
         tiles_per_row = triton.cdiv(group_size, BLOCK_Q.value)
         max_partials = min(len(self._launcher.scratch) // floats_per_partial, MAX_ITEMS // tiles_per_row)
         if num_tokens > max_partials:
-            raise ValueError(
-                f"cannot attend from {num_tokens} rows at once: scratch memory holds {max_partials} of this model's"
-            )
+            raise ScratchMemoryError(f"the attention of {num_tokens} rows, but only that of {max_partials}")
         return max_partials
 
     def _start_pass(self) -> None:
