@@ -6,6 +6,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.limits import MAX_TOOLS
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MAX_RENDERED_CHARACTERS = 2**25
 JSON_INDENT = 4  # Templates indent JSON by up to this many spaces a level.
@@ -55,6 +58,7 @@ class Conversation:
     tool_policy: ToolPolicy = ToolPolicy()
     documents: Sequence[Mapping[str, str]] = ()
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: ReasoningEffort | None = None  # "none" turns thinking off, and any other turns it on.
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # It leaves the last message open, instead of starting the assistant's.
 
@@ -74,8 +78,23 @@ class Conversation:
         entries = [*self.messages, *self.tools, *self.documents]
         return sum(map(_written_size, entries)) + len(entries) * _written_size(self.chat_template_kwargs)
 
-    def check_rendered_size(self, param: str) -> None:
-        """A converter must call this, and name the field that holds its API's messages.
+    def check(self, param: str) -> None:
+        """A converter must call this, and name the field that holds its API's messages."""
+        if not self.messages:
+            raise RequestError(f"{param!r} has no content.", param=param)
+        self._check_tools()
+        self._check_rendered_size(param)
+
+    def _check_tools(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"'tools' may have at most {MAX_TOOLS} functions.", param="tools")
+        if len({tool.name for tool in self.tools}) < len(self.tools):
+            raise RequestError("'tools' has two functions of one name.", param="tools")
+        if self.tool_policy.mode == "required" and not self.callable_tools:
+            raise RequestError("'tool_choice' asks for a function that is not in 'tools'.", param="tool_choice")
+
+    def _check_rendered_size(self, param: str) -> None:
+        """Bounds what the template could write.
 
         A template is the checkpoint's own, and cannot be stopped part of the way. Two things let a small request make
         it write gigabytes: JSON that it indents, and a variable, such as `eos_token`, that it repeats for each message.

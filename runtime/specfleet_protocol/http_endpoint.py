@@ -1,13 +1,15 @@
-"""What an HTTP API must provide for the server to offer one of its generation endpoints."""
+"""What an HTTP API must provide for the server to offer one of its endpoints."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
+
+from pydantic_core import to_json
 
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.outputs import CompletionDelta, TokenBytes, Usage
-from specfleet_protocol.request import GenerationRequest
+from specfleet_protocol.outputs import CompletionDelta, TokenBytes, TokenizationResult, Usage
+from specfleet_protocol.request import GenerationRequest, TokenizationRequest
 
 ERROR_HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
@@ -16,6 +18,7 @@ ERROR_HEADERS = {
 }
 
 Json = dict[str, Any]
+Request = TypeVar("Request", bound=GenerationRequest)
 
 
 class ResponseEncoder(Protocol):
@@ -34,10 +37,19 @@ class ResponseEncoder(Protocol):
 
 
 @dataclass(frozen=True)
-class HttpEndpoint:
-    path: str
-    is_chat: bool  # Telemetry names the operation by this, even for a request that cannot be parsed.
-    parse_request: Callable[[Json], GenerationRequest]
+class HttpEndpoint(Generic[Request]):
+    parse_request: Callable[[Json], Request]
     # It takes the request, the served model name, and the means to spell tokens for log-probabilities.
-    make_encoder: Callable[[GenerationRequest, str, TokenBytes], ResponseEncoder]
-    error_body: Callable[[RequestError], Json]
+    make_encoder: Callable[[Request, str, TokenBytes], ResponseEncoder]
+    is_chat: bool = True  # Telemetry names the operation by this, even for a request that cannot be parsed.
+
+
+@dataclass(frozen=True)
+class TokenizationEndpoint:
+    parse_request: Callable[[Json], TokenizationRequest]
+    response_body: Callable[[TokenizationResult], Json]
+
+
+def named_event(body: Json) -> bytes:
+    """A server-sent event that is named after its body's type."""
+    return b"event: " + body["type"].encode() + b"\ndata: " + to_json(body) + b"\n\n"

@@ -17,6 +17,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 2048
 MAX_TOOLS = 128
 MAX_REGEX_LENGTH = 4096
+MAX_SALT_LENGTH = 1024
 
 TOKEN_ID_BYTES = 48  # The memory that a token id takes in a Python list, for the memory budget.
 

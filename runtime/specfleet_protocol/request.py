@@ -97,6 +97,7 @@ class GenerationRequest:
     cache_salt: str = ""
     # The API's own limit for a request without `max_tokens`. With None, a completion may fill the context.
     default_max_tokens: int | None = None
+    clamps_max_tokens: bool = False  # A `max_tokens` that the context has no room for is lowered, and not refused.
     # The fields of `SamplingOptions`, and "stream", that the client set. The model's generation config sets the rest.
     explicit_options: frozenset[str] = frozenset()
     field_names: FieldNames = FieldNames()

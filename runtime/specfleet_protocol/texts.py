@@ -59,6 +59,9 @@ class CompletionEditor(Protocol):
 
 # The editor of each completion, by its index. It makes one for an index that it has not seen.
 CompletionEditors = Mapping[int, CompletionEditor]
+# It takes one JSON body or event of a response, and whether that is the whole response. It edits the JSON in place,
+# and returns any events that must be sent before it. It may raise one of `errors.MALFORMED`.
+OutputEditor = Callable[[Any, bool], Sequence[dict[str, Any]]]
 
 
 class JsonContext(Enum):
@@ -89,14 +92,28 @@ class ApiTexts:
     """Where one API has texts."""
 
     request_layout: RequestLayout
-    # It takes one JSON body or event of a response, the editors, and whether that is the whole response. It edits the
-    # JSON in place, and may raise one of `errors.MALFORMED`.
-    edit_json_output: Callable[[Any, CompletionEditors, bool], None] | None = None
+    make_output_editor: Callable[[CompletionEditors], OutputEditor] | None = None  # for one response in JSON
 
 
 def edit_request(request: dict[str, Any], layout: RequestLayout, edit: EditText) -> dict[str, Any]:
     """Returns a copy in which each text, keys included, has the parts that `edit` returns for it."""
     return _RequestWalker(layout, edit).walk_request(request)
+
+
+def edit_whole_strings(body: dict[str, Any], editor: CompletionEditor) -> None:
+    """Edits every string and key of a body in place. It is for an API that repeats its texts in many places."""
+
+    def edited(value: Any) -> Any:
+        match value:
+            case str():
+                return editor.edit_whole(value)
+            case list():
+                return list(map(edited, value))
+            case dict():
+                return {editor.edit_whole(key): edited(member) for key, member in value.items()}
+        return value
+
+    body.update({key: edited(value) for key, value in body.items()})
 
 
 class _RequestWalker:

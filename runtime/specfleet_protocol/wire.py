@@ -4,22 +4,29 @@ This is the one place that knows which API a path belongs to. A proxy passes on 
 API can be reached through it only once it has said where its texts are.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from pydantic_core import from_json, to_json
 
+from specfleet_protocol.anthropic import COUNT_TOKENS_PATH, MESSAGES_PATH
+from specfleet_protocol.anthropic.texts import MESSAGES_TEXTS
 from specfleet_protocol.compression import decompress
+from specfleet_protocol.endpoints import GENERATION_ENDPOINTS
 from specfleet_protocol.errors import MALFORMED
 from specfleet_protocol.grpc import GENERATE_PATH, GRPC_PREFIX
 from specfleet_protocol.grpc.framing import frame_bytes, frame_message, single_message, take_messages
 from specfleet_protocol.grpc.requests import check_num_parts, decode_message
 from specfleet_protocol.grpc.texts import GRPC_TEXTS, edit_reply
+from specfleet_protocol.http_endpoint import named_event
 from specfleet_protocol.limits import MAX_BODY_BYTES
 from specfleet_protocol.openai import CHAT_PATH, COMPLETIONS_PATH, DETOKENIZE_PATH, TOKENIZE_PATH
 from specfleet_protocol.openai.texts import OPENAI_TEXTS
+from specfleet_protocol.openai_responses import INPUT_TOKENS_PATH, RESPONSES_PATH
+from specfleet_protocol.openai_responses.texts import RESPONSES_TEXTS
 from specfleet_protocol.texts import ApiTexts, CompletionEditors, EditText, edit_request
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.validation.json_text import parse_json_body
@@ -31,13 +38,22 @@ _GRPC_REQUEST_TYPES: dict[str, type[Message]] = {
 }
 _TEXTS_BY_PATH: dict[str, ApiTexts] = {
     **dict.fromkeys([COMPLETIONS_PATH, CHAT_PATH, TOKENIZE_PATH, DETOKENIZE_PATH], OPENAI_TEXTS),
+    **dict.fromkeys([RESPONSES_PATH, INPUT_TOKENS_PATH], RESPONSES_TEXTS),
+    **dict.fromkeys([MESSAGES_PATH, COUNT_TOKENS_PATH], MESSAGES_TEXTS),
     **dict.fromkeys(_GRPC_REQUEST_TYPES, GRPC_TEXTS),
 }
 POST_PATHS = tuple(_TEXTS_BY_PATH)
-GENERATION_PATHS = (COMPLETIONS_PATH, CHAT_PATH, GENERATE_PATH)
+GENERATION_PATHS = (*GENERATION_ENDPOINTS, GENERATE_PATH)
 
 _GRPC_CONTENT_TYPES = ("application/grpc", "application/grpc+proto")
+_EVENT_NAME = b"event:"
 _EVENT_DATA = b"data:"
+# The types are those of OpenAI's APIs, of vLLM, and of Anthropic's API.
+_SERVER_ERROR_EVENT = re.compile(
+    rb'(data: ?\{"error":|event: ?error\r?\ndata:)[^\n]*'
+    rb'"type": ?"(server_error|InternalServerError|api_error|overloaded_error)"'
+)
+_GRAMMAR_FIELDS = ("tools", "response_format", "structured_outputs", "text", "output_config", "output_format")
 
 
 def is_compressed(path: str, headers: Mapping[str, str], body: bytes) -> bool:
@@ -83,6 +99,25 @@ def find_opaque_field(path: str, fields: dict[str, Any]) -> str | None:
     return next(_TEXTS_BY_PATH[path].request_layout.opaque_fields(fields), None)
 
 
+def prompt_parts(path: str, fields: dict[str, Any]) -> Iterator[Any]:
+    """The parts of a prompt, in its order. Each message is a part, so a later turn begins with an earlier one's."""
+    for name in (*_TEXTS_BY_PATH[path].request_layout.prompt_fields, "prompt_token_ids"):
+        value = fields.get(name)
+        if name in ("messages", "input") and isinstance(value, list):
+            yield from value
+        elif value:
+            yield value
+
+
+def may_have_grammar(fields: dict[str, Any]) -> bool:
+    return any(fields.get(name) for name in _GRAMMAR_FIELDS)
+
+
+def starts_with_server_error(chunk: bytes) -> bool:
+    """Whether the first event of a stream says that the server has failed."""
+    return bool(_SERVER_ERROR_EVENT.match(chunk))
+
+
 class ResponseRewriter:
     """Passes the texts of one response through editors. The response's bytes may be cut anywhere.
 
@@ -91,7 +126,9 @@ class ResponseRewriter:
 
     def __init__(self, path: str, headers: Mapping[str, str], editors: CompletionEditors) -> None:
         """`path` is the request's, and `headers` are the response's."""
-        self._edit_json_output = _TEXTS_BY_PATH[path].edit_json_output
+        make_output_editor = _TEXTS_BY_PATH[path].make_output_editor
+        self._edit_output = make_output_editor(editors) if make_output_editor else None
+        self._held_name_line = b""
         self._editors = editors
         self._buffer = bytearray()
         self._grpc_encoding = headers.get("grpc-encoding", "")
@@ -115,9 +152,13 @@ class ResponseRewriter:
             if not is_last:
                 # Only the new chunk can hold a line break. If it has none, `rfind` gives -1 and nothing is taken.
                 end = self._buffer.rfind(b"\n", end - len(chunk)) + 1
-            return b"".join(map(self._edit_event_line, self._take(end).splitlines(keepends=True)))
+            lines = b"".join(map(self._edit_event_line, self._take(end).splitlines(keepends=True)))
+            return lines + self._held_name_line if is_last else lines
         if self._content_type == "application/json":
-            return self._edit_json(self._take(len(self._buffer)), is_whole=True) if is_last else b""
+            if not is_last:
+                return b""
+            _, body = self._edit_json(self._take(len(self._buffer)), is_whole=True)
+            return body
         return self._take(len(self._buffer))
 
     def _take(self, num_bytes: int) -> bytes:
@@ -126,17 +167,26 @@ class ResponseRewriter:
         return taken
 
     def _edit_event_line(self, line: bytes) -> bytes:
+        """An event's name waits for its data, since other events may have to go before both."""
+        name_line = self._held_name_line
+        self._held_name_line = b""
+        if line.startswith(_EVENT_NAME):
+            self._held_name_line = line
+            return name_line
         if not line.startswith(_EVENT_DATA):
-            return line
-        data = line.removeprefix(_EVENT_DATA).strip()
-        return line.replace(data, self._edit_json(data, is_whole=False), 1)
+            return name_line + line
 
-    def _edit_json(self, data: bytes, is_whole: bool) -> bytes:
-        if self._edit_json_output is None:
-            return data
+        data = line.removeprefix(_EVENT_DATA).strip()
+        earlier_events, edited = self._edit_json(data, is_whole=False)
+        return earlier_events + name_line + line.replace(data, edited, 1)
+
+    def _edit_json(self, data: bytes, is_whole: bool) -> tuple[bytes, bytes]:
+        """Returns the events that must go first, and the edited JSON."""
+        if self._edit_output is None:
+            return b"", data
         try:
             body = from_json(data)
-            self._edit_json_output(body, self._editors, is_whole)
-            return to_json(body)
+            earlier_events = self._edit_output(body, is_whole)
+            return b"".join(map(named_event, earlier_events)), to_json(body)
         except MALFORMED:
-            return data
+            return b"", data

@@ -6,7 +6,6 @@ response's headers can wait for its first token.
 """
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,11 +16,12 @@ from pydantic_core import to_json
 
 from specfleet_gateway.envoy import ext_proc_pb2 as pb
 from specfleet_gateway.limits import MAX_REQUESTS
+from specfleet_protocol.endpoints import error_body
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.grpc.replies import to_status_code
 from specfleet_protocol.http_endpoint import ERROR_HEADERS
 from specfleet_protocol.limits import MAX_BODY_BYTES, body_too_large
-from specfleet_protocol.openai.responses import error_body
+from specfleet_protocol.wire import starts_with_server_error
 
 SERVICE_NAME = "envoy.service.ext_proc.v3.ExternalProcessor"
 OVERWRITE_IF_EXISTS_OR_ADD = 2  # a value of Envoy's HeaderAppendAction
@@ -39,8 +39,6 @@ SERVER_OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
 ]
 
-# The first type is Specfleet's, and the second is vLLM's.
-_SERVER_ERROR_EVENT = re.compile(rb'data: ?\{"error":[^\n]*"type": ?"(server_error|InternalServerError)"')
 _HTTP_STATUS_BY_GRPC_CODE = {
     grpc.StatusCode.UNAUTHENTICATED: 401,
     grpc.StatusCode.PERMISSION_DENIED: 403,
@@ -71,7 +69,7 @@ class ResponseStart:
         """An event stream or gRPC call that starts with an error gets the status that a plain response would have."""
         trailers = {}
         if self.first_message:
-            if _SERVER_ERROR_EVENT.match(self.first_message.response_body.body):
+            if starts_with_server_error(self.first_message.response_body.body):
                 return int(HTTPStatus.INTERNAL_SERVER_ERROR)
             trailers = _decode_headers(self.first_message.response_trailers)
 
@@ -177,7 +175,9 @@ class ExtProcStream:
             await self.send_local_reply(error.status, error.message.encode(), {}, grpc_status)
         else:
             headers = {"content-type": "application/json"} | ERROR_HEADERS.get(error.status, {})
-            await self.send_local_reply(error.status, to_json(error_body(error)), headers)
+            await self.send_local_reply(
+                error.status, to_json(error_body(self.headers.get(":path", ""), error)), headers
+            )
 
     async def _read(self) -> pb.ProcessingRequest:
         message = await self._context.read()

@@ -15,7 +15,7 @@ from specfleet_gateway.proxy.request import PreparedRequest
 from specfleet_gateway.routing.circuit_breaker import MAX_CONSECUTIVE_FAILURES
 from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_gateway.routing.upstream import Upstream
-from specfleet_protocol.openai import CHAT_PATH
+from specfleet_protocol.endpoints import GENERATION_ENDPOINTS
 
 EARLY_PROBE_SHARE = 0.5  # of the latency limit
 
@@ -26,7 +26,8 @@ class OutlierDetector:
         self._probe_template = probe_template
 
     def record_success(self, pod: Upstream, request: PreparedRequest) -> None:
-        self._probe_template.update(request.authorization, request.model, is_chat=request.path == CHAT_PATH)
+        is_chat = not request.is_grpc and GENERATION_ENDPOINTS[request.path].is_chat
+        self._probe_template.update(request.authorization, request.model, is_chat)
         pod.num_consecutive_failures = 0
         revision = self._route_table.revisions.get(pod.route)
         if revision:

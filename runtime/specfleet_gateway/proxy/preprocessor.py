@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
@@ -17,15 +17,13 @@ from specfleet_gateway.redaction import Redactor
 from specfleet_gateway.routing.prefix_affinity import hash_prefixes
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.validation.json_text import parsed_size
-from specfleet_protocol.wire import POST_PATHS, is_compressed, read_request
+from specfleet_protocol.wire import POST_PATHS, is_compressed, may_have_grammar, prompt_parts, read_request
 from specfleet_serving.resources.memory_budget import MemoryLease
 from specfleet_serving.resources.offload import HUGE_BYTES, decompress_body, run_parser
 
 MAX_LIGHT_REQUEST_BYTES = 2**10
 
 _MODELS_PATH = re.compile(r"/v1/models(/.+)?")
-_PROMPT_FIELDS = ("tools", "documents", "messages", "prompt", "prompts", "prompt_token_ids")
-_GRAMMAR_FIELDS = ("tools", "response_format", "structured_outputs")
 
 
 def request_path(headers: Mapping[str, str]) -> str:
@@ -97,23 +95,13 @@ def _build_request(path: str, headers: Mapping[str, str], body: bytes, fields: d
         return request
 
     model = fields.get("model")
-    has_grammar = any(fields.get(name) for name in _GRAMMAR_FIELDS)
     # A pod does not share cached prefixes between keys or salts, so they do not share affinity either.
     tenant = (request.authorization, to_json(fields.get("cache_salt")))
     return replace(
         request,
         model=model if isinstance(model, str) else "",
         is_streaming=request.is_grpc or fields.get("stream") in (True, "true"),
-        is_light=len(body) <= MAX_LIGHT_REQUEST_BYTES and not has_grammar,
-        prefixes=hash_prefixes(tenant, _prompt_texts(fields)),
+        is_light=len(body) <= MAX_LIGHT_REQUEST_BYTES and not may_have_grammar(fields),
+        # JSON is quick to write, and serves for token ids too.
+        prefixes=hash_prefixes(tenant, map(to_json, prompt_parts(path, fields))),
     )
-
-
-def _prompt_texts(fields: dict[str, Any]) -> Iterator[bytes]:
-    """The parts of the prompt as JSON, which is quick to write and serves for token ids too."""
-    for name in _PROMPT_FIELDS:
-        value = fields.get(name)
-        if name == "messages" and isinstance(value, list):
-            yield from map(to_json, value)
-        elif value:
-            yield to_json(value)

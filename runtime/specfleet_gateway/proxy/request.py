@@ -9,11 +9,12 @@ from specfleet_gateway.routing.prefix_affinity import PrefixHashes
 from specfleet_gateway.routing.upstream import RELAYED_HEADER, Upstream
 from specfleet_protocol.grpc import GRPC_PREFIX
 from specfleet_protocol.wire import GENERATION_PATHS, read_request, write_request
+from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.resources.offload import run_parser
 
 # The client's other headers are dropped, since a key can travel under many names and the redactor reads no headers.
 # Envoy itself sets x-forwarded-proto, and needs it to route.
-FORWARDED_HEADERS = ("accept", "user-agent", "grpc-timeout", "x-forwarded-proto")
+FORWARDED_HEADERS = ("accept", "user-agent", "grpc-timeout", "anthropic-version", "x-forwarded-proto")
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +38,7 @@ class PreparedRequest:
 
     @property
     def authorization(self) -> str:
-        return self.client_headers.get("authorization", "")
+        return authorization_of(self.client_headers)
 
     async def for_upstream(self, upstream: Upstream) -> tuple[dict[str, str], bytes]:
         """Returns the headers and the body to send."""

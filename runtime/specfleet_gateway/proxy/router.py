@@ -25,6 +25,7 @@ from specfleet_gateway.redaction import Restorer
 from specfleet_gateway.routing.access import AccessControl
 from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_protocol.errors import RequestError
+from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.observability.faults import internal_error
 from specfleet_serving.observability.otlp import extract_trace_context, trace_headers
 from specfleet_serving.resources.memory_budget import MemoryLease
@@ -67,7 +68,7 @@ class Router:
     async def _handle(self, stream: ExtProcStream) -> None:
         method = stream.headers[":method"]
         path = request_path(stream.headers)
-        authorization = stream.headers.get("authorization", "")
+        authorization = authorization_of(stream.headers)
 
         if path != "/health":
             self.access.authenticate(authorization, uses_model=method == "POST")

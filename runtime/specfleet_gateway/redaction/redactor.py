@@ -25,6 +25,7 @@ from specfleet_gateway.redaction.recognizers.replies import asks_for_secret
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.texts import RequestText
 from specfleet_protocol.wire import GENERATION_PATHS, edit_request_texts, find_opaque_field, read_request, write_request
+from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.resources.offload import INLINE_BYTES, OffloadPool
 
 INLINE_CHECKS = 400  # A small request that has more candidates to check goes to a thread after all.
@@ -95,7 +96,7 @@ class _AnalyzedRequest:
         self._previous_message = ""
         edit_request_texts(path, self._request, self._analyze)
 
-        tenant = _digest((headers.get("authorization"), self._request.get("cache_salt")))
+        tenant = _digest((authorization_of(headers), self._request.get("cache_salt")))
         self.name_chunks: list[TextChunk] = split_into_chunks(self._texts, tenant) if finds_names else []
 
     def _analyze(self, text: RequestText) -> Sequence[str]:

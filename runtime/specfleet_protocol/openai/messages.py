@@ -1,28 +1,26 @@
 """The messages of a chat request, and the other fields that its template is given."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from specfleet_protocol.conversation import ChatMessage, Conversation, FunctionCall, ToolPolicy
-from specfleet_protocol.errors import quoted
+from specfleet_protocol.conversation import ChatMessage, Conversation, FunctionCall, ReasoningEffort, ToolPolicy
 from specfleet_protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from specfleet_protocol.openai.tools import Tool
 from specfleet_protocol.validation.body import Body, InvalidField
-from specfleet_protocol.validation.schemas import JsonObject
+from specfleet_protocol.validation.content import join_text_parts
+from specfleet_protocol.validation.schemas import EarlierArguments, JsonObject
 
 
 class CalledFunction(Body):
     name: str
-    arguments: Annotated[JsonObject, BeforeValidator(lambda arguments: arguments or {})] = Field(default_factory=dict)
-    parsed_arguments: Any = None  # The official client adds its own parse of `arguments`.
+    arguments: EarlierArguments = Field(default_factory=dict)
 
 
 class ToolCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int = 0  # A client that gathered the call from a stream may leave this in.
 
     def to_function_call(self) -> FunctionCall:
         return FunctionCall(self.function.name, self.function.arguments, call_id=self.id)
@@ -41,15 +39,15 @@ class Message(Body):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # This is another name for `reasoning`.
-    parsed: Any = None  # The official client adds its own parse of `content`.
+    refusal: str = ""  # Another server may have given this in place of content.
 
     # Clients send an assistant's message back as they received it, with these fields empty.
-    unsupported: ClassVar = {"function_call": (), "refusal": (), "audio": (), "annotations": ([],)}
+    unsupported: ClassVar = {"function_call": (), "audio": (), "images": ([],)}
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return "\n".join(map(_require_text, content)) if isinstance(content, list) else content
+        return join_text_parts(content, text_of_part, text_type="text")
 
     @model_validator(mode="after")
     def _check_fits_role(self) -> Self:
@@ -62,7 +60,7 @@ class Message(Body):
     def to_chat_message(self) -> ChatMessage:
         return ChatMessage(
             role="system" if self.role == "developer" else self.role,
-            content=self.content,
+            content=self.content or self.refusal,
             name=self.name,
             reasoning=self.reasoning or self.reasoning_content or "",
             tool_calls=[call.to_function_call() for call in self.tool_calls],
@@ -78,30 +76,19 @@ def text_of_part(part: Any) -> str | None:
     return None
 
 
-def _require_text(part: Any) -> str:
-    text = text_of_part(part)
-    if text is not None:
-        return text
-    part_type = part.get("type") if isinstance(part, dict) else None
-    if isinstance(part_type, str) and part_type != "text":
-        raise ValueError(f"has a part of type {quoted(part_type)}, and only text is supported")
-    raise ValueError('must have parts of the form {"type": "text", "text": "..."}')
-
-
 # The fields that a chat request shares with a request to tokenise a chat.
 class ConversationFields(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     documents: list[dict[str, str]] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # A template writes its own.
 
     @model_validator(mode="after")
     def _check_conversation(self) -> Self:
-        if len({tool.function.name for tool in self.tools}) < len(self.tools):
-            raise InvalidField("tools", "has two functions of one name")
         asks_for_new_message = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
         if asks_for_new_message and self.continue_final_message:
             raise InvalidField("continue_final_message", "cannot be combined with 'add_generation_prompt'")
@@ -114,8 +101,9 @@ class ConversationFields(Body):
             tool_policy=tool_policy,
             documents=self.documents,
             chat_template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
-        conversation.check_rendered_size(param="messages")
+        conversation.check(param="messages")
         return conversation

@@ -7,10 +7,10 @@ To honour a new option, move it from `unsupported` to a field, carry it into `Ge
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from specfleet_protocol.conversation import ToolPolicy
-from specfleet_protocol.limits import MAX_COMPLETIONS, MAX_TOP_LOGPROBS
+from specfleet_protocol.limits import MAX_COMPLETIONS, MAX_SALT_LENGTH, MAX_TOP_LOGPROBS
 from specfleet_protocol.openai.messages import ConversationFields
 from specfleet_protocol.openai.tools import NamedTool, ResponseFormat, StructuredOutputs
 from specfleet_protocol.request import (
@@ -29,7 +29,6 @@ DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions. 
 
 ToolChoice = Literal["none", "auto", "required"] | NamedTool
 
-_RECORDED_OPTIONS = frozenset([*SamplingFields.model_fields, "stream"])
 _RESPONSE_FORMAT_NAMES = FieldNames(constraint="response_format")
 _STRUCTURED_OUTPUTS_NAMES = FieldNames(constraint="structured_outputs")
 
@@ -61,8 +60,6 @@ class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
-    unsupported: ClassVar = {"include_obfuscation": (False,)}
-
 
 # The fields that completions and chat have in common.
 class GenerationFields(SamplingFields):
@@ -72,22 +69,15 @@ class GenerationFields(SamplingFields):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    cache_salt: str = Field("", max_length=1024)
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str = ""  # It names the caller's own user, and has no bearing on the output.
 
-    unsupported: ClassVar = {
-        **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
-        **dict.fromkeys(["prompt_logprobs", "allowed_token_ids", "kv_transfer_params", "request_id"], ()),
-        **dict.fromkeys(["use_beam_search", "return_token_ids", "return_tokens_as_token_ids"], (False,)),
-        "best_of": (1,),
-        "length_penalty": (1,),
-        "bad_words": ([],),
+    unsupported: ClassVar = SamplingFields.unsupported | {
+        **dict.fromkeys(["prompt_logprobs", "kv_transfer_params"], ()),
+        **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], (False,)),
         "priority": (0,),
         "truncation_side": ("left",),
-        "spaces_between_special_tokens": (False, True),  # It has no bearing while special tokens are skipped.
-        "vllm_xargs": ({},),
     }
 
     @model_validator(mode="after")
@@ -127,7 +117,7 @@ class GenerationFields(SamplingFields):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             cache_salt=self.cache_salt,
             default_max_tokens=default_max_tokens,
-            explicit_options=_RECORDED_OPTIONS & self.model_fields_set,
+            explicit_options=self.explicit_options,
             field_names=_STRUCTURED_OUTPUTS_NAMES if self.structured_outputs else _RESPONSE_FORMAT_NAMES,
         )
 
@@ -138,7 +128,10 @@ class CompletionRequest(GenerationFields):
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
 
-    unsupported: ClassVar = GenerationFields.unsupported | {"suffix": ("",), "prompt_embeds": ()}
+    unsupported: ClassVar = GenerationFields.unsupported | {
+        **dict.fromkeys(["prompt_embeds", "messages", "tools", "max_completion_tokens", "top_logprobs"], ()),
+        "suffix": ("",),
+    }
 
     @field_validator("prompt", mode="plain", json_schema_input_type=str | TokenIds | list[str | TokenIds])
     @classmethod
@@ -182,28 +175,27 @@ class ChatRequest(ConversationFields, GenerationFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    # Like `user`, these label a request and have no bearing on the output.
-    metadata: dict[str, Any] = Field(default_factory=dict)
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
 
     unsupported: ClassVar = GenerationFields.unsupported | {
-        **dict.fromkeys(["audio", "prediction", "chat_template", "web_search_options", "verbosity"], ()),
+        **dict.fromkeys(["audio", "chat_template", "web_search_options", "reasoning", "system", "prompt"], ()),
         "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "reasoning_effort": (),
         "include_reasoning": (True,),
-        "store": (False,),
-        "service_tier": ("auto", "default"),
+        "verbosity": ("medium",),
+    }
+    advice: ClassVar = {
+        "reasoning": "use 'reasoning_effort'",
+        "system": "send a message with that role",
+        "prompt": "send it to /v1/completions",
     }
 
     @field_validator("tool_choice", mode="plain", json_schema_input_type=ToolChoice)
     @classmethod
-    def _parse_tool_choice(cls, choice: Any) -> Any:
+    def _parse_tool_choice(cls, choice: Any, info: ValidationInfo) -> Any:
         if isinstance(choice, dict):
-            return NamedTool.model_validate(choice)
+            return NamedTool.model_validate(choice, context=info.context)
         if choice not in ("none", "auto", "required"):
             raise ValueError("must be 'none', 'auto', 'required', or an object that names a function")
         return choice
@@ -212,13 +204,6 @@ class ChatRequest(ConversationFields, GenerationFields):
     def _check_chat_options(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise InvalidField("top_logprobs", "needs 'logprobs' to be true")
-        names = [tool.function.name for tool in self.tools]
-        if isinstance(self.tool_choice, NamedTool):
-            lacks_tool = self.tool_choice.function.name not in names
-        else:
-            lacks_tool = self.tool_choice == "required" and not names
-        if lacks_tool:
-            raise InvalidField("tool_choice", "asks for a function that is not in 'tools'")
         return self
 
     @property

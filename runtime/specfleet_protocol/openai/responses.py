@@ -160,16 +160,17 @@ class ChatEncoder(_OpenAIEncoder):
         return {"delta": message}
 
     def _logprobs(self, tokens: Sequence[OutputToken]) -> Json:
-        return {"content": (self._token_entry(token) for token in tokens)}
+        return {"content": (token_logprobs(token, self._token_bytes) for token in tokens)}
 
-    def _token_entry(self, token: OutputToken) -> Json:
-        entry = self._logprob_entry(token.id, token.logprob)
-        entry["top_logprobs"] = [self._logprob_entry(token_id, logprob) for token_id, logprob in token.top_logprobs]
-        return entry
 
-    def _logprob_entry(self, token_id: int, logprob: float | None) -> Json:
-        data = self._token_bytes(token_id)
-        return {"token": data.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(data)}
+def token_logprobs(token: OutputToken, token_bytes: TokenBytes) -> Json:
+    entry = _logprob_entry(token_bytes(token.id), token.logprob)
+    entry["top_logprobs"] = [_logprob_entry(token_bytes(token_id), logprob) for token_id, logprob in token.top_logprobs]
+    return entry
+
+
+def _logprob_entry(data: bytes, logprob: float | None) -> Json:
+    return {"token": data.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(data)}
 
 
 def _empty_delta(choice: int, sibling_usage: Usage) -> CompletionDelta:

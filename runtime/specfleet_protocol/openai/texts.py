@@ -4,6 +4,7 @@ The response may come from any OpenAI-compatible server, so this knows fields th
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from specfleet_protocol.http_endpoint import Json
@@ -17,7 +18,7 @@ _CONTENT_FIELDS = ("content", "refusal")
 _LOGPROB_COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
 
 
-def _is_numeric_option(name: str, value: Any) -> bool:
+def is_numeric_option(name: str, value: Any) -> bool:
     """Protobuf's JSON writes some numbers as strings."""
     match name, value:
         case "seed", str():
@@ -42,24 +43,25 @@ def _opaque_fields(request: Json) -> Iterator[str]:
     for name in _ENCODED_FIELDS:
         if request.get(name):
             yield name
-    if not all(isinstance(prompt, str | None) for prompt in _as_list(request.get("prompt"))):
+    if not all(isinstance(prompt, str | None) for prompt in as_list(request.get("prompt"))):
         yield "prompt"
-    if any(isinstance(prompt, dict) and prompt.get("token_ids") for prompt in _as_list(request.get("prompts"))):
+    if any(isinstance(prompt, dict) and prompt.get("token_ids") for prompt in as_list(request.get("prompts"))):
         yield "prompts"
-    for index, message in enumerate(_as_list(request.get("messages"))):
+    for index, message in enumerate(as_list(request.get("messages"))):
         content = message.get("content") if isinstance(message, dict) else None
-        if content is not None and any(text_of_part(part) is None for part in _as_list(content)):
+        if content is not None and any(text_of_part(part) is None for part in as_list(content)):
             yield f"messages[{index}].content"
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _edit_output(body: Json, editors: CompletionEditors, is_whole: bool) -> None:
+def _edit_output(editors: CompletionEditors, body: Json, is_whole: bool) -> list[Json]:
     for position, choice in enumerate(body["choices"]):
         is_last = is_whole or bool(choice.get("finish_reason"))
         _edit_choice(choice, editors[choice.get("index", position)], is_last)
+    return []
 
 
 def _edit_choice(choice: Json, editor: CompletionEditor, is_last: bool) -> None:
@@ -137,8 +139,8 @@ REQUEST_LAYOUT = RequestLayout(
         **dict.fromkeys(["chat_template_kwargs", "metadata", "documents"], JsonContext.CLIENT_DATA),
     },
     text_of_part=text_of_part,
-    is_numeric_option=_is_numeric_option,
+    is_numeric_option=is_numeric_option,
     is_speaker_name=_is_speaker_name,
     opaque_fields=_opaque_fields,
 )
-OPENAI_TEXTS = ApiTexts(REQUEST_LAYOUT, _edit_output)
+OPENAI_TEXTS = ApiTexts(REQUEST_LAYOUT, lambda editors: partial(_edit_output, editors))

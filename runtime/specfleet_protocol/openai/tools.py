@@ -8,7 +8,7 @@ from specfleet_protocol.conversation import ToolDefinition
 from specfleet_protocol.limits import MAX_REGEX_LENGTH
 from specfleet_protocol.request import OutputConstraint
 from specfleet_protocol.validation.body import Body, InvalidField
-from specfleet_protocol.validation.schemas import JsonSchema, check_json_size
+from specfleet_protocol.validation.schemas import JsonSchema, ParameterSchema, check_json_size
 
 ANY_OBJECT = {"type": "object"}
 
@@ -19,14 +19,8 @@ class FunctionName(Body):
 
 class Function(FunctionName):
     description: str = ""
-    parameters: JsonSchema = Field({"type": "object", "properties": {}})
+    parameters: ParameterSchema = Field({"type": "object", "properties": {}})
     strict: bool = False
-
-    @model_validator(mode="after")
-    def _check_takes_an_object(self) -> Self:
-        if self.parameters.get("type", "object") != "object":
-            raise InvalidField("parameters", "must have the type 'object'")
-        return self
 
     def to_definition(self) -> ToolDefinition:
         return ToolDefinition(self.name, self.description, self.parameters, strict=self.strict)
@@ -36,6 +30,9 @@ class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
 
+    unsupported: ClassVar = {"parameters": (), "strict": (False,)}
+    advice: ClassVar = dict.fromkeys(unsupported, "put it inside 'function'")
+
 
 # A `tool_choice` that forces a call of one function.
 class NamedTool(Body):
@@ -44,10 +41,8 @@ class NamedTool(Body):
 
 
 class NamedSchema(Body):
-    name: str = ""
-    description: str = ""
     schema_: JsonSchema = Field(alias="schema")
-    strict: bool = True
+    strict: bool = False
 
 
 class ResponseFormat(Body):
@@ -82,7 +77,6 @@ class StructuredOutputs(Body):
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),
         "disable_additional_properties": (False,),
-        "disable_fallback": (False, True),
     }
 
     @model_validator(mode="after")

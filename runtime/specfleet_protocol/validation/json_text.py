@@ -31,10 +31,14 @@ def parse_json_body(body: bytes) -> dict[str, Any]:
         raise RequestError(f"The body {error}.") from None
 
 
-def parse_json_object(text: str | bytes) -> dict[str, Any]:
-    """Raises a `ValueError` whose message continues a sentence that begins with the name of the text."""
+def check_num_parts(text: str | bytes) -> None:
     if len(text) > MAX_PARTS and _has_too_many_parts(text.encode() if isinstance(text, str) else text):
         raise ValueError(f"has more than {MAX_PARTS} JSON objects and arrays")
+
+
+def parse_json_object(text: str | bytes) -> dict[str, Any]:
+    """Raises a `ValueError` whose message continues a sentence that begins with the name of the text."""
+    check_num_parts(text)
     try:
         fields = pydantic_core.from_json(text)
     except ValueError as error:

@@ -1,10 +1,10 @@
 """The ranges of the sampling options, for requests and for a model's generation config alike."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from specfleet_protocol.limits import MAX_LISTED_TOKENS, MAX_N, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from specfleet_protocol.limits import MAX_LISTED_TOKENS, MAX_N, MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from specfleet_protocol.request import SamplingOptions
 from specfleet_protocol.validation.body import Body, InvalidField
 
@@ -39,6 +39,20 @@ class SamplingFields(Body):
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
 
+    # These are options of vLLM, llama.cpp, TGI and others, which a client may send under any API.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+        **dict.fromkeys(["grammar", "json_schema", "regex", "ebnf", "logits_processors", "lora_path"], ()),
+        **dict.fromkeys(["max_new_tokens", "n_predict", "num_predict", "stop_sequences", "do_sample"], ()),
+        **dict.fromkeys(["enable_thinking", "thinking", "thinking_token_budget", "extra_body", "options"], ()),
+        **dict.fromkeys(["best_of", "num_beams", "length_penalty", "repeat_penalty", "typical_p", "tfs_z"], (1,)),
+        **dict.fromkeys(["mirostat", "top_a", "dry_multiplier", "xtc_probability", "no_repeat_ngram_size"], (0,)),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "use_beam_search": (False,),
+        "vllm_xargs": ({},),
+    }
+
     @field_validator("stop", mode="before", json_schema_input_type=StopString | StopStringList)
     @classmethod
     def _wrap_single_stop(cls, stop: Any) -> Any:
@@ -68,6 +82,11 @@ class SamplingFields(Body):
     def echoes_prompt(self) -> bool:
         return False
 
+    @property
+    def explicit_options(self) -> frozenset[str]:
+        """See `GenerationRequest.explicit_options`."""
+        return frozenset([*SamplingFields.model_fields, "stream"]) & self.model_fields_set
+
     def to_sampling_options(self) -> SamplingOptions:
         return SamplingOptions(
             n=self.n,
@@ -86,3 +105,11 @@ class SamplingFields(Body):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
         )
+
+
+# The fields that Responses and Messages have in common. Neither API has room for a second completion.
+class SingleCompletionFields(SamplingFields):
+    n: int = Field(1, ge=1, le=1)
+    model: str = ""
+    stream: bool = False
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)

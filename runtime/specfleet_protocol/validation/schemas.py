@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from specfleet_protocol.limits import MAX_REGEX_LENGTH
-from specfleet_protocol.validation.json_text import parse_json_object
+from specfleet_protocol.validation.json_text import check_num_parts, parse_json_object
 
 MAX_SCHEMA_BYTES = 2**17
 MAX_SCHEMA_DEPTH = 64
@@ -17,6 +17,30 @@ MAX_REFERENCE_DEPTH = 2048  # The depths of a schema's distinct references, adde
 
 def _parse_if_text(value: Any) -> Any:
     return parse_json_object(value) if isinstance(value, str) else value
+
+
+def parse_partial_arguments(text: str) -> dict[str, Any]:
+    """Reads as much as there is of a call that may have been cut off. Text that begins no object is kept whole."""
+    try:
+        arguments = from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        arguments = None
+    if isinstance(arguments, dict):
+        return arguments
+    return {"arguments": text} if text.strip() else {}
+
+
+def _parse_earlier_arguments(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    check_num_parts(value)
+    return parse_partial_arguments(value)
+
+
+def _check_describes_an_object(schema: dict[str, Any]) -> dict[str, Any]:
+    if schema.get("type", "object") != "object":
+        raise ValueError("must have the type 'object'")
+    return schema
 
 
 def check_json_size(value: Any) -> Any:
@@ -66,3 +90,6 @@ def _reference_depth(objects: list[tuple[dict[str, Any], int]]) -> int:
 # An object may come as JSON text. Over gRPC it always does, since protobuf's Struct would lose the order of properties.
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_if_text)]
 JsonSchema = Annotated[JsonObject, AfterValidator(check_json_size), AfterValidator(_check_complexity)]
+ParameterSchema = Annotated[JsonSchema, AfterValidator(_check_describes_an_object)]
+# The arguments of a call in the history. Whatever a response held must be taken back, even if it is not valid JSON.
+EarlierArguments = Annotated[dict[str, Any], BeforeValidator(_parse_earlier_arguments)]

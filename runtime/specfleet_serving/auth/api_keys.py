@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from http import HTTPStatus
 from pathlib import Path
 
@@ -34,6 +34,13 @@ log = logging.getLogger(__name__)
 
 def invalid_key_error() -> RequestError:
     return RequestError(INVALID_KEY_MESSAGE, HTTPStatus.UNAUTHORIZED, code="invalid_api_key")
+
+
+def authorization_of(headers: Mapping[str, str]) -> str:
+    """A request's credentials, as an Authorization header. Anthropic's clients send their key in `x-api-key`."""
+    if "authorization" not in headers and "x-api-key" in headers:
+        return f"Bearer {headers['x-api-key']}"
+    return headers.get("authorization", "")
 
 
 def _key_digest(authorization: str) -> bytes:
@@ -120,7 +127,7 @@ class ApiKeys(grpc.aio.ServerInterceptor):
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        authorization = request.headers.get("Authorization", "")
+        authorization = authorization_of(request.headers)
         uses_model = request.method == "POST" and request.headers.get("User-Agent") != CHECK_USER_AGENT
         if request.path != "/health" and not self.authenticate(authorization, uses_model):
             raise invalid_key_error()

@@ -11,13 +11,16 @@ from specfleet_protocol.conversation import Conversation
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.request import FieldNames
 from specfleet_runtime.server.inputs.template_detection import (
+    REASONING_SWITCHES,
     detect_reasoning_tags,
     detect_tool_support,
     shows_later_system_messages,
 )
 from specfleet_runtime.server.inputs.template_messages import MessageConverter, TemplateMessage
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningBlock
+from specfleet_runtime.server.outputs.tools.formats import HARMONY
 
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss has three levels.
 _DEFAULT_FIELD_NAMES = FieldNames()
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
 
@@ -122,11 +125,20 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
                 continue_final_message=conversation.continue_final_message,
-                **conversation.chat_template_kwargs,
+                **self._reasoning_variables(conversation) | dict(conversation.chat_template_kwargs),
             )
         except _TEMPLATE_ERRORS as error:
             message = f"The model's chat template refused the messages: {quoted(str(error), 500)}"
             raise RequestError(message, param=names.messages) from None
+
+    def _reasoning_variables(self, conversation: Conversation) -> dict[str, Any]:
+        """Most templates have only a switch. A request's own `chat_template_kwargs` override these."""
+        effort = conversation.reasoning_effort
+        if effort is None:
+            return {}
+        if self.tool_format is HARMONY:
+            return {"reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
+        return {"reasoning_effort": effort, **dict.fromkeys(REASONING_SWITCHES, effort != "none")}
 
     def _try_render(self, messages: list[TemplateMessage], **variables: Any) -> str:
         """Returns "" if the template refuses the messages, even after the system message that some templates demand."""

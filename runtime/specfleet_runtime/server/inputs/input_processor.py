@@ -87,7 +87,8 @@ class InputProcessor:
         if max_tokens is None:
             model_default = self._tokenizer.generation_config.max_tokens or max_context
             api_default = request.default_max_tokens or max_context
-            max_tokens = min(max_context - num_prompt_tokens, model_default, api_default)
+            max_tokens = min(model_default, api_default)
+        max_tokens = min(max_tokens, max_context - num_prompt_tokens)
         if request.sampling.min_tokens > max_tokens:
             param = request.field_names.min_tokens
             raise RequestError(f"{param!r} is more than the {max_tokens} that the completion may have.", param=param)
@@ -174,7 +175,7 @@ def _check_fits_context(request: GenerationRequest, num_prompt_tokens: int, max_
     if not num_prompt_tokens:
         raise RequestError(f"{param!r} is empty.", param=param)
 
-    num_requested = request.sampling.max_tokens or 0
+    num_requested = 0 if request.clamps_max_tokens else request.sampling.max_tokens or 0
     num_available = max_context - num_prompt_tokens
     if num_available < 1:
         problem = f"the prompt has {num_prompt_tokens}, which leaves none for the completion. Shorten the prompt."

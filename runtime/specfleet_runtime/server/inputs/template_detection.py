@@ -28,11 +28,11 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "A tool.", "parameters": _PARAMETERS}}
 
 # Templates turn reasoning on and off with one of these variables. Samples are rendered with them unset, on and off.
-_REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning")
+REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning")
 _REASONING_MODES: tuple[dict[str, bool], ...] = (
     {},
-    dict.fromkeys(_REASONING_SWITCHES, True),
-    dict.fromkeys(_REASONING_SWITCHES, False),
+    dict.fromkeys(REASONING_SWITCHES, True),
+    dict.fromkeys(REASONING_SWITCHES, False),
 )
 
 _ANY_TAG = r"<+[^<>\n]+>+|\[+[^\[\]\n]+\]+|◁[^◁▷\n]+▷"

@@ -1,7 +1,6 @@
 """The routes of the HTTP API.
 
-One handler serves every generation endpoint, through that endpoint's converters. To add an endpoint, list it in
-`GENERATION_ENDPOINTS`.
+One handler serves every generation endpoint, through that endpoint's converters in `specfleet_protocol.endpoints`.
 """
 
 import asyncio
@@ -9,25 +8,25 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic_core import to_json
 
+from specfleet_protocol.endpoints import GENERATION_ENDPOINTS, TOKENIZATION_ENDPOINTS, error_body
 from specfleet_protocol.errors import RequestError, quoted
-from specfleet_protocol.http_endpoint import ERROR_HEADERS, HttpEndpoint, Json, ResponseEncoder
-from specfleet_protocol.openai import DETOKENIZE_PATH, TOKENIZE_PATH
-from specfleet_protocol.openai.endpoints import CHAT_ENDPOINT, COMPLETIONS_ENDPOINT
-from specfleet_protocol.openai.openapi import openapi_document
-from specfleet_protocol.openai.requests import parse_detokenize_request, parse_tokenize_request
-from specfleet_protocol.openai.responses import detokenize_body, error_body, model_card, tokenize_body
+from specfleet_protocol.http_endpoint import ERROR_HEADERS, HttpEndpoint, Json, ResponseEncoder, TokenizationEndpoint
+from specfleet_protocol.openai import DETOKENIZE_PATH
+from specfleet_protocol.openai.requests import parse_detokenize_request
+from specfleet_protocol.openai.responses import detokenize_body, model_card
+from specfleet_protocol.openapi import openapi_document
 from specfleet_runtime.server.outputs.collector import OutputCollector
 from specfleet_runtime.server.ports.encoding import encode_outputs
 from specfleet_runtime.server.ports.http_body import parse_body, read_body
 from specfleet_runtime.server.state import ServerState
+from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.resources.memory_budget import MemoryBudget, MemoryLease
-
-GENERATION_ENDPOINTS = {endpoint.path: endpoint for endpoint in (COMPLETIONS_ENDPOINT, CHAT_ENDPOINT)}
 
 REQUEST_BYTES = 2**17  # Any request takes this much memory, with what its connection may have left to send.
 SLICE_BYTES = 2**16  # A client must read this much within each send timeout.
@@ -48,9 +47,13 @@ class HttpApi:
             web.post(path, self._with_lease(partial(self._generate, endpoint)))
             for path, endpoint in GENERATION_ENDPOINTS.items()
         ]
+        tokenization_routes = [
+            web.post(path, self._with_lease(partial(self._tokenize, endpoint)))
+            for path, endpoint in TOKENIZATION_ENDPOINTS.items()
+        ]
         return [
             *generation_routes,
-            web.post(TOKENIZE_PATH, self._with_lease(self._tokenize)),
+            *tokenization_routes,
             web.post(DETOKENIZE_PATH, self._with_lease(self._detokenize)),
             web.get("/v1/models", self._list_models),
             web.get("/v1/models/{name:.+}", self._get_model),
@@ -59,9 +62,8 @@ class HttpApi:
 
     @web.middleware
     async def error_middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Gives an error the shape of its endpoint's API. On any other path it has OpenAI's."""
-        endpoint = GENERATION_ENDPOINTS.get(request.path)
-        to_body = endpoint.error_body if endpoint else error_body
+        """Gives an error the shape of its endpoint's API."""
+        to_body = partial(error_body, request.path)
         try:
             return await handler(request)
         except web.HTTPException as routing_error:
@@ -70,7 +72,7 @@ class HttpApi:
             error = self._state.record_error(RequestError(message), is_generation=False)
             return _json_response(to_body(error), routing_error.status, headers)
         except Exception as fault:
-            error = self._state.record_error(fault, is_generation=endpoint is not None)
+            error = self._state.record_error(fault, is_generation=request.path in GENERATION_ENDPOINTS)
             return _json_response(to_body(error), error.status, ERROR_HEADERS.get(error.status))
 
     def _with_lease(self, handler: LeasedHandler) -> Handler:
@@ -82,9 +84,9 @@ class HttpApi:
 
     def _caller(self, http: web.Request) -> bytes:
         """Handlers ask again after the upload, since the key may have been revoked meanwhile."""
-        return self._state.caller(http.headers.get("Authorization", ""))
+        return self._state.caller(authorization_of(http.headers))
 
-    async def _generate(self, endpoint: HttpEndpoint, http: web.Request, lease: MemoryLease) -> web.StreamResponse:
+    async def _generate(self, endpoint: HttpEndpoint[Any], http: web.Request, lease: MemoryLease) -> web.StreamResponse:
         body = await read_body(http, lease)
         arrived = time.monotonic()  # The upload does not count, since its pace is the client's.
         service = self._state.require_service()
@@ -98,10 +100,12 @@ class HttpApi:
                 completions, usage = await collector.collect_all()
                 return await self._send(http, await encode_outputs(encoder.encode_response, completions, usage), lease)
 
-    async def _tokenize(self, http: web.Request, lease: MemoryLease) -> web.StreamResponse:
-        request = await parse_body(await read_body(http, lease), parse_tokenize_request, lease)
+    async def _tokenize(
+        self, endpoint: TokenizationEndpoint, http: web.Request, lease: MemoryLease
+    ) -> web.StreamResponse:
+        request = await parse_body(await read_body(http, lease), endpoint.parse_request, lease)
         caller = self._caller(http)
-        body = to_json(tokenize_body(await self._state.require_service().tokenize(request, caller)))
+        body = to_json(endpoint.response_body(await self._state.require_service().tokenize(request, caller)))
         lease.grow(len(body))
         return await self._send(http, body, lease)
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from serving import SPECFLEET, Server, fetch, until
-from specfleet_protocol.openai.openapi import openapi_document
+from specfleet_protocol.openapi import openapi_document
 from specfleet_runtime.server.ports.http_api import HttpApi
 
 # The server takes more than the document lists ("16" for 16), and refuses by rules that a schema cannot state.

@@ -8,24 +8,33 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from specfleet_protocol.anthropic import COUNT_TOKENS_PATH, MESSAGES_PATH
+from specfleet_protocol.anthropic.requests import MessagesRequest
+from specfleet_protocol.anthropic.response_shapes import MessagesRefusal, OutputMessage, TokenCount
 from specfleet_protocol.http_endpoint import Json
 from specfleet_protocol.openai import CHAT_PATH, COMPLETIONS_PATH, DETOKENIZE_PATH, TOKENIZE_PATH
 from specfleet_protocol.openai import response_shapes as shapes
 from specfleet_protocol.openai.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
+from specfleet_protocol.openai_responses import INPUT_TOKENS_PATH, RESPONSES_PATH
+from specfleet_protocol.openai_responses.requests import ResponsesRequest
+from specfleet_protocol.openai_responses.response_shapes import InputTokens, Response
 
 DESCRIPTION = (
-    "OpenAI's API, with vLLM's extensions. Besides what is listed, a request may give null for a field that it leaves "
-    "out, a number as text, and an unsupported option at the value that asks for nothing."
+    "OpenAI's and Anthropic's APIs, with vLLM's extensions. Besides what is listed, a request may give null for a "
+    "field that it leaves out, a number as text, and an unsupported option at the value that asks for nothing. Any "
+    "other field is ignored, unless its name looks like a misspelt option."
 )
 EVENT_SCHEMA = {
-    "description": "With `stream`, each event holds one of OpenAI's chunks or an error. The last is `[DONE]`.",
+    "description": "With `stream`, each event holds JSON in the form of the endpoint's API, or `[DONE]`.",
     "type": "object",
-    "properties": {"data": {"type": "string"}},
+    "properties": {"data": {"type": "string"}, "event": {"type": "string"}},
     "required": ["data"],
 }
 EXAMPLES: dict[Any, Json] = {
     ChatRequest: {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 32, "logprobs": True},
     CompletionRequest: {"prompt": "Three rivers:", "max_tokens": 32, "stream": True},
+    ResponsesRequest: {"input": "Name three rivers.", "max_output_tokens": 32},
+    MessagesRequest: {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 32},
 }
 GET_ERRORS = (401, 404, 500, 503)
 POST_ERRORS = (400, 401, 404, 413, 429, 500, 503)
@@ -38,11 +47,31 @@ class ApiOperation(NamedTuple):
     request_type: Any  # It is None for a GET.
     response_type: Any
     streams: bool = False
+    error_type: Any = shapes.Refusal
 
 
 OPERATIONS = (
     ApiOperation(CHAT_PATH, "chat", "Answers messages", ChatRequest, shapes.ChatCompletion, streams=True),
     ApiOperation(COMPLETIONS_PATH, "complete", "Continues prompts", CompletionRequest, shapes.Completion, streams=True),
+    ApiOperation(RESPONSES_PATH, "respond", "Answers input items", ResponsesRequest, Response, streams=True),
+    ApiOperation(INPUT_TOKENS_PATH, "countInputTokens", "Counts a prompt's tokens", ResponsesRequest, InputTokens),
+    ApiOperation(
+        MESSAGES_PATH,
+        "message",
+        "Answers messages",
+        MessagesRequest,
+        OutputMessage,
+        streams=True,
+        error_type=MessagesRefusal,
+    ),
+    ApiOperation(
+        COUNT_TOKENS_PATH,
+        "countTokens",
+        "Counts a prompt's tokens",
+        MessagesRequest,
+        TokenCount,
+        error_type=MessagesRefusal,
+    ),
     ApiOperation(TOKENIZE_PATH, "tokenize", "Turns text into token ids", TokenizeText | TokenizeChat, shapes.Tokenized),
     ApiOperation(DETOKENIZE_PATH, "detokenize", "Turns token ids into text", Detokenize, shapes.Detokenized),
     ApiOperation("/v1/models", "listModels", "Lists the served names", None, shapes.ModelList),
@@ -71,11 +100,11 @@ def openapi_document(served_names: tuple[str, ...]) -> Json:
 
 def _generate_schemas() -> tuple[dict[Any, Json], dict[str, Json]]:
     """Returns the schema of each body's type, and the definitions that those schemas refer to."""
-    body_types: list[Any] = [shapes.Refusal]
+    body_types: list[Any] = []
     for operation in OPERATIONS:
         if operation.request_type:
             body_types.append(operation.request_type)
-        body_types.append(operation.response_type)
+        body_types += [operation.response_type, operation.error_type]
 
     schemas, shared = TypeAdapter.json_schemas(
         [(body_type, "validation", TypeAdapter(body_type)) for body_type in dict.fromkeys(body_types)],
@@ -90,7 +119,7 @@ def _path_item(operation: ApiOperation, schemas: dict[Any, Json], name_schema: J
     if operation.streams:
         success["text/event-stream"] = {"schema": EVENT_SCHEMA}
     responses = {"200": {"description": "OK", "content": success}}
-    error_content = _json_content(shapes.Refusal, schemas)
+    error_content = _json_content(operation.error_type, schemas)
     for status in POST_ERRORS if operation.request_type else GET_ERRORS:
         responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": error_content}
 
@@ -111,10 +140,6 @@ def _json_content(body_type: Any, schemas: dict[Any, Json]) -> Json:
 
 
 class _SchemaGenerator(GenerateJsonSchema):
-    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        """`Body` refuses unknown fields in a validator of its own, which pydantic cannot see."""
-        return super().model_schema(schema) | {"additionalProperties": False}
-
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
         json_schema = super().dict_schema(schema)
         if schema.get("keys_schema", {"type": "any"})["type"] == "int":
