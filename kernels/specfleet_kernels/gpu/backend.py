@@ -12,6 +12,8 @@ from specfleet_kernels.gpu.attention.paged import PagedAttention
 from specfleet_kernels.gpu.attention.rope import rope_and_cache
 from specfleet_kernels.gpu.embed import embed
 from specfleet_kernels.gpu.gated_delta import gated_delta
+from specfleet_kernels.gpu.latent.cache import copy_latent_slots, latent_rope_and_cache
+from specfleet_kernels.gpu.latent.head_linear import head_linear
 from specfleet_kernels.gpu.launcher import TritonLauncher
 from specfleet_kernels.gpu.matmul import packing
 from specfleet_kernels.gpu.matmul.activations import FIRST_FP8_ARCH
@@ -40,9 +42,11 @@ from specfleet_kernels.interface import (
     SamplingMetadata,
     UnpackedWeight,
 )
+from specfleet_kernels.latent import LatentCache, LatentQueries, LatentTransform
 from specfleet_kernels.math_utils import cdiv
 from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
 from specfleet_kernels.reference import allocate_cache
+from specfleet_kernels.reference.latent import allocate_latent_cache, zeros_on
 
 INTERPRETED_ARCH = 80
 MAX_TILE_ROWS = 128  # the height of the largest tile of `linear`
@@ -152,6 +156,38 @@ class TritonKernels:
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         copy_slots(self.launcher, cache, sources, destinations)
+
+    def allocate_latent_cache(self, num_layers: int, num_pages: int, latent_dim: int, fp8: bool) -> LatentCache:
+        return allocate_latent_cache(zeros_on(self.device), num_layers, num_pages, latent_dim, fp8)
+
+    def latent_rope_and_cache(
+        self,
+        kv: Tensor,
+        queries: Tensor,
+        transform: LatentTransform,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        out: Tensor,
+    ) -> None:
+        latent_rope_and_cache(self.launcher, kv, queries, transform, metadata, cache, layer, out)
+
+    def head_linear(self, x: Tensor, weight: PackedWeight, out: Tensor) -> None:
+        head_linear(self.launcher, x, weight, out)
+
+    def latent_attention(
+        self,
+        queries: LatentQueries,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        self.paged_attention.latent(queries, metadata, cache, layer, scale, out)
+
+    def copy_latent_slots(self, cache: LatentCache, sources: Tensor, destinations: Tensor) -> None:
+        copy_latent_slots(self.launcher, cache, sources, destinations)
 
     def process_logits(self, logits: Tensor, vocab_size: int, rules: LogitsRules, out: Tensor) -> None:
         process_logits(self.launcher, logits, vocab_size, rules, out)

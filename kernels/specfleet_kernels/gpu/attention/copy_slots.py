@@ -67,7 +67,7 @@ def _copy_slots_kernel(
         dst_slots = tl.load(destinations + copies, mask=copies < num_copies, other=-1)
         dst_slots = tl.where(src_slots == dst_slots, -1, dst_slots)  # Most rows of a tree stay where they are.
         if tl.max(dst_slots) >= 0:
-            original_slots, is_final = _resolve_chains(src_slots, dst_slots)
+            original_slots, is_final = resolve_chains(src_slots, dst_slots)
             src = original_slots[:, None]
             dst = dst_slots[:, None]
             mask = (is_final & (dst_slots >= 0))[:, None]
@@ -92,7 +92,7 @@ def _copy_slots_kernel(
 
 
 @triton.jit
-def _resolve_chains(src: tl.tensor, dst: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def resolve_chains(src: tl.tensor, dst: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """For each copy, the slot that held its data before any of them, and whether no later copy overwrites it."""
     index = tl.arange(0, BLOCK_COPIES)
     is_earlier = index[None, :] < index[:, None]

@@ -3,6 +3,9 @@
 The grid is persistent: a few programs for each multiprocessor take the items of a `WorkList` in turn, each for one KV
 head, until none is left. No program waits for another, and no result depends on which program made it. A head that is
 too wide for the registers is cut into parts, which each compute all the scores and some of the output's columns.
+
+Latent attention is the same kernel with one KV head, whose values are its keys. Its rotary keys add a BF16 product to
+the scores, as a shared key offset's cosines and sines do.
 """
 
 import math
@@ -47,6 +50,7 @@ from specfleet_kernels.interface import (
     KVCache,
     ScratchMemoryError,
 )
+from specfleet_kernels.latent import LatentCache, LatentQueries
 
 # By head_dim, the columns of output that a program's registers hold.
 VALUE_DIMS = {64: 64, 128: 128, 256: 64, 512: 64}
@@ -71,6 +75,13 @@ class _Listed(NamedTuple):
     shape: WorkListShape
 
 
+class _RotaryPart(NamedTuple):
+    """The part of latent attention's queries and keys that is not in the latents."""
+
+    queries: Tensor  # [num_tokens, num_heads, BLOCK_D]
+    keys: Tensor  # [num_pages, PAGE_SIZE, BLOCK_D]
+
+
 class PagedAttention:
     """Launches attention, after building its work list unless an earlier layer has left the same one."""
 
@@ -91,6 +102,19 @@ class PagedAttention:
         finally:
             self._shares_work_lists = False
 
+    def latent(
+        self,
+        queries: LatentQueries,
+        metadata: AttentionMetadata,
+        cache: LatentCache,
+        layer: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        as_one_head = KVCache(cache.latents[:, :, None], cache.latents[:, :, None], cache.scales)
+        rotary = _RotaryPart(queries.rotary, cache.rotary_keys[layer])
+        self(queries.absorbed, metadata, as_one_head, layer, scale, out.flatten(1), rotary=rotary)
+
     def __call__(
         self,
         qkv: Tensor,
@@ -100,6 +124,7 @@ class PagedAttention:
         scale: float,
         out: Tensor,
         options: AttentionOptions = PLAIN_ATTENTION,
+        rotary: _RotaryPart | None = None,
     ) -> None:
         launcher = self._launcher
         shared_key_offset = options.shared_key_offset
@@ -120,6 +145,8 @@ class PagedAttention:
         token_bytes = (head_dim + value_dim) * cache.keys.element_size()
         if shared_key_offset is not None:
             token_bytes += head_dim * shared_key_offset.paged_cos_sin.element_size()
+        if rotary is not None:
+            token_bytes += rotary.keys.shape[-1] * rotary.keys.element_size()
         key_cache, value_cache, kv_scales = cache.layer_tensors(layer)
         launcher(
             _paged_attention_kernel,
@@ -138,6 +165,9 @@ class PagedAttention:
             scales_page_stride=None if kv_scales is None else kv_scales.stride(0),
             paged_cos_sin=None if shared_key_offset is None else shared_key_offset.paged_cos_sin,
             query_factors=None if shared_key_offset is None else shared_key_offset.query_factors,
+            rotary_queries=None if rotary is None else rotary.queries,
+            rotary_keys=None if rotary is None else rotary.keys,
+            rotary_page_stride=None if rotary is None else rotary.keys.stride(0),
             gates=qkv[:, -num_heads:] if options.has_gates else None,
             sink_logits=None if options.sinks is None else options.sinks.logits,
             score_shifts=None if options.sinks is None else options.sinks.score_shifts,
@@ -237,6 +267,9 @@ def _paged_attention_kernel(
     scales_page_stride: tl.tensor,
     paged_cos_sin: tl.tensor,  # None without a `SharedKeyOffset`
     query_factors: tl.tensor,
+    rotary_queries: tl.tensor,  # These three are None except in latent attention.
+    rotary_keys: tl.tensor,
+    rotary_page_stride: tl.tensor,
     gates: tl.tensor,  # their part of `qkv`, or None
     sink_logits: tl.tensor,  # None without `AttentionSinks`
     score_shifts: tl.tensor,
@@ -274,8 +307,11 @@ def _paged_attention_kernel(
         head = kv_head * group_size + head_in_group
         query_pointers = qkv + (row.to(tl.int64) * heads_per_row + head) * HEAD_DIM
         factor_pointers = None if query_factors is None else query_factors + (row * num_heads + head) * HEAD_DIM
+        if rotary_queries is not None:
+            factor_pointers = rotary_queries + (row * num_heads + head) * BLOCK_D
+        factor_dim: tl.constexpr = HEAD_DIM if rotary_queries is None else BLOCK_D
         queries = softmax.load_queries(
-            query_pointers, factor_pointers, query_mask, scale_log2, HEAD_DIM, IS_FP8=kv_scales is not None
+            query_pointers, factor_pointers, query_mask, scale_log2, HEAD_DIM, factor_dim, IS_FP8=kv_scales is not None
         )
 
         n = tl.load(item + FIRST_SPLIT)
@@ -284,7 +320,16 @@ def _paged_attention_kernel(
                 split=nth_used_split(n, tl.load(item + FIRST_PAGE), tl.load(item + END_PAGE)),
                 tile=(item, group_size, prefix_lens, tree_masks),
                 queries=queries,
-                cache=(key_cache, value_cache, kv_scales, paged_cos_sin, page_stride, scales_page_stride),
+                cache=(
+                    key_cache,
+                    value_cache,
+                    kv_scales,
+                    paged_cos_sin,
+                    page_stride,
+                    scales_page_stride,
+                    rotary_keys,
+                    rotary_page_stride,
+                ),
                 location=(page_tables, max_num_pages, kv_head, part_in_head * (VALUE_DIM // BLOCK_D)),
                 window=window,
                 IS_CHUNKED=IS_CHUNKED,

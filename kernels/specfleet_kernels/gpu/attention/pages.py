@@ -11,7 +11,7 @@ BLOCK_D = tl.constexpr(interface.KV_SCALE_BLOCK)
 
 @triton.jit
 def open_page(
-    cache: tl.tuple,  # keys, values, scales or None, the paged cosines and sines or None, and two page strides
+    cache: tl.tuple,  # the kernel's tensors and page strides, with None for those that the layer lacks
     kv_head: tl.tensor,
     first_value_block: tl.tensor,
     page_id: tl.tensor,  # for all of the tokens or for each
@@ -25,9 +25,12 @@ def open_page(
     """Returns one logical page's keys, cosines and sines, values, and scales.
 
     The first three are tuples of sources for `read_block`. The scales are a source for `read_scales`, and the index of
-    the first value block's. What the cache lacks is an empty tuple.
+    the first value block's. What the cache lacks is an empty tuple. In latent attention, the rotary keys take the
+    place of the cosines and sines, and the values have the keys' scales.
     """
-    key_cache, value_cache, kv_scales, paged_cos_sin, page_stride, scales_page_stride = cache
+    key_cache, value_cache, kv_scales, paged_cos_sin, page_stride, scales_page_stride, rotary_keys, rotary_stride = (
+        cache
+    )
     num_key_blocks: tl.constexpr = HEAD_DIM // BLOCK_D
     num_value_blocks: tl.constexpr = VALUE_DIM // BLOCK_D
     offsets = _page_start(page_id, page_stride) + kv_head * (PAGE_SIZE * HEAD_DIM) + page_offsets * HEAD_DIM
@@ -37,16 +40,20 @@ def open_page(
     cos_sin: tl.tuple = ()
     if paged_cos_sin is not None:
         cos_sin = _block_sources(paged_cos_sin + positions * HEAD_DIM, token_mask, num_key_blocks, ARCH)
+    if rotary_keys is not None:
+        rotary_offsets = _page_start(page_id, rotary_stride) + page_offsets * BLOCK_D
+        cos_sin = _block_sources(rotary_keys + rotary_offsets, token_mask, 1, ARCH)
 
+    num_scales: tl.constexpr = 2 * num_key_blocks if rotary_keys is None else num_key_blocks
     scales: tl.tuple = ()
     if kv_scales is not None:
-        head_start = _page_start(page_id, scales_page_stride) + kv_head * (2 * num_key_blocks * PAGE_SIZE)
+        head_start = _page_start(page_id, scales_page_stride) + kv_head * (num_scales * PAGE_SIZE)
         source = kv_scales + head_start + page_offsets
         if token_mask is not None:
             # Gathered one at a time, scales would take a pointer for each column of scores that a thread holds.
-            pointers = source[:, None] + tl.arange(0, 2 * num_key_blocks)[None, :] * PAGE_SIZE
+            pointers = source[:, None] + tl.arange(0, num_scales)[None, :] * PAGE_SIZE
             source = tl.load(pointers, mask=token_mask[:, None], other=0.0)
-        scales = (source, num_key_blocks + first_value_block)
+        scales = (source, num_scales - num_key_blocks + first_value_block)
     return keys, cos_sin, values, scales
 
 

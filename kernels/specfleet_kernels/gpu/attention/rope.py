@@ -125,9 +125,9 @@ def _rope_and_cache_kernel(
     bias = tl.load(biases + head * HEAD_DIM + d)
     gain = tl.load(gains + head * HEAD_DIM + d)
     key_offset = tl.load(key_offsets + kv_head * HEAD_DIM + d)
-    mean_low, mean_high = _load_halves(key_means + kv_head * HEAD_DIM, has_shared_offset * HEAD_DIM, HEAD_DIM)
+    mean_low, mean_high = load_halves(key_means + kv_head * HEAD_DIM, has_shared_offset * HEAD_DIM, HEAD_DIM)
     position = (prefix_len + popcount(tree_mask) - 1).to(tl.int64)
-    cos, sin = _load_halves(cos_sin_cache + position * rotary_dim, tl.minimum(tree_mask, 1) * rotary_dim, HEAD_DIM)
+    cos, sin = load_halves(cos_sin_cache + position * rotary_dim, tl.minimum(tree_mask, 1) * rotary_dim, HEAD_DIM)
     pdl_wait_and_trigger(ARCH)
     if tree_mask == 0:
         return
@@ -147,20 +147,20 @@ def _rope_and_cache_kernel(
     page = (slot // PAGE_SIZE).to(tl.int64)
     place = (page * page_stride, page * scales_page_stride, kv_head, slot % PAGE_SIZE)
     if is_value:
-        _write_to_cache(x, value_cache, kv_scales, place, IS_VALUE=1)
+        write_to_cache(x, value_cache, kv_scales, place, IS_VALUE=1)
         return
 
-    x = _rotate(x, cos, sin)
+    x = rotate(x, cos, sin)
     if has_shared_offset != 0:
         if is_query:
             tl.store(
                 query_factors + (row * group_size * num_kv_heads + head) * HEAD_DIM + d,
-                _rotate(x, mean_low, -mean_high),
+                rotate(x, mean_low, -mean_high),
             )
         else:
             # Attention adds the offset back from bfloat16 cosines and sines, so the same ones must remove it.
             mean = tl.where(d < HEAD_DIM // 2, mean_low, mean_high)
-            x -= _rotate(mean, to_bfloat16(cos).to(tl.float32), to_bfloat16(sin).to(tl.float32))
+            x -= rotate(mean, to_bfloat16(cos).to(tl.float32), to_bfloat16(sin).to(tl.float32))
     if kv_scales is not None:
         x = _hadamard(x)
     if is_query:
@@ -168,11 +168,11 @@ def _rope_and_cache_kernel(
         if score_shifts is not None:
             tl.store(score_shifts + row * group_size * num_kv_heads + head, tl.sum(x * key_offset))
     else:
-        _write_to_cache(x - key_offset, key_cache, kv_scales, place, IS_VALUE=0)
+        write_to_cache(x - key_offset, key_cache, kv_scales, place, IS_VALUE=0)
 
 
 @triton.jit
-def _load_halves(vector: tl.tensor, length: tl.tensor, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_halves(vector: tl.tensor, length: tl.tensor, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Loads each half of a vector as `reference.widen_cos_sin` pads it, and repeats that to make [1, HEAD_DIM]."""
     pair = tl.arange(0, HEAD_DIM)[None, :] % (HEAD_DIM // 2)
     num_pairs = length // 2
@@ -191,7 +191,7 @@ def _weighted_sum(terms: tl.tensor, weights: tl.tensor, count: tl.tensor) -> tl.
 
 
 @triton.jit
-def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     """`reference.apply_rope`."""
     half: tl.constexpr = x.shape[1] // 2
     return x * cos + _xor_shuffle(x, half) * tl.where(tl.arange(0, 2 * half)[None, :] < half, -sin, sin)
@@ -213,7 +213,7 @@ def _xor_shuffle(x: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _write_to_cache(
+def write_to_cache(
     x: tl.tensor,
     cache: tl.tensor,
     kv_scales: tl.tensor,

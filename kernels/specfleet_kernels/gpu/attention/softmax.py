@@ -30,10 +30,11 @@ _LOG2_BIAS = tl.constexpr(256.0 + 127.0)
 @triton.jit
 def load_queries(
     pointers: tl.tensor,  # [BLOCK_Q], to each query's first element
-    factor_pointers: tl.tensor,  # the same for its factors, or None without a `SharedKeyOffset`
+    factor_pointers: tl.tensor,  # the same for its factors, or for its rotary part in latent attention, or None
     query_mask: tl.tensor,
     scale_log2: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    FACTOR_DIM: tl.constexpr,
     IS_FP8: tl.constexpr,
 ) -> tl.tuple:
     """Returns the blocks of the queries, the blocks of their factors, and what to multiply each query's scores by."""
@@ -42,7 +43,7 @@ def load_queries(
     exact: tl.tuple = ()
     magnitudes = tl.full((BLOCK_Q, BLOCK_D), _MIN_QUERY_SCALE, tl.float32)
     for block in tl.static_range(HEAD_DIM // BLOCK_D):
-        exact += (tl.load(pointers[:, None] + block * BLOCK_D + d, mask=mask, other=0.0),)
+        exact += (tl.load(pointers[:, None] + block * BLOCK_D + d, mask=mask, other=0.0).to(tl.float32),)
         magnitudes = tl.maximum(magnitudes, tl.abs(exact[block]))
 
     if IS_FP8:
@@ -56,7 +57,7 @@ def load_queries(
     factors: tl.tuple = ()
     for block in tl.static_range(HEAD_DIM // BLOCK_D):
         queries += ((exact[block] * inverses).to(tl.float16) if IS_FP8 else to_bfloat16(exact[block]),)
-        if factor_pointers is not None:
+        if factor_pointers is not None and block < FACTOR_DIM // BLOCK_D:
             exact_factors = tl.load(factor_pointers[:, None] + block * BLOCK_D + d, mask=mask, other=0.0)
             factors += (to_bfloat16(exact_factors * inverses),)
     return queries, factors, (query_scales * scale_log2)[:, None]
