@@ -79,6 +79,13 @@ def test_the_blocks_of_a_turn_become_one_message():
     assert not request.conversation.continue_final_message
 
 
+def test_a_reference_to_earlier_reasoning_is_passed_over():
+    response = json.loads(encoder_for(RESPONSES).encode_response([delta(reasoning="Hm", finish_reason="stop")], USAGE))
+    reference = {"type": "item_reference", "id": response["output"][0]["id"]}
+    conversation = parse(RESPONSES, {"input": [*HELLO["messages"], reference]}).conversation
+    assert conversation.messages == [ChatMessage("user", "Hi")]
+
+
 def test_a_last_message_of_the_assistants_is_continued():
     messages = [*HELLO["messages"], {"role": "assistant", "content": "{"}]
     assert parse(MESSAGES, {"messages": messages}).conversation.continue_final_message

@@ -36,11 +36,10 @@ def test_the_stubs_match_the_proto_file(tmp_path, pb, servicer):
 
 
 def test_grpc_has_every_option_that_shapes_an_answer():
-    labels = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
     synonyms = {"max_completion_tokens", "top_logprobs", "response_format"}
     over_http = {*ChatRequest.model_fields, *CompletionRequest.model_fields} - {"stream", "stream_options"}
     over_grpc = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt_token_ids", "prompts", "tool_name"}
-    assert over_grpc == over_http - labels - synonyms
+    assert over_grpc == over_http - synonyms
 
 
 def test_a_conversation_with_tools_is_the_one_that_http_would_carry():
@@ -86,3 +85,10 @@ def test_a_zero_is_kept_and_an_unset_option_takes_the_default():
 def test_a_request_has_exactly_one_input(fields):
     with pytest.raises(RequestError, match="exactly one"):
         to_generation_request(pb.GenerateRequest(**fields))
+
+
+@pytest.mark.parametrize("option", [{"tool_name": "f"}, {"documents": [{"text": "t"}]}, {"reasoning_effort": "low"}])
+def test_an_option_of_chats_is_refused_with_a_prompt(option):
+    with pytest.raises(RequestError, match="goes with 'messages'") as refusal:
+        to_generation_request(pb.GenerateRequest(prompt="a", **option))
+    assert refusal.value.param in option

@@ -32,7 +32,7 @@ def completion(**fields):
     ("parse", "fields", "param", "says"),
     [
         (chat, {"temprature": 1}, "temprature", "did you mean 'temperature'?"),
-        (chat, {"prompt": "Hello"}, "prompt", "not a known field"),
+        (chat, {"prompt": "Hello"}, "prompt", "send it to /v1/completions"),
         (chat, {"stream_options": {"include_usag": True}}, "stream_options.include_usag", "'include_usage'"),
         (chat, {"stream_options": True}, "stream_options", "must be an object"),
         (chat, {"best_of": 2}, "best_of", "not supported; leave it out or send 1"),
@@ -151,5 +151,6 @@ def test_a_schema_at_the_limit_of_depth_is_taken():
 
 def test_an_error_does_not_echo_a_huge_name():
     with pytest.raises(RequestError) as refusal:
-        chat(**{"x" * 100_000: 1})
+        chat(**{f"{index}" + "x" * 10_000: 1 for index in range(257)})
+    assert "256 such names" in refusal.value.message
     assert len(refusal.value.message) < 200

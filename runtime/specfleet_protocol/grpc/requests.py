@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.limits import MAX_PARTS, TOKEN_ID_BYTES
 from specfleet_protocol.openai.requests import (
+    CompletionRequest,
     parse_chat_request,
     parse_completion_request,
     parse_detokenize_request,
@@ -44,6 +45,9 @@ def to_generation_request(message: pb.GenerateRequest) -> GenerationRequest:
 
     if "messages" not in fields:
         fields["prompt"] = fields.pop(prompt_fields[0])
+        chat_options = [name for name in fields if name not in CompletionRequest.model_fields]
+        if chat_options:
+            raise RequestError(f"{chat_options[0]!r} goes with 'messages'.", param=chat_options[0])
         return parse_completion_request(fields)
     if "logprobs" in fields:
         fields["top_logprobs"] = fields["logprobs"]

@@ -130,6 +130,7 @@ class CompletionRequest(GenerationFields):
 
     unsupported: ClassVar = GenerationFields.unsupported | {
         **dict.fromkeys(["prompt_embeds", "messages", "tools", "max_completion_tokens", "top_logprobs"], ()),
+        "documents": ([],),
         "suffix": ("",),
     }
 

@@ -1,8 +1,8 @@
 """The items of a request's `input`, each of which adds a piece to the conversation."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from specfleet_protocol.conversation import FunctionCall
 from specfleet_protocol.history import HistoryBuilder
@@ -11,6 +11,7 @@ from specfleet_protocol.validation.body import Body, by_type
 from specfleet_protocol.validation.content import join_text_parts
 from specfleet_protocol.validation.schemas import EarlierArguments
 
+ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
 NO_STORED_STATE = "no conversation is stored here. Send all of it in 'input', and set 'store' to false"
 TEXT_PART_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
@@ -62,6 +63,22 @@ class ReasoningItem(Body):
         history.add_reasoning(self.content or self.summary)
 
 
+# Vercel's provider sends one in place of each earlier item. A turn is whole without its reasoning, as in a chat, so
+# only a reference to that can be passed over.
+class ItemReference(Body):
+    type: Literal["item_reference"]
+    id: str
+
+    @model_validator(mode="after")
+    def _check_is_reasoning(self) -> Self:
+        if not self.id.startswith(f"{ID_PREFIXES['reasoning']}_"):
+            raise ValueError(f"refers to an earlier item, but {NO_STORED_STATE}")
+        return self
+
+    def add_to(self, history: HistoryBuilder) -> None:
+        pass
+
+
 class FunctionCallItem(Body):
     type: Literal["function_call"]
     call_id: str
@@ -95,13 +112,6 @@ class CallOutputItem(Body):
 
 
 InputItem = Annotated[
-    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem,
-    by_type(
-        MessageItem,
-        ReasoningItem,
-        FunctionCallItem,
-        CustomCallItem,
-        CallOutputItem,
-        reasons={"item_reference": NO_STORED_STATE},
-    ),
+    MessageItem | ReasoningItem | ItemReference | FunctionCallItem | CustomCallItem | CallOutputItem,
+    by_type(MessageItem, ReasoningItem, ItemReference, FunctionCallItem, CustomCallItem, CallOutputItem),
 ]

@@ -10,12 +10,11 @@ from specfleet_protocol.blocks import Block, BlockEvent, BlockSplitter
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.http_endpoint import Json, named_event
 from specfleet_protocol.openai.responses import error_body, token_logprobs
+from specfleet_protocol.openai_responses.items import ID_PREFIXES
 from specfleet_protocol.openai_responses.requests import ResponsesGeneration
 from specfleet_protocol.openai_responses.tools import CUSTOM_INPUT
 from specfleet_protocol.outputs import CompletionDelta, OutputToken, TokenBytes, TokenizationResult, Usage
 from specfleet_protocol.validation.schemas import parse_partial_arguments
-
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "tool_call": "fc"}
 
 
 class ResponsesEncoder:
@@ -122,7 +121,7 @@ class ResponsesEncoder:
             yield {"type": "response.function_call_arguments.done", "name": name, "arguments": block.text}
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._id_digits}{block.index:02x}"
+        return f"{ID_PREFIXES[block.kind]}_{self._id_digits}{block.index:02x}"
 
     def _item(self, block: Block, is_done: bool) -> Json:
         status = "in_progress"

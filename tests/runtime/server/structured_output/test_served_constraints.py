@@ -37,7 +37,7 @@ def ask(client, **options):
 
 
 def of_schema(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}}
 
 
 def test_sixteen_schemas_at_once_are_met_despite_look_alikes_in_the_prompt(client, server):
@@ -121,10 +121,10 @@ def test_many_completions_follow_a_schema_of_many_optional_properties(client, si
     assert all(name == f"p{value}" for answer in answers for name, value in answer.items())
 
 
-def test_a_format_that_is_not_strict_loses_only_a_look_ahead_pattern(client):
+def test_a_format_that_does_not_say_strict_loses_only_a_look_ahead_pattern(client):
     price = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?[0-9]*\.?[0-9]*$", "maxLength": 4}
     schema = {"type": "object", "properties": {"price": price}, "required": ["price"]}
-    lenient = {"name": "p", "schema": schema, "strict": False}
+    lenient = {"name": "p", "schema": schema}
     choice = ask(client, response_format={"type": "json_schema", "json_schema": lenient})
     assert len(json.loads(choice.message.content)["price"]) <= 4
     with pytest.raises(openai.BadRequestError, match="'pattern' at '#/properties/price' has a look-around"):
