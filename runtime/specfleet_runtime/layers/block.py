@@ -7,12 +7,12 @@ A block reads a `DeferredNorm`, adds this rank's part of its result to `residual
 The layer may pass a buffer of zeros as `residual`, to sum the result over ranks or to normalise it.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from specfleet_api.settings import CacheType
-from specfleet_kernels.interface import AttentionMetadata, DeferredNorm, KVCache
+from specfleet_kernels.interface import AttentionMetadata, DeferredNorm
 from specfleet_runtime.kv_cache.spec import KVCacheSpec
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.rotary import RotaryEmbedding
@@ -27,7 +27,7 @@ class TokenMixer(Protocol):
         residual: Tensor,
         next_norm: DeferredNorm | None,
         batch: AttentionMetadata,
-        cache: KVCache,
+        cache: Any,  # as the mixer's `KVCacheSpec` allocates it, such as a `KVCache`
         cache_layer: int,
     ) -> None: ...
 

@@ -3,6 +3,7 @@ import torch
 
 from gated_delta_checks import GatedDeltaChecks, Layer, Rows
 from specfleet_kernels.gpu import gated_delta
+from specfleet_kernels.interface import ScratchMemoryError
 
 
 class TestTriton(GatedDeltaChecks):
@@ -20,5 +21,5 @@ def test_a_sequence_may_have_more_spans_than_one_search_covers(kernels, monkeypa
 
 def test_a_pass_too_large_for_scratch_memory_is_refused(kernels, monkeypatch):
     monkeypatch.setattr(kernels.launcher, "scratch", kernels.launcher.scratch[:500])
-    with pytest.raises(ValueError, match="at most 2 tokens"):
+    with pytest.raises(ScratchMemoryError, match="3 rows of a gated delta layer"):
         Layer(kernels).run(Rows(0, 0, 2))
