@@ -8,6 +8,7 @@ from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.gated_delta import GatedDeltaConfig
 from specfleet_runtime.layers.mlp import MLPConfig
 from specfleet_runtime.layers.moe import MoEConfig
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.models import config_keys
 from specfleet_runtime.models.families.qwen3_moe import Qwen3Moe
 
@@ -58,6 +59,14 @@ class Qwen3Next(Qwen3Moe):
             down_name="mlp.shared_expert.down_proj",
         )
         return replace(mlp, shared_expert=shared_expert, shared_expert_gate_name="mlp.shared_expert_gate")
+
+    def mtp(self) -> MtpConfig | None:
+        """Qwen3-Next's checkpoints have one such layer, and their config.json does not mention it."""
+        if not getattr(self.config, "mtp_num_hidden_layers", 1):
+            return None
+        if getattr(self.config, "mtp_use_dedicated_embeddings", False):
+            return None  # The drafter could only use the model's own table.
+        return MtpConfig.named_mtp(self.layer(self.config.num_hidden_layers))
 
     def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
         gates: dict[str, list[Any]] = {"attn_output_gate": [True], "output_gate_type": [*config_keys.SILU_NAMES]}
