@@ -20,6 +20,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 import taught_model
 from gateways import RoutesFileGateway, revision
 from serving import Server
+from specfleet_api.routes import Fallback
 
 TEMPLATE = (
     "{% for m in messages if m.role != 'system' %}<|start|>{{ m.content.split('</think>')[-1] | trim }}"
@@ -28,7 +29,7 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|start|>{% endif %}"
     "{% if tools %}{{ tools | map(attribute='function.name') | join }}:{% endif %}"
 )
-KEY = "secret-key"
+KEY = "sk-fallback"  # The shared gateway has it for fallbacks.
 ADDRESS = "ann@corp.io"
 PLACEHOLDER = "<EMAIL_1>"
 QUESTION = f"Greet {ADDRESS}"
@@ -209,3 +210,22 @@ async def test_each_sdk_raises_its_own_errors(endpoint):
         with pytest.raises(openai.BadRequestError, match="Send all of it in 'input'") as refusal:
             await client.responses.create(model="taught", input="Hi", previous_response_id="resp_1")
         assert refusal.value.param == "previous_response_id"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "field", "tool"),
+    [
+        ("/v1/responses", "input", {"type": "function", "name": "mail", "parameters": SCHEMA}),
+        ("/v1/messages", "messages", {"name": "mail", "input_schema": SCHEMA}),
+    ],
+)
+def test_a_request_fails_over_in_its_own_api(gateway, pod, taught_server, path, field, tool, stream):
+    fallback = Fallback(url=f"{taught_server.url}/v1", key_variable="FALLBACK_KEY")
+    gateway.set_routes(revision(pod), fallbacks=[fallback])
+    pod.status = 500
+    body = {"model": "taught", field: [{"role": "user", "content": QUESTION}], "tools": [tool], "stream": stream}
+    response = gateway.ask(body, path=path)
+    assert (response.status, response.route) == (200, "fallback-1")
+    assert [request.path for request in pod.requests] == [path]
+    assert '"name":"mail"' in response.text
