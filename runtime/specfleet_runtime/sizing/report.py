@@ -1,4 +1,4 @@
-"""The text that `specfleet plan` prints."""
+"""The text that `specfleet plan` and `specfleet models` print."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import yaml
 
 from specfleet_runtime.sizing.layouts import LayoutPrediction, SizingQuery
 from specfleet_runtime.sizing.manifest import MODELS_CLAIM, needs_models_claim
+from specfleet_runtime.sizing.survey import ModelVerdict
 
 GIB = 2**30
 
@@ -41,6 +42,14 @@ def explain_no_layout(query: SizingQuery, predictions: list[LayoutPrediction]) -
         f"No layout holds {workload.num_streams} streams of {workload.context_len:,} tokens. "
         f"Try {quantize_advice}fewer --streams, a shorter context, or more or larger GPUs."
     )
+
+
+def describe_verdict(verdict: ModelVerdict) -> str:
+    """A line of `specfleet models`."""
+    if verdict.parameters is None or verdict.weight_bytes is None:
+        return f"refused  {verdict.refusal}"
+    size = f"{_format_count(verdict.parameters)} parameters, {verdict.weight_bytes / GIB:.1f} GiB"
+    return f"served   {verdict.name}: {verdict.weights}, {size}"
 
 
 def _describe_query(query: SizingQuery) -> Iterator[str]:
