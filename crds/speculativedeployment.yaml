@@ -61,6 +61,17 @@ spec:
                       rule: 'self.matches(''^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$'')'}
                   revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: 'The model''s
                       commit on the hub. Without it, later pods are pinned to the commit that the first pod loaded.'}
+                  adapter:
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - {message: 'must be a Hugging Face hub name such as owner/model, or a path in a mounted volume such as
+                        /models/chat, written with letters, digits and _ . / + = - only. URLs such as s3://... are not supported',
+                      rule: 'self.matches(''^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$'')'}
+                    description: 'A PEFT LoRA adapter that is merged into the weights while loading: a hub name, or a path
+                      in a mounted volume.'
+                  adapterRevision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: 'The
+                      adapter''s commit on the hub. Without it, later pods are pinned as for `revision`.'}
                   servedNames:
                     description: More names that a request may give as its `model`. The resource's name always works, and
                       so does giving none.
@@ -114,6 +125,8 @@ spec:
                       be ReadWriteMany.'}
                 required: [name]
                 type: object
+                x-kubernetes-validations:
+                - {message: adapterRevision needs an adapter, rule: has(self.adapter) || !has(self.adapterRevision)}
                 description: The model to serve.
               speculation:
                 properties:

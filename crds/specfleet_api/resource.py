@@ -83,10 +83,20 @@ class KvCacheOptions(ApiModel):
 
 
 class ModelSpec(ApiModel):
+    model_config = ConfigDict(
+        json_schema_extra=cel_rules(
+            ("has(self.adapter) || !has(self.adapterRevision)", "adapterRevision needs an adapter"),
+        )
+    )
+
     name: ModelName
     """A Hugging Face hub name, or a path in a mounted volume."""
     revision: HubCommit | None = None
     """The model's commit on the hub. Without it, later pods are pinned to the commit that the first pod loaded."""
+    adapter: ModelName | None = None
+    """A PEFT LoRA adapter that is merged into the weights while loading: a hub name, or a path in a mounted volume."""
+    adapter_revision: HubCommit | None = None
+    """The adapter's commit on the hub. Without it, later pods are pinned as for `revision`."""
     served_names: list[ServedName] = Field(default=[], max_length=32)
     """More names that a request may give as its `model`. The resource's name always works, and so does giving none."""
     weights: Weights = "checkpoint"

@@ -46,6 +46,8 @@ class DrafterSettings:
 class EngineSettings:
     model: str  # A hub name or a folder.
     revision: str | None = None  # A hub commit.
+    adapter: str | None = None  # A LoRA adapter that is merged while loading, as a hub name or a folder.
+    adapter_revision: str | None = None
     device: Device = "auto"
     weights: Weights = "checkpoint"
     # The inputs of matrix products. By default, as the checkpoint declares if the device multiplies FP8, or else BF16.

@@ -110,7 +110,7 @@ class EngineInfo:
     kv_tokens: int  # The KV cache's capacity.
     max_context: int
     vocab_size: int
-    commits: dict[str, str]  # By hub name, for the model and its drafters.
+    commits: dict[str, str]  # By hub name, for the model, its adapter and its drafters.
     tokenizer: str = ""  # A digest of its vocabulary.
     self_check: SelfCheck | None = None  # None on a CPU, and from a runtime that has no such check.
     max_num_seqs: int = 0  # In one step. It is 0 from a runtime that does not report it.

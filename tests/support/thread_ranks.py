@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from specfleet_kernels.cpu.backend import CpuKernels
-from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.fp8 import FP8
@@ -43,7 +43,7 @@ class ThreadCommunicator:
         self._barrier.wait()
 
 
-def read_sharded(folder, ranks, fp8=False, fp8_cache=False, *, tokens):
+def read_sharded(folder, ranks, fp8=False, fp8_cache=False, *, tokens, adapter=None):
     """The log-probabilities after each token, which every rank must agree on."""
     parts = [None] * ranks
     barrier = threading.Barrier(ranks)
@@ -52,7 +52,10 @@ def read_sharded(folder, ranks, fp8=False, fp8_cache=False, *, tokens):
         kernels = CpuKernels(1)
         shard = Shard(rank, ranks, communicator=ThreadCommunicator(kernels, rank, parts, barrier))
         try:
-            model = registry.load(Checkpoint(str(folder)), LoadConfig(kernels, FP8 if fp8 else BF16, 96, shard=shard))
+            model = registry.load(
+                open_checkpoint(str(folder), None, adapter, None),
+                LoadConfig(kernels, FP8 if fp8 else BF16, 96, shard=shard),
+            )
             return read_with(model, tokens, fp8_cache)
         except Exception:
             barrier.abort()

@@ -50,6 +50,8 @@ def plan(
         ),
     ],
     revision: engine.Revision = None,
+    adapter: engine.Adapter = None,
+    adapter_revision: engine.AdapterRevision = None,
     weights: engine.Weights = "checkpoint",
     activations: engine.Activations = None,
     kv_cache: engine.CacheType = "fp8",
@@ -119,6 +121,7 @@ def plan(
         raise typer.BadParameter("it needs --draft.", param_hint="--pool")
     if memory and memory < 2**30:
         raise typer.BadParameter("give it a unit, as in 80Gi.", param_hint="--memory")
+    engine.check_adapter(adapter, adapter_revision)
     engine.check_batch_limits(max_num_seqs, max_num_batched_tokens)
     fixed_layout = _parse_layout(layout) if layout else None
 
@@ -140,7 +143,7 @@ def plan(
     from specfleet_runtime.sizing.roofline import DecodeWorkload
 
     try:
-        target = PlannedModel(model, revision, weights)
+        target = PlannedModel(model, revision, weights, adapter, adapter_revision)
         context_len = context or min(DEFAULT_CONTEXT, max_context or target.architecture.max_model_len)
         device = card.profile(gpu if card == known else f"a GPU like {gpu}", network)
         query = layouts.SizingQuery(

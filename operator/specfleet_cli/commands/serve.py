@@ -57,6 +57,8 @@ def _parse_drafter(text: str) -> DrafterSettings:
 def serve(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
     revision: engine.Revision = None,
+    adapter: engine.Adapter = None,
+    adapter_revision: engine.AdapterRevision = None,
     host: server.Host = "127.0.0.1",
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The HTTP port. 0 picks a free one, which is logged.")
@@ -170,6 +172,7 @@ def serve(
     machine's GPU or driver is unusable, and 78 if trying again cannot help.
     """
     tls = server.tls_files(tls_cert, tls_key)
+    engine.check_adapter(adapter, adapter_revision)
     engine.check_batch_limits(max_num_seqs, max_num_batched_tokens)
     engine.prepare_runtime()
     from specfleet_runtime.server import lifecycle
@@ -177,6 +180,8 @@ def serve(
     settings = EngineSettings(
         model=model,
         revision=revision,
+        adapter=adapter,
+        adapter_revision=adapter_revision,
         device=device,
         weights=weights,
         activations=activations,

@@ -50,6 +50,8 @@ def train(
         ),
     ] = None,
     revision: engine.Revision = None,
+    adapter: engine.Adapter = None,
+    adapter_revision: engine.AdapterRevision = None,
     device: engine.Device = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     weights: engine.Weights = "checkpoint",
@@ -93,6 +95,7 @@ def train(
     ] = 0.02,
 ) -> None:
     """Distil Medusa or EAGLE-3 draft heads from a model's own responses to a file of prompts."""
+    engine.check_adapter(adapter, adapter_revision)
     extras.require("runtime", "torch", "transformers", "numba", "jinja2", "llguidance")
     from specfleet_checks import workload
     from specfleet_runtime.spec_decode.training.settings import DataSettings, FitSettings, TrainingError
@@ -118,14 +121,14 @@ def train(
     log = partial(typer.echo, err=True)
     try:
         loaded_prompts = workload.read(prompts, log)  # A bad file is refused before torch's slow import.
-        from specfleet_runtime.loading.checkpoint import Checkpoint
+        from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
         from specfleet_runtime.runner.startup.backend import choose_kernels
         from specfleet_runtime.spec_decode.training.corpus import Corpus
         from specfleet_runtime.spec_decode.training.pipeline import distill
         from specfleet_runtime.spec_decode.training.target import TargetWeights
 
         kernels = choose_kernels(device)  # It may refuse the GPU, so it comes before any download.
-        checkpoint = Checkpoint(model, revision)
+        checkpoint = open_checkpoint(model, revision, adapter, adapter_revision)
         corpus = Corpus(data or Path(f"{output.resolve()}-data"), data_settings)
         source = _prompt_source(loaded_prompts, checkpoint)
         result = distill(TargetWeights(checkpoint), source, corpus, settings, output, kernels, log)

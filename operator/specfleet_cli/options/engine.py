@@ -11,6 +11,13 @@ from specfleet_cli.options import parsers
 Revision = Annotated[
     str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub. Default: the latest.")
 ]
+Adapter = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A PEFT LoRA adapter to merge while loading: a name on the hub, or a folder."),
+]
+AdapterRevision = Annotated[
+    str | None, typer.Option(metavar="COMMIT", help="The adapter's commit on the hub. Default: the latest.")
+]
 GrpcPort = Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port. 0 picks a free one, which is logged.")]
 AdminPort = Annotated[
     int | None, typer.Option(min=0, max=65535, help="A port for /live, /health, /metrics and /stats. Default: off.")
@@ -76,3 +83,8 @@ def prepare_runtime() -> None:
     from specfleet_serving.observability import logs
 
     logs.start()
+
+
+def check_adapter(adapter: str | None, adapter_revision: str | None) -> None:
+    if adapter_revision and adapter is None:
+        raise typer.BadParameter("it needs --adapter.", param_hint="--adapter-revision")

@@ -104,7 +104,7 @@ def _runtime_arguments(resource: JsonObject, record: RevisionRecord, drain_secon
 
 
 def _pin_commits(arguments: list[str], record: RevisionRecord) -> list[str]:
-    """Pins the model and each drafter to the hub commit that the revision's first pod loaded."""
+    """Pins the model, its adapter and each drafter to the hub commit that the revision's first pod loaded."""
     commits = record.findings.commits if record.findings else {}
 
     pinned_drafters = {}
@@ -114,8 +114,12 @@ def _pin_commits(arguments: list[str], record: RevisionRecord) -> list[str]:
             pinned_drafters[unpinned] = f"{unpinned}@{commit}"
     arguments = [pinned_drafters.get(argument.partition("@")[0], argument) for argument in arguments]
 
-    model_commit = commits.get(record.resolved.model)
-    if model_commit:
-        arguments = [argument for argument in arguments if not argument.startswith("--revision=")]
-        arguments.append(f"--revision={model_commit}")
+    names_by_flag = {"--revision": record.resolved.model}
+    for argument in arguments:
+        if argument.startswith("--adapter="):
+            names_by_flag["--adapter-revision"] = argument.removeprefix("--adapter=")
+    for flag, name in names_by_flag.items():
+        if commit := commits.get(name):
+            arguments = [argument for argument in arguments if not argument.startswith(f"{flag}=")]
+            arguments.append(f"{flag}={commit}")
     return arguments

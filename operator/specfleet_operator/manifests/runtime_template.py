@@ -98,6 +98,7 @@ def _serve_arguments(deployment: str, spec: Spec) -> list[str]:
     unique_names = dict.fromkeys([deployment, *spec.model.served_names])
 
     flags = model_flags(spec) + listener_flags(uses_tls=spec.tls_secret_ref is not None)
+    flags += [("adapter", spec.model.adapter), ("adapter-revision", spec.model.adapter_revision)]
     flags += [("served-model-name", name) for name in unique_names]
     flags += [("swap-size", spec.model.kv_cache.swap_size), ("max-queue", spec.max_queue)]
     flags += [("drafter", _drafter_argument(drafter)) for drafter in spec.speculation.drafters]

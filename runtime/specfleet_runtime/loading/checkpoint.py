@@ -12,6 +12,7 @@ from torch import Tensor
 
 from specfleet_api.pod import StartError
 from specfleet_runtime.loading import hub, tensor_names
+from specfleet_runtime.loading.adapter.lora import LoraAdapter
 from specfleet_runtime.loading.folder import cannot_load, check_is_language_model, one_line, text_config
 from specfleet_runtime.loading.safetensors_files import (
     DTYPES,
@@ -22,11 +23,10 @@ from specfleet_runtime.loading.safetensors_files import (
     list_tensors,
     read_index,
 )
+from specfleet_runtime.loading.tensor_names import EMBEDDINGS, LM_HEAD
 from specfleet_runtime.loading.tokenizer import load_tokenizer
 
 CONFIG_FILE = "config.json"
-EMBEDDINGS = "model.embed_tokens"
-LM_HEAD = "lm_head"
 FOUR_BIT_SUFFIXES = ("blocks", "qweight", "weight_packed", "weight_scale_2")  # Each 4-bit matrix has one of these.
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class CheckpointConfig:
     file_prefix = ""  # A config named `x-config.json` has its companion files under `x-` too.
     # All of a multimodal checkpoint's config.json. Its `config` is then only the part about the text model.
     wrapper_config: Mapping[str, Any] = MappingProxyType({})
+    adapter: LoraAdapter | None = None
 
     def __init__(self, name: str, folder: Path, config_file: str = CONFIG_FILE) -> None:
         self.name = name
@@ -49,6 +50,11 @@ class CheckpointConfig:
         self.config: dict[str, Any] = text_config(stored)
         if self.config is not stored:
             self.wrapper_config = stored
+
+    def attach_adapter(self, name: str, revision: str | None) -> None:
+        self.adapter = LoraAdapter(name, revision, self.config)
+        if self.adapter.changes_tables:  # It was trained with a change to one of them, or with different changes.
+            self.config["tie_word_embeddings"] = False
 
     def load_error(self, cause: str) -> StartError:
         return cannot_load(self.name, cause)
@@ -131,6 +137,10 @@ class Checkpoint(CheckpointConfig):
         if shape is not None and shape != stored.shape:
             raise self.load_error(f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}")
         return stored.map()
+
+    def peek(self, name: str) -> Tensor:
+        """The tensor, for its type and shape alone. No adapter is merged into it."""
+        return self.read(name)
 
     def _is_of_4_bit_matrix(self, name: str) -> bool:
         matrix = name.rpartition(".")[0]

@@ -25,7 +25,7 @@ def check_is_language_model(name: str, folder: Path) -> None:
         raise cannot_load(
             name,
             f"it is a LoRA or other PEFT adapter (it has {ADAPTER_CONFIG}). "
-            "Merge it into its base model, and serve the result without that file",
+            "Serve its base model, and give this as model.adapter (--adapter)",
         )
     if (folder / SENTENCE_TRANSFORMERS_MODULES).is_file():
         raise cannot_load(

@@ -30,7 +30,7 @@ class StoredMatrix:
 
     def dtype(self, suffix: str) -> torch.dtype | None:
         """None if there is no such tensor."""
-        return self.checkpoint.read(f"{self.name}.{suffix}").dtype if self.has(suffix) else None
+        return self.checkpoint.peek(f"{self.name}.{suffix}").dtype if self.has(suffix) else None
 
     def read(self, suffix: str, shape: tuple[int, ...] | None = None, *dtypes: torch.dtype) -> Tensor:
         """`shape` is that of the result, and `dtypes` are the types that it may have. The tensor is memory-mapped."""
@@ -40,16 +40,23 @@ class StoredMatrix:
         tensor = self.checkpoint.read(f"{self.name}.{suffix}", stored_shape)
         if dtypes and tensor.dtype not in dtypes:
             raise self.error(suffix, f"is stored as {tensor.dtype}, but its format needs {dtypes[0]}")
+        tensor = self._select_expert(suffix, tensor)
 
+        adapter = self.checkpoint.adapter
+        if adapter is not None and suffix == "weight" and self.spec.expert is not None:
+            return adapter.merge_into_expert(self.name, tensor, self.spec)
+        return tensor
+
+    def error(self, suffix: str, cause: str) -> StartError:
+        return self.checkpoint.load_error(f"{self.name}.{suffix} {cause}")
+
+    def _select_expert(self, suffix: str, tensor: Tensor) -> Tensor:
         if self._num_stacked is None or tensor.numel() == 1:  # All the experts of a stack may share one scale.
             return tensor
         if len(tensor) != self._num_stacked:
             raise self.error(suffix, f"has the shape {list(tensor.shape)}, which is not that of a stack of its experts")
         tensor = tensor[self.spec.expert]
         return tensor.T if self._is_transposed and tensor.dim() == 2 else tensor
-
-    def error(self, suffix: str, cause: str) -> StartError:
-        return self.checkpoint.load_error(f"{self.name}.{suffix} {cause}")
 
     def _full_name(self, spec: MatrixSpec) -> str:
         return f"{self.prefix}.{spec.name}" if self.prefix else spec.name
@@ -62,7 +69,7 @@ class StoredMatrix:
         """transformers has changed the axes of some families' stacks, so the shape decides wherever it can."""
         if not self.has("weight"):
             return False
-        last_axes = self.checkpoint.read(f"{self.name}.weight").shape[-2:]
+        last_axes = self.checkpoint.peek(f"{self.name}.weight").shape[-2:]
         if last_axes == (self.num_outputs, self.num_outputs):
             return self.spec.transposed
         return last_axes[1:] == (self.num_outputs,)

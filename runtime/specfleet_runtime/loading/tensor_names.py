@@ -7,6 +7,9 @@ know only the plain names, so each is written once for both kinds of checkpoint.
 import re
 from typing import Any
 
+EMBEDDINGS = "model.embed_tokens"
+LM_HEAD = "lm_head"
+
 # Where wrappers keep the parts of their text model, and what a plain model calls that place.
 TEXT_MODEL_PREFIXES = {
     "model.language_model.": "model.",

@@ -11,10 +11,10 @@ from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import FINAL_NORM, LMHeadConfig
 from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.layers.rotary import RotaryConfig
-from specfleet_runtime.loading.checkpoint import EMBEDDINGS, LM_HEAD, CheckpointConfig
+from specfleet_runtime.loading.checkpoint import CheckpointConfig
 from specfleet_runtime.loading.padding import padded_width
 from specfleet_runtime.loading.quantization.registry import TENSOR_SUFFIXES
-from specfleet_runtime.loading.tensor_names import LAYER
+from specfleet_runtime.loading.tensor_names import EMBEDDINGS, LAYER, LM_HEAD
 from specfleet_runtime.loading.weight_spec import TensorSplit
 
 # Tensors that a model may leave unread without changing its predictions.

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
-from specfleet_runtime.loading.checkpoint import LM_HEAD
 from specfleet_runtime.loading.quantization.bf16 import BF16, common_format
 from specfleet_runtime.loading.quantization.declaration import DeclaredFormats
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
+from specfleet_runtime.loading.tensor_names import LM_HEAD
 from specfleet_runtime.loading.weight_spec import LinearSpec, MatrixSpec, TensorSplit
 from specfleet_runtime.models.architecture import Architecture, layer_prefix
 

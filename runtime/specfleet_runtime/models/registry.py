@@ -7,6 +7,8 @@ import transformers
 
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.config import LoadConfig
+from specfleet_runtime.loading.quantization.registry import declared_formats
+from specfleet_runtime.models.adapter_check import check_adapter
 from specfleet_runtime.models.architecture import Architecture
 from specfleet_runtime.models.families import (
     deepseek_v3,
@@ -77,11 +79,16 @@ AUTO_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
 
 
 def load(checkpoint: Checkpoint, config: LoadConfig) -> Model:
+    if checkpoint.adapter is not None:
+        describe(checkpoint)  # This refuses an adapter that does not suit the model.
     return _find_family(checkpoint).load(checkpoint, config)
 
 
 def describe(checkpoint: CheckpointConfig) -> Architecture:
-    return _find_family(checkpoint).describe(checkpoint)
+    architecture = _find_family(checkpoint).describe(checkpoint)
+    if checkpoint.adapter is not None:
+        check_adapter(checkpoint.adapter, architecture, declared_formats(checkpoint))
+    return architecture
 
 
 def _find_family(checkpoint: CheckpointConfig) -> type[ModelFamily]:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -143,6 +144,9 @@ class _FirstStage(_Stage):
         snapshot = await run_in_daemon_thread(lambda: fetch(settings.model, settings.revision, weights=False))
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
         settings = replace(settings, revision=snapshot.commit)
+        if settings.adapter is not None:  # All the ranks must merge the same commit.
+            fetch_adapter = partial(fetch, settings.adapter, settings.adapter_revision, weights=False)
+            settings = replace(settings, adapter_revision=(await run_in_daemon_thread(fetch_adapter)).commit)
 
         if settings.tensor_parallel * settings.pipeline_parallel > 1:
             engine = await self._supervisor.start_first_stage(settings, snapshot.folder)

@@ -47,7 +47,9 @@ def build_manifest(
 
 
 def needs_models_claim(query: SizingQuery) -> bool:
-    return any(model is not None and model.is_local for model in (query.model, query.draft_model))
+    adapter = query.model.adapter
+    has_local_adapter = adapter is not None and adapter.commit is None
+    return has_local_adapter or any(model is not None and model.is_local for model in (query.model, query.draft_model))
 
 
 def _model_section(query: SizingQuery, revision: str | None) -> dict[str, Any]:
@@ -55,6 +57,10 @@ def _model_section(query: SizingQuery, revision: str | None) -> dict[str, Any]:
     section: dict[str, Any] = {"name": _name_in_pod(model)}
     if revision and not model.is_local:
         section["revision"] = revision
+    if adapter := model.adapter:
+        section["adapter"] = adapter.name if adapter.commit else _path_in_pod(adapter.folder.resolve().name)
+        if model.adapter_revision and adapter.commit:
+            section["adapterRevision"] = model.adapter_revision
     if model.requested_format.is_quantized:
         section["weights"] = model.requested_format.name
     if query.workload.activations != model.activations_on(query.device):
@@ -74,9 +80,11 @@ def _speculation_section(draft_model: PlannedModel, has_draft_pool: bool) -> dic
 
 
 def _name_in_pod(model: PlannedModel) -> str:
-    if not model.is_local:
-        return model.name
-    folder_name = re.sub(r"[^A-Za-z0-9_.+=-]+", "-", model.folder_name)
+    return _path_in_pod(model.folder_name) if model.is_local else model.name
+
+
+def _path_in_pod(folder_name: str) -> str:
+    folder_name = re.sub(r"[^A-Za-z0-9_.+=-]+", "-", folder_name)
     return f"{MODELS_MOUNT_PATH}/{folder_name}"
 
 

@@ -18,7 +18,14 @@ WHOLE_MODEL = Shard()
 
 
 class PlannedModel:
-    def __init__(self, name: str, revision: str | None = None, weights: str = "checkpoint") -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        weights: str = "checkpoint",
+        adapter: str | None = None,
+        adapter_revision: str | None = None,
+    ) -> None:
         """`name` is a hub name, a folder or a config file. `weights` is as `--weights` gives it."""
         hub.reject_url(name)
         path = Path(name).expanduser()
@@ -35,6 +42,11 @@ class PlannedModel:
         self.folder_name = (
             path.stem if path.is_file() and path.name != CONFIG_FILE else checkpoint.folder.resolve().name
         )
+
+        if adapter is not None:
+            checkpoint.attach_adapter(adapter, adapter_revision)
+        self.adapter = checkpoint.adapter
+        self.adapter_revision = adapter_revision
 
         self.architecture = registry.describe(checkpoint)
         self.formats = ModelFormats(self.architecture, declared_formats(checkpoint), format_for_setting(weights))

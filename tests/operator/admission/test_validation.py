@@ -61,6 +61,8 @@ def runtime(**fields):
         ({"maxNumSeqs": 512, "maxNumBatchedTokens": 256}, "must be at least maxNumSeqs"),
         ({"speculation": {"pool": {"model": {"name": "a"}, "maxNumSeqs": 64, "maxNumBatchedTokens": 32}}}, "at least"),
         ({"tlsSecretRef": {}}, "spec.tlsSecretRef.name: Required"),
+        ({"model": {"name": "a", "adapter": "--help"}}, "spec.model.adapter"),
+        ({"model": {"name": "a", "adapterRevision": "v1"}}, "adapterRevision needs an adapter"),
         ({"tensorParallel": 2}, "each GPU is a rank"),
         ({"gpus": 4, "tensorParallel": 2}, "each GPU is a rank"),
         ({"pipelineParallel": 0}, "spec.pipelineParallel"),

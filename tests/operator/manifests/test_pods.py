@@ -145,6 +145,17 @@ def test_later_pods_are_pinned_to_the_commits_that_ran_even_where_the_spec_names
     assert not any("main" in argument for argument in arguments)
 
 
+def test_an_adapter_is_pinned_too_and_a_draft_pool_does_not_get_it():
+    model = {"name": "org/big", "adapter": "org/lora", "adapterRevision": "main"}
+    spec = {"model": model, "speculation": {"pool": {"model": {"name": "org/small"}}}}
+    resolved = resolve_revision("chat", Spec.model_validate(spec), OperatorConfig(image="a", cpu_image="b"), None)
+    assert {"--adapter=org/lora", "--adapter-revision=main"} <= set(flags(resolved.template))
+    assert not any("adapter" in flag for flag in flags(resolved.pool.template))
+
+    pinned = flags(pod({"model": model}, RevisionFindings(commits={"org/big": "aaa", "org/lora": "bbb"}, kv_tokens=1)))
+    assert {flag for flag in pinned if "revision=" in flag} == {"--revision=aaa", "--adapter-revision=bbb"}
+
+
 def test_the_pod_template_merges_by_key_and_cannot_take_our_labels():
     token = {"name": "HF_HOME", "valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}
     runtime = {"name": "runtime", "env": [token], "readinessProbe": {"tcpSocket": {"port": 8000}}}

@@ -201,7 +201,7 @@ async def test_a_later_stage_retries_a_name_that_does_not_resolve_and_may_leave_
 
     joined = await asyncio.gather(call(1), call(2))
     stages = await waiting
-    assert [(list(connections.channels), revision) for connections, revision in joined] == [
+    assert [(list(connections.channels), pinned.revision) for connections, pinned in joined] == [
         ([1], "commit"),
         ([2], "commit"),
     ]

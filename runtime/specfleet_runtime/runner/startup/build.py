@@ -20,7 +20,7 @@ from specfleet_runtime.distributed.process_group import ProcessGroup
 from specfleet_runtime.distributed.worker import DriverGraphRunner, DriverSwapSpace, WorkerGraphRunner
 from specfleet_runtime.kv_cache.storage import CacheStorage, allocate_pages
 from specfleet_runtime.kv_cache.swap import SwapSpace
-from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
 from specfleet_runtime.loading.quantization.registry import format_for_setting
 from specfleet_runtime.models import registry
@@ -111,7 +111,7 @@ def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple
 
 def _load_target(settings: EngineSettings, kernels: Kernels, process_group: ProcessGroup | None) -> TargetModel:
     _check_drafters_suit_pipeline(settings)
-    checkpoint = Checkpoint(settings.model, settings.revision)
+    checkpoint = open_checkpoint(settings.model, settings.revision, settings.adapter, settings.adapter_revision)
     if settings.serves_drafts:
         check_model_can_draft(checkpoint)
     gpu_bytes = _smallest_gpu_bytes(kernels.device, process_group)

@@ -8,7 +8,7 @@ from specfleet_api.pod import StartError
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.request import GenerationRequest
 from specfleet_protocol.validation.sampling import SamplingFields
-from specfleet_runtime.loading.folder import read_optional_json
+from specfleet_runtime.loading.folder import read_optional_json, text_config
 
 # Each of these keys of the config is the default for a field of the request.
 REQUEST_FIELD_BY_KEY = {
@@ -78,7 +78,7 @@ class GenerationConfig:
                 max_tokens=sampling.max_tokens,
                 min_tokens=sampling.min_tokens,
                 logit_bias=_logit_bias(config),
-                eos_token_ids=_eos_token_ids(config, model_config),
+                eos_token_ids=_eos_token_ids(config, text_config(model_config)),
             )
         except ValueError as error:
             raise StartError(f"The generation config of {model_name} cannot be used: {error}") from None

@@ -15,7 +15,7 @@ import ipaddress
 import logging
 import os
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specfleet_api.pod import GROUP_KEY_VARIABLE, StartError
@@ -29,6 +29,7 @@ from specfleet_serving.process import cannot_listen, format_address
 # Every stage must have the same values of these.
 SHARED_SETTINGS = (
     "model",
+    "adapter",
     "device",
     "weights",
     "activations",
@@ -69,8 +70,10 @@ def group_key(host: str) -> bytes:
     return key
 
 
-async def join_first_stage(settings: EngineSettings, placement: StagePlacement) -> tuple[StageConnections, str | None]:
-    """Also returns stage 0's commit of the model. It retries, since that stage may not resolve yet or may restart."""
+async def join_first_stage(
+    settings: EngineSettings, placement: StagePlacement
+) -> tuple[StageConnections, EngineSettings]:
+    """Also returns the settings with stage 0's commits. It retries, as that stage may not resolve yet or restart."""
     address = format_address(placement.leader, placement.port)
     key = group_key(placement.leader)
     logged_reason = None
@@ -89,7 +92,9 @@ async def join_first_stage(settings: EngineSettings, placement: StagePlacement) 
             await asyncio.sleep(RETRY_SECONDS)
         else:
             log.info("Joined stage 0 at %s", address)
-            return connections, start["revision"]
+            return connections, replace(
+                settings, revision=start["revision"], adapter_revision=start["adapter_revision"]
+            )
 
 
 async def _try_to_join(
@@ -157,7 +162,9 @@ class StageListener:
             departure.cancel()
         await asyncio.wait(self._departures.values())  # A link can have only one reader at a time.
         for connections in self._stages.values():
-            connections.link.send("start", revision=self._settings.revision)
+            connections.link.send(
+                "start", revision=self._settings.revision, adapter_revision=self._settings.adapter_revision
+            )
         return self._stages
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

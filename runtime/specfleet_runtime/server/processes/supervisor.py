@@ -17,7 +17,6 @@ import json
 import logging
 import socket
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -31,6 +30,7 @@ from specfleet_api.settings import EngineSettings
 from specfleet_runtime.distributed.liveness import HEARTBEAT_SECONDS, Heartbeat, HeartbeatTimer, RankFailure
 from specfleet_runtime.distributed.rank_info import RankInfo
 from specfleet_runtime.distributed.rank_process import run_driver, run_worker
+from specfleet_runtime.loading.folder import text_config
 from specfleet_runtime.server.options import StagePlacement
 from specfleet_runtime.server.processes.child import spawn, wait_for_exit, watch_for_exit
 from specfleet_runtime.server.processes.engine_process import EngineProcess
@@ -85,9 +85,9 @@ class RankSupervisor:
     async def start_later_stage(self, settings: EngineSettings) -> None:
         """Starts this stage's workers, once stage 0 says so."""
         assert self._placement
-        connections, revision = await join_first_stage(settings, self._placement)
+        connections, pinned = await join_first_stage(settings, self._placement)
         self._add_link(0, connections.link)
-        self._start_workers(replace(settings, revision=revision), settings.tensor_parallel, connections.channels)
+        self._start_workers(pinned, settings.tensor_parallel, connections.channels)
 
     def broadcast(self, event: StageEvent) -> None:
         for link in self._links.values():
@@ -231,7 +231,7 @@ def _outcome_of_exit(stage: int, message: StageMessage) -> StartError | None:
 def _check_layout(settings: EngineSettings, model_folder: Path) -> None:
     """Runs before any rank starts, since a mistyped number of ranks could take all the memory."""
     try:
-        config = json.loads((model_folder / "config.json").read_bytes())
+        config = text_config({**json.loads((model_folder / "config.json").read_bytes())})
         num_heads = int(config["num_attention_heads"])
         num_layers = int(config["num_hidden_layers"])
     except (OSError, ValueError, LookupError, TypeError):

@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.loading.folder import ADAPTER_CONFIG
 from specfleet_runtime.loading.quantization.registry import read_rows
 
 
@@ -28,15 +30,13 @@ class TargetWeights:
         return self.checkpoint.read(f"{self.checkpoint.embeddings_name}.weight", self._table_shape)
 
     def fingerprint(self) -> str:
-        """Identifies the model, wherever its files lie."""
-        if self.checkpoint.commit:
-            return self.checkpoint.commit
-        folder = self.checkpoint.folder
-        digest = hashlib.sha256()
-        for path in [folder / "config.json", *sorted(folder.glob("*.safetensors"))]:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:16]
+        """Identifies the model and its adapter, wherever their files lie."""
+        checkpoint = self.checkpoint
+        model = checkpoint.commit or _digest_of_folder(checkpoint.folder, "config.json")
+        adapter = checkpoint.adapter
+        if adapter is None:
+            return model
+        return f"{model}+{adapter.commit or _digest_of_folder(adapter.folder, ADAPTER_CONFIG)}"
 
     def lm_head_rows(self, token_ids: Tensor) -> Tensor:
         rows = read_rows(self.checkpoint, self.checkpoint.lm_head_name, self._table_shape, token_ids)
@@ -53,3 +53,11 @@ class TargetWeights:
     @property
     def _table_shape(self) -> tuple[int, int]:
         return self.config["vocab_size"], self.config["hidden_size"]
+
+
+def _digest_of_folder(folder: Path, config_file: str) -> str:
+    digest = hashlib.sha256()
+    for path in [folder / config_file, *sorted(folder.glob("*.safetensors"))]:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]

@@ -80,6 +80,8 @@ class Teacher:
         engine_settings = EngineSettings(
             model=checkpoint.name,
             revision=checkpoint.commit,
+            adapter=checkpoint.adapter.name if checkpoint.adapter else None,
+            adapter_revision=checkpoint.adapter.commit if checkpoint.adapter else None,
             weights=settings.weights,
             activations=settings.activations,
             swap_size=0,
