@@ -34,6 +34,7 @@ SECTIONS = {
     "4-bit": "gpu_bench.linear:measure_four_bit",
     "latent": "gpu_bench.latent_attention:measure",
     "gated-delta": "gpu_bench.gated_delta:measure",
+    "elementwise": "gpu_bench.elementwise:measure",
 }
 EXIT_SECONDS = 10
 MAX_NOTE_LENGTH = 500

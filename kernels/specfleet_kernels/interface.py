@@ -358,6 +358,9 @@ class Kernels(Protocol):
         This is a norm after a block. All are float32, and `norm` gets the bits that `norm()` gives.
         """
 
+    def activate(self, gates: Tensor, ups: Tensor, first_column: int, activation: GateActivation, out: Tensor) -> None:
+        """Joins float32 `gates` with as many columns of float32 `ups`, from `first_column` on, into bfloat16 `out`."""
+
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """Replaces float32 [num_rows, width] by `cap * tanh(x / cap)`."""
 

@@ -1,12 +1,13 @@
-"""What every back end's norm after a block and soft cap must do. Subclass `NormChecks` beside a `kernels` fixture."""
+"""What every back end's small elementwise kernels must do. Subclass `NormChecks` beside a `kernels` fixture."""
 
 import math
 
 import pytest
 import torch
-from torch.nn.functional import rms_norm
+from torch.nn.functional import gelu, rms_norm
 
 from kernel_checks import empty_norm, normal, run_norm, same_norm
+from specfleet_kernels.interface import GELU_TANH
 
 EPS = 0.01
 
@@ -24,7 +25,20 @@ def run_soft_cap(kernels, x):
     return x.cpu()
 
 
+def run_activate(kernels, gates, ups):
+    out = torch.empty_like(gates, dtype=torch.bfloat16, device=kernels.device)
+    kernels.activate(gates.to(kernels.device), ups.to(kernels.device), 64, GELU_TANH, out)
+    return out.cpu()
+
+
 class NormChecks:
+    def test_gates_join_their_columns_of_the_ups_with_the_same_bits_alone(self, kernels):
+        gates = normal(5, 320) * torch.logspace(-2, 2, 5)[:, None]
+        ups = normal(5, 448, seed=1)
+        out = run_activate(kernels, gates, ups)
+        torch.testing.assert_close(out, (gelu(gates, approximate="tanh") * ups[:, 64:384]).bfloat16())
+        assert torch.equal(run_activate(kernels, gates[3:4], ups[3:4]), out[3:4])
+
     @pytest.mark.parametrize("width", [64, 2880])
     def test_a_blocks_result_is_normalised_added_and_scaled_with_the_same_bits_alone(self, kernels, width):
         x = normal(5, width) * torch.logspace(-2, 3, 5)[:, None]

@@ -13,6 +13,7 @@ from specfleet_kernels.compared.matmul import ComparedMatmul
 from specfleet_kernels.interface import (
     AttentionMetadata,
     DeferredNorm,
+    GateActivation,
     SamplingMetadata,
 )
 from specfleet_kernels.recurrent import GatedDeltaWeights, RecurrentState
@@ -52,6 +53,13 @@ class ComparedKernels(ComparedMatmul, ComparedAttention, ComparedLatent):
         self._backend.add_normalized(x, weight, eps, out, scale, norm)
         self._record_error("add_normalized", out, expected)
         self._compare_norm("add_normalized", out, norm)
+
+    def activate(self, gates: Tensor, ups: Tensor, first_column: int, activation: GateActivation, out: Tensor) -> None:
+        self._backend.activate(gates, ups, first_column, activation, out)
+        if self._should_compare("activate"):
+            expected = host_copy(out)
+            REFERENCE.activate(gates.cpu(), ups.cpu(), first_column, activation, expected)
+            self._record_error("activate", out, expected)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         if not self._should_compare("soft_cap"):

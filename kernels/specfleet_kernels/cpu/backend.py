@@ -21,6 +21,7 @@ from specfleet_kernels.cpu.ops import (
     staging,
 )
 from specfleet_kernels.cpu.ops import routing as routing_ops
+from specfleet_kernels.cpu.ops.activation import activate
 from specfleet_kernels.cpu.ops.gated_delta import gated_delta
 from specfleet_kernels.cpu.ops.latent.attention import latent_attention
 from specfleet_kernels.cpu.ops.latent.cache import copy_latent_slots, latent_rope_and_cache
@@ -34,6 +35,7 @@ from specfleet_kernels.interface import (
     AttentionOptions,
     DeferredNorm,
     ExpertRouting,
+    GateActivation,
     GroupScales,
     KVCache,
     LogitsRules,
@@ -91,6 +93,9 @@ class CpuKernels:
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
     ) -> None:
         self._launch(add_normalized(x, weight, eps, out, scale, norm))
+
+    def activate(self, gates: Tensor, ups: Tensor, first_column: int, activation: GateActivation, out: Tensor) -> None:
+        self._launch(activate(gates, ups, first_column, activation, out))
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self._launch(soft_cap(x, cap))

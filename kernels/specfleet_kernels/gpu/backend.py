@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from specfleet_kernels.gpu.activation import activate
 from specfleet_kernels.gpu.attention.copy_slots import copy_slots
 from specfleet_kernels.gpu.attention.paged import PagedAttention
 from specfleet_kernels.gpu.attention.rope import rope_and_cache
@@ -33,6 +34,7 @@ from specfleet_kernels.interface import (
     AttentionOptions,
     DeferredNorm,
     ExpertRouting,
+    GateActivation,
     GroupScales,
     KVCache,
     LogitsRules,
@@ -99,6 +101,9 @@ class TritonKernels:
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, scale: float = 1.0, norm: DeferredNorm | None = None
     ) -> None:
         add_normalized(self.launcher, x, weight, eps, out, scale, norm)
+
+    def activate(self, gates: Tensor, ups: Tensor, first_column: int, activation: GateActivation, out: Tensor) -> None:
+        activate(self.launcher, gates, ups, first_column, activation, out)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         soft_cap(self.launcher, x, cap)

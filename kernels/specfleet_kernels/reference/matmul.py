@@ -48,6 +48,10 @@ class MatmulOps(NormOps):
         if norm is not None:
             self.norm(out, norm)
 
+    def activate(self, gates: Tensor, ups: Tensor, first_column: int, activation: GateActivation, out: Tensor) -> None:
+        for gate, up, out_row in zip(gates, ups, out, strict=True):
+            out_row.copy_(_join_halves(gate, up[first_column : first_column + len(gate)], activation))
+
     def expert_linear(
         self, x: Tensor | DeferredNorm, weight: PackedWeight, routing: ExpertRouting, out: Tensor
     ) -> None:
@@ -84,12 +88,14 @@ def _linear_row(x: Tensor | DeferredNorm, row: int, weight: PackedWeight, input_
         product *= torch.rsqrt(x.square_sums[row].sum() / len(x.weight) + x.eps)
     if weight.bias is not None:
         product += weight.bias
-    return _activate(product, weight.activation) if weight.gated else product
-
-
-def _activate(product: Tensor, activation: GateActivation) -> Tensor:
-    slope, cubic, limit, up_offset, multiplier = activation
+    if not weight.gated:
+        return product
     gate, up = product.chunk(2)
+    return _join_halves(gate, up, weight.activation)
+
+
+def _join_halves(gate: Tensor, up: Tensor, activation: GateActivation) -> Tensor:
+    slope, cubic, limit, up_offset, multiplier = activation
     gate = gate.clamp(max=limit)
     up = up.clamp(-limit, limit)
     return gate * torch.sigmoid(gate * (slope + cubic * gate * gate)) * (up + up_offset) * multiplier

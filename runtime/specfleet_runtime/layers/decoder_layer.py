@@ -1,6 +1,6 @@
 """One layer of a decoder: a token mixer and then an MLP, each of which adds its result to the residual stream."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from specfleet_runtime.layers.all_reduce import AllReduce
 from specfleet_runtime.layers.block import FeedForwardConfig, TokenMixerConfig
 from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.norm import NoNorm, PostNorm, RMSNorm, read_norm_weight
+from specfleet_runtime.layers.per_layer_input import PerLayerMLP, PerLayerMLPConfig
 from specfleet_runtime.layers.rotary import RotaryConfig, RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.weight_spec import LinearSpec, TensorSplit
@@ -28,23 +29,33 @@ class DecoderLayerConfig:
     mlp_post_norm: str | None = None
     zero_centered_norms: bool = False  # If so, the layer's norms multiply by 1 + weight.
     output_scale: str | None = None  # the name of a scalar on the whole layer's output, which needs `mlp_post_norm`
+    per_layer_mlp: PerLayerMLPConfig | None = None  # a third block, which reads an input of this layer's own
 
     @property
     def has_experts(self) -> bool:
         return any(linear.num_experts for linear in self.linears(TensorSplit()))
 
+    @property
+    def mlp_output_scale(self) -> str | None:
+        """The last block applies `output_scale`."""
+        return None if self.per_layer_mlp else self.output_scale
+
     def linears(self, split: TensorSplit) -> list[LinearSpec]:
-        return self.attention.linears(split) + self.mlp.linears(split)
+        linears = self.attention.linears(split) + self.mlp.linears(split)
+        return linears + (self.per_layer_mlp.linears() if self.per_layer_mlp else [])
 
     def vector_names(self) -> list[str]:
         norms = (self.attention_norm, self.mlp_norm, self.attention_post_norm, self.mlp_post_norm)
         names = [f"{name}.weight" for name in norms if name]
         if self.output_scale:
             names.append(self.output_scale)
+        if self.per_layer_mlp:
+            names.append(f"{self.per_layer_mlp.post_norm}.weight")
         return names + self.attention.vector_names() + self.mlp.vector_names()
 
     def unsupported_features(self) -> list[str]:
-        return self.attention.unsupported_features() + self.mlp.unsupported_features()
+        features = self.attention.unsupported_features() + self.mlp.unsupported_features()
+        return features + (self.per_layer_mlp.unsupported_features() if self.per_layer_mlp else [])
 
     def load(
         self,
@@ -104,7 +115,13 @@ class DecoderLayer:
         if config.attention_post_norm:
             self._attention_sum = norms.after_block(config.attention_post_norm)
         if config.mlp_post_norm:
-            self._mlp_sum = norms.after_block(config.mlp_post_norm, config.output_scale)
+            self._mlp_sum = norms.after_block(config.mlp_post_norm, config.mlp_output_scale)
+
+        self._per_layer_mlp = None
+        if config.per_layer_mlp:
+            # Every tensor rank computes the whole of this block.
+            post_norm = replace(norms, all_reduce=None).after_block(config.per_layer_mlp.post_norm, config.output_scale)
+            self._per_layer_mlp = PerLayerMLP(config.per_layer_mlp, loader, prefix, buffers, post_norm)
 
     def __call__(
         self,
@@ -114,9 +131,13 @@ class DecoderLayer:
         cache: KVCache,
         cache_layer: int,
     ) -> None:
-        """Adds both blocks' results to `residual`, and fills `next_norm`. `attention_norm` must be filled already."""
+        """Adds the blocks' results to `residual`, and fills `next_norm`. `attention_norm` must be filled already."""
         self._add_attention(residual, batch, cache, cache_layer)
-        self._add_mlp(residual, next_norm, batch)
+        if self._per_layer_mlp is None:
+            self._add_mlp(residual, next_norm, batch)
+        else:
+            self._add_mlp(residual, self._per_layer_mlp.input_norm(len(residual)), batch)
+            self._per_layer_mlp(residual, next_norm)
 
     def _add_attention(self, residual: Tensor, batch: AttentionMetadata, cache: KVCache, cache_layer: int) -> None:
         num_tokens = len(residual)

@@ -68,7 +68,7 @@ class ParallelMLPLayer(DecoderLayer):
         self._experts_post_norm = norms.after_block(config.experts_post_norm)
         # Each branch has been summed over the tensor ranks already.
         whole_norms = replace(norms, all_reduce=None)
-        self._post_norm = whole_norms.after_block(config.mlp_post_norm, config.output_scale, "sum of branches")
+        self._post_norm = whole_norms.after_block(config.mlp_post_norm, config.mlp_output_scale, "sum of branches")
 
     def _add_mlp(self, residual: Tensor, next_norm: DeferredNorm | None, batch: AttentionMetadata) -> None:
         num_tokens = len(residual)

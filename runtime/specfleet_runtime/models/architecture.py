@@ -1,5 +1,6 @@
 """A whole model as its config.json describes it, and the check that a checkpoint holds nothing beyond that."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -10,6 +11,7 @@ from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import FINAL_NORM, LMHeadConfig
 from specfleet_runtime.layers.mtp import MtpConfig
+from specfleet_runtime.layers.per_layer_input import PerLayerEmbeddingConfig
 from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.loading.checkpoint import CheckpointConfig
 from specfleet_runtime.loading.padding import padded_width
@@ -46,6 +48,7 @@ class Architecture:
     lm_head: LMHeadConfig
     ignored_tensors: tuple[str, ...] = ()  # the family's own patterns, beside `IGNORED_TENSORS`
     mtp: MtpConfig | None = None  # The files may lack it all the same.
+    per_layer_embedding: PerLayerEmbeddingConfig | None = None
 
     @property
     def rotary(self) -> RotaryConfig:
@@ -85,6 +88,10 @@ class Architecture:
                 size = count * sum(matrix.num_outputs * matrix.num_inputs for matrix in linear.matrices)
                 num_total += size * (linear.num_experts or 1)
                 num_active += size * linear.top_k
+        if self.per_layer_embedding:
+            projection_size = math.prod(self.per_layer_embedding.projection().local_shape)
+            num_total += math.prod(self.per_layer_embedding.table_shape) + projection_size
+            num_active += projection_size
         return num_total, num_active
 
     def unused_tensors(self, names: Iterable[str]) -> list[str]:
@@ -95,9 +102,18 @@ class Architecture:
     def _reads(self, name: str) -> bool:
         in_layer = LAYER.match(name)
         if in_layer is None:
-            return _is_among(name, {f"{EMBEDDINGS}.weight", f"{FINAL_NORM}.weight"}, {LM_HEAD})
+            return _is_among(name, *self._names_outside_layers)
         index = int(in_layer[1])
         return index < self.num_layers and _is_among(name[in_layer.end() :], *self._layer_names[index])
+
+    @cached_property
+    def _names_outside_layers(self) -> tuple[set[str], set[str]]:
+        vectors = {f"{EMBEDDINGS}.weight", f"{FINAL_NORM}.weight"}
+        matrices = {LM_HEAD}
+        if self.per_layer_embedding:
+            vectors.update(self.per_layer_embedding.vector_names())
+            matrices.update(self.per_layer_embedding.projection().matrix_names())
+        return vectors, matrices
 
     @cached_property
     def _layer_names(self) -> list[tuple[set[str], set[str]]]:

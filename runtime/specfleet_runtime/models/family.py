@@ -16,6 +16,7 @@ from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import LMHeadConfig
 from specfleet_runtime.layers.moe import MoEConfig
 from specfleet_runtime.layers.mtp import MtpConfig
+from specfleet_runtime.layers.per_layer_input import PerLayerEmbeddingConfig
 from specfleet_runtime.layers.rotary import LongRope, RotaryConfig
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.config import LoadConfig
@@ -125,6 +126,9 @@ class ModelFamily(ABC):
     def embedding(self) -> EmbeddingConfig:
         return EmbeddingConfig(self.config.vocab_size, self.config.hidden_size)
 
+    def per_layer_embedding(self) -> PerLayerEmbeddingConfig | None:
+        return None
+
     def lm_head(self) -> LMHeadConfig:
         config = self.config
         return LMHeadConfig(
@@ -231,6 +235,7 @@ class ModelFamily(ABC):
             lm_head=self.lm_head(),
             ignored_tensors=self.ignored_tensors(),
             mtp=self.mtp(),
+            per_layer_embedding=self.per_layer_embedding(),
         )
 
     def _rope_parameter_sets(self) -> list[dict[str, Any]]:

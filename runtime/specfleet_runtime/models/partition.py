@@ -57,11 +57,13 @@ class ModelPartition:
         specs = {layer: layer.attention.kv_cache_spec(self.split, dtype) for layer in self.architecture.layer_counts}
         return [specs[layer] for layer in self.architecture.layers]
 
-    def layer_without_its_cache(self) -> int | None:
-        """A layer of this stage, if there is one, that reads the cache of a layer in an earlier stage."""
+    def pipeline_error(self) -> str | None:
+        """Why this stage cannot run, if it needs more of an earlier stage than the residual stream."""
+        if self.architecture.per_layer_embedding and not (self.has_embedding and self.has_lm_head):
+            return "every layer reads the model's per-layer embeddings, so it runs in one pipeline stage"
         for index, spec in zip(self.layer_indices, self.kv_cache_specs("bf16"), strict=True):
             if isinstance(spec, SharedKVSpec) and spec.source_layer not in self.layer_indices:
-                return index
+                return f"layer {index} reads the KV cache of a layer in another pipeline stage, so use fewer stages"
         return None
 
     @cached_property
@@ -81,6 +83,8 @@ class ModelPartition:
                 sizes[size] += count
         if self.has_lm_head:
             sizes.update(self._lm_head_sizes())
+        if self.architecture.per_layer_embedding:
+            sizes[_weight_size(BF16, self.architecture.per_layer_embedding.projection().local_shape)] += 1
         return sizes
 
     @cached_property
@@ -89,6 +93,8 @@ class ModelPartition:
         num_bytes = sum(count * size.num_experts * size.num_bytes for size, count in self.weight_sizes.items())
         if self.has_embedding:
             num_bytes += math.prod(self.architecture.embedding.table_shape(self.split)) * TABLE_DTYPE.itemsize
+        if self.architecture.per_layer_embedding:
+            num_bytes += math.prod(self.architecture.per_layer_embedding.table_shape) * TABLE_DTYPE.itemsize
         return num_bytes
 
     def _lm_head_sizes(self) -> list[WeightSize]:

@@ -20,6 +20,7 @@ from specfleet_runtime.layers.buffers import SharedBuffers
 from specfleet_runtime.layers.decoder_layer import DecoderLayer
 from specfleet_runtime.layers.embedding import VocabParallelEmbedding
 from specfleet_runtime.layers.lm_head import FINAL_NORM, LMHead
+from specfleet_runtime.layers.per_layer_input import PerLayerEmbedding
 from specfleet_runtime.layers.rotary import RotaryEmbedding
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
@@ -54,7 +55,7 @@ class Transformer:
 
         formats = ModelFormats(architecture, loader.declared_formats, config.weight_format)
         partition = ModelPartition(architecture, shard, formats)
-        _check_shared_caches(partition, checkpoint)
+        _check_pipeline(partition, checkpoint)
         _check_memory(partition, loader)
         _download_weights(partition, checkpoint, shard)
 
@@ -78,6 +79,9 @@ class Transformer:
             loader.release_staging()
         if partition.has_embedding:
             self.embedding = VocabParallelEmbedding(architecture.embedding, loader, buffers, all_reduce)
+        self.per_layer_embedding = None
+        if architecture.per_layer_embedding:
+            self.per_layer_embedding = PerLayerEmbedding(architecture.per_layer_embedding, loader, buffers)
         self.layers = self._load_and_calibrate_layers(loader, buffers, all_reduce)
         loader.release_staging()
 
@@ -89,6 +93,8 @@ class Transformer:
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None:
         self.embedding(tokens, residual)
+        if self.per_layer_embedding:
+            self.per_layer_embedding(tokens, residual)
 
     def forward_layer(
         self, index: int, residual: Tensor, batch: AttentionMetadata, cache: KVCache, cache_layer: int
@@ -151,12 +157,10 @@ class Transformer:
         return layers
 
 
-def _check_shared_caches(partition: ModelPartition, checkpoint: Checkpoint) -> None:
-    index = partition.layer_without_its_cache()
-    if index is not None:
-        raise checkpoint.load_error(
-            f"its layer {index} reads the KV cache of a layer in another pipeline stage: use fewer stages"
-        )
+def _check_pipeline(partition: ModelPartition, checkpoint: Checkpoint) -> None:
+    refusal = partition.pipeline_error()
+    if refusal:
+        raise checkpoint.load_error(refusal)
 
 
 def _check_memory(partition: ModelPartition, loader: WeightLoader) -> None:

@@ -118,7 +118,7 @@ def survey(query: SizingQuery) -> list[LayoutPrediction]:
     min_pp_size = max(query.model.partition().weight_bytes // node_bytes, 2)
     max_pp_size = min(architecture.num_layers, MAX_SURVEYED_PP_SIZE)
     for pp_size in range(min_pp_size, max_pp_size + 1):
-        if _parts_a_layer_from_its_cache(query.model.partitions(max_tp_size, pp_size)):
+        if _pipeline_error(query.model.partitions(max_tp_size, pp_size)):
             break
         predictions.append(predict(query, max_tp_size, pp_size))
         if _needs_no_more_stages(query, predictions[:-1]):
@@ -156,8 +156,9 @@ def predict(query: SizingQuery, tp_size: int, pp_size: int) -> LayoutPrediction:
         raise StartError(f"A pod of {tp_size} GPUs needs --gpus-per-node {tp_size}.")
 
     stages = query.model.partitions(tp_size, pp_size)
-    if _parts_a_layer_from_its_cache(stages):
-        raise StartError(f"The layout {tp_size}x{pp_size} is not possible: a layer reads another stage's KV cache.")
+    refusal = _pipeline_error(stages)
+    if refusal:
+        raise StartError(f"The layout {tp_size}x{pp_size} is not possible: {refusal}.")
     partitions_by_gpu = [[partition] for stage in stages for partition in stage]
     local_draft = None
     if query.draft_model and not query.has_draft_pool:
@@ -221,8 +222,9 @@ def _with_loaded_times(
     )
 
 
-def _parts_a_layer_from_its_cache(stages: list[list[ModelPartition]]) -> bool:
-    return any(stage[0].layer_without_its_cache() is not None for stage in stages)
+def _pipeline_error(stages: list[list[ModelPartition]]) -> str | None:
+    errors = (stage[0].pipeline_error() for stage in stages)
+    return next(filter(None, errors), None)
 
 
 def _weight_bytes(partitions: list[ModelPartition]) -> int:

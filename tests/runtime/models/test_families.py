@@ -9,8 +9,10 @@ import pytest
 from engine_harness import Harness, Oracle, assert_same_bits
 from family_harness import all_cases, reference_logprobs
 from planned_bytes import assert_predicted_bytes_are_exact
+from specfleet_api.pod import StartError
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.loading.config import Shard
 from specfleet_runtime.models import registry
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.spec_decode.drafters.interface import ROOT, DraftNode
@@ -53,13 +55,13 @@ class Subject:
         self._plain_outputs = {}
 
     @cached_property
-    def has_experts(self):
-        return registry.describe(Checkpoint(str(self.folder))).has_experts
+    def architecture(self):
+        return registry.describe(Checkpoint(str(self.folder)))
 
     def error(self, logprobs):
         """Where two experts almost tie, rounding may choose the other, and that token's logits move."""
         errors = (logprobs - self.expected).abs().amax(1)
-        return errors.quantile(0.95 if self.has_experts else 1.0)
+        return errors.quantile(0.95 if self.architecture.has_experts else 1.0)
 
     def engine(self, weights="checkpoint", kv_cache="fp8", **settings):
         """Returns an engine whose drafter knows the outputs, and those outputs: each alone, with no speculation."""
@@ -127,7 +129,14 @@ def test_two_tensor_ranks_match_transformers(subject):
     ("fp8", "tp_size", "pp_size"), [(True, 1, 1), pytest.param(False, 2, 2, marks=pytest.mark.slow)]
 )
 def test_the_plan_gives_the_bytes_of_the_loaded_model(served, fp8, tp_size, pp_size):
+    if served.architecture.per_layer_embedding:
+        pp_size = 1
     assert_predicted_bytes_are_exact(served.folder, fp8, tp_size, pp_size)
+
+
+def test_a_pipeline_is_refused_for_a_model_with_per_layer_embeddings(subjects):
+    with pytest.raises(StartError, match="runs in one pipeline stage"):
+        load(subjects("gemma4-e2b").folder, threads=1, shard=Shard(pp_size=2))
 
 
 @pytest.mark.parametrize(("weights", "kv_cache"), WEIGHTS_AND_CACHE)

@@ -1,5 +1,6 @@
 """Gemma 3 and Gemma 4."""
 
+import tiny_model
 from family_harness import UNALIGNED, FamilyCase
 
 COMMON = {
@@ -30,6 +31,17 @@ GEMMA4 = (
     }
 )
 EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 40}
+# As in E2B. Two windowed layers come before the shared ones, so that reading the wrong one's cache shows.
+E2B = {
+    "num_hidden_layers": 5,
+    "layer_types": [*COMMON["layer_types"], "sliding_attention", "full_attention"],
+    "num_key_value_heads": 1,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": tiny_model.CONFIG["vocab_size"],
+}
 GEMMA4_VISION = SIGLIP | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
 
 
@@ -54,6 +66,13 @@ def as_gemma4_is_published(config):
     text["global_head_dim"] = full_layer["head_dim"]
     text["num_global_key_value_heads"] = full_layer.get("num_key_value_heads")
     return config
+
+
+def with_unread_keys(tensors):
+    """The layers that share keys and values were first published with projections of their own."""
+    unread = {name.replace(".1.", ".3."): tensor for name, tensor in tensors.items() if ".1.self_attn.k_" in name}
+    assert unread
+    return tensors | unread
 
 
 def shrink_keys(model):
@@ -81,6 +100,15 @@ CASES = {
         edit=shrink_keys,
         publish_config=as_gemma4_is_published,
         features_off=(NO_WINDOW, NO_CAP),
+    ),
+    "gemma4-e2b": FamilyCase(
+        "gemma4",
+        GEMMA4 | E2B,
+        {"vision_config": GEMMA4_VISION},
+        edit=shrink_keys,
+        publish=with_unread_keys,
+        publish_config=as_gemma4_is_published,
+        features_off=(NO_WINDOW,),
     ),
     "gemma4-text": FamilyCase(
         "gemma4_text", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}, edit=shrink_keys, is_variant=True

@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from gpu_cases import FEW_ROW_COUNTS, CompileCase, bf16, empty_deferred_norm, float_view, view
+from specfleet_kernels.gpu.activation import activate
 from specfleet_kernels.gpu.embed import embed
 from specfleet_kernels.gpu.matmul.quantize import quantize_weight
 from specfleet_kernels.gpu.norm import add_normalized, deferred_norm
@@ -12,7 +13,14 @@ from specfleet_kernels.gpu.sampling.logprobs import compute_logprobs
 from specfleet_kernels.gpu.sampling.process_logits import process_logits
 from specfleet_kernels.gpu.sampling.sample import sample
 from specfleet_kernels.gpu.soft_cap import soft_cap
-from specfleet_kernels.interface import MAX_LOGPROBS, MAX_SPAN_ROWS, LogitsRules, LogprobBuffers, SamplingMetadata
+from specfleet_kernels.interface import (
+    GELU_TANH,
+    MAX_LOGPROBS,
+    MAX_SPAN_ROWS,
+    LogitsRules,
+    LogprobBuffers,
+    SamplingMetadata,
+)
 
 WIDTHS = (64, 576, 4096, 8192, 16384)
 LOGITS_WIDTH = 128256
@@ -22,6 +30,7 @@ VOCAB_SIZES = (1001, LOGITS_WIDTH)
 def cases(arch):
     yield CompileCase(launch_embed_and_norm, {"_embed_kernel": 1, "_norm_kernel": 1})
     yield CompileCase(launch_post_norm_and_soft_cap, {"_add_normalized_kernel": 2, "_soft_cap_kernel": 1})
+    yield CompileCase(launch_activate, {"_activate_kernel": 1})
     yield CompileCase(launch_quantize_weight, {"_quantize_weight_kernel": 1})
     yield CompileCase(launch_sample, {"_block_max_kernel": 1, "_scan_kernel": 1, "_choose_kernel": 1})
     yield CompileCase(launch_process_logits, {"_penalize_and_mask_kernel": 1, "_truncate_kernel": 1})
@@ -42,6 +51,12 @@ def launch_post_norm_and_soft_cap(launcher):
         soft_cap(launcher, hidden_states, 30)
         for scale, norm in ((1, None), (0.5, empty_deferred_norm(num_rows, width))):
             add_normalized(launcher, hidden_states, torch.empty(width), 1e-6, hidden_states, scale, norm)
+
+
+def launch_activate(launcher):
+    for num_rows, layer in itertools.product(FEW_ROW_COUNTS, (0, 1, 34)):
+        ups = torch.empty(num_rows, 35 * 256)
+        activate(launcher, torch.empty(num_rows, 256), ups, layer * 256, GELU_TANH, bf16(num_rows, 256))
 
 
 def launch_quantize_weight(launcher):

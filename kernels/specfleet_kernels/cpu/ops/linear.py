@@ -8,11 +8,9 @@ One task sums each output along the whole of K, in order. So neither the number 
 change its bits.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from specfleet_kernels.cpu import four_bit_microkernel, microkernel
@@ -20,6 +18,7 @@ from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdi
 from specfleet_kernels.cpu.four_bit_microkernel import CODES_PER_WORD, FIRST_WIDE_SCALE_TYPE, SCALE_TYPES
 from specfleet_kernels.cpu.microkernel import MAX_LINEAR_ROWS, SUBTILE_COLUMNS, TILE_COLUMNS
 from specfleet_kernels.cpu.ops import packing, staging
+from specfleet_kernels.cpu.ops.activation import activation_tensor, join_halves
 from specfleet_kernels.cpu.ops.norm import fill_norm_block, output_norm_arguments
 from specfleet_kernels.cpu.ops.packing import WORD_BYTES
 from specfleet_kernels.cpu.ops.staging import STAGED_PER_WORD, count_pairs, find_pair, split_evenly
@@ -29,7 +28,6 @@ from specfleet_kernels.cpu.simd import (
     BytePtr,
     F32Ptr,
     I32Ptr,
-    absolute,
     fma,
     is_given,
     load,
@@ -37,10 +35,8 @@ from specfleet_kernels.cpu.simd import (
     ptr_cast,
     splat,
     store,
-    where,
 )
-from specfleet_kernels.cpu.vector_math import exp
-from specfleet_kernels.interface import WEIGHT_SCALE_BLOCK, DeferredNorm, ExpertRouting, GateActivation, PackedWeight
+from specfleet_kernels.interface import WEIGHT_SCALE_BLOCK, DeferredNorm, ExpertRouting, PackedWeight
 from specfleet_kernels.math_utils import cdiv
 
 # Scratch memory holds a block's accumulators, and the partial sums of one scale block.
@@ -117,7 +113,7 @@ def linear(
         num_tasks=num_tasks,
         out=out,
         bias=weight.bias,
-        activation=_activation_tensor(weight.activation) if weight.gated else None,
+        activation=activation_tensor(weight.activation) if weight.gated else None,
         add=add,
         **output_norm_arguments(norm),
     )
@@ -128,11 +124,6 @@ def choose_num_tasks(num_bytes: int, num_threads: int) -> int:
     """How many ways to split the reading of this many bytes of weights."""
     tasks_per_thread = num_bytes // (num_threads * MIN_TASK_BYTES)
     return num_threads * max(1, min(MAX_TASKS_PER_THREAD, tasks_per_thread))
-
-
-@cache
-def _activation_tensor(activation: GateActivation) -> Tensor:
-    return torch.tensor(activation, dtype=torch.float32)
 
 
 def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
@@ -302,16 +293,5 @@ def _finish_row(sums: F32Ptr, row_factor: float, epilogue: _Epilogue, expert: in
 
 @jit
 def _activate(sums: F32Ptr, activation: F32Ptr, out: BF16Ptr) -> None:
-    slope = activation[0]
-    cubic = activation[1]
-    limit = activation[2]
-    up_offset = activation[3]
-    multiplier = activation[4]
     for i in range(0, TILE_COLUMNS // 2, LANES):
-        gate = load(sums, i)
-        gate = where(gate > limit, limit, gate)
-        up = load(sums, TILE_COLUMNS // 2 + i)
-        up = where(up > limit, limit, where(up < -limit, -limit, up))
-        decay = exp(0.0 - absolute(gate * fma(gate * cubic, gate, slope)))  # Our `exp` takes no positive arguments.
-        activated = gate * where(gate > 0.0, 1.0, decay) / (decay + 1.0)
-        store(out, i, activated * (up + up_offset) * multiplier)
+        store(out, i, join_halves(load(sums, i), load(sums, TILE_COLUMNS // 2 + i), activation))

@@ -6,6 +6,7 @@ A tile's place among the outputs is `program_id(1)`. In a gated weight, the gate
 import triton
 import triton.language as tl
 
+from specfleet_kernels.gpu.activation import join_halves
 from specfleet_kernels.gpu.matmul.packing import TILE_N
 from specfleet_kernels.gpu.numerics import to_bfloat16
 
@@ -40,13 +41,6 @@ def store_activated(
 ) -> None:
     """`activation` is the fields of a `GateActivation`, or None for SiLU."""
     gate, up = tl.split(tl.reshape(result, (result.shape[0], result.shape[1] // 2, 2)))
-    if activation is None:
-        activated = gate / (1 + tl.exp(-gate)) * up
-    else:
-        slope, cubic, limit, up_offset, multiplier = activation
-        gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-        exponent = gate * tl.fma(gate * cubic, gate, slope)
-        activated = gate / (1 + tl.exp(-exponent)) * (up + up_offset) * multiplier
+    activated = gate / (1 + tl.exp(-gate)) * up if activation is None else join_halves(gate, up, activation)
     offsets, mask = output_offsets(gate, rows, num_rows, tl.multiple_of(N // 2, TILE_N // 2))
     tl.store(out + offsets, to_bfloat16(activated), mask=mask)
