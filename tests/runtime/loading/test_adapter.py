@@ -25,7 +25,8 @@ TOKENS = random.Random(0).choices(range(256), k=40)
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 TIED = {"tie_word_embeddings": True}
-ALL_EXPERTS_CHOSEN = {"num_experts_per_tok": 6}  # Otherwise rounding decides a near tie between two experts.
+# With fewer, rounding decides a near tie between two experts.
+ALL_EXPERTS_CHOSEN = {"num_experts_per_tok": 6, "experts_per_token": 6}
 MAX_DIVERGENCE = 2e-4
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
