@@ -131,14 +131,13 @@ spec:
               speculation:
                 properties:
                   drafters:
-                    description: 'The drafters that propose draft tokens. To turn speculation off, set `allowedK: [0]`. Default:
-                      [{"type": "suffix"}].'
                     items:
                       properties:
                         type:
                           description: '`suffix` looks up repeated text. `model` is a small draft model with the same tokenizer.
-                            `medusa` and `eagle3` are draft heads on the target model.'
-                          enum: [model, medusa, eagle3, suffix]
+                            `mtp` is the model''s own multi-token prediction layer. `medusa`, `eagle3` and `dflash` are draft
+                            heads on the target model.'
+                          enum: [model, medusa, eagle3, dflash, suffix, mtp]
                           type: string
                         name:
                           maxLength: 512
@@ -153,13 +152,15 @@ spec:
                       required: [type]
                       type: object
                       x-kubernetes-validations:
-                      - {message: a drafter of type model or medusa or eagle3 needs a name, rule: 'self.type in [''suffix'']
-                          || has(self.name)'}
-                      - {message: a drafter of type suffix takes no name or revision, rule: '!(self.type in [''suffix''])
-                          || !(has(self.name) || has(self.revision))'}
+                      - {message: a drafter of type model or medusa or eagle3 or dflash needs a name, rule: 'self.type in
+                          [''suffix'', ''mtp''] || has(self.name)'}
+                      - {message: a drafter of type suffix or mtp takes no name or revision, rule: '!(self.type in [''suffix'',
+                          ''mtp'']) || !(has(self.name) || has(self.revision))'}
                     maxItems: 4
                     minItems: 1
                     type: array
+                    description: 'The drafters that propose draft tokens. Defaults to `suffix`, and `mtp` too if the model''s
+                      files have such a layer and there is no pipeline. To turn speculation off, set `allowedK: [0]`.'
                   allowedK:
                     default: [0, 1, 3, 5]
                     description: The values of K, the maximum draft depth, that the operator may choose from. A single value
@@ -2265,9 +2266,9 @@ spec:
             x-kubernetes-validations:
             - {message: 'each GPU is a rank: set gpus instead of tensorParallel, or set gpus to 0', rule: '!has(self.tensorParallel)
                 || self.?gpus.orValue(1) in [0, self.tensorParallel]'}
-            - {message: medusa and eagle3 drafters do not work with pipelineParallel above 1, rule: 'self.?pipelineParallel.orValue(1)
+            - {message: 'mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1', rule: 'self.?pipelineParallel.orValue(1)
                 == 1 || !has(self.speculation) || !has(self.speculation.drafters) || self.speculation.drafters.all(d, !(d.type
-                in [''medusa'', ''eagle3'']))'}
+                in [''medusa'', ''eagle3'', ''mtp'', ''dflash'']))'}
             - {message: 'maxNumBatchedTokens must be at least maxNumSeqs, since each sequence takes a token in every step',
               rule: '!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumBatchedTokens >= self.maxNumSeqs'}
           status:

@@ -130,8 +130,8 @@ class DrafterSpec(ApiModel):
     )
 
     type: DrafterType
-    """`suffix` looks up repeated text. `model` is a small draft model with the same tokenizer. `medusa` and `eagle3`
-    are draft heads on the target model."""
+    """`suffix` looks up repeated text. `model` is a small draft model with the same tokenizer. `mtp` is the
+    model's own multi-token prediction layer. `medusa`, `eagle3` and `dflash` are draft heads on the target model."""
     name: ModelName | None = None
     """The draft model or the heads, as a hub name or a path in a mounted volume."""
     revision: HubCommit | None = None
@@ -139,8 +139,9 @@ class DrafterSpec(ApiModel):
 
 
 class SpeculationSpec(ApiModel):
-    drafters: list[DrafterSpec] = parsed_default([{"type": "suffix"}], min_length=1, max_length=MAX_DRAFTERS)
-    """The drafters that propose draft tokens. To turn speculation off, set `allowedK: [0]`."""
+    drafters: list[DrafterSpec] | None = Field(default=None, min_length=1, max_length=MAX_DRAFTERS)
+    """The drafters that propose draft tokens. Defaults to `suffix`, and `mtp` too if the model's files have such a
+    layer and there is no pipeline. To turn speculation off, set `allowedK: [0]`."""
     allowed_k: list[Annotated[int, Field(ge=0, le=MAX_K)]] = Field(
         default=[0, 1, 3, 5],
         min_length=1,
@@ -270,8 +271,8 @@ class Spec(ApiModel):
             ),
             (
                 "self.?pipelineParallel.orValue(1) == 1 || !has(self.speculation) || !has(self.speculation.drafters)"
-                " || self.speculation.drafters.all(d, !(d.type in ['medusa', 'eagle3']))",
-                "medusa and eagle3 drafters do not work with pipelineParallel above 1",
+                " || self.speculation.drafters.all(d, !(d.type in ['medusa', 'eagle3', 'mtp', 'dflash']))",
+                "mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1",
             ),
             TOKENS_COVER_SEQS,
         )

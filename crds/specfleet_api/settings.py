@@ -10,8 +10,8 @@ Weights = Literal["checkpoint", "fp8"]
 Activations = Literal["bf16", "fp8"]
 CacheType = Literal["fp8", "bf16"]
 # A drafter is registered by adding its type to one of these two lists. `spec_decode/drafters/interface.py` says more.
-CheckpointDrafterType = Literal["model", "medusa", "eagle3"]  # These load weights, and so need a name.
-WeightlessDrafterType = Literal["suffix"]
+CheckpointDrafterType = Literal["model", "medusa", "eagle3", "dflash"]  # These have files, and need a name.
+WeightlessDrafterType = Literal["suffix", "mtp"]  # The weights of `mtp` are in the model's own files.
 DrafterType = Literal[CheckpointDrafterType, WeightlessDrafterType]
 Device = Literal["auto", "cpu", "cuda"]
 
@@ -34,12 +34,16 @@ class DrafterSettings:
     type: DrafterType
     name: str | None = None  # A hub name or a folder.
     revision: str | None = None  # A hub commit.
+    is_optional: bool = False  # If so, the engine starts without it where the model or its layout cannot use it.
 
     @property
     def source(self) -> str:
         if not self.name:
             raise StartError(f"A drafter of type {self.type!r} needs a name: a model on the hub, or a folder.")
         return self.name
+
+
+DEFAULT_DRAFTERS = (DrafterSettings("mtp", is_optional=True), DrafterSettings("suffix"))
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class EngineSettings:
     max_context: int | None = None  # By default, the model's own limit.
     max_num_seqs: int | None = None  # In one step. This and the next default to the device's `BatchLimits`.
     max_num_batched_tokens: int | None = None
-    drafters: tuple[DrafterSettings, ...] = (DrafterSettings("suffix"),)
+    drafters: tuple[DrafterSettings, ...] = DEFAULT_DRAFTERS
     draft_pool: tuple[str, int] | None = None  # A host name that resolves to the pool's pods, and their port.
     serves_drafts: bool = False  # The engine is itself a pod of a draft pool.
     tensor_parallel: int = 1  # The number of ranks in each stage.

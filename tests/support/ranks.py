@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from engine_harness import Harness
-from specfleet_api.settings import EngineSettings
+from specfleet_api.settings import DrafterSettings, EngineSettings
 from specfleet_runtime.distributed.control import DriverControl
 from specfleet_runtime.distributed.process_group import ProcessGroup
 from specfleet_runtime.distributed.rank_info import RankInfo
@@ -29,7 +29,8 @@ def rank_info(rank):
 def sharded(model, tp_size, pp_size, drafters, environment=None, **settings):
     """Yields the driver's `Harness`."""
     settings = {"kv_cache_size": 4 << 20, "tensor_parallel": tp_size, "pipeline_parallel": pp_size} | settings
-    engine_settings = EngineSettings(str(model), device="cpu", **settings)
+    named_drafters = tuple(drafter for drafter in drafters if isinstance(drafter, DrafterSettings))
+    engine_settings = EngineSettings(str(model), device="cpu", drafters=named_drafters, **settings)
     context = multiprocessing.get_context("spawn")
 
     with ExitStack() as stack:

@@ -14,9 +14,6 @@ from specfleet_runtime.sizing.devices import GPUS, GpuDatasheet
 app = typer.Typer()
 
 DEFAULT_CONTEXT = 2048
-# These acceptance rates are about what SmolLM2-1.7B shows.
-MODEL_ACCEPTANCE = 0.7
-SUFFIX_ACCEPTANCE = 0.25
 
 
 def _parse_gpu(text: str) -> str:
@@ -84,16 +81,18 @@ def plan(
     draft: Annotated[
         str | None,
         typer.Option(
-            help="A draft model, on the first GPU. Its tokenizer is not checked. Default: only the suffix drafter.",
+            help="A draft model, on the first GPU. Its tokenizer is not checked. "
+            "Default: the suffix drafter, and the model's MTP layer if it has one.",
             metavar="MODEL",
         ),
     ] = None,
     pool: Annotated[bool, typer.Option("--pool", help="Put the draft model on a pod of its own.")] = False,
+    no_mtp: Annotated[bool, typer.Option("--no-mtp", help="Leave out the model's MTP layer.")] = False,
     acceptance: Annotated[
         float | None,
         typer.Option(
             help="The acceptance rate to assume. It depends on your traffic, so measure it. "
-            " Default: 0.7 with --draft, else 0.25.",
+            " Default: 0.7 with --draft or an MTP layer, else 0.25.",
             min=0,
             max=1,
         ),
@@ -133,8 +132,6 @@ def plan(
         link_gb_per_second=known.link_gb_per_second,
         multiplies_fp8=known.multiplies_fp8,
     )
-    if acceptance is None:
-        acceptance = MODEL_ACCEPTANCE if draft else SUFFIX_ACCEPTANCE
     extras.require("runtime", "torch", "transformers", "llguidance")
     from specfleet_api.pod import StartError
     from specfleet_runtime.sizing import layouts, report
@@ -158,6 +155,7 @@ def plan(
             gpus_per_node=gpus_per_node,
             draft_model=PlannedModel(draft, weights="fp8") if draft else None,
             has_draft_pool=pool,
+            allows_mtp=not no_mtp,
             acceptance=acceptance,
             max_seconds_per_token=time_per_token or math.inf,
         )

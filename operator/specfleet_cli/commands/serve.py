@@ -27,10 +27,11 @@ app = typer.Typer()
 
 def _drafter_help() -> str:
     """It is made from the lists of types, so that a new drafter shows in `--help`."""
-    default_type = EngineSettings.drafters[0].type
-    weightless = [f"{name} (default)" if name == default_type else name for name in WEIGHTLESS_DRAFTER_TYPES]
     *others, last = CHECKPOINT_DRAFTER_TYPES
-    return f"A drafter: {', '.join(weightless)}, or {', '.join(others)} or {last} with :NAME[@COMMIT]. Repeatable."
+    return (
+        f"A drafter: {', '.join(WEIGHTLESS_DRAFTER_TYPES)}, or {', '.join(others)} or {last} with :NAME[@COMMIT]. "
+        "Repeatable. Default: suffix, and mtp if the model has such a layer."
+    )
 
 
 def _check_drafter_count(drafters: list[DrafterSettings] | None) -> list[DrafterSettings] | None:

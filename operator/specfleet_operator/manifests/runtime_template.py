@@ -101,7 +101,7 @@ def _serve_arguments(deployment: str, spec: Spec) -> list[str]:
     flags += [("adapter", spec.model.adapter), ("adapter-revision", spec.model.adapter_revision)]
     flags += [("served-model-name", name) for name in unique_names]
     flags += [("swap-size", spec.model.kv_cache.swap_size), ("max-queue", spec.max_queue)]
-    flags += [("drafter", _drafter_argument(drafter)) for drafter in spec.speculation.drafters]
+    flags += [("drafter", _drafter_argument(drafter)) for drafter in spec.speculation.drafters or ()]
     flags.append(("annotations", f"{PODINFO_DIR}/annotations"))
     flags += telemetry_flags(spec.telemetry)
     if not spec.telemetry.risk_score:

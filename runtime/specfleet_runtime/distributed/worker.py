@@ -2,7 +2,7 @@
 
 Workers know no requests and make no choices. They run the target model's forward passes on the driver's inputs, and
 repeat its KV moves and swaps on their own shards of the cache. So whatever depends on measured time, such as the size
-of a draft, is decided only once.
+of a draft, is decided only once. A model's MTP layer is sharded too, and has a second graph runner on every rank.
 """
 
 from collections import deque
@@ -35,6 +35,7 @@ class WorkerCommand(IntEnum):
     SWAP = 2  # the number of pages to swap out, then each `PageCopy` out, then each `PageCopy` in
     WRITE_PAGE_MAP = 3  # pairs of an index and a value
     COPY_STATES = 4  # each `StateCopy`
+    FORWARD_MTP = 5  # as `FORWARD`, for the MTP layer
 
 
 class _ShardGraphRunner(GraphRunner):
@@ -58,6 +59,8 @@ class _ShardGraphRunner(GraphRunner):
 
 class DriverGraphRunner(_ShardGraphRunner):
     """Sends a pass to the other stages when it is announced, and to the workers of its own when it is launched."""
+
+    forward_command = WorkerCommand.FORWARD
 
     def __init__(self, process_group: ProcessGroup, *args: Any, **kwargs: Any) -> None:
         super().__init__(process_group, *args, **kwargs)
@@ -132,7 +135,7 @@ class DriverGraphRunner(_ShardGraphRunner):
     def _send_forward(self, ranks: range, shape: PaddedBatchShape) -> None:
         self._send_moves()
         inputs = self._inputs.host_words(self._num_unused_words(shape))
-        header = inputs.new_tensor([WorkerCommand.FORWARD, *shape])
+        header = inputs.new_tensor([self.forward_command, *shape])
         self._process_group.send_command(ranks, torch.cat([header, inputs]))
 
     def _send_moves(self) -> None:
@@ -145,6 +148,15 @@ class DriverGraphRunner(_ShardGraphRunner):
         moves = [(source, target) for source, target in pairs if source != target]
         if moves:
             self.broadcast(WorkerCommand.MOVE_KV, chain.from_iterable(moves))
+
+
+class DriverMtpRunner(DriverGraphRunner):
+    forward_command = WorkerCommand.FORWARD_MTP
+
+    def warm(self) -> None:
+        """It has no self-check, so each rank launches only the warming passes by itself."""
+        super().warm()
+        self.start_driving()
 
 
 class DriverSwapSpace(SwapSpace):
@@ -167,6 +179,7 @@ class WorkerGraphRunner(_ShardGraphRunner):
         max_moves = self.limits.max_num_logits
         self._move_slots = StagingBuffer(self.residual.device, sources=max_moves, targets=max_moves)
         self._pages_by_table_row: dict[int, list[int]] = {}
+        self.mtp_runner: WorkerGraphRunner | None = None
 
     def warm(self) -> None:
         super().warm()
@@ -179,6 +192,9 @@ class WorkerGraphRunner(_ShardGraphRunner):
             match int(words[0]):
                 case WorkerCommand.FORWARD:
                     self._run_forward(arguments, swap)
+                case WorkerCommand.FORWARD_MTP:
+                    assert self.mtp_runner is not None
+                    self.mtp_runner._run_forward(arguments, swap)
                 case WorkerCommand.MOVE_KV:
                     self._run_moves(arguments.tolist())
                 case WorkerCommand.SWAP:

@@ -210,11 +210,34 @@ class Attention:
         cache_layer: int,
     ) -> None:
         """Adds the block's result to `residual`, and fills `next_norm` from the sum."""
-        config = self._config
-        num_tokens = len(residual)
-        transform = self._bf16_transform if cache.scales is None else self._fp8_transform
+        self.project_and_cache(hidden_states, batch, cache, cache_layer)
+        self.attend(residual, next_norm, batch, cache, cache_layer)
+
+    def project_and_cache(
+        self, hidden_states: DeferredNorm, batch: AttentionMetadata, cache: KVCache, cache_layer: int
+    ) -> None:
+        """Stores the rows' keys and values, and leaves their queries for `attend`."""
+        num_tokens = len(batch.tree_masks)
         qkv = self._qkv[:num_tokens]
-        output = self._output[:num_tokens]
+        if self._square_sums is None:
+            self._qkv_proj(hidden_states, qkv.flatten(1))
+        else:
+            self._qkv_proj(hidden_states, qkv.flatten(1), norm=self._square_sums.to_fill(num_tokens))
+            self._square_sums.gather(num_tokens)
+        self._kernels.rope_and_cache(qkv, self._transform_for(cache), batch, cache, cache_layer)
+
+    def attend(
+        self,
+        residual: Tensor,
+        next_norm: DeferredNorm | None,
+        batch: AttentionMetadata,
+        cache: KVCache,
+        cache_layer: int,
+    ) -> None:
+        config = self._config
+        transform = self._transform_for(cache)
+        qkv = self._qkv[: len(residual)]
+        output = self._output[: len(residual)]
         options = AttentionOptions(
             window=config.chunk_size or config.sliding_window,
             is_chunked=config.chunk_size is not None,
@@ -222,13 +245,6 @@ class Attention:
             sinks=transform.sinks,
             has_gates=config.has_output_gate,
         )
-
-        if self._square_sums is None:
-            self._qkv_proj(hidden_states, qkv.flatten(1))
-        else:
-            self._qkv_proj(hidden_states, qkv.flatten(1), norm=self._square_sums.to_fill(num_tokens))
-            self._square_sums.gather(num_tokens)
-        self._kernels.rope_and_cache(qkv, transform, batch, cache, cache_layer)
         self._kernels.attention(qkv, batch, cache, cache_layer, config.softmax_scale, output, options)
         self._o_proj(output, residual, add=True, norm=next_norm)
 
@@ -251,6 +267,9 @@ class Attention:
         """In place of `calibrate`, for a block that reads the cache of `source`: its queries must suit those keys."""
         if source._key_calibration is not None:
             self._use_calibration(source._key_calibration)
+
+    def _transform_for(self, cache: KVCache) -> QKVTransform:
+        return self._bf16_transform if cache.scales is None else self._fp8_transform
 
     def _use_calibration(self, calibration: key_calibration.KeyCalibration) -> None:
         transform = self._bf16_transform

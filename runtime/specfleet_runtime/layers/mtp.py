@@ -1,5 +1,6 @@
 """What a checkpoint's multi-token prediction (MTP) layer is made of, under the two namings that are published."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,6 +46,10 @@ class MtpConfig:
             hidden_norm="mtp.pre_fc_norm_hidden",
             final_norm="mtp.norm",
         )
+
+    def is_among(self, tensor_names: Iterable[str]) -> bool:
+        """Many configs declare a layer that was never published, or that a fine-tune or a quantiser left out."""
+        return any(name.startswith(f"{self.projection}.") for name in tensor_names)
 
     def projection_halves(self) -> list[LinearSpec]:
         """The columns for the embedding, and those for the hidden state. Neither is split over ranks."""

@@ -59,6 +59,13 @@ class CheckpointConfig:
     def load_error(self, cause: str) -> StartError:
         return cannot_load(self.name, cause)
 
+    def indexed_tensor_names(self) -> list[str] | None:
+        """The plain names in the index of the weights, or None if the folder has no index."""
+        file = self.file_prefix + INDEX_FILE
+        if not (self.folder / file).is_file():
+            return None
+        return [tensor_names.plain_name(name) for name in self._parse_file(file, read_index)]
+
     def _parse_file(self, file: str, parse: Callable[[Path], Any]) -> Any:
         path = self.folder / file
         if not path.is_file():

@@ -10,13 +10,17 @@ from specfleet_api.settings import CacheType
 from specfleet_runtime.kv_cache.spec import KVCacheSpec, SharedKVSpec
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import TABLE_DTYPE, local_token_ids
+from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.loading.config import Shard
 from specfleet_runtime.loading.padding import padded_width
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
-from specfleet_runtime.loading.weight_spec import TensorSplit
+from specfleet_runtime.loading.weight_spec import LinearSpec, TensorSplit
 from specfleet_runtime.models.architecture import Architecture
 from specfleet_runtime.models.formats import ModelFormats
+
+# Of the drafters that read hidden states. FP8 keys need a calibration, and a head's few layers would save little.
+HEAD_KV_CACHE_DTYPE: CacheType = "bf16"
 
 
 class WeightSize(NamedTuple):
@@ -73,14 +77,7 @@ class ModelPartition:
         layer_formats = self.formats.layers[self.layer_indices.start : self.layer_indices.stop]
         for (layer, formats), count in Counter(zip(self.layers, layer_formats, strict=True)).items():
             for linear, weight_format in zip(layer.linears(self.split), formats, strict=True):
-                size = WeightSize(
-                    num_elements=math.prod(linear.local_shape),
-                    num_bytes=weight_format.product_bytes(linear),
-                    num_experts=linear.num_experts or 1,
-                    top_k=linear.top_k,
-                    takes_fp8_activations=weight_format.takes_fp8_activations,
-                )
-                sizes[size] += count
+                sizes[_product_size(weight_format, linear)] += count
         if self.has_lm_head:
             sizes.update(self._lm_head_sizes())
         if self.architecture.per_layer_embedding:
@@ -90,7 +87,7 @@ class ModelPartition:
     @cached_property
     def weight_bytes(self) -> int:
         """Of the matrices, their scales and the embedding table. Norms and biases are too small to count."""
-        num_bytes = sum(count * size.num_experts * size.num_bytes for size, count in self.weight_sizes.items())
+        num_bytes = _total_bytes(self.weight_sizes)
         if self.has_embedding:
             num_bytes += math.prod(self.architecture.embedding.table_shape(self.split)) * TABLE_DTYPE.itemsize
         if self.architecture.per_layer_embedding:
@@ -113,6 +110,53 @@ class ModelPartition:
         lm_head_in_layers = self.formats.lm_head.bytes_per_weight * architecture.vocab_size / layer_size
         ranges = layout.layer_ranges(shard.pp_size, architecture.num_layers, embedding_in_layers, lm_head_in_layers)
         return ranges[shard.pp_rank - 1]  # Stage 0 has the last range.
+
+
+class MtpPartition(ModelPartition):
+    """A tensor rank's part of the MTP layer. Its passes use the model's LM head, whose bytes are the model's."""
+
+    def __init__(self, mtp: MtpConfig, architecture: Architecture, shard: Shard, formats: ModelFormats) -> None:
+        super().__init__(architecture, shard, formats)
+        self._mtp = mtp
+        self.layer_indices = range(1)
+
+    @property
+    def layers(self) -> tuple[DecoderLayerConfig, ...]:
+        return (self._mtp.layer,)
+
+    def kv_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
+        """A drafter's cache has a data type of its own, whatever the model's is."""
+        return [self._mtp.layer.attention.kv_cache_spec(self.split, HEAD_KV_CACHE_DTYPE)]
+
+    @cached_property
+    def weight_sizes(self) -> Counter[WeightSize]:
+        return self._own_sizes + Counter(self._lm_head_sizes())
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return _total_bytes(self._own_sizes)
+
+    @cached_property
+    def _own_sizes(self) -> Counter[WeightSize]:
+        mtp = self._mtp
+        linears = [(mtp.layer_prefix, linear) for linear in mtp.layer.linears(self.split)]
+        if self.split.tp_rank == 0:
+            linears += [("", half) for half in mtp.projection_halves()]
+        return Counter(_product_size(self.formats.format_of(prefix, linear), linear) for prefix, linear in linears)
+
+
+def _total_bytes(sizes: Counter[WeightSize]) -> int:
+    return sum(count * size.num_experts * size.num_bytes for size, count in sizes.items())
+
+
+def _product_size(weight_format: WeightFormat, linear: LinearSpec) -> WeightSize:
+    return WeightSize(
+        num_elements=math.prod(linear.local_shape),
+        num_bytes=weight_format.product_bytes(linear),
+        num_experts=linear.num_experts or 1,
+        top_k=linear.top_k,
+        takes_fp8_activations=weight_format.takes_fp8_activations,
+    )
 
 
 def _weight_size(weight_format: WeightFormat, shape: tuple[int, int]) -> WeightSize:

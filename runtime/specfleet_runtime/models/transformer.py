@@ -59,7 +59,7 @@ class Transformer:
         _check_memory(partition, loader)
         _download_weights(partition, checkpoint, shard)
 
-        self._partition = partition
+        self.partition = partition
         self._kernels = config.kernels
         self.load_config = replace(config, shard=Shard(), activations=loader.activations)
         self.weight_format = formats
@@ -86,10 +86,10 @@ class Transformer:
         loader.release_staging()
 
     def kv_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
-        return self._partition.kv_cache_specs(dtype)
+        return self.partition.kv_cache_specs(dtype)
 
     def whole_model_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
-        return self._partition.whole_model_cache_specs(dtype)
+        return self.partition.whole_model_cache_specs(dtype)
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None:
         self.embedding(tokens, residual)
@@ -114,7 +114,7 @@ class Transformer:
     def _load_and_calibrate_layers(
         self, loader: WeightLoader, buffers: SharedBuffers, all_reduce: AllReduce | None
     ) -> dict[int, DecoderLayer]:
-        partition = self._partition
+        partition = self.partition
         shard = loader.config.shard
         device = self._kernels.device
         num_tokens = NUM_CALIBRATION_TOKENS

@@ -16,10 +16,13 @@ from specfleet_runtime.runner.batch_limits import BatchLimits, choose_batch_limi
 from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.sizing.devices import RESERVED_BYTES, DeviceProfile
 from specfleet_runtime.sizing.planned_model import PlannedModel
-from specfleet_runtime.sizing.roofline import DecodeWorkload, forward_seconds, step_seconds
+from specfleet_runtime.sizing.roofline import DecodeWorkload, step_seconds
 
 MAX_SURVEYED_PP_SIZE = 32
 ALLOWED_K = (0, 1, 3, 5)  # the resource's default `allowedK`
+# These acceptance rates are about what SmolLM2-1.7B shows with a draft model, and with the suffix drafter.
+LEARNED_ACCEPTANCE = 0.7
+SUFFIX_ACCEPTANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,26 @@ class SizingQuery:
     gpus_per_node: int = 8
     draft_model: PlannedModel | None = None
     has_draft_pool: bool = False  # The draft model has pods of its own.
-    acceptance: float = 0.7  # the probability that a draft token is accepted
+    allows_mtp: bool = True
+    acceptance: float | None = None  # the probability that a draft token is accepted; by default, a typical one
     max_seconds_per_token: float = math.inf  # under the workload, without speculation
 
     @property
     def limits(self) -> BatchLimits:
         return choose_batch_limits(self.device.memory_bytes, self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
+    def local_draft_model(self) -> PlannedModel | None:
+        return None if self.has_draft_pool else self.draft_model
+
+    def uses_mtp(self, pp_size: int) -> bool:
+        """The MTP layer is a default drafter, so a manifest that names a draft model has none."""
+        return self.allows_mtp and pp_size == 1 and not self.local_draft_model and self.model.has_mtp
+
+    def acceptance_for(self, pp_size: int) -> float:
+        if self.acceptance is not None:
+            return self.acceptance
+        return LEARNED_ACCEPTANCE if self.draft_model or self.uses_mtp(pp_size) else SUFFIX_ACCEPTANCE
 
 
 @dataclass(frozen=True)
@@ -97,6 +114,7 @@ def validate(query: SizingQuery) -> None:
             query,
             model=query.draft_model,
             draft_model=None,
+            allows_mtp=False,
             max_model_len=None,
             max_num_seqs=None,
             max_num_batched_tokens=None,
@@ -160,10 +178,9 @@ def predict(query: SizingQuery, tp_size: int, pp_size: int) -> LayoutPrediction:
     if refusal:
         raise StartError(f"The layout {tp_size}x{pp_size} is not possible: {refusal}.")
     partitions_by_gpu = [[partition] for stage in stages for partition in stage]
-    local_draft = None
-    if query.draft_model and not query.has_draft_pool:
-        local_draft = query.draft_model.partition()
-        partitions_by_gpu[0].append(local_draft)  # Drafters run on the driver alone.
+    drafter = _drafter_partitions(query, tp_size, pp_size)
+    for tp_rank, partition in enumerate(drafter):
+        partitions_by_gpu[tp_rank].append(partition)
 
     max_model_len = query.max_model_len or architecture.max_model_len
     cache = _cache_layout(query, partitions_by_gpu[0], pp_size)
@@ -181,22 +198,29 @@ def predict(query: SizingQuery, tp_size: int, pp_size: int) -> LayoutPrediction:
     num_decoding_pages = (workload.num_streams - 1) * cache.num_pages_to_decode(workload.context_len)
     if num_pages < num_decoding_pages + cache.num_pages_for(workload.context_len):
         return prediction
-    return _with_loaded_times(prediction, query, stages, local_draft)
+    return _with_loaded_times(prediction, query, stages, drafter)
+
+
+def _drafter_partitions(query: SizingQuery, tp_size: int, pp_size: int) -> list[ModelPartition]:
+    """By tensor rank. An MTP layer is split as the model's layers are, and a draft model is on the driver alone."""
+    if query.local_draft_model:
+        return [query.local_draft_model.partition()]
+    return query.model.mtp_partitions(tp_size) if query.uses_mtp(pp_size) else []
 
 
 def _with_loaded_times(
     prediction: LayoutPrediction,
     query: SizingQuery,
     stages: list[list[ModelPartition]],
-    local_draft: ModelPartition | None,
+    drafter: list[ModelPartition],
 ) -> LayoutPrediction:
     """Drafts are taken to be chains whose tokens are all equally likely to be accepted.
 
     A draft pool's work overlaps the target model's, and so takes no time here.
     """
-    acceptance = query.acceptance
+    acceptance = query.acceptance_for(len(stages))
     batch = query.workload.microbatch(len(stages))
-    draft_token_seconds = forward_seconds(local_draft, query.device, batch) if local_draft else 0
+    draft_token_seconds = step_seconds([drafter], query.device, batch) if drafter else 0
 
     def seconds_per_step(num_draft_tokens: float) -> float:
         workload = replace(query.workload, tokens_per_stream=1 + num_draft_tokens)
@@ -246,7 +270,7 @@ def _free_pages(partitions: list[ModelPartition], cache: CacheLayout, query: Siz
     kv_cache_dtype = query.workload.kv_cache_dtype
     target = partitions[0]
     tp_size = target.split.tp_size
-    num_learned_drafters = 1 if query.draft_model and not query.has_draft_pool else 0
+    num_learned_drafters = 1 if query.local_draft_model else len(partitions) - 1
     buffer_bytes = logits_buffer_bytes(query.limits, target.num_local_logits * tp_size, num_learned_drafters, tp_size)
 
     free_bytes = device.memory_bytes - RESERVED_BYTES - _weight_bytes(partitions) - buffer_bytes

@@ -23,8 +23,9 @@ def build_manifest(
     if layout.pp_size > 1:
         spec["pipelineParallel"] = layout.pp_size
     spec["model"] = _model_section(query, revision)
-    if query.draft_model:
-        spec["speculation"] = _speculation_section(query.draft_model, query.has_draft_pool)
+    speculation = _speculation_section(query)
+    if speculation:
+        spec["speculation"] = speculation
     if query.max_num_seqs:
         spec["maxNumSeqs"] = query.max_num_seqs
     if query.max_num_batched_tokens:
@@ -72,11 +73,16 @@ def _model_section(query: SizingQuery, revision: str | None) -> dict[str, Any]:
     return section
 
 
-def _speculation_section(draft_model: PlannedModel, has_draft_pool: bool) -> dict[str, Any]:
-    name = _name_in_pod(draft_model)
-    if has_draft_pool:
-        return {"pool": {"model": {"name": name}}}
-    return {"drafters": [{"type": "model", "name": name}, {"type": "suffix"}]}
+def _speculation_section(query: SizingQuery) -> dict[str, Any]:
+    if query.local_draft_model:
+        return {"drafters": [{"type": "model", "name": _name_in_pod(query.local_draft_model)}, {"type": "suffix"}]}
+
+    section: dict[str, Any] = {}
+    if not query.allows_mtp:
+        section["drafters"] = [{"type": "suffix"}]
+    if query.draft_model:
+        section["pool"] = {"model": {"name": _name_in_pod(query.draft_model)}}
+    return section
 
 
 def _name_in_pod(model: PlannedModel) -> str:

@@ -1,5 +1,6 @@
 """A model that is being planned for, of which only the configuration is at hand."""
 
+from functools import cached_property
 from pathlib import Path
 
 from specfleet_api.settings import Activations
@@ -9,9 +10,10 @@ from specfleet_runtime.loading.config import Shard
 from specfleet_runtime.loading.folder import cannot_load
 from specfleet_runtime.loading.quantization.registry import choose_activations, declared_formats, format_for_setting
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
+from specfleet_runtime.loading.safetensors_files import INDEX_FILE
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.formats import ModelFormats
-from specfleet_runtime.models.partition import ModelPartition
+from specfleet_runtime.models.partition import ModelPartition, MtpPartition
 from specfleet_runtime.sizing.devices import DeviceProfile
 
 WHOLE_MODEL = Shard()
@@ -48,12 +50,32 @@ class PlannedModel:
         self.adapter = checkpoint.adapter
         self.adapter_revision = adapter_revision
 
+        self._checkpoint = checkpoint
+        self._revision = revision
         self.architecture = registry.describe(checkpoint)
         self.formats = ModelFormats(self.architecture, declared_formats(checkpoint), format_for_setting(weights))
 
     @property
     def requested_format(self) -> WeightFormat:
         return self.formats.requested
+
+    @cached_property
+    def has_mtp(self) -> bool:
+        """The weights' index says whether a declared layer was published. With no index, the config is believed."""
+        if self.architecture.mtp is None:
+            return False
+        if not self.is_local:
+            hub.fetch(self.name, self._revision, weights=True, patterns=[INDEX_FILE])
+        tensor_names = self._checkpoint.indexed_tensor_names()
+        return tensor_names is None or self.architecture.mtp.is_among(tensor_names)
+
+    def mtp_partitions(self, tp_size: int) -> list[ModelPartition]:
+        """For each tensor rank."""
+        mtp = self.architecture.mtp
+        assert mtp is not None
+        return [
+            MtpPartition(mtp, self.architecture, Shard(tp_rank, tp_size), self.formats) for tp_rank in range(tp_size)
+        ]
 
     def activations_on(self, device: DeviceProfile, setting: Activations | None = None) -> Activations:
         return choose_activations(setting, self.formats.declared, self.requested_format, device.multiplies_fp8)

@@ -65,6 +65,8 @@ def _describe_query(query: SizingQuery) -> Iterator[str]:
         f"on {query.device.name} ({query.device.memory_bytes / GIB:.1f} GiB), "
         f"for streams of {query.workload.context_len:,} tokens."
     )
+    if query.uses_mtp(pp_size=1):
+        yield "A layout of one pod drafts with the model's MTP layer, and its memory is counted: see --no-mtp."
     yield "These are predictions for one replica, and not measurements."
 
 
@@ -90,6 +92,7 @@ def _describe_layouts(
 
 def _table(query: SizingQuery, predictions: list[LayoutPrediction], chosen: LayoutPrediction | None) -> Iterator[str]:
     num_streams = query.workload.num_streams
+    acceptance = query.acceptance_for(predictions[0].pp_size)
     headings = [
         ("GPUs x", "pods"),
         ("GiB of", "weights"),
@@ -98,7 +101,7 @@ def _table(query: SizingQuery, predictions: list[LayoutPrediction], chosen: Layo
         ("ms/token", f"with {num_streams}"),
         ("Tokens", "a second"),
         ("Break-even", "acceptance"),
-        ("ms/token at", f"{query.acceptance:g} (K)"),
+        ("ms/token at", f"{acceptance:g} (K)"),
     ]
     rows = [[upper for upper, _ in headings], [lower for _, lower in headings]]
     rows += [_table_row(prediction, num_streams, is_chosen=prediction is chosen) for prediction in predictions]
@@ -106,6 +109,10 @@ def _table(query: SizingQuery, predictions: list[LayoutPrediction], chosen: Layo
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))
+
+    last_acceptance = query.acceptance_for(predictions[-1].pp_size)
+    if last_acceptance != acceptance:
+        yield f"Several pods have only the suffix drafter, so their last column is at {last_acceptance:g}."
 
 
 def _table_row(prediction: LayoutPrediction, num_streams: int, is_chosen: bool) -> list[str]:

@@ -59,7 +59,7 @@ class Planner:
             (self.step_seconds(load, num_nodes) - plain_seconds) / num_nodes
             for num_nodes in self._typical_node_counts(load)
         )
-        return DraftBudget(tokens_per_second, node_cost=tokens_per_second * node_seconds)
+        return DraftBudget(tokens_per_second, node_cost=tokens_per_second * node_seconds, chains_only=self.chains_only)
 
     def _typical_node_counts(self, load: StepLoad) -> list[int]:
         """Where batches are padded, these are the counts that fill a bucket, as `select` tends to.

@@ -77,7 +77,6 @@ def test_each_field_of_the_model_reaches_the_runtime():
         "--kv-cache-size=2147483648",
         "--max-context=4096",
         "--drafter=model:org/small",
-        "--drafter=suffix",
         "--drain-timeout=90",
     } <= set(flags(pod({"model": model | {"kvCache": {"dtype": "bf16", "size": "2Gi"}}} | DRAFTERS)))
 

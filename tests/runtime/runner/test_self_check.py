@@ -27,7 +27,7 @@ from specfleet_runtime.runner.self_check.checks import GraphChecker
 from specfleet_runtime.runner.self_check.fallback import run_self_check
 from specfleet_runtime.runner.startup import build
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
-from specfleet_runtime.spec_decode.drafters.head_ops import warm_and_time
+from specfleet_runtime.spec_decode.drafters.heads.ops import warm_and_time
 
 MIXTURE = {"family": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from transformers import DeepseekV3Config
 from typer.testing import CliRunner
 
 from specfleet_api.codegen.crd import custom_resource_definition
@@ -16,6 +17,7 @@ from specfleet_cli.main import app
 EXAMPLES = Path(__file__).parents[3] / "examples/sizing"
 LARGE = EXAMPLES / "moe-1.8t"
 SMALL = EXAMPLES / "draft-8b"
+GIB = 2**30
 
 
 def plan(*arguments):
@@ -73,6 +75,27 @@ def test_a_local_draft_model_costs_cache_and_time_and_a_pooled_one_misses_steps(
 
     assert best_k(local["break_even"] - 0.01) == 0
     assert best_k(local["break_even"] + 0.01) > 0
+
+
+def test_an_mtp_layer_is_counted_where_it_would_draft(tmp_path):
+    sizes = {"num_hidden_layers": 4, "num_nextn_predict_layers": 1, "n_routed_experts": 16, "first_k_dense_replace": 1}
+    DeepseekV3Config(**sizes, architectures=["DeepseekV3ForCausalLM"]).save_pretrained(tmp_path)
+
+    def row(layout, *flags):
+        [only] = layouts(tmp_path, "--gpu=h100", f"--layout={layout}", "--acceptance=0.7", *flags).values()
+        return only
+
+    without = row("2x1", "--no-mtp")
+    assert 0.5 * GIB < row("2x1")["weight_bytes"] - without["weight_bytes"] < 2 * GIB
+    assert row("2x1")["break_even"] > without["break_even"]
+    assert row("1x2") == row("1x2", "--no-mtp")
+    assert "ms/token at" in plan(tmp_path, "--gpu=h100").stdout.partition("MTP layer")[2]
+    spec = json.loads(plan(tmp_path, "--gpu=h100", "--no-mtp", "-ojson").stdout)["manifest"]["spec"]
+    assert spec["speculation"] == {"drafters": [{"type": "suffix"}]}
+
+    index = {"weight_map": {"model.layers.3.input_layernorm.weight": "model-1.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert row("2x1") == without
 
 
 def test_the_batch_limits_bound_the_drafts_take_memory_from_the_cache_and_reach_the_manifest():
@@ -134,7 +157,7 @@ def test_the_manifest_is_a_valid_resource_of_the_chosen_layout(flags):
         ({"num_hidden_layers": 0}, [], 2, "under 1"),
         ({"num_hidden_layers": 10**9}, [], 2, "more than 1024 layers"),
         ({"hidden_size": "large"}, [], 2, "config.json is invalid"),
-        ({"quantization_config": {"quant_method": "awq"}}, [], 2, "'awq'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], 2, "'bitsandbytes'"),
     ],
 )
 def test_what_cannot_be_planned_gets_its_cause_and_no_manifest(tmp_path, config, flags, code, message):

@@ -6,6 +6,7 @@ workers must reach each collective call in the same order.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,7 +18,7 @@ from specfleet_kernels.compared import ComparedKernels
 from specfleet_kernels.interface import MAX_SPAN_ROWS, Kernels
 from specfleet_runtime.distributed.driver import DriverModelRunner
 from specfleet_runtime.distributed.process_group import ProcessGroup
-from specfleet_runtime.distributed.worker import DriverGraphRunner, DriverSwapSpace, WorkerGraphRunner
+from specfleet_runtime.distributed.worker import DriverGraphRunner, DriverMtpRunner, DriverSwapSpace, WorkerGraphRunner
 from specfleet_runtime.kv_cache.storage import CacheStorage, allocate_pages
 from specfleet_runtime.kv_cache.swap import SwapSpace
 from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
@@ -32,10 +33,12 @@ from specfleet_runtime.runner.overlap import OverlapPolicy
 from specfleet_runtime.runner.self_check.fallback import run_self_check
 from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.runner.startup.cache_size import CachePlan, choose_swap_bytes, plan_cache
+from specfleet_runtime.runner.startup.mtp import load_mtp
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.grammar_manager import GrammarManager
 from specfleet_runtime.spec_decode.drafters.interface import Drafter, DrafterFactory, TargetModel, TargetOutputs
 from specfleet_runtime.spec_decode.drafters.model import check_model_can_draft
+from specfleet_runtime.spec_decode.drafters.mtp import mtp_page_bytes, start_mtp_runner
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
 from specfleet_runtime.spec_decode.planner import ForcedPlanner, Planner
 from specfleet_runtime.spec_decode.speculator import Speculator
@@ -50,6 +53,7 @@ def build_model_runner(
 ) -> tuple[ModelRunner, EngineInfo]:
     """With a `process_group`, this is the driver, and every other rank must be in `build_worker` meanwhile."""
     target = _load_target(settings, kernels, process_group)
+    settings = _without_unused_mtp(settings, target)
     drafters = _load_drafters(settings, target, stats, extra_drafters)
 
     drafter_bytes = sum(drafter.page_bytes for drafter in drafters)
@@ -67,6 +71,8 @@ def build_model_runner(
 
     drafter_caches = _allocate_drafters(drafters, graph_runner, num_pages)
     swap = _create_swap(settings, graph_runner, drafter_caches, plan.num_bytes, process_group)
+    for drafter in drafters:
+        drafter.measure_costs(num_pages)
     cost_model = CostModel.measure(graph_runner, num_pages)
     planner_class = ForcedPlanner if settings.force_k else Planner
     planner = planner_class(cost_model, chains_only=plan.layout.num_state_pages > 0)
@@ -86,11 +92,12 @@ def build_model_runner(
 
 
 def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple[WorkerGraphRunner, SwapSpace]:
-    """A worker holds only its shard of the target model and of the KV cache. Drafters live on the driver."""
+    """A worker holds only its shard of the target model, of any MTP layer and of the KV cache. The driver drafts."""
     target = _load_target(settings, process_group.kernels, process_group)
+    settings = _without_unused_mtp(settings, target)
     model = target.model
 
-    plan = plan_cache(settings, model, target.limits, drafter_bytes=0, process_group=process_group)
+    plan = plan_cache(settings, model, target.limits, mtp_page_bytes(target), process_group)
     graph_runner = WorkerGraphRunner(
         process_group,
         model=model,
@@ -100,13 +107,26 @@ def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple
         kv_cache_dtype=target.kv_cache_dtype,
         vocab_size=model.vocab_size,
         layout=plan.layout,
+        memory=_allocate_shared_pages(target, plan),
     )
     graph_runner.warm()
 
     run_self_check(graph_runner, plan.num_pages, will_overlap=False, process_group=process_group)
     zero_timed_pages(graph_runner)  # The driver is about to time forward passes, which run here too.
-    swap = _create_swap(settings, graph_runner, [], plan.num_bytes, process_group)
+    mtp_caches = _start_mtp_on_worker(target, graph_runner) if target.mtp else []
+    swap = _create_swap(settings, graph_runner, mtp_caches, plan.num_bytes, process_group)
     return graph_runner, swap
+
+
+def _start_mtp_on_worker(target: TargetModel, graph_runner: WorkerGraphRunner) -> list[CacheStorage]:
+    """The worker's side of `_allocate_drafters`."""
+    memory = graph_runner.cache.memory
+    page_memory = None if memory is None else memory[:, -mtp_page_bytes(target) :]
+    mtp_runner = start_mtp_runner(target, graph_runner.cache.num_pages, page_memory)
+    assert isinstance(mtp_runner, WorkerGraphRunner)
+    zero_timed_pages(mtp_runner)
+    graph_runner.mtp_runner = mtp_runner
+    return [mtp_runner.cache] if page_memory is None else []
 
 
 def _load_target(settings: EngineSettings, kernels: Kernels, process_group: ProcessGroup | None) -> TargetModel:
@@ -136,7 +156,19 @@ def _load_target(settings: EngineSettings, kernels: Kernels, process_group: Proc
     if settings.pipeline_parallel > 1:
         # A pipeline has several steps pending at once, and a placeholder id is good for only one.
         token_buffer.async_output = False
-    return TargetModel(checkpoint, model, token_buffer, limits, settings.kv_cache)
+
+    mtp = load_mtp(settings, checkpoint, model, load_config, process_group)
+    target = TargetModel(checkpoint, model, token_buffer, limits, settings.kv_cache, mtp)
+    if process_group is None:
+        return target
+    runner_class = DriverMtpRunner if process_group.shard.tp_rank == 0 else WorkerGraphRunner
+    return replace(target, create_mtp_runner=partial(runner_class, process_group))
+
+
+def _without_unused_mtp(settings: EngineSettings, target: TargetModel) -> EngineSettings:
+    if target.mtp:
+        return settings
+    return replace(settings, drafters=tuple(drafter for drafter in settings.drafters if drafter.type != "mtp"))
 
 
 def _smallest_gpu_bytes(device: torch.device, process_group: ProcessGroup | None) -> int | None:
@@ -148,7 +180,8 @@ def _smallest_gpu_bytes(device: torch.device, process_group: ProcessGroup | None
 
 
 def _check_drafters_suit_pipeline(settings: EngineSettings) -> None:
-    unsuitable = [drafter.type for drafter in settings.drafters if drafter_class(drafter.type).reads_hidden_states]
+    required_types = [drafter.type for drafter in settings.drafters if not drafter.is_optional]
+    unsuitable = [drafter_type for drafter_type in required_types if drafter_class(drafter_type).reads_hidden_states]
     if settings.pipeline_parallel > 1 and unsuitable:
         raise StartError(
             f"A drafter of type {min(unsuitable)!r} reads the target's layers, and cannot be used with several "
@@ -175,9 +208,6 @@ def _create_graph_runner(
     target: TargetModel, drafters: list[Drafter], plan: CachePlan, process_group: ProcessGroup | None
 ) -> GraphRunner:
     create = partial(DriverGraphRunner, process_group) if process_group else GraphRunner
-    # A hybrid model's window and state pages also use the bytes that drafters have in a token page.
-    device = target.model.load_config.kernels.device
-    memory = allocate_pages(device, plan.num_pages, plan.page_bytes) if plan.layout.is_hybrid else None
     return create(
         model=target.model,
         token_buffer=target.token_buffer,
@@ -187,8 +217,14 @@ def _create_graph_runner(
         vocab_size=target.model.vocab_size,
         hidden_state_layers={layer for drafter in drafters for layer in drafter.hidden_state_layers},
         layout=plan.layout,
-        memory=memory,
+        memory=_allocate_shared_pages(target, plan),
     )
+
+
+def _allocate_shared_pages(target: TargetModel, plan: CachePlan) -> torch.Tensor | None:
+    """A hybrid model's window and state pages also use the bytes that drafters have in a token page."""
+    device = target.model.load_config.kernels.device
+    return allocate_pages(device, plan.num_pages, plan.page_bytes) if plan.layout.is_hybrid else None
 
 
 def _may_overlap(
@@ -218,7 +254,7 @@ def _allocate_drafters(drafters: list[Drafter], graph_runner: GraphRunner, num_p
         if memory is not None and drafter.page_bytes:
             memory, page_memory = memory.tensor_split([memory.shape[1] - drafter.page_bytes], dim=1)
         cache = drafter.allocate(num_pages, TargetOutputs(graph_runner.hidden_states, graph_runner.logits, page_memory))
-        if cache is not None and cache.memory is None:
+        if cache is not None and page_memory is None:
             caches.append(cache)
     return caches
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from specfleet_api.pod import StartError
-from specfleet_api.settings import CHECKPOINT_DRAFTER_TYPES, EngineSettings
+from specfleet_api.settings import EngineSettings
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
 from specfleet_runtime.distributed.process_group import ProcessGroup
 from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
@@ -14,6 +14,7 @@ from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.transformer import Transformer
 from specfleet_runtime.runner.batch_limits import BatchLimits, logits_buffer_bytes
 from specfleet_runtime.runner.startup import resource_limits
+from specfleet_runtime.spec_decode.drafters.registry import drafter_class
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -74,7 +75,7 @@ def _choose_num_pages(
         max_useful_pages = limits.max_num_seqs * layout.num_pages_for(model.max_model_len)
         budget_bytes = resource_limits.cache_budget(device, num_local_ranks=num_local_ranks)
         if device.type != "cpu":  # A CPU's budget already leaves half of the memory.
-            num_learned_drafters = sum(drafter.type in CHECKPOINT_DRAFTER_TYPES for drafter in settings.drafters)
+            num_learned_drafters = sum(drafter_class(drafter.type).runs_model for drafter in settings.drafters)
             budget_bytes -= logits_buffer_bytes(
                 limits, model.logits_width, num_learned_drafters, settings.tensor_parallel
             )

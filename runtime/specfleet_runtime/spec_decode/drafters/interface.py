@@ -40,7 +40,9 @@ from specfleet_api.settings import CacheType, DrafterSettings
 from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.models.interface import Model
+from specfleet_runtime.models.mtp import MtpModel
 from specfleet_runtime.runner.batch_limits import BatchLimits
+from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sequence import NO_SHIFT, PositionShift, Sequence
 from specfleet_runtime.spec_decode.drafters.calibration import Calibration, CalibrationKey
@@ -80,6 +82,7 @@ class DraftBudget:
     host_idle_seconds: float = math.inf  # how much longer the device takes than the host, in a step without drafts
     is_probe: bool = False  # Propose something even if it will not pay. The proposal is scored, and never verified.
     is_forced: bool = False  # Propose one branch to the full depth, whatever it costs.
+    chains_only: bool = False  # Only the likeliest branch of a tree can be verified.
 
 
 class DraftNode(NamedTuple):
@@ -114,6 +117,9 @@ class TargetModel:
     token_buffer: DeviceTokenBuffer
     limits: BatchLimits
     kv_cache_dtype: CacheType
+    mtp: MtpModel | None = None  # this rank's part of its MTP layer, if that is to draft
+    # Makes the MTP layer's graph runner. On a sharded model, that has the workers repeat its passes.
+    create_mtp_runner: Callable[..., GraphRunner] = GraphRunner
 
 
 class TargetOutputs(NamedTuple):
@@ -144,6 +150,7 @@ class Drafter(ABC):
 
         load                  after the target model has loaded
         allocate              once the size of the KV cache is known
+        measure_costs         once every rank is ready to run forward passes
 
     In every step, in this order:
 
@@ -196,6 +203,10 @@ class Drafter(ABC):
         alone, it returns the cache, which is then swapped along with the target's.
         """
         return None
+
+    def measure_costs(self, num_pages: int) -> None:
+        """Times its own work. It may overwrite any page of its KV cache."""
+        return
 
     def invalidate_pages(self, pages: tuple[int, ...]) -> None:
         """These pages are about to hold other tokens."""

@@ -22,8 +22,8 @@ from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import reject_unused_tensors
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sequence import PositionShift, Sequence
-from specfleet_runtime.spec_decode.drafters.head_checkpoint import HeadCheckpoint
-from specfleet_runtime.spec_decode.drafters.head_ops import (
+from specfleet_runtime.spec_decode.drafters.heads.checkpoint import MODEL_WEIGHT_FILES, HeadCheckpoint
+from specfleet_runtime.spec_decode.drafters.heads.ops import (
     DraftVocabSampler,
     InPlaceRMSNorm,
     RowGatherer,
@@ -39,7 +39,7 @@ from specfleet_runtime.spec_decode.drafters.interface import (
 from specfleet_runtime.spec_decode.drafters.tree_drafter import TreeDrafter, requests_of
 from specfleet_runtime.spec_decode.drafters.tree_group import Children, TreeGroup, read_children
 
-WEIGHT_FILES = [["medusa_lm_head.safetensors"], ["medusa_lm_head.pt"], ["model*.safetensors"], ["pytorch_model*.bin"]]
+WEIGHT_FILES = [["medusa_lm_head.safetensors"], ["medusa_lm_head.pt"], *MODEL_WEIGHT_FILES]
 TENSOR_PREFIXES = {"medusa_head.": ""}
 
 
@@ -185,10 +185,7 @@ def _load_heads(checkpoint: HeadCheckpoint, target: TargetModel) -> tuple[list[_
 def _check_config(checkpoint: HeadCheckpoint, vocab_size: int) -> None:
     """These keys are vLLM's. The rest of a config may describe the whole model that the heads were stored with."""
     supported_values = {"logit_scale": 1, "truncated_vocab_size": vocab_size, "medusa_fc_bias": True}
-    for key, supported in supported_values.items():
-        value = checkpoint.config.get(key)
-        if value not in (None, supported):
-            raise checkpoint.load_error(f"it has {key} = {value!r:.40}, and only {supported} is supported")
+    checkpoint.require_values(checkpoint.config, supported_values)
 
 
 def _must_be_used(tensor_name: str, num_heads: int) -> bool:

@@ -19,7 +19,7 @@ from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch, split_into_passes
 from specfleet_runtime.runner.token_buffer import resolve_on_host
 from specfleet_runtime.sequence import NO_SHIFT, Sequence
-from specfleet_runtime.spec_decode.drafters.head_ops import RowGatherer
+from specfleet_runtime.spec_decode.drafters.heads.ops import RowGatherer
 from specfleet_runtime.spec_decode.drafters.interface import (
     ComputedTokens,
     DeferredProposal,
@@ -114,6 +114,8 @@ class ModelDrafter(TreeDrafter):
         self._gatherer = RowGatherer(target)
         self._root_tokens = torch.zeros_like(self._graph_runner.sampled_buffer)
         self._root_probs = self._root_tokens.float()
+
+    def measure_costs(self, num_pages: int) -> None:
         self._cost_model = CostModel.measure(self._graph_runner, num_pages)
 
     def invalidate_pages(self, pages: tuple[int, ...]) -> None:

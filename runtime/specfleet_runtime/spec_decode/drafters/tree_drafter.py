@@ -131,7 +131,7 @@ class TreeDrafter(Drafter):
         if budget.is_forced:
             return 1, -math.inf
         num_trees = sum([len(group.requests) for group in groups])
-        width = min(BEAM_WIDTH, self._target.limits.max_num_logits // num_trees)
+        width = 1 if budget.chains_only else min(BEAM_WIDTH, self._target.limits.max_num_logits // num_trees)
         return width, max(budget.node_cost, MIN_SURVIVAL_PROB)
 
     def _host_lag_seconds(self, groups: list[TreeGroup], depth: int) -> float:
@@ -151,10 +151,10 @@ class TreeDrafter(Drafter):
         """The time that one more level is expected to save, less the time that it takes."""
         if budget.is_forced:
             return math.inf
-        expected_tokens = self._expected_tokens(groups, depth, budget)
+        expected_tokens = self.expected_tokens(groups, depth, budget)
         return expected_tokens / budget.tokens_per_second - self.level_seconds(groups, depth)
 
-    def _expected_tokens(self, groups: list[TreeGroup], depth: int, budget: DraftBudget) -> float:
+    def expected_tokens(self, groups: list[TreeGroup], depth: int, budget: DraftBudget) -> float:
         """What one more level should yield, less the cost of verifying it."""
         tokens_per_node = DEEPER_LEVELS_BONUS * self._level_acceptance_prob(depth)
         expected_tokens = 0.0

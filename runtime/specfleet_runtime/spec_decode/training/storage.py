@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import safetensors.torch
 import torch
 
-from specfleet_runtime.spec_decode.drafters.head_checkpoint import FORMAT_VERSION
+from specfleet_runtime.spec_decode.drafters.heads.checkpoint import FORMAT_VERSION
 from specfleet_runtime.spec_decode.training.settings import TrainingError
 
 VERSION_ENTRY = {"specfleet_format": FORMAT_VERSION}

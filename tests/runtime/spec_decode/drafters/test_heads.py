@@ -21,7 +21,7 @@ from specfleet_runtime.runner.batch_limits import BatchLimits
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.spec_decode.drafters import tree_drafter
-from specfleet_runtime.spec_decode.drafters.head_ops import DraftVocabSampler
+from specfleet_runtime.spec_decode.drafters.heads.ops import DraftVocabSampler
 from specfleet_runtime.spec_decode.drafters.interface import ROOT, TargetModel
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
 from transformers_reference import load

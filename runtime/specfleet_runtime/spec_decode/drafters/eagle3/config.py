@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from specfleet_runtime.spec_decode.drafters.head_checkpoint import HeadCheckpoint
+from specfleet_runtime.spec_decode.drafters.heads.checkpoint import HeadCheckpoint
 
 LAYER_IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -37,11 +37,9 @@ def default_hidden_state_layers(num_target_layers: int) -> tuple[int, ...]:
 
 def read_config(checkpoint: HeadCheckpoint, num_target_layers: int) -> Eagle3Config:
     """The speculators library nests the decoder layer's keys, and ModelOpt and SpecForge nest EAGLE's own."""
-    eagle_config = _nested_config(checkpoint, "eagle_config")
-    config = checkpoint.config | _nested_config(checkpoint, "transformer_layer_config") | eagle_config
-    for key, supported in SUPPORTED_VALUES.items():
-        if config.get(key) not in (None, supported):
-            raise checkpoint.load_error(f"it has {key} = {config[key]!r:.40}, and only {supported!r} is supported")
+    eagle_config = checkpoint.nested_config("eagle_config")
+    config = checkpoint.config | checkpoint.nested_config("transformer_layer_config") | eagle_config
+    checkpoint.require_values(config, SUPPORTED_VALUES)
 
     norm_flags = frozenset(flag for flag in NORM_FLAGS if config.get(flag))
     if {"norm_before_fc", "fc_norm"} <= norm_flags:
@@ -54,13 +52,6 @@ def read_config(checkpoint: HeadCheckpoint, num_target_layers: int) -> Eagle3Con
         sliding_window=_sliding_window(checkpoint, config),
         norm_flags=norm_flags,
     )
-
-
-def _nested_config(checkpoint: HeadCheckpoint, key: str) -> dict[str, Any]:
-    nested = checkpoint.config.get(key) or {}
-    if not isinstance(nested, dict):
-        raise checkpoint.load_error(f"{key} in config.json is not an object")
-    return {name: value for name, value in nested.items() if value is not None}
 
 
 def _hidden_state_layers(

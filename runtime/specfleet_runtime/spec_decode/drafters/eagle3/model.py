@@ -1,8 +1,6 @@
 """EAGLE-3's decoder layer on the runtime's kernels. It loads the formats of the authors and of `speculators`."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +10,6 @@ from specfleet_kernels.interface import AttentionMetadata, AttentionOptions, KVC
 from specfleet_runtime.kv_cache.spec import KVCacheSpec
 from specfleet_runtime.layers.attention import AttentionConfig, QKNormConfig, load_qkv_transform
 from specfleet_runtime.layers.buffers import SharedBuffers
-from specfleet_runtime.layers.embedding import VocabParallelEmbedding
 from specfleet_runtime.layers.linear import Linear, load_linear
 from specfleet_runtime.layers.norm import RMSNorm
 from specfleet_runtime.layers.rotary import RotaryEmbedding
@@ -21,12 +18,12 @@ from specfleet_runtime.loading.padding import pad, pad_heads, padded_width
 from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.loading.weight_spec import TensorSplit
-from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import reject_unused_tensors
 from specfleet_runtime.models.families.llama import Llama
 from specfleet_runtime.spec_decode.drafters.eagle3.config import read_config
-from specfleet_runtime.spec_decode.drafters.head_checkpoint import HeadCheckpoint
-from specfleet_runtime.spec_decode.drafters.head_ops import InPlaceRMSNorm
+from specfleet_runtime.spec_decode.drafters.heads import vocabulary
+from specfleet_runtime.spec_decode.drafters.heads.checkpoint import HeadCheckpoint
+from specfleet_runtime.spec_decode.drafters.heads.ops import InPlaceRMSNorm
 from specfleet_runtime.spec_decode.drafters.interface import TargetModel
 
 TENSOR_PREFIXES = {"midlayer.": "layer.", "layers.0.": "layer."}  # The two formats name the layer differently.
@@ -74,9 +71,12 @@ class Eagle3Model:
         self.activations = loader.activations
         self._fc = self._load_projection(loader, checkpoint, target)
         self.input_norm = self._load_input_norm(checkpoint, target)
-        self._embed = self._load_embedding(checkpoint, target)
+        vocabulary.check_vocab_size(checkpoint, self._architecture, target)
+        self._embed = vocabulary.load_embedding(checkpoint, self._architecture.hidden_size, target, self._buffers)
         self._load_layer(loader, checkpoint)
-        self._load_lm_head(loader, checkpoint, target)
+        self._lm_head = vocabulary.DraftLMHead(checkpoint, loader, self._architecture, self._buffers)
+        self.target_ids = self._lm_head.target_ids
+        self.logits_width = self._lm_head.logits_width
         self._residual_norm = self._load_optional_norm(checkpoint, target, "norm_before_residual", "layer.hidden_norm")
         self.output_norm = self._load_optional_norm(checkpoint, target, "norm_output", "norm")
 
@@ -120,9 +120,7 @@ class Eagle3Model:
         self._mlp(self._mlp_norm(num_tokens), residual, None, batch)
 
     def compute_logits(self, residual: Tensor, logits_indices: Tensor, logits: Tensor) -> None:
-        normed = self._final_norm(len(logits_indices))
-        self._kernels.norm(residual, normed, logits_indices)
-        self._lm_head(normed, logits)
+        self._lm_head(residual, logits_indices, logits)
 
     def _load_projection(self, loader: WeightLoader, checkpoint: HeadCheckpoint, target: TargetModel) -> Linear:
         hidden_size = self._architecture.hidden_size
@@ -144,19 +142,6 @@ class Eagle3Model:
             weights = [checkpoint.read(f"fc_norm.{index}.weight", (target_hidden_size,)) for index in range(num_layers)]
             return InPlaceRMSNorm(torch.stack(weights), eps, target)
         return None
-
-    def _load_embedding(self, checkpoint: HeadCheckpoint, target: TargetModel) -> Callable[[Tensor, Tensor], None]:
-        """Shares the target's table where it can. A head's own table is usually a copy of that, and a large one."""
-        hidden_size = self._architecture.hidden_size
-        target_table = target.checkpoint.read(f"{target.checkpoint.embeddings_name}.weight")
-        if "embed_tokens.weight" in checkpoint or hidden_size != target.checkpoint.config["hidden_size"]:
-            own_table = checkpoint.read("embed_tokens.weight", (len(target_table), hidden_size)).bfloat16()
-            if not torch.equal(own_table, target_table.bfloat16()):
-                return partial(self._kernels.embed, pad(own_table).to(self._kernels.device, copy=True))
-        if target.model.is_sharded:  # Its table needs every rank, and only the driver drafts.
-            target_loader = WeightLoader(target.checkpoint, self.load_config)
-            return VocabParallelEmbedding(registry.describe(target.checkpoint).embedding, target_loader, self._buffers)
-        return target.model.embed
 
     def _load_layer(self, loader: WeightLoader, checkpoint: HeadCheckpoint) -> None:
         architecture = self._architecture
@@ -181,22 +166,6 @@ class Eagle3Model:
 
         self._mlp_norm = self._load_norm(loader, "layer.post_attention_layernorm")
         self._mlp = architecture.layers[0].mlp.load(loader, "layer", self._buffers)
-
-    def _load_lm_head(self, loader: WeightLoader, checkpoint: HeadCheckpoint, target: TargetModel) -> None:
-        draft_vocab_size = len(checkpoint.read("lm_head.weight"))
-        vocab_size = target.checkpoint.config["vocab_size"]
-        self.target_ids = torch.arange(draft_vocab_size)  # for each id of the draft vocabulary
-        if draft_vocab_size != vocab_size or "d2t" in checkpoint:
-            self.target_ids += checkpoint.read("d2t", (draft_vocab_size,)).long()  # "Draft to target" holds offsets.
-
-        own_vocab_size = self._architecture.vocab_size
-        if own_vocab_size != vocab_size or self.target_ids.min() < 0 or self.target_ids.max() >= vocab_size:
-            raise checkpoint.load_error(
-                f"it was made for a vocabulary of {own_vocab_size} tokens, and this model's has {vocab_size}"
-            )
-        self.logits_width = padded_width(draft_vocab_size)
-        self._final_norm = self._load_norm(loader, "norm")
-        self._lm_head = Linear.from_checkpoint(loader, "lm_head", draft_vocab_size, self._architecture.hidden_size)
 
     def _load_norm(self, loader: WeightLoader, name: str) -> RMSNorm:
         weight = loader.read_vector(f"{name}.weight", self._architecture.hidden_size)

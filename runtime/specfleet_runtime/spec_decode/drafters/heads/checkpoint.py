@@ -3,6 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -15,6 +16,7 @@ from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.quantization.registry import declared_formats
 
 FORMAT_VERSION = 1  # of the heads that Specfleet trains; public ones state none
+MODEL_WEIGHT_FILES = [["model*.safetensors"], ["pytorch_model*.bin"]]
 
 
 class HeadCheckpoint(Checkpoint):
@@ -51,6 +53,19 @@ class HeadCheckpoint(Checkpoint):
             raise self.load_error(f"{name} is stored as {tensor.dtype}, and heads must be stored in 16 or 32 bits")
         self._used_names.add(name)
         return tensor
+
+    def nested_config(self, key: str) -> dict[str, Any]:
+        """An object within config.json, without its nulls. It is empty if there is none."""
+        nested = self.config.get(key) or {}
+        if not isinstance(nested, dict):
+            raise self.load_error(f"{key} in config.json is not an object")
+        return {name: value for name, value in nested.items() if value is not None}
+
+    def require_values(self, config: dict[str, Any], supported_values: dict[str, Any]) -> None:
+        """Refuses a key of which only one value is supported, and which has another."""
+        for key, supported in supported_values.items():
+            if config.get(key) not in (None, supported):
+                raise self.load_error(f"it has {key} = {config[key]!r:.40}, and only {supported!r} is supported")
 
     def unused_names(self) -> list[str]:
         """The tensors that have not been read."""

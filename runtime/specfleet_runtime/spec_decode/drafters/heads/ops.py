@@ -1,4 +1,4 @@
-"""Small operations that Medusa and EAGLE-3 share.
+"""Small operations that the heads share.
 
 A draft's exact bits do not matter, so these use plain torch. They work in place, since a step must not allocate.
 """
@@ -86,6 +86,10 @@ class DraftVocabSampler:
         self._tokens = torch.zeros(max_num_logits, NUM_CHILDREN, dtype=torch.int32, device=device)
         self._probs = torch.zeros(max_num_logits, NUM_CHILDREN, device=device)
         self._graph = cache(self._capture)
+
+    def warm(self) -> None:
+        for num_rows in {self._kernels.padded_size(count) for count in range(1, len(self.logits) + 1)}:
+            self._graph(num_rows)
 
     def sample(
         self, draft_logits: Tensor, positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]
