@@ -63,7 +63,8 @@ def _measure_with(collector_kind: str) -> CollectorImpact:
             asyncio.run(send_many(server.url, NUM_REQUESTS, BODY))
             growth_mib = _resident_mib(pid) - mib_before
             cpu_seconds = servers.cpu_seconds(pid) - cpu_before
-            num_log_lines = server.log.removeprefix(startup_log).count("\n")
+            new_lines = server.log.removeprefix(startup_log).splitlines()
+            num_log_lines = sum(not line.startswith("{") for line in new_lines)  # The access log does not count.
 
             signalled_at = time.monotonic()
             server.process.send_signal(signal.SIGINT)

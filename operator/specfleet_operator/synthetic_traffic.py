@@ -12,6 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
+from specfleet_protocol.request_id import REQUEST_ID_HEADER, make_probe_id
 from specfleet_serving.auth.key_sources import KeySource, read_keys
 from specfleet_serving.transport.pinning import fingerprint
 
@@ -44,7 +45,9 @@ async def _complete(
     """Sends one request, reads the whole response and returns its HTTP status."""
     url = f"{pod.url}/v1/completions"
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    headers = {REQUEST_ID_HEADER: make_probe_id()}
+    if api_key:
+        headers["Authorization"] = f"Bearer {api_key}"
     async with session.post(url, json=body, headers=headers, ssl=pod.ssl_option()) as response:
         await response.read()
         return response.status

@@ -36,6 +36,7 @@ from specfleet_gateway.routing.routes_file import RoutesFile
 from specfleet_gateway.services import LocalServices
 from specfleet_serving import process
 from specfleet_serving.auth import api_keys
+from specfleet_serving.observability.access_log import AccessLog
 from specfleet_serving.observability.otlp import Telemetry
 from specfleet_serving.resources.memory_budget import MemoryBudget
 from specfleet_serving.transport.connections import ConnectionAcceptor, app_runner
@@ -81,6 +82,8 @@ class _GatewayServer:
         self._limits = GatewayLimits.for_this_process(options.max_held)
         self._budget = MemoryBudget(options.max_held, "gateway")
         self._metrics = GatewayMetrics(self._route_table, self._budget)
+        self._access_log = AccessLog(options.access_log)
+        cleanup.callback(self._access_log.close)
         self._envoy = EnvoyProcess(self._folder)
         cleanup.push_async_callback(self._envoy.close)
         self._services = LocalServices(self._route_table, self._metrics, self._envoy)
@@ -120,6 +123,7 @@ class _GatewayServer:
             ports.append(ListenPort("gRPC", "--grpc-port", self._options.grpc_port))
         self._write_envoy_files()
         self._envoy.start(self._options.host, ports, use_tls=bool(self._certificate), limits=self._limits)
+        self._envoy.relay_access_log(self._access_log)
 
     async def _serve_and_drain(self, started_at: float) -> None:
         signal_during_start = await process.first_completed(self._start_serving(), self._signals.get())

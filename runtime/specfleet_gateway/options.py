@@ -26,3 +26,4 @@ class GatewayOptions:
     termination_log: Path | None
     otlp_endpoint: str | None
     trace_ratio: float | None
+    access_log: bool

@@ -27,6 +27,11 @@ class RequestError(Exception):
         self.code = code
         self.model_dependent = model_dependent  # Whether another model might have accepted the request.
 
+    @property
+    def label(self) -> str:
+        """What telemetry calls the error. Unlike the message, it holds nothing of the request."""
+        return self.code or str(self.status.value)
+
 
 class ContextTooLong(RequestError):
     def __init__(self, message: str, param: str, tokens: int) -> None:

@@ -125,6 +125,7 @@ def gateway(
         ),
     ] = None,
     max_held: server.MaxHeld = "256Mi",  # type: ignore[assignment]
+    access_log: server.AccessLog = True,
     otlp_endpoint: server.OtlpEndpoint = None,
     trace_ratio: server.TraceRatio = None,
     drain_timeout: server.DrainTimeout = 300,
@@ -161,6 +162,7 @@ def gateway(
         termination_log=termination_log,
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,
+        access_log=access_log,
     )
     raise typer.Exit(lifecycle.serve(options, source))
 

@@ -151,6 +151,7 @@ def serve(
     ] = ServerOptions.send_timeout,
     tls_cert: server.TlsCert = None,
     tls_key: server.TlsKey = None,
+    access_log: server.AccessLog = True,
     otlp_endpoint: server.OtlpEndpoint = None,
     trace_ratio: server.TraceRatio = None,
     risk_score: Annotated[
@@ -218,6 +219,7 @@ def serve(
         tls=tls,
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,
+        access_log=access_log,
         risk_score=risk_score,
         placement=parallel.stage_placement(pipeline_parallel, stage, leader, host, group_port),
     )

@@ -96,3 +96,4 @@ TraceRatio = Annotated[
         help="The share of traces kept, unless the caller has decided. Default: OTEL_TRACES_SAMPLER, else 1.",
     ),
 ]
+AccessLog = Annotated[bool, typer.Option(help="Whether to write a line of JSON to standard output for each request.")]

@@ -17,13 +17,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specfleet_gateway.envoy.access_log import ENVOY_LOG_FORMAT
 from specfleet_gateway.limits import MAX_REQUESTS, GatewayLimits
 from specfleet_gateway.routing.upstream import Upstream
 from specfleet_protocol.limits import MAX_BODY_BYTES, UPLOAD_SECONDS
+from specfleet_protocol.request_id import (
+    MAX_REQUEST_ID_LENGTH,
+    REQUEST_ID_HEADER,
+    REQUEST_ID_PATTERN,
+    RESPONSE_ID_HEADERS,
+)
 from specfleet_serving.transport.connections import FIRST_REQUEST_SECONDS, IDLE_SECONDS
 
 CLUSTER_HEADER = "x-specfleet-target"  # The inner listener sends a request to the cluster that this names.
 RETRY_HEADER = "x-specfleet-retry"  # The front listener retries a request whose response has this.
+RETRY_KEY_HEADER = "x-specfleet-retry-key"  # The router knows the attempts of one request by this.
 MAX_ATTEMPTS = 6
 BUFFER_BYTES = 2**16  # Each hop holds this much of a response that its client does not read.
 STREAM_WINDOW_BYTES = 2**18
@@ -125,7 +133,7 @@ def _front_listener(name: str, folder: Path, host: str, port: int, use_tls: bool
     connection_manager = _http_connection_manager(
         "front",
         _front_routes(),
-        use_remote_address=True,  # No client is trusted: its x-envoy headers go, and its x-request-id is replaced.
+        use_remote_address=True,  # No client is trusted: its x-envoy headers go.
         normalize_path=True,
         request_headers_timeout=f"{FIRST_REQUEST_SECONDS}s",
         stream_idle_timeout=f"{FIRST_REQUEST_SECONDS}s",
@@ -138,6 +146,8 @@ def _front_listener(name: str, folder: Path, host: str, port: int, use_tls: bool
         stream_flush_timeout=SEND_TIMEOUT,
         http1_safe_max_connection_duration=True,
         http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "gateway"},
+        access_log=[_access_log()],
+        **_request_id_fields(),
     )
 
     filter_chain: EnvoyConfig = {"filters": [connection_manager]}
@@ -160,6 +170,42 @@ def _front_listener(name: str, folder: Path, host: str, port: int, use_tls: bool
     }
 
 
+def _request_id_fields() -> EnvoyConfig:
+    """A client's id is kept if it is well formed. Otherwise it is emptied, and Envoy then makes one."""
+    sent_id = f"request.headers['{REQUEST_ID_HEADER}']"
+    conditions = [
+        f"'{REQUEST_ID_HEADER}' in request.headers",
+        f"size({sent_id}) <= {MAX_REQUEST_ID_LENGTH}",
+        f"{sent_id}.matches('^{REQUEST_ID_PATTERN}$')",
+    ]
+    is_valid = " && ".join(conditions)
+    mutations = [
+        {"append": _set_header(REQUEST_ID_HEADER, f"%CEL({is_valid} ? {sent_id} : '')%") | {"keep_empty_value": True}},
+        {"append": _set_header(RETRY_KEY_HEADER, "%UNIQUE_ID%")},
+    ]
+    # By default Envoy writes its tracing decision into one digit of any id that is as long as a UUID.
+    uuids = _typed("extensions.request_id.uuid.v3.UuidRequestIdConfig", pack_trace_reason=False)
+    return {
+        "request_id_extension": {"typed_config": uuids},
+        "early_header_mutation_extensions": [
+            _extension("http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
+        ],
+        "preserve_external_request_id": True,
+        "always_set_request_id_in_response": True,
+    }
+
+
+def _access_log() -> EnvoyConfig:
+    """It leaves out gRPC's health and reflection services."""
+    path_is_not = {"name": ":path", "invert_match": True, "treat_missing_header_as_empty": True}
+    filters = [
+        {"header_filter": {"header": path_is_not | {"string_match": {"prefix": prefix}}}}
+        for prefix in LOCAL_GRPC_SERVICES
+    ]
+    logger = _extension("access_loggers.stream.v3.StdoutAccessLog", log_format={"json_format": ENVOY_LOG_FORMAT})
+    return logger | {"filter": {"and_filter": {"filters": filters}}}
+
+
 def _front_routes() -> list[EnvoyConfig]:
     retry_policy = {
         "retry_on": "retriable-headers,reset",
@@ -176,6 +222,9 @@ def _front_routes() -> list[EnvoyConfig]:
             "route": {"cluster": "tries", "retry_policy": retry_policy},
             "request_headers_to_remove": [CLUSTER_HEADER],
             "response_headers_to_remove": [RETRY_HEADER],
+            "response_headers_to_add": [
+                _set_header(name, f"%REQ({REQUEST_ID_HEADER})%") for name in RESPONSE_ID_HEADERS
+            ],
         }
     )
     # A route's idle timeout replaces the listener's once the headers have arrived. That leaves the listener's as a
@@ -342,6 +391,10 @@ def _typed(type_name: str, **fields: Any) -> EnvoyConfig:
 
 def _extension(type_name: str, **fields: Any) -> EnvoyConfig:
     return {"name": type_name.rpartition(".")[2], "typed_config": _typed(f"extensions.{type_name}", **fields)}
+
+
+def _set_header(name: str, value: str) -> EnvoyConfig:
+    return {"header": {"key": name, "value": value}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
 
 
 def _pipe(folder: Path, name: str) -> EnvoyConfig:

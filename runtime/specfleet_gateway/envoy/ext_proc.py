@@ -15,12 +15,14 @@ import grpc
 from pydantic_core import to_json
 
 from specfleet_gateway.envoy import ext_proc_pb2 as pb
+from specfleet_gateway.envoy.config import RETRY_KEY_HEADER
 from specfleet_gateway.limits import MAX_REQUESTS
 from specfleet_protocol.endpoints import error_body
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.grpc.replies import to_status_code
+from specfleet_protocol.grpc.replies import to_http_status, to_status_code
 from specfleet_protocol.http_endpoint import ERROR_HEADERS
 from specfleet_protocol.limits import MAX_BODY_BYTES, body_too_large
+from specfleet_protocol.request_id import REQUEST_ID_HEADER
 from specfleet_protocol.wire import starts_with_server_error
 
 SERVICE_NAME = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -38,17 +40,6 @@ SERVER_OPTIONS = [
     ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
 ]
-
-_HTTP_STATUS_BY_GRPC_CODE = {
-    grpc.StatusCode.UNAUTHENTICATED: 401,
-    grpc.StatusCode.PERMISSION_DENIED: 403,
-    grpc.StatusCode.NOT_FOUND: 404,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    grpc.StatusCode.UNKNOWN: 500,
-    grpc.StatusCode.INTERNAL: 500,
-    grpc.StatusCode.UNAVAILABLE: 503,
-}
-_HTTP_STATUS_BY_GRPC_HEADER = {str(code.value[0]): status for code, status in _HTTP_STATUS_BY_GRPC_CODE.items()}
 
 BodyTransform = Callable[[bytes, bool], bytes]  # It takes a chunk, and whether that is the last.
 
@@ -76,7 +67,7 @@ class ResponseStart:
         grpc_status = (self.headers | trailers).get("grpc-status", "0")
         if grpc_status == "0":
             return int(self.headers[":status"])
-        return _HTTP_STATUS_BY_GRPC_HEADER.get(grpc_status, HTTPStatus.BAD_REQUEST)
+        return to_http_status(grpc_status)
 
 
 class ExtProcStream:
@@ -91,8 +82,13 @@ class ExtProcStream:
 
     @property
     def request_id(self) -> str:
+        """A client may have chosen it, so it serves only to follow the request."""
+        return self.headers[REQUEST_ID_HEADER]
+
+    @property
+    def retry_key(self) -> str:
         """Envoy's front listener sets it, so it is the same for every attempt, and no client can choose it."""
-        return self.headers["x-request-id"]
+        return self.headers[RETRY_KEY_HEADER]
 
     @property
     def is_grpc(self) -> bool:

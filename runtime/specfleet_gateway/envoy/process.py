@@ -19,8 +19,11 @@ from typing import NamedTuple
 import aiohttp
 
 from specfleet_api.pod import Exit, StartError
+from specfleet_gateway.envoy.access_log import FLUSH_MILLISECONDS, parse_envoy_line
 from specfleet_gateway.envoy.config import EnvoyConfig, bootstrap
 from specfleet_gateway.limits import GatewayLimits
+from specfleet_protocol.errors import MALFORMED
+from specfleet_serving.observability.access_log import AccessLog
 from specfleet_serving.observability.logs import RateLimitedLog
 from specfleet_serving.process import cannot_listen
 
@@ -29,6 +32,7 @@ EXIT_POLL_SECONDS = 0.1
 CLUSTER_POLL_SECONDS = 0.01
 CLUSTER_LOAD_TIMEOUT_SECONDS = 10
 COUNTER_POLL_SECONDS = 2
+LAST_LINES_SECONDS = 2
 MAX_TEMP_DIR_BYTES = 64  # The whole path of a Unix socket may have only about 100 bytes.
 PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
@@ -63,6 +67,7 @@ class EnvoyProcess:
         self._written_versions: dict[str, object] = {}
         self._clusters_version = 0
         self._process: subprocess.Popen[bytes] | None = None
+        self._access_relay: asyncio.Task[None] | None = None
         self._admin = aiohttp.ClientSession("http://envoy", connector=aiohttp.UnixConnector(str(folder / "admin")))
 
     def write_config(self, name: str, version: object, build: Callable[[], EnvoyConfig]) -> None:
@@ -100,8 +105,10 @@ class EnvoyProcess:
         command = [_find_envoy(), "-c", str(self._folder / "envoy.json"), "--concurrency", "1"]
         command += ["--disable-hot-restart", "--drain-strategy", "immediate"]
         command += ["--log-level", "warn", "--log-format", "%T %l Envoy: %v"]
+        command += ["--file-flush-interval-msec", str(FLUSH_MILLISECONDS)]
         self._process = subprocess.Popen(
             command,
+            stdout=subprocess.PIPE,
             start_new_session=True,  # A Ctrl-C must not reach Envoy and cut its streams.
             preexec_fn=_die_with_parent_hook(),
         )
@@ -121,6 +128,10 @@ class EnvoyProcess:
             await asyncio.sleep(EXIT_POLL_SECONDS)
         exit_code = self._process and self._process.returncode
         raise StartError(f"Envoy stopped with exit code {exit_code}; see the log for the cause.", Exit.CRASHED)
+
+    def relay_access_log(self, access_log: AccessLog) -> None:
+        """Call it once Envoy has started. The relay goes on until Envoy has exited."""
+        self._access_relay = asyncio.create_task(self._relay_access_log(access_log))
 
     async def log_closed_connections(self) -> None:
         warnings = {counter: RateLimitedLog(message) for counter, message in _WARNING_BY_COUNTER.items()}
@@ -147,9 +158,22 @@ class EnvoyProcess:
 
     async def close(self) -> None:
         await self._admin.close()
+        if self._process and self._access_relay:
+            # After SIGTERM, Envoy cuts the requests that are left, and writes their lines and those that it holds.
+            self._process.terminate()
+            await asyncio.wait([self._access_relay], timeout=LAST_LINES_SECONDS)
         if self._process:
             self._process.kill()
             self._process.wait()
+
+    async def _relay_access_log(self, access_log: AccessLog) -> None:
+        assert self._process
+        lines = asyncio.StreamReader()
+        protocol = asyncio.StreamReaderProtocol(lines)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, self._process.stdout)
+        async for line in lines:
+            with suppress(*MALFORMED):  # Envoy's last line is cut short if it is killed.
+                access_log.write(parse_envoy_line(line))
 
     async def _loaded_clusters_version(self) -> int:
         try:

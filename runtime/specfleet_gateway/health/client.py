@@ -11,6 +11,7 @@ import aiohttp
 
 from specfleet_gateway.routing.upstream import RELAYED_HEADER, Upstream
 from specfleet_protocol.openai import CHAT_PATH, COMPLETIONS_PATH
+from specfleet_protocol.request_id import REQUEST_ID_HEADER, make_probe_id
 
 # UnicodeError is raised for a host that is not a valid name, such as a..b.
 CONNECTION_ERRORS = (aiohttp.ClientError, OSError, UnicodeError)
@@ -63,7 +64,7 @@ class UpstreamClient:
     async def request(
         self, upstream: Upstream, url: str, authorization: str = "", body: object = None
     ) -> aiohttp.ClientResponse:
-        headers = {}
+        headers = {REQUEST_ID_HEADER: make_probe_id()}
         if authorization:
             headers["Authorization"] = authorization
         if upstream.is_fallback:

@@ -8,13 +8,21 @@ from specfleet_gateway.envoy.config import CLUSTER_HEADER
 from specfleet_gateway.routing.prefix_affinity import PrefixHashes
 from specfleet_gateway.routing.upstream import RELAYED_HEADER, Upstream
 from specfleet_protocol.grpc import GRPC_PREFIX
+from specfleet_protocol.request_id import REQUEST_ID_HEADER
 from specfleet_protocol.wire import GENERATION_PATHS, read_request, write_request
 from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.resources.offload import run_parser
 
 # The client's other headers are dropped, since a key can travel under many names and the redactor reads no headers.
 # Envoy itself sets x-forwarded-proto, and needs it to route.
-FORWARDED_HEADERS = ("accept", "user-agent", "grpc-timeout", "anthropic-version", "x-forwarded-proto")
+FORWARDED_HEADERS = (
+    "accept",
+    "user-agent",
+    "grpc-timeout",
+    "anthropic-version",
+    "x-forwarded-proto",
+    REQUEST_ID_HEADER,
+)
 
 
 @dataclass(frozen=True, repr=False)

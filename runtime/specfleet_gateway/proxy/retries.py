@@ -1,7 +1,8 @@
 """What the router remembers of a request between its attempts, and when and where it is tried again.
 
 Envoy does the retrying: it keeps the body, and sends each attempt to the router as a new ext_proc stream with the same
-x-request-id.
+retry key. That key is random and never leaves the gateway. The request's id would not do: two clients may send the
+same one, and each must get only its own body and placeholders.
 """
 
 import asyncio
@@ -45,56 +46,56 @@ class RetryState:
 
 
 class RetryStore:
-    """Holds the state and the memory lease of each request that may be tried again, by request id."""
+    """Holds the state and the memory lease of each request that may be tried again, by retry key."""
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget = budget
         self._states: dict[str, RetryState] = {}
 
-    def get(self, request_id: str) -> RetryState | None:
-        return self._states.get(request_id)
+    def get(self, retry_key: str) -> RetryState | None:
+        return self._states.get(retry_key)
 
-    def add(self, request_id: str, state: RetryState) -> None:
-        self._states[request_id] = state
+    def add(self, retry_key: str, state: RetryState) -> None:
+        self._states[retry_key] = state
 
-    def remove(self, request_id: str) -> None:
+    def remove(self, retry_key: str) -> None:
         """Called during an attempt that no other can follow. The lease lasts until that attempt ends."""
-        self._states.pop(request_id, None)
+        self._states.pop(retry_key, None)
 
     @contextmanager
-    def attempt(self, request_id: str, caller: Hashable) -> Iterator[MemoryLease]:
+    def attempt(self, retry_key: str, caller: Hashable) -> Iterator[MemoryLease]:
         """Envoy keeps a request's body until its response ends, so one lease lasts across all its attempts."""
-        if request_id in self._states:
-            lease = self._states[request_id].lease
+        if retry_key in self._states:
+            lease = self._states[retry_key].lease
         else:
             lease = MemoryLease(self._budget, caller)
-            lease.on_evict = partial(self._forget, request_id)  # This handles an eviction between two attempts.
+            lease.on_evict = partial(self._forget, retry_key)  # This handles an eviction between two attempts.
         lease.set_waiting(False)
         current_lease.set(lease)
 
         try:
             yield lease
         except RequestError:
-            self.remove(request_id)
+            self.remove(retry_key)
             raise
         finally:
-            state = self._states.get(request_id)
+            state = self._states.get(retry_key)
             if state:
                 lease.set_waiting(True)  # The client may have left, in which case no other attempt comes.
                 loop = asyncio.get_running_loop()
-                loop.call_later(RETRY_WAIT_SECONDS, self._forget_unless_retried, request_id, len(state.tried))
+                loop.call_later(RETRY_WAIT_SECONDS, self._forget_unless_retried, retry_key, len(state.tried))
             else:
                 lease.release()
 
-    def _forget(self, request_id: str) -> None:
-        state = self._states.pop(request_id, None)
+    def _forget(self, retry_key: str) -> None:
+        state = self._states.pop(retry_key, None)
         if state:
             state.lease.release()
 
-    def _forget_unless_retried(self, request_id: str, num_attempts: int) -> None:
-        state = self._states.get(request_id)
+    def _forget_unless_retried(self, retry_key: str, num_attempts: int) -> None:
+        state = self._states.get(retry_key)
         if state and len(state.tried) == num_attempts:
-            self._forget(request_id)
+            self._forget(retry_key)
 
 
 class FailoverPolicy:

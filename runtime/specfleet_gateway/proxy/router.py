@@ -15,6 +15,7 @@ from http import HTTPStatus
 import grpc
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
+from specfleet_gateway.envoy.access_log import ROUTE_HEADER
 from specfleet_gateway.envoy.config import RETRY_HEADER
 from specfleet_gateway.envoy.ext_proc import BodyTransform, ExtProcStream, ResponseStart, StreamClosed, StreamHandler
 from specfleet_gateway.metrics import GatewayMetrics
@@ -27,10 +28,9 @@ from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_protocol.errors import RequestError
 from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.observability.faults import internal_error
-from specfleet_serving.observability.otlp import extract_trace_context, trace_headers
+from specfleet_serving.observability.otlp import REQUEST_ID_ATTRIBUTE, extract_trace_context, trace_headers
 from specfleet_serving.resources.memory_budget import MemoryLease
 
-ROUTE_HEADER = "x-specfleet-route"
 LOCAL_REPLY_ROUTE = "gateway"  # the route under which metrics count the router's own refusals
 
 RelayResponse = Callable[[], Awaitable[None]]
@@ -77,13 +77,13 @@ class Router:
             return
         check_endpoint(method, path)
 
-        with self.retry_store.attempt(stream.request_id, self.access.caller(authorization)) as lease:
+        with self.retry_store.attempt(stream.retry_key, self.access.caller(authorization)) as lease:
             async with lease.evictable():
                 lease.cover(self.min_lease_bytes)
                 with ExitStack() as on_response_end:
                     relay_response = await self._attempt(stream, lease, on_response_end)
                     if relay_response:
-                        self.retry_store.remove(stream.request_id)
+                        self.retry_store.remove(stream.retry_key)
                         await relay_response()
 
     async def _attempt(
@@ -96,9 +96,9 @@ class Router:
         with lease.waiting():
             body = await stream.read_body(on_growth=lease.cover)
 
-        state = self.retry_store.get(stream.request_id)
+        state = self.retry_store.get(stream.retry_key)
         parent = state.trace_context if state else extract_trace_context(stream.headers)
-        span = self.tracer.start_span("route", parent, SpanKind.SERVER)
+        span = self.tracer.start_span("route", parent, SpanKind.SERVER, {REQUEST_ID_ATTRIBUTE: stream.request_id})
         on_response_end.callback(span.end)
 
         try:
@@ -128,7 +128,7 @@ class Router:
         lease.mark_admitted()
         revision_name = self.route_table.next_revision() if request.is_generation else None
         state = RetryState(request, revision_name, set_span_in_context(span), lease)
-        self.retry_store.add(stream.request_id, state)
+        self.retry_store.add(stream.retry_key, state)
         return state
 
     async def _wait_for_response(self, stream: ExtProcStream, state: RetryState) -> ResponseStart | None:

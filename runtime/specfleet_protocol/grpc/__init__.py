@@ -2,3 +2,4 @@
 
 GRPC_PREFIX = "/specfleet.v1.Inference/"
 GENERATE_PATH = f"{GRPC_PREFIX}Generate"
+GRPC_PATHS = (GENERATE_PATH, f"{GRPC_PREFIX}Tokenize", f"{GRPC_PREFIX}Detokenize")

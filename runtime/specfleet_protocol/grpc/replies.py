@@ -28,10 +28,26 @@ _STATUS_CODES = {
     HTTPStatus.INTERNAL_SERVER_ERROR: StatusCode.INTERNAL,
     HTTPStatus.SERVICE_UNAVAILABLE: StatusCode.UNAVAILABLE,
 }
+_HTTP_STATUSES = {
+    StatusCode.OK: HTTPStatus.OK,
+    StatusCode.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
+    StatusCode.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
+    StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
+    StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
+    StatusCode.UNKNOWN: HTTPStatus.INTERNAL_SERVER_ERROR,
+    StatusCode.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
+    StatusCode.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+_HTTP_STATUS_BY_NUMBER = {str(code.value[0]): status for code, status in _HTTP_STATUSES.items()}
 
 
 def to_status_code(error: RequestError) -> StatusCode:
     return _STATUS_CODES[error.status]
+
+
+def to_http_status(grpc_status: int | str) -> HTTPStatus:
+    """The status that an HTTP request would have had. `grpc_status` is the code's number, as in the trailers."""
+    return _HTTP_STATUS_BY_NUMBER.get(str(grpc_status), HTTPStatus.BAD_REQUEST)
 
 
 def to_tokenize_reply(result: TokenizationResult) -> pb.TokenizeReply:

@@ -15,6 +15,7 @@ from specfleet_runtime.server.annotations import AnnotatedConfig, AnnotationWatc
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
 from specfleet_runtime.server.options import ServerOptions
+from specfleet_runtime.server.ports.access import HttpAccess
 from specfleet_runtime.server.ports.admin import Admin
 from specfleet_runtime.server.ports.grpc_listener import GrpcListener
 from specfleet_runtime.server.ports.grpc_port import GrpcPort
@@ -25,6 +26,7 @@ from specfleet_runtime.server.service import InferenceService
 from specfleet_runtime.server.state import ServerState
 from specfleet_runtime.server.telemetry.metrics import ServerMetrics
 from specfleet_runtime.server.telemetry.refusals import RefusalCounter
+from specfleet_serving.observability.access_log import AccessLog
 from specfleet_serving.observability.otlp import Telemetry
 from specfleet_serving.process import run_in_daemon_thread
 from specfleet_serving.resources.memory_budget import MemoryBudget
@@ -66,13 +68,25 @@ class ApiFrontend:
         self._annotations = AnnotationWatcher(options.annotations, AnnotatedConfig.from_settings(settings))
         self.settings = replace(settings, k=self._annotations.config.k)
 
+        access_log = AccessLog(options.access_log)
+        cleanup.push_async_callback(asyncio.to_thread, access_log.close)
         budget = MemoryBudget(options.max_held, "server")
-        api = HttpApi(state, budget)
-        auth_middlewares = [state.keys.middleware] if state.keys else []
-        routes = [*api.routes(), *Admin(state).public_routes()]
-        self._http = HttpListener(state, routes, api.error_middleware, *auth_middlewares, name="HTTP")
-        self._grpc = GrpcListener(state, budget)
+        self._http = self._make_http_listener(budget, access_log)
+        self._grpc = GrpcListener(state, budget, access_log)
         self.listeners: dict[str, Listener] = {"HTTP": self._http, "gRPC": self._grpc}
+
+    def _make_http_listener(self, budget: MemoryBudget, access_log: AccessLog) -> HttpListener:
+        state = self._state
+        api = HttpApi(state, budget)
+        routes = [*api.routes(), *Admin(state).public_routes()]
+        access = HttpAccess(access_log, known_paths={route.path for route in routes})
+
+        middlewares = [access.middleware, api.error_middleware]
+        if state.keys:
+            middlewares.append(state.keys.middleware)
+        listener = HttpListener(state, routes, *middlewares, name="HTTP")
+        listener.on_response_prepare(access.on_response_prepare)
+        return listener
 
     async def start(self, engine: EngineProcess, folder: Path) -> ServerMetrics:
         tokenizer = await run_in_daemon_thread(lambda: ModelTokenizer(self.settings.model, folder))

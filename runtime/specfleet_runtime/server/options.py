@@ -34,6 +34,7 @@ class ServerOptions:
     otlp_endpoint: str | None = None  # This and `trace_ratio` default to the OTEL_* variables.
     trace_ratio: float | None = None
     risk_score: bool = True
+    access_log: bool = True
 
     def queue_limit(self, max_num_seqs: int) -> int:
         """A request waits until its first token, so the default lets in a burst that fills the batch twice."""

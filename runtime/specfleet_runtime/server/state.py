@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from specfleet_protocol.errors import RequestError
 from specfleet_runtime.server.service import InferenceService
+from specfleet_runtime.server.telemetry.access import note_error
 from specfleet_runtime.server.telemetry.metrics import ServerMetrics
 from specfleet_serving.auth.api_keys import ApiKeys, invalid_key_error
 from specfleet_serving.observability.faults import internal_error
@@ -37,14 +38,16 @@ class ServerState:
         return caller
 
     def record_error(self, error: Exception, is_generation: bool) -> RequestError:
-        """Every error that leaves a port passes through here, and is counted.
+        """Every error that leaves a port passes through here, and is counted and noted for the access log.
 
         Anything but a `RequestError` is the server's own fault, and is logged.
         """
         if isinstance(error, RequestError):
             if self.metrics and self.metrics.refusals:
                 self.metrics.refusals.count(error, is_generation)
-            return error
-        if self.metrics:
-            self.metrics.record_failure()
-        return internal_error(error)
+        else:
+            if self.metrics:
+                self.metrics.record_failure()
+            error = internal_error(error)
+        note_error(error.label)
+        return error

@@ -27,6 +27,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 # The GenAI conventions are not yet stable, so our names follow this version of them.
 SCHEMA = "https://opentelemetry.io/schemas/1.41.0"
 SCOPE = "specfleet"
+REQUEST_ID_ATTRIBUTE = "specfleet.request_id"
 FLUSH_SECONDS = 1
 SDK_WARNING_INTERVAL_SECONDS = 300
 PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}

@@ -110,7 +110,13 @@ def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, 
     for received in pod.requests:
         assert received.path == CHAT
         assert f"http://{received.headers['host']}" == pod.url
-        assert received.headers.keys() == {"host", "content-type", "content-length", "x-forwarded-proto"}
+        assert received.headers.keys() == {
+            "host",
+            "content-type",
+            "content-length",
+            "x-forwarded-proto",
+            "x-request-id",
+        }
     pod.status = 503
     assert gateway.ask(headers=steering).route == "fallback-1"
 

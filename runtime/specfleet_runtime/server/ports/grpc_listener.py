@@ -29,9 +29,12 @@ from specfleet_protocol.grpc.requests import (
 from specfleet_protocol.request import GenerationRequest
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_runtime.server.ports import DRAIN_POLL_SECONDS, QUIET_SECONDS
+from specfleet_runtime.server.ports.access import GrpcAccess, begin_grpc_response
 from specfleet_runtime.server.ports.encoding import encode_outputs
 from specfleet_runtime.server.ports.grpc_port import GrpcPort, port_options
 from specfleet_runtime.server.state import ServerState
+from specfleet_runtime.server.telemetry.access import note_error
+from specfleet_serving.observability.access_log import CANCELLED, AccessLog
 from specfleet_serving.resources.memory_budget import MemoryBudget, MemoryLease
 from specfleet_serving.resources.offload import run_parser
 from specfleet_serving.transport import grpc_calls
@@ -53,14 +56,14 @@ T = TypeVar("T")
 
 
 class GrpcListener(GrpcPort):
-    def __init__(self, state: ServerState, budget: MemoryBudget) -> None:
+    def __init__(self, state: ServerState, budget: MemoryBudget, access_log: AccessLog) -> None:
         self._state = state
         self._budget = budget
         self._reader = grpc_calls.GrpcMessageReader()
         self._num_active = 0
         self._last_call = 0.0
         guards = [state.keys] if state.keys else []
-        interceptors = [*guards, grpc_calls.BudgetInterceptor(budget)]
+        interceptors = [GrpcAccess(access_log), *guards, grpc_calls.BudgetInterceptor(budget)]
         super().__init__(grpc.aio.server(interceptors=interceptors, options=port_options() + OPTIONS), SERVICE)
         methods = {"Generate": self._generate, "Tokenize": self._tokenize, "Detokenize": self._detokenize}
         handlers = {name: grpc.stream_stream_rpc_method_handler(method) for name, method in methods.items()}
@@ -132,14 +135,15 @@ class GrpcListener(GrpcPort):
         try:
             yield
         except grpc.aio.InternalError:
-            pass  # A write found that the client had left.
+            note_error(CANCELLED)  # A write found that the client had left.
         except Exception as fault:
             error = self._state.record_error(fault, is_generation)
             is_retryable = error.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
             # `abort` would wait, and hold on to the answer, for a client that has stopped reading.
             context.set_code(to_status_code(error))
             context.set_details(error.message)
-            context.set_trailing_metadata(RETRY_AFTER if is_retryable else ())
+            if is_retryable:
+                context.set_trailing_metadata((*context.trailing_metadata(), *RETRY_AFTER))
         finally:
             self._num_active -= 1
 
@@ -147,6 +151,7 @@ class GrpcListener(GrpcPort):
         try:
             with lease.waiting():
                 async with asyncio.timeout(self._state.send_timeout):
+                    await begin_grpc_response(context)
                     await context.write(reply)
         except TimeoutError:
             message = f"The client read nothing for {self._state.send_timeout:g} seconds."

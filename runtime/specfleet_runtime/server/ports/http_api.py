@@ -5,8 +5,8 @@ One handler serves every generation endpoint, through that endpoint's converters
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from specfleet_protocol.endpoints import GENERATION_ENDPOINTS, TOKENIZATION_ENDPOINTS, error_body
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.http_endpoint import ERROR_HEADERS, HttpEndpoint, Json, ResponseEncoder, TokenizationEndpoint
-from specfleet_protocol.openai import DETOKENIZE_PATH
+from specfleet_protocol.openai import DETOKENIZE_PATH, MODELS_PATH
 from specfleet_protocol.openai.requests import parse_detokenize_request
 from specfleet_protocol.openai.responses import detokenize_body, model_card
 from specfleet_protocol.openapi import openapi_document
@@ -25,7 +25,9 @@ from specfleet_runtime.server.outputs.collector import OutputCollector
 from specfleet_runtime.server.ports.encoding import encode_outputs
 from specfleet_runtime.server.ports.http_body import parse_body, read_body
 from specfleet_runtime.server.state import ServerState
+from specfleet_runtime.server.telemetry.access import note_error
 from specfleet_serving.auth.api_keys import authorization_of
+from specfleet_serving.observability.access_log import CANCELLED
 from specfleet_serving.resources.memory_budget import MemoryBudget, MemoryLease
 
 REQUEST_BYTES = 2**17  # Any request takes this much memory, with what its connection may have left to send.
@@ -55,8 +57,8 @@ class HttpApi:
             *generation_routes,
             *tokenization_routes,
             web.post(DETOKENIZE_PATH, self._with_lease(self._detokenize)),
-            web.get("/v1/models", self._list_models),
-            web.get("/v1/models/{name:.+}", self._get_model),
+            web.get(MODELS_PATH, self._list_models),
+            web.get(MODELS_PATH + "/{name:.+}", self._get_model),
             web.get("/openapi.json", self._openapi),
         ]
 
@@ -69,6 +71,7 @@ class HttpApi:
         except web.HTTPException as routing_error:
             message = f"{routing_error.reason}: {request.method} {quoted(request.path)}."
             headers = {"Allow": routing_error.headers["Allow"]} if "Allow" in routing_error.headers else None
+            note_error(str(routing_error.status))
             error = self._state.record_error(RequestError(message), is_generation=False)
             return _json_response(to_body(error), routing_error.status, headers)
         except Exception as fault:
@@ -138,7 +141,7 @@ class HttpApi:
         self, http: web.Request, collector: OutputCollector, encoder: ResponseEncoder, lease: MemoryLease
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers=STREAM_HEADERS)
-        with suppress(ConnectionError):  # The client left.
+        with _until_client_leaves():
             await response.prepare(http)
             try:
                 async with lease.evictable():
@@ -157,7 +160,7 @@ class HttpApi:
         if len(body) <= SLICE_BYTES:
             return web.Response(body=body, content_type="application/json")
         response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
-        with suppress(ConnectionError):
+        with _until_client_leaves():
             await response.prepare(http)
             await self._write(http, response, body, lease, is_last=True)
         return response
@@ -181,6 +184,14 @@ class HttpApi:
             if isinstance(interruption, TimeoutError):
                 raise ConnectionAbortedError from None
             raise
+
+
+@contextmanager
+def _until_client_leaves() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError:
+        note_error(CANCELLED)
 
 
 def _json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:

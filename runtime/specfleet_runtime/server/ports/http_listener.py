@@ -6,7 +6,7 @@ A server that closes a kept-alive connection races with the client's next reques
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from http import HTTPStatus
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,8 @@ from specfleet_serving.transport.tls import TlsCertificate
 
 # A Service balances connections, not requests. Short lives let a new pod get its share, and an old one lose it.
 MAX_CONNECTION_AGE_SECONDS = 10
+
+ResponseHook = Callable[[web.Request, web.StreamResponse], Awaitable[None]]
 
 
 def _should_reconnect(status: int) -> bool:
@@ -44,6 +46,10 @@ class HttpListener:
         app.add_routes(routes)
         app.on_response_prepare.append(self._close_connection_if_due)
         self._runner = app_runner(app, LAST_WRITE_SECONDS)
+
+    def on_response_prepare(self, hook: ResponseHook) -> None:
+        """The hook runs just before any response's headers are sent."""
+        self._runner.app.on_response_prepare.append(hook)
 
     async def open(self, host: str, port: int, certificate: TlsCertificate | None) -> int:
         return await self._acceptor.open(self._runner, host, port, certificate.context if certificate else None)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from opentelemetry.context import Context
 from prometheus_client import CollectorRegistry
 
+from specfleet_runtime.server.telemetry.access import current_access, note_generation
 from specfleet_runtime.server.telemetry.genai_metrics import GenAIMetrics
 from specfleet_runtime.server.telemetry.request_record import RequestRecord
 from specfleet_runtime.server.telemetry.spans import write_spans
@@ -22,7 +23,7 @@ class Recorder:
     @contextmanager
     def track(self, headers: Mapping[str, str], arrived: float, *, is_chat: bool) -> Iterator[RequestRecord]:
         """Yields a record for the block to fill in. It is exported after the response has been sent."""
-        record = RequestRecord(is_chat, headers, arrived)
+        record = RequestRecord(is_chat, headers, arrived, current_access.get().request_id)
         raised = None
         try:
             yield record
@@ -31,6 +32,7 @@ class Recorder:
             raise
         finally:
             record.end(time.monotonic(), raised)
+            note_generation(record)
             del raised  # Its traceback holds this frame, which would make a reference cycle.
             asyncio.get_running_loop().call_soon(self._export, record)
 

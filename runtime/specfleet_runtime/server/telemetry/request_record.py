@@ -10,8 +10,7 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.server.outputs.collector import OutputCollector
 from specfleet_runtime.server.outputs.output_processor import CompletionState
-
-CANCELLED = "cancelled"
+from specfleet_serving.observability.access_log import CANCELLED
 
 
 @dataclass
@@ -21,6 +20,7 @@ class RequestRecord:
     is_chat: bool
     headers: Mapping[str, str]
     arrived: float
+    request_id: str = ""
     response_id: str = ""
     request: GenerationRequest | None = None
     model: str = ""  # It is a served name, and never whatever a client sent.
@@ -52,7 +52,7 @@ class RequestRecord:
         # fails a write.
         fault = (self.collector and self.collector.error) or raised
         if isinstance(fault, RequestError):
-            self.error = fault.code or str(fault.status.value)
+            self.error = fault.label
         elif isinstance(fault, Exception) and not isinstance(fault, ConnectionError | InternalError):
             self.error = str(HTTPStatus.INTERNAL_SERVER_ERROR.value)
         else:

@@ -10,8 +10,9 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_contex
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.server.outputs.output_processor import CompletionState
 from specfleet_runtime.server.telemetry.genai_metrics import ERROR, RISK, common_attributes
-from specfleet_runtime.server.telemetry.request_record import CANCELLED, RequestRecord
-from specfleet_serving.observability.otlp import extract_trace_context
+from specfleet_runtime.server.telemetry.request_record import RequestRecord
+from specfleet_serving.observability.access_log import CANCELLED
+from specfleet_serving.observability.otlp import REQUEST_ID_ATTRIBUTE, extract_trace_context
 
 # A request may have 256 completions, whose spans would hold up every stream while they were written.
 MAX_TRACED_COMPLETIONS = 8
@@ -47,6 +48,7 @@ def write_spans(tracer: Tracer, record: RequestRecord) -> Context:
     if not span.is_recording():
         return context
 
+    span.set_attribute(REQUEST_ID_ATTRIBUTE, record.request_id)
     if record.request:
         span.set_attributes(_request_attributes(record.request))
     span.set_attributes(_without_none(_response_attributes(record)))

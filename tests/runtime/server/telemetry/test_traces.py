@@ -46,7 +46,7 @@ class ClientTrace:
         self._server = server
         self._collector = collector
         self.id = secrets.token_hex(16)
-        self.headers = {"traceparent": f"00-{self.id}-{CALLER}-01"}
+        self.headers = {"traceparent": f"00-{self.id}-{CALLER}-01", "x-request-id": self.id}
 
     def send(self, body, path="/v1/completions"):
         connection = HTTPConnection(self._server.address("HTTP"), timeout=120)
@@ -82,6 +82,7 @@ def test_a_chat_joins_its_callers_trace_with_a_span_for_each_phase(trace):
     reply = sent.post(body | {"logprobs": True}, "/v1/chat/completions")
     assert (sent.request.name, sent.request.service, sent.request.failed) == ("chat tiny", "specfleet-runtime", False)
     assert sent.request.attributes == {
+        "specfleet.request_id": sent.id,
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "specfleet",
         "gen_ai.request.model": "tiny",
@@ -156,7 +157,7 @@ def test_prometheus_and_otlp_get_the_same_figures(traced, collector, trace):
     ("fields", "error"),
     [
         ({"model": "zebra"}, "model_not_found"),
-        ({"zebra": 1}, "400"),
+        ({"n": "zebra"}, "400"),
         ({"max_tokens": 10**30}, "context_length_exceeded"),
     ],
 )
