@@ -62,7 +62,7 @@ FAMILY_ROWS = {
     "qwen2": row("qwen2", 3, 2048, 11008, (16, 2, 128)),  # Qwen2.5-3B
     "qwen3": row("qwen3", 4, 2048, 6144, (16, 8, 128)),  # 1.7B, and Qwen3-VL-2B
     "qwen3-moe": row("qwen3-moe", 3, 2048, 6144, (32, 4, 128), **QWEN3_EXPERTS),  # 30B-A3B, and its VL model
-    "qwen3.5": row("qwen3.5-text-wide-heads", 4, 2048, 6144, (8, 2, 256), **GATED_DELTA),  # 2B, with 4B's state
+    "qwen3.5": row("qwen3.5-text-odd", 4, 2048, 6144, (8, 2, 256), **GATED_DELTA),  # 2B, with 4B's state
     "qwen3-next": row("qwen3-next", 4, 2048, 5120, (16, 2, 256), **GATED_DELTA, **QWEN3_5_EXPERTS),  # 80B-A3B
     "deepseek-v3": row("deepseek-v3", 2, 2048, 10944, (32, 32, ...), **LATENT, **SIGMOID_EXPERTS),  # V2-Lite's MLPs
     "glm-4.5": row(

@@ -66,6 +66,18 @@ class Oracle(SuffixDrafter):
         return nodes
 
 
+class FallibleOracle(Oracle):
+    """Drafts trees, and chains of which some go wrong part of the way."""
+
+    def nodes_for(self, request):
+        tree = super().nodes_for(request)
+        if request.prefix_len % 3 == 0:
+            return tree
+        wrong_depth = request.prefix_len % 11
+        tokens = [node.token ^ (depth == wrong_depth) for depth, node in enumerate(tree[1::2])]
+        return [DraftNode(token, depth - 1 if depth else ROOT, 0.9, ()) for depth, token in enumerate(tokens)]
+
+
 class Harness:
     """Uses a cost model in which drafts always pay, so that a test does not depend on the machine's timing.
 

@@ -37,10 +37,10 @@ def configure(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def write_fp8_copy(folder, variant_name, skip=()):
+def write_fp8_copy(folder, variant_name, skip=(), only=("_proj.weight", "_proj_with_mqa.weight")):
     """Writes an FP8 copy as other tools do, subnormals included, and leaves its dequantised values in `folder`.
 
-    A matrix stays in 16 bits if its name contains any of `skip`.
+    It quantises the matrices whose names end with `only`, unless they contain any of `skip`.
     """
     variant = VARIANTS[variant_name]
     copy = shutil.copytree(folder, folder.with_name("fp8"))
@@ -49,7 +49,7 @@ def write_fp8_copy(folder, variant_name, skip=()):
     rng = torch.Generator().manual_seed(0)
 
     for name in list(dequantized):
-        if not name.endswith(("_proj.weight", "_proj_with_mqa.weight")) or any(part in name for part in skip):
+        if not name.endswith(only) or any(part in name for part in skip):
             continue
         weight = dequantized[name].float()
         grid, scales = _choose_scales(weight, variant.block_shape, rng)

@@ -12,6 +12,7 @@ import torch
 import random_heads
 from deferred_device import DeferredDevice
 from engine_harness import Harness
+from family_harness import all_cases
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.engine.messages import AbortRequest, AddRequest, RuntimeConfig
@@ -188,6 +189,33 @@ def test_branching_drafts_overlap_beside_preemption_and_swap(tiny, plain, drafte
     assert_same_bits(run, plain)
     assert run.overlapped_share > 0.7
     assert harness.accepted > 100
+
+    stats = harness.engine.stats()
+    assert stats.preemptions
+    assert bool(stats.swaps) == bool(swap_size)
+
+
+@pytest.fixture(scope="module", params=["gemma4-moe", "qwen3.5"])
+def hybrid(request, tmp_path_factory):
+    """A model with window pages or state pages, and its plain run."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    all_cases()[request.param].write(folder)
+    harness = Harness(CpuKernels(1), folder, (), LIMITS, kv_cache_size=16 << 20)
+    return folder, serve(harness, k=0, overlap=False)
+
+
+@pytest.mark.parametrize(("drafter", "swap_size"), [("model", 0), ("eagle3", 16 << 20)], indirect=["drafter"])
+def test_a_hybrid_models_drafts_overlap_beside_preemption_and_swap(hybrid, drafter, swap_size):
+    def k_at(step):
+        return 0 if step % 20 < 3 else 4
+
+    folder, plain = hybrid
+    cache = Harness(CpuKernels(1), folder, [drafter], LIMITS, max_context=208).engine.runner.graph_runner.cache
+    size = cache.layout.num_pages_for(208) * cache.memory.shape[1]
+    run, harness = serve_overlapped(folder, [drafter], k_at, swap_size=swap_size, max_context=208, kv_cache_size=size)
+    assert_same_bits(run, plain)
+    assert run.num_shifted_drafts > 20
+    assert harness.accepted > 50
 
     stats = harness.engine.stats()
     assert stats.preemptions

@@ -11,6 +11,7 @@ HYBRID = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 4,
 }
 ROTARY = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
 MROPE = {"rope_parameters": ROTARY | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}}
