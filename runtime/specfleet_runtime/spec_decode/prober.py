@@ -148,7 +148,7 @@ class Prober:
 
     def _estimate_costs(self, probe: _PendingProbe) -> ProbeCosts:
         """Prices a step in which every sequence of the batch has this probe's draft."""
-        tree = probe.draft.merge()
+        tree = probe.draft.merge(self._planner.chains_only)
         load = probe.load
         num_seqs = load.num_decode_seqs
         selected = self._planner.select([tree] * num_seqs, load, max_nodes=num_seqs * MAX_SPAN_ROWS)

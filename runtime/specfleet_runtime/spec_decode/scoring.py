@@ -33,9 +33,10 @@ class Draft:
     buffer_entries: list[int] | None = None
     tree: DraftTree = field(init=False)  # Set by `merge`. A probe's root means nothing.
 
-    def merge(self) -> DraftTree:
-        """Call this once every proposal has been added."""
-        self.tree = DraftTree.merge(self.request.sequence.last_token, [nodes for _, nodes in self.proposals])
+    def merge(self, chains_only: bool) -> DraftTree:
+        """Call this once every proposal has been added. Only what the target can verify is kept, in a probe too."""
+        tree = DraftTree.merge(self.request.sequence.last_token, [nodes for _, nodes in self.proposals])
+        self.tree = tree.best_chain() if chains_only else tree
         return self.tree
 
     def keep_only_likeliest(self) -> None:

@@ -125,8 +125,7 @@ class Speculator:
         drafts, self.drafting_seconds = self._propose(drafters, draftable, load, min_acceptance)
         self._spare_seconds -= self.drafting_seconds
         for draft in drafts:
-            tree = draft.merge()
-            trees[draft.request.sequence] = tree.best_chain() if self._planner.chains_only else tree
+            trees[draft.request.sequence] = draft.merge(self._planner.chains_only)
         self._keep_for_scoring(drafts)
 
         selected = self._planner.select(list(trees.values()), load, max_nodes, self._spare_seconds)

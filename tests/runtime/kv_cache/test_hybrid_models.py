@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_harness import Harness, assert_same_bits, oracle_for
+from engine_harness import Harness, Oracle, assert_same_bits, oracle_for
 from family_harness import all_cases
 from faulty_kernels import Card
 from overlap_checks import prompt
@@ -14,6 +14,7 @@ from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.engine.engine import Engine
 from specfleet_runtime.runner.startup import build
 from specfleet_runtime.sampling.params import SamplingParams
+from specfleet_runtime.spec_decode import prober
 
 SEEDED = SamplingParams(temperature=0.8, seed=5)
 PROMPT = list(prompt(0, 150))
@@ -76,6 +77,28 @@ def test_a_sound_card_passes_the_self_check(folders, name, monkeypatch):
     engine = Engine(EngineSettings(str(folders[name]), **ROOMY), card)
     assert engine.runner.graph_runner.cache.layout.is_hybrid
     assert engine.info.self_check == SelfCheck()
+
+
+class SecondGuessOracle(Oracle):
+    """Drafts one level, whose likelier token is wrong. Only a model that verifies trees gains from it."""
+
+    def nodes_for(self, request):
+        return super().nodes_for(request)[:2]
+
+
+@pytest.mark.parametrize(("name", "gains"), [(WINDOWS, True), (STATES, False)])
+def test_probes_promise_no_gain_from_branches_that_the_model_cannot_verify(folders, name, gains, monkeypatch):
+    monkeypatch.setattr(prober, "PROBE_TIME_SHARE", 1e6)  # As many positions as possible are probed.
+    oracle = SecondGuessOracle()
+    [plain] = Harness(CpuKernels(1), folders[name], (), warm=False, **ROOMY).generate([PROMPT], 60, 0, SEEDED)
+    oracle.texts = [PROMPT + plain.tokens]
+    harness = Harness(CpuKernels(1), folders[name], [oracle], warm=False, **ROOMY)
+    harness.generate([PROMPT], 60, 1, SEEDED)
+
+    probes = harness.engine.stats().probes
+    assert probes.count > 10
+    assert (harness.accepted > 0) == gains
+    assert (probes.cost[1] / probes.tokens[1] < 0.9) == gains
 
 
 def test_a_recurrent_model_is_refused_as_a_draft_model_and_in_a_pool(folders, tiny):
