@@ -28,6 +28,7 @@ from specfleet_api.base import (
     cel_rules,
     parsed_default,
 )
+from specfleet_api.origins import ORIGIN_PATTERN
 from specfleet_api.sections.draft_pool import DraftPoolSpec
 from specfleet_api.sections.gateway import GatewaySpec
 from specfleet_api.sections.golden import GoldenSpec
@@ -68,6 +69,7 @@ REVISION_FIELDS = (
     "podTemplate",
     "apiKeySecretRef",
     "tlsSecretRef",
+    "allowedOrigins",
     "telemetry",
 )
 
@@ -99,6 +101,9 @@ class ModelSpec(ApiModel):
     """The adapter's commit on the hub. Without it, later pods are pinned as for `revision`."""
     served_names: list[ServedName] = Field(default=[], max_length=32)
     """More names that a request may give as its `model`. The resource's name always works, and so does giving none."""
+    # It becomes one argument, which Linux limits to 128 KiB. A character may take four bytes.
+    chat_template: str | None = Field(default=None, min_length=1, max_length=32_000)
+    """A Jinja chat template to use instead of the model's: its text, or its path in a mounted volume."""
     weights: Weights = "checkpoint"
     """`checkpoint` keeps the weights as they are stored, and `fp8` quantises them while loading."""
     activations: Activations | None = None
@@ -314,6 +319,11 @@ class Spec(ApiModel):
     needed."""
     tls_secret_ref: SecretRef | None = None
     """A `kubernetes.io/tls` Secret for the `http` and `grpc` ports. Running pods pick up a renewed certificate."""
+    allowed_origins: list[Annotated[str, Field(max_length=300, pattern=ORIGIN_PATTERN)]] = Field(
+        default=[], max_length=64
+    )
+    """The origins whose pages may call the API from a browser, such as `https://app.example`, or `*` for any. By
+    default there are none."""
     gateway: GatewaySpec | None = None
     """Puts Envoy and a router between the Service and the pods, for redaction, routing, exact weights and fallbacks."""
     telemetry: TelemetrySpec = parsed_default({})

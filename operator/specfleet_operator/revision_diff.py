@@ -1,7 +1,8 @@
 """Says which fields of the spec differ between two revisions, for events, status and the plugin.
 
-A pod template may hold anything, such as a password in an environment variable or an argument, and a collector's URL
-may hold a token. Such fields are compared by digest, and a message names them without their values.
+A pod template may hold anything, such as a password in an environment variable or an argument. A collector's URL may
+hold a token, and a chat template a system prompt. Such fields are compared by digest, and a message names them without
+their values.
 """
 
 import json
@@ -10,7 +11,7 @@ from typing import Any
 
 from specfleet_operator.revisions import ResolvedRevision, digest, revision_fields
 
-SENSITIVE_PREFIXES = ("podTemplate", "telemetry.otlpEndpoint")
+SENSITIVE_PREFIXES = ("podTemplate", "telemetry.otlpEndpoint", "model.chatTemplate")
 MAX_CHANGES = 6
 MAX_PATH_LENGTH = 100
 MAX_VALUE_LENGTH = 60

@@ -122,7 +122,9 @@ class _GatewayServer:
         if self._options.grpc_port is not None:
             ports.append(ListenPort("gRPC", "--grpc-port", self._options.grpc_port))
         self._write_envoy_files()
-        self._envoy.start(self._options.host, ports, use_tls=bool(self._certificate), limits=self._limits)
+        self._envoy.start(
+            self._options.host, ports, bool(self._certificate), self._limits, self._options.allowed_origins
+        )
         self._envoy.relay_access_log(self._access_log)
 
     async def _serve_and_drain(self, started_at: float) -> None:

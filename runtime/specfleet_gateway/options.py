@@ -27,3 +27,4 @@ class GatewayOptions:
     otlp_endpoint: str | None
     trace_ratio: float | None
     access_log: bool
+    allowed_origins: tuple[str, ...]

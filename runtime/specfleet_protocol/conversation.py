@@ -57,6 +57,7 @@ class Conversation:
     tools: Sequence[ToolDefinition] = ()  # The prompt lists all of them, whatever the policy is.
     tool_policy: ToolPolicy = ToolPolicy()
     documents: Sequence[Mapping[str, str]] = ()
+    chat_template: str | None = None  # Its Jinja takes the place of the server's, if the server trusts requests.
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None  # "none" turns thinking off, and any other turns it on.
     add_generation_prompt: bool = True
@@ -76,7 +77,8 @@ class Conversation:
     def rendered_size(self) -> int:
         """Roughly, the most characters that a chat template could write for the conversation."""
         entries = [*self.messages, *self.tools, *self.documents]
-        return sum(map(_written_size, entries)) + len(entries) * _written_size(self.chat_template_kwargs)
+        size = sum(map(_written_size, entries)) + len(entries) * _written_size(self.chat_template_kwargs)
+        return size + len(self.chat_template or "")
 
     def check(self, param: str) -> None:
         """A converter must call this, and name the field that holds its API's messages."""

@@ -12,7 +12,7 @@ from specfleet_protocol.anthropic import COUNT_TOKENS_PATH, MESSAGES_PATH
 from specfleet_protocol.anthropic.requests import MessagesRequest
 from specfleet_protocol.anthropic.response_shapes import MessagesRefusal, OutputMessage, TokenCount
 from specfleet_protocol.http_endpoint import Json
-from specfleet_protocol.openai import CHAT_PATH, COMPLETIONS_PATH, DETOKENIZE_PATH, TOKENIZE_PATH
+from specfleet_protocol.openai import CHAT_PATH, COMPLETIONS_PATH, DETOKENIZE_PATH, TOKENIZE_PATH, TOKENIZER_INFO_PATH
 from specfleet_protocol.openai import response_shapes as shapes
 from specfleet_protocol.openai.requests import ChatRequest, CompletionRequest, Detokenize, TokenizeChat, TokenizeText
 from specfleet_protocol.openai_responses import INPUT_TOKENS_PATH, RESPONSES_PATH
@@ -74,6 +74,7 @@ OPERATIONS = (
     ),
     ApiOperation(TOKENIZE_PATH, "tokenize", "Turns text into token ids", TokenizeText | TokenizeChat, shapes.Tokenized),
     ApiOperation(DETOKENIZE_PATH, "detokenize", "Turns token ids into text", Detokenize, shapes.Detokenized),
+    ApiOperation(TOKENIZER_INFO_PATH, "tokenizerInfo", "Describes the tokenizer", None, shapes.TokenizerInfo),
     ApiOperation("/v1/models", "listModels", "Lists the served names", None, shapes.ModelList),
     ApiOperation("/v1/models/{name}", "getModel", "Describes one served name", None, shapes.ModelCard),
 )

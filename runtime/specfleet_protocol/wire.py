@@ -99,6 +99,16 @@ def find_opaque_field(path: str, fields: dict[str, Any]) -> str | None:
     return next(_TEXTS_BY_PATH[path].request_layout.opaque_fields(fields), None)
 
 
+def find_chat_template(fields: dict[str, Any]) -> str | None:
+    """Names the field in which a request brings a chat template of its own. vLLM takes one in either place."""
+    if fields.get("chat_template") is not None:
+        return "chat_template"
+    variables = fields.get("chat_template_kwargs")
+    if isinstance(variables, dict) and variables.get("chat_template") is not None:
+        return "chat_template_kwargs.chat_template"
+    return None
+
+
 def prompt_parts(path: str, fields: dict[str, Any]) -> Iterator[Any]:
     """The parts of a prompt, in its order. Each message is a part, so a later turn begins with an earlier one's."""
     for name in (*_TEXTS_BY_PATH[path].request_layout.prompt_fields, "prompt_token_ids"):

@@ -79,6 +79,8 @@ spec:
                     items: {maxLength: 253, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$', type: string}
                     maxItems: 32
                     type: array
+                  chatTemplate: {maxLength: 32000, minLength: 1, type: string, description: 'A Jinja chat template to use
+                      instead of the model''s: its text, or its path in a mounted volume.'}
                   weights:
                     description: '`checkpoint` keeps the weights as they are stored, and `fp8` quantises them while loading.
                       Default: "checkpoint".'
@@ -415,6 +417,13 @@ spec:
                 type: object
                 description: A `kubernetes.io/tls` Secret for the `http` and `grpc` ports. Running pods pick up a renewed
                   certificate.
+              allowedOrigins:
+                description: The origins whose pages may call the API from a browser, such as `https://app.example`, or `*`
+                  for any. By default there are none.
+                items: {maxLength: 300, pattern: '^(\*|[a-z][-+.a-z0-9]*://([-._a-z0-9]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?)$',
+                  type: string}
+                maxItems: 64
+                type: array
               gateway:
                 properties:
                   redaction:

@@ -108,6 +108,7 @@ def gateway(
     ] = None,
     tls_cert: server.TlsCert = None,
     tls_key: server.TlsKey = None,
+    allowed_origins: server.AllowedOrigins = None,
     ca_file: Annotated[
         Path | None,
         typer.Option(
@@ -163,6 +164,7 @@ def gateway(
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,
         access_log=access_log,
+        allowed_origins=server.allowed_origins(allowed_origins),
     )
     raise typer.Exit(lifecycle.serve(options, source))
 

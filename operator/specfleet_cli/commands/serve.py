@@ -69,6 +69,17 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="The model's name in requests. Repeatable. Default: MODEL.")
     ] = None,
+    chat_template: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A Jinja chat template to use instead of the model's: a file, or its text."),
+    ] = None,
+    trust_request_chat_template: Annotated[
+        bool,
+        typer.Option(
+            "--trust-request-chat-template",
+            help="Let a request bring its own chat_template. Any client can then stall or crash the server.",
+        ),
+    ] = False,
     device: engine.Device = "auto",
     weights: engine.Weights = "checkpoint",
     activations: engine.Activations = None,
@@ -151,6 +162,7 @@ def serve(
     ] = ServerOptions.send_timeout,
     tls_cert: server.TlsCert = None,
     tls_key: server.TlsKey = None,
+    allowed_origins: server.AllowedOrigins = None,
     access_log: server.AccessLog = True,
     otlp_endpoint: server.OtlpEndpoint = None,
     trace_ratio: server.TraceRatio = None,
@@ -220,6 +232,9 @@ def serve(
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,
         access_log=access_log,
+        chat_template=chat_template,
+        trust_request_chat_template=trust_request_chat_template,
+        allowed_origins=server.allowed_origins(allowed_origins),
         risk_score=risk_score,
         placement=parallel.stage_placement(pipeline_parallel, stage, leader, host, group_port),
     )

@@ -1,5 +1,7 @@
 """The flags that `serve`, `pool` and `gateway` share."""
 
+import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from specfleet_api.origins import ORIGIN_PATTERN, without_default_port
 from specfleet_cli.options import parsers
 
 # A gateway must be able to hold one body of the largest size, with what redaction adds to it.
@@ -17,6 +20,22 @@ def tls_files(cert: Path | None, key: Path | None) -> tuple[Path, Path] | None:
     if (cert is None) != (key is None):
         raise typer.BadParameter("give both or neither.", param_hint="'--tls-cert' and '--tls-key'")
     return (cert, key) if cert and key else None
+
+
+def allowed_origins(values: list[str] | None) -> tuple[str, ...]:
+    """Each value is one origin or, as in vLLM, a JSON list of them."""
+    hint = "--allowed-origins"
+    origins = []
+    for value in values or ():
+        try:
+            origins += json.loads(value) if value.startswith("[") else [value]
+        except ValueError:
+            raise typer.BadParameter(f"{value!r} is not a JSON list.", param_hint=hint) from None
+    for origin in origins:
+        if not (isinstance(origin, str) and re.fullmatch(ORIGIN_PATTERN, origin)):
+            problem = "is not * or an origin such as https://app.example, in lower case and with no path or final slash"
+            raise typer.BadParameter(f"{origin!r} {problem}.", param_hint=hint)
+    return tuple(map(without_default_port, origins))
 
 
 def _parse_host(text: str) -> str:
@@ -97,3 +116,11 @@ TraceRatio = Annotated[
     ),
 ]
 AccessLog = Annotated[bool, typer.Option(help="Whether to write a line of JSON to standard output for each request.")]
+AllowedOrigins = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ORIGIN",
+        help="An origin whose pages may call the API from a browser, or * for any. Repeatable, or a JSON list. "
+        "Default: none.",
+    ),
+]

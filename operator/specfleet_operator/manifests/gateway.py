@@ -116,6 +116,7 @@ def _container(spec: Spec, gateway: GatewaySpec, config: OperatorConfig, stable:
         ("drain-timeout", f"{spec.rollout.drain_timeout:g}"),
         ("termination-log", TERMINATION_LOG),
         *telemetry_flags(spec.telemetry),
+        *(("allowed-origins", origin) for origin in spec.allowed_origins),
     ]
 
     client_keys = api_keys.key_environment(stable)

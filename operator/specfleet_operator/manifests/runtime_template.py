@@ -102,6 +102,10 @@ def _serve_arguments(deployment: str, spec: Spec) -> list[str]:
     flags += [("served-model-name", name) for name in unique_names]
     flags += [("swap-size", spec.model.kv_cache.swap_size), ("max-queue", spec.max_queue)]
     flags += [("drafter", _drafter_argument(drafter)) for drafter in spec.speculation.drafters or ()]
+    flags += [("allowed-origins", origin) for origin in spec.allowed_origins]
+    if spec.model.chat_template:
+        # Kubernetes would expand $(NAME) to a variable, which may be a key. It reads $$ as one $.
+        flags.append(("chat-template", spec.model.chat_template.replace("$", "$$")))
     flags.append(("annotations", f"{PODINFO_DIR}/annotations"))
     flags += telemetry_flags(spec.telemetry)
     if not spec.telemetry.risk_score:

@@ -9,6 +9,7 @@ import json
 from http import HTTPStatus
 
 from specfleet_protocol.grpc.replies import to_http_status
+from specfleet_protocol.openai import TOKENIZER_INFO_PATH
 from specfleet_protocol.request_id import REQUEST_ID_HEADER, take_or_make_request_id
 from specfleet_protocol.wire import POST_PATHS
 from specfleet_serving.observability.access_log import CANCELLED, AccessEntry, loggable_path
@@ -47,7 +48,7 @@ def parse_envoy_line(line: bytes) -> AccessEntry:
         # Envoy has not yet looked at the id of a request that it refuses as malformed.
         request_id=take_or_make_request_id(fields["request_id"]),
         method=fields["method"],
-        path=loggable_path(path, POST_PATHS),
+        path=loggable_path(path, (*POST_PATHS, TOKENIZER_INFO_PATH)),
         start_time=float(fields["start_time"]),
         status=status,
         error=_error(status, fields["flags"]),

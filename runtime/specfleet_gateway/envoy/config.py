@@ -18,20 +18,19 @@ from pathlib import Path
 from typing import Any
 
 from specfleet_gateway.envoy.access_log import ENVOY_LOG_FORMAT
+from specfleet_gateway.envoy.client_headers import cors_policy, request_id_fields
+from specfleet_gateway.envoy.config_parts import EnvoyConfig, extension, set_header, typed
 from specfleet_gateway.limits import MAX_REQUESTS, GatewayLimits
 from specfleet_gateway.routing.upstream import Upstream
 from specfleet_protocol.limits import MAX_BODY_BYTES, UPLOAD_SECONDS
 from specfleet_protocol.request_id import (
-    MAX_REQUEST_ID_LENGTH,
     REQUEST_ID_HEADER,
-    REQUEST_ID_PATTERN,
     RESPONSE_ID_HEADERS,
 )
 from specfleet_serving.transport.connections import FIRST_REQUEST_SECONDS, IDLE_SECONDS
 
 CLUSTER_HEADER = "x-specfleet-target"  # The inner listener sends a request to the cluster that this names.
 RETRY_HEADER = "x-specfleet-retry"  # The front listener retries a request whose response has this.
-RETRY_KEY_HEADER = "x-specfleet-retry-key"  # The router knows the attempts of one request by this.
 MAX_ATTEMPTS = 6
 BUFFER_BYTES = 2**16  # Each hop holds this much of a response that its client does not read.
 STREAM_WINDOW_BYTES = 2**18
@@ -51,10 +50,10 @@ CONNECTIONS_MONITOR = "envoy.resource_monitors.global_downstream_max_connections
 RETRIABLE_RESPONSE_FLAGS = ["UF", "UC", "UR", "LR", "UPE", "UH", "UO", "NC", "URX"]
 LOCAL_GRPC_SERVICES = ("/grpc.health.v1.Health/", "/grpc.reflection.v1alpha.ServerReflection/", "/grpc.reflection.v1.")
 
-EnvoyConfig = dict[str, Any]
 
-
-def bootstrap(folder: Path, host: str, ports: Sequence[int], use_tls: bool, limits: GatewayLimits) -> EnvoyConfig:
+def bootstrap(
+    folder: Path, host: str, ports: Sequence[int], use_tls: bool, limits: GatewayLimits, allowed_origins: Sequence[str]
+) -> EnvoyConfig:
     """`folder` holds the Unix sockets, and the files that Envoy watches."""
     http1 = {"http_protocol_options": {"enable_trailers": True}}
     http2 = {
@@ -72,7 +71,8 @@ def bootstrap(folder: Path, host: str, ports: Sequence[int], use_tls: bool, limi
         _cluster("services", _pipe(folder, "services"), http2, limits.max_requests),
     ]
     front_listeners = [
-        _front_listener(f"front-{index}", folder, host, port, use_tls) for index, port in enumerate(ports)
+        _front_listener(f"front-{index}", folder, host, port, use_tls, allowed_origins)
+        for index, port in enumerate(ports)
     ]
     return {
         "node": {"id": "gateway", "cluster": "specfleet"},
@@ -91,7 +91,7 @@ def upstream_clusters(upstreams: Sequence[Upstream], ca_bundle: Path, connect_se
             if port:
                 cluster = _upstream_cluster(upstream, is_grpc, port, ca_bundle)
                 cluster["connect_timeout"] = f"{connect_seconds:.3f}s"
-                resources.append(_typed("config.cluster.v3.Cluster", **cluster))
+                resources.append(typed("config.cluster.v3.Cluster", **cluster))
     return {"resources": resources}
 
 
@@ -100,7 +100,7 @@ def certificate_secret(key: bytes, chain: bytes) -> EnvoyConfig:
         "private_key": {"inline_string": key.decode(errors="replace")},
         "certificate_chain": {"inline_string": chain.decode(errors="replace")},
     }
-    secret = _typed("extensions.transport_sockets.tls.v3.Secret", name="certificate", tls_certificate=certificate)
+    secret = typed("extensions.transport_sockets.tls.v3.Secret", name="certificate", tls_certificate=certificate)
     return {"resources": [secret]}
 
 
@@ -109,11 +109,11 @@ def _overload_manager(limits: GatewayLimits) -> EnvoyConfig:
 
     Envoy looks at the pressure on connections only if it has a monitor of another kind too, as it has here.
     """
-    connections = _extension(
+    connections = extension(
         "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
         max_active_downstream_connections=limits.max_connections,
     )
-    heap = _extension("resource_monitors.fixed_heap.v3.FixedHeapConfig", max_heap_size_bytes=limits.envoy_heap_bytes)
+    heap = extension("resource_monitors.fixed_heap.v3.FixedHeapConfig", max_heap_size_bytes=limits.envoy_heap_bytes)
     monitors = [connections | {"name": CONNECTIONS_MONITOR}, heap | {"name": HEAP_MONITOR}]
 
     thresholds = {"scaling_threshold": 0.7, "saturation_threshold": 0.9}
@@ -121,7 +121,7 @@ def _overload_manager(limits: GatewayLimits) -> EnvoyConfig:
     reduce_timeouts = {
         "name": "envoy.overload_actions.reduce_timeouts",
         "triggers": [{"name": monitor["name"], "scaled": thresholds} for monitor in monitors],
-        "typed_config": _typed(
+        "typed_config": typed(
             "config.overload.v3.ScaleTimersOverloadActionConfig",
             timer_scale_factors=[{"timer": timer, "min_timeout": MIN_IDLE_TIMEOUT} for timer in timers],
         ),
@@ -129,10 +129,14 @@ def _overload_manager(limits: GatewayLimits) -> EnvoyConfig:
     return {"refresh_interval": "0.1s", "resource_monitors": monitors, "actions": [reduce_timeouts]}
 
 
-def _front_listener(name: str, folder: Path, host: str, port: int, use_tls: bool) -> EnvoyConfig:
+def _front_listener(
+    name: str, folder: Path, host: str, port: int, use_tls: bool, allowed_origins: Sequence[str]
+) -> EnvoyConfig:
+    cors_filters = [extension("filters.http.cors.v3.Cors")] if allowed_origins else []
     connection_manager = _http_connection_manager(
         "front",
-        _front_routes(),
+        _front_routes(allowed_origins),
+        *cors_filters,
         use_remote_address=True,  # No client is trusted: its x-envoy headers go.
         normalize_path=True,
         request_headers_timeout=f"{FIRST_REQUEST_SECONDS}s",
@@ -147,13 +151,13 @@ def _front_listener(name: str, folder: Path, host: str, port: int, use_tls: bool
         http1_safe_max_connection_duration=True,
         http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "gateway"},
         access_log=[_access_log()],
-        **_request_id_fields(),
+        **request_id_fields(),
     )
 
     filter_chain: EnvoyConfig = {"filters": [connection_manager]}
     if use_tls:
         secret = {"name": "certificate", "sds_config": _watched_file(folder / "certificate.json")}
-        filter_chain["transport_socket"] = _extension(
+        filter_chain["transport_socket"] = extension(
             "transport_sockets.tls.v3.DownstreamTlsContext",
             common_tls_context={"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]},
         )
@@ -170,31 +174,6 @@ def _front_listener(name: str, folder: Path, host: str, port: int, use_tls: bool
     }
 
 
-def _request_id_fields() -> EnvoyConfig:
-    """A client's id is kept if it is well formed. Otherwise it is emptied, and Envoy then makes one."""
-    sent_id = f"request.headers['{REQUEST_ID_HEADER}']"
-    conditions = [
-        f"'{REQUEST_ID_HEADER}' in request.headers",
-        f"size({sent_id}) <= {MAX_REQUEST_ID_LENGTH}",
-        f"{sent_id}.matches('^{REQUEST_ID_PATTERN}$')",
-    ]
-    is_valid = " && ".join(conditions)
-    mutations = [
-        {"append": _set_header(REQUEST_ID_HEADER, f"%CEL({is_valid} ? {sent_id} : '')%") | {"keep_empty_value": True}},
-        {"append": _set_header(RETRY_KEY_HEADER, "%UNIQUE_ID%")},
-    ]
-    # By default Envoy writes its tracing decision into one digit of any id that is as long as a UUID.
-    uuids = _typed("extensions.request_id.uuid.v3.UuidRequestIdConfig", pack_trace_reason=False)
-    return {
-        "request_id_extension": {"typed_config": uuids},
-        "early_header_mutation_extensions": [
-            _extension("http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
-        ],
-        "preserve_external_request_id": True,
-        "always_set_request_id_in_response": True,
-    }
-
-
 def _access_log() -> EnvoyConfig:
     """It leaves out gRPC's health and reflection services."""
     path_is_not = {"name": ":path", "invert_match": True, "treat_missing_header_as_empty": True}
@@ -202,11 +181,11 @@ def _access_log() -> EnvoyConfig:
         {"header_filter": {"header": path_is_not | {"string_match": {"prefix": prefix}}}}
         for prefix in LOCAL_GRPC_SERVICES
     ]
-    logger = _extension("access_loggers.stream.v3.StdoutAccessLog", log_format={"json_format": ENVOY_LOG_FORMAT})
+    logger = extension("access_loggers.stream.v3.StdoutAccessLog", log_format={"json_format": ENVOY_LOG_FORMAT})
     return logger | {"filter": {"and_filter": {"filters": filters}}}
 
 
-def _front_routes() -> list[EnvoyConfig]:
+def _front_routes(allowed_origins: Sequence[str]) -> list[EnvoyConfig]:
     retry_policy = {
         "retry_on": "retriable-headers,reset",
         "retriable_headers": [{"name": RETRY_HEADER, "present_match": True}],
@@ -216,17 +195,19 @@ def _front_routes() -> list[EnvoyConfig]:
     routes: list[EnvoyConfig] = [
         {"match": {"prefix": prefix, "grpc": {}}, "route": {"cluster": "services"}} for prefix in LOCAL_GRPC_SERVICES
     ]
-    routes.append(
-        {
-            "match": {"prefix": "/"},
-            "route": {"cluster": "tries", "retry_policy": retry_policy},
-            "request_headers_to_remove": [CLUSTER_HEADER],
-            "response_headers_to_remove": [RETRY_HEADER],
-            "response_headers_to_add": [
-                _set_header(name, f"%REQ({REQUEST_ID_HEADER})%") for name in RESPONSE_ID_HEADERS
-            ],
-        }
-    )
+    api_route: EnvoyConfig = {
+        "match": {"prefix": "/"},
+        "route": {"cluster": "tries", "retry_policy": retry_policy},
+        "request_headers_to_remove": [CLUSTER_HEADER],
+        # A fallback may allow any origin, which must not open the gateway to browsers.
+        "response_headers_to_remove": [RETRY_HEADER, "access-control-allow-origin", "access-control-allow-credentials"],
+        "response_headers_to_add": [set_header(name, f"%REQ({REQUEST_ID_HEADER})%") for name in RESPONSE_ID_HEADERS],
+    }
+    if allowed_origins:
+        api_route["typed_per_filter_config"] = {"Cors": cors_policy(allowed_origins)}
+        api_route["response_headers_to_add"].append(set_header("vary", "Origin"))
+    routes.append(api_route)
+
     # A route's idle timeout replaces the listener's once the headers have arrived. That leaves the listener's as a
     # limit on the headers alone, and the overload manager can shrink it.
     for route in routes:
@@ -244,7 +225,7 @@ def _inner_listener(folder: Path) -> EnvoyConfig:
             "retry_policy": {
                 "retry_on": "connect-failure,refused-stream",
                 "retry_back_off": {"base_interval": "0.001s"},
-                "retry_host_predicate": [_extension("retry.host.previous_hosts.v3.PreviousHostsPredicate")],
+                "retry_host_predicate": [extension("retry.host.previous_hosts.v3.PreviousHostsPredicate")],
             },
         },
         "request_headers_to_remove": [CLUSTER_HEADER],
@@ -274,7 +255,7 @@ def _inner_listener(folder: Path) -> EnvoyConfig:
 
 
 def _ext_proc_filter() -> EnvoyConfig:
-    return _extension(
+    return extension(
         "filters.http.ext_proc.v3.ExternalProcessor",
         grpc_service={"envoy_grpc": {"cluster_name": "router"}},
         failure_mode_allow=False,
@@ -296,11 +277,11 @@ def _http_connection_manager(name: str, routes: list[EnvoyConfig], *filters: Env
     for route in routes:
         route["route"]["timeout"] = NO_TIMEOUT
         route["request_body_buffer_limit"] = 2 * MAX_BODY_BYTES  # Envoy cannot retry a body that outgrew its buffer.
-    return _extension(
+    return extension(
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix=name,
         route_config={"virtual_hosts": [{"name": name, "domains": ["*"], "routes": routes}]},
-        http_filters=[*filters, _extension("filters.http.router.v3.Router", suppress_envoy_headers=True)],
+        http_filters=[*filters, extension("filters.http.router.v3.Router", suppress_envoy_headers=True)],
         skip_xff_append=True,
         server_header_transformation="PASS_THROUGH",
         **fields,
@@ -308,7 +289,7 @@ def _http_connection_manager(name: str, routes: list[EnvoyConfig], *filters: Env
 
 
 def _cluster(name: str, address: EnvoyConfig, protocol: EnvoyConfig, max_requests: int) -> EnvoyConfig:
-    options = _typed(
+    options = typed(
         "extensions.upstreams.http.v3.HttpProtocolOptions",
         explicit_http_config=protocol,
         common_http_protocol_options={"idle_timeout": UPSTREAM_IDLE_TIMEOUT},
@@ -367,7 +348,7 @@ def _upstream_tls(upstream: Upstream, is_grpc: bool, ca_bundle: Path) -> EnvoyCo
         }
         validation = {"trusted_ca": {"filename": str(ca_bundle)}, "match_typed_subject_alt_names": [alt_name]}
 
-    return _extension(
+    return extension(
         "transport_sockets.tls.v3.UpstreamTlsContext",
         common_tls_context={
             "validation_context": validation,
@@ -383,18 +364,6 @@ def _as_ip_address(host: str) -> str | None:
         return str(ipaddress.ip_address(host))
     except ValueError:
         return None
-
-
-def _typed(type_name: str, **fields: Any) -> EnvoyConfig:
-    return {"@type": f"type.googleapis.com/envoy.{type_name}", **fields}
-
-
-def _extension(type_name: str, **fields: Any) -> EnvoyConfig:
-    return {"name": type_name.rpartition(".")[2], "typed_config": _typed(f"extensions.{type_name}", **fields)}
-
-
-def _set_header(name: str, value: str) -> EnvoyConfig:
-    return {"header": {"key": name, "value": value}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
 
 
 def _pipe(folder: Path, name: str) -> EnvoyConfig:

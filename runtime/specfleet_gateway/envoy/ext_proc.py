@@ -15,7 +15,7 @@ import grpc
 from pydantic_core import to_json
 
 from specfleet_gateway.envoy import ext_proc_pb2 as pb
-from specfleet_gateway.envoy.config import RETRY_KEY_HEADER
+from specfleet_gateway.envoy.client_headers import RETRY_KEY_HEADER
 from specfleet_gateway.limits import MAX_REQUESTS
 from specfleet_protocol.endpoints import error_body
 from specfleet_protocol.errors import RequestError

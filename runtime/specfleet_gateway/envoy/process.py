@@ -20,7 +20,8 @@ import aiohttp
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_gateway.envoy.access_log import FLUSH_MILLISECONDS, parse_envoy_line
-from specfleet_gateway.envoy.config import EnvoyConfig, bootstrap
+from specfleet_gateway.envoy.config import bootstrap
+from specfleet_gateway.envoy.config_parts import EnvoyConfig
 from specfleet_gateway.limits import GatewayLimits
 from specfleet_protocol.errors import MALFORMED
 from specfleet_serving.observability.access_log import AccessLog
@@ -94,11 +95,19 @@ class EnvoyProcess:
                 while await self._loaded_clusters_version() < wanted_version:  # noqa: ASYNC110
                     await asyncio.sleep(CLUSTER_POLL_SECONDS)
 
-    def start(self, host: str, ports: Sequence[ListenPort], use_tls: bool, limits: GatewayLimits) -> None:
+    def start(
+        self,
+        host: str,
+        ports: Sequence[ListenPort],
+        use_tls: bool,
+        limits: GatewayLimits,
+        allowed_origins: Sequence[str] = (),
+    ) -> None:
         """Call it before any thread starts, since the child runs Python code between fork and exec."""
         addresses = [_check_port_is_free(host, port) for port in ports]
         port_numbers = [port.number for port in ports]
-        self.write_config("envoy", None, lambda: bootstrap(self._folder, addresses[0], port_numbers, use_tls, limits))
+        config = bootstrap(self._folder, addresses[0], port_numbers, use_tls, limits, allowed_origins)
+        self.write_config("envoy", None, lambda: config)
 
         # One worker keeps up with the router. It also means one count for each circuit breaker, and one connection
         # pool for each upstream.

@@ -16,6 +16,7 @@ from specfleet_gateway.proxy.request import PreparedRequest
 from specfleet_gateway.redaction import Redactor
 from specfleet_gateway.routing.prefix_affinity import hash_prefixes
 from specfleet_protocol.errors import RequestError, quoted
+from specfleet_protocol.openai import TOKENIZER_INFO_PATH
 from specfleet_protocol.validation.json_text import parsed_size
 from specfleet_protocol.wire import POST_PATHS, is_compressed, may_have_grammar, prompt_parts, read_request
 from specfleet_serving.resources.memory_budget import MemoryLease
@@ -34,9 +35,10 @@ def request_path(headers: Mapping[str, str]) -> str:
 def check_endpoint(method: str, path: str) -> None:
     """Only the endpoints that the redactor can read are let through, whatever else an upstream serves."""
     is_models_path = _MODELS_PATH.fullmatch(path) and ".." not in unquote(path)
-    if not is_models_path and path not in POST_PATHS:
+    is_get_path = is_models_path or path == TOKENIZER_INFO_PATH
+    if not is_get_path and path not in POST_PATHS:
         raise RequestError(f"Not Found: {method} {quoted(path)}.", HTTPStatus.NOT_FOUND)
-    allowed_method = "GET" if is_models_path else "POST"
+    allowed_method = "GET" if is_get_path else "POST"
     if method != allowed_method:
         raise RequestError(f"Method Not Allowed: {method} {quoted(path)}.", HTTPStatus.METHOD_NOT_ALLOWED)
 

@@ -24,7 +24,14 @@ from specfleet_gateway.redaction.recognizers.api_keys import kingfisher_scanner
 from specfleet_gateway.redaction.recognizers.replies import asks_for_secret
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.texts import RequestText
-from specfleet_protocol.wire import GENERATION_PATHS, edit_request_texts, find_opaque_field, read_request, write_request
+from specfleet_protocol.wire import (
+    GENERATION_PATHS,
+    edit_request_texts,
+    find_chat_template,
+    find_opaque_field,
+    read_request,
+    write_request,
+)
 from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.resources.offload import INLINE_BYTES, OffloadPool
 
@@ -87,10 +94,7 @@ class _AnalyzedRequest:
         self._analyzer = analyzer
         self._budget = budget
         self._request = read_request(path, body)
-        param = find_opaque_field(path, self._request)
-        if param:
-            message = f"{param!r} must be text: this gateway redacts prompts, and cannot read token ids or media."
-            raise RequestError(message, param=param, code="cannot_redact")
+        _check_can_redact(path, self._request)
 
         self._texts: list[AnalyzedText] = []
         self._previous_message = ""
@@ -125,6 +129,18 @@ class _AnalyzedRequest:
             return RedactedRequest(body, request, placeholders.found)
         values = placeholders.values | placeholders.unbracketed_values(body)
         return RedactedRequest(body, request, placeholders.found, values)
+
+
+def _check_can_redact(path: str, request: dict[str, Any]) -> None:
+    param = find_opaque_field(path, request)
+    if param:
+        message = f"{param!r} must be text: this gateway redacts prompts, and cannot read token ids or media."
+        raise RequestError(message, param=param, code="cannot_redact")
+
+    param = find_chat_template(request)
+    if param:
+        message = f"{param!r} must be left out: this gateway redacts prompts, and cannot tell what a template writes."
+        raise RequestError(message, param=param, code="cannot_redact")
 
 
 def _digest(value: object) -> bytes:

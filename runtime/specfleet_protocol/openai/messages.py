@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from specfleet_protocol.conversation import ChatMessage, Conversation, FunctionCall, ReasoningEffort, ToolPolicy
-from specfleet_protocol.limits import MAX_MESSAGES, MAX_TOOLS
+from specfleet_protocol.limits import MAX_CHAT_TEMPLATE_LENGTH, MAX_MESSAGES, MAX_TOOLS
 from specfleet_protocol.openai.tools import Tool
 from specfleet_protocol.validation.body import Body, InvalidField
 from specfleet_protocol.validation.content import join_text_parts
@@ -81,6 +81,7 @@ class ConversationFields(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     documents: list[dict[str, str]] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
+    chat_template: str | None = Field(None, min_length=1, max_length=MAX_CHAT_TEMPLATE_LENGTH)
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
@@ -100,6 +101,7 @@ class ConversationFields(Body):
             tools=[tool.function.to_definition() for tool in self.tools],
             tool_policy=tool_policy,
             documents=self.documents,
+            chat_template=self.chat_template,
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             add_generation_prompt=self.add_generation_prompt,

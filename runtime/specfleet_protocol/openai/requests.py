@@ -178,7 +178,7 @@ class ChatRequest(ConversationFields, GenerationFields):
     parallel_tool_calls: bool = True
 
     unsupported: ClassVar = GenerationFields.unsupported | {
-        **dict.fromkeys(["audio", "chat_template", "web_search_options", "reasoning", "system", "prompt"], ()),
+        **dict.fromkeys(["audio", "web_search_options", "reasoning", "system", "prompt"], ()),
         "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
@@ -235,8 +235,6 @@ class TokenizeText(Body):
 class TokenizeChat(ConversationFields):
     model: str = ""
     return_token_strs: bool = False
-
-    unsupported: ClassVar = {"chat_template": ()}
 
 
 class Detokenize(Body):

@@ -106,6 +106,13 @@ class Detokenized(TypedDict):
     prompt: str
 
 
+class TokenizerInfo(TypedDict):
+    """It also has the other settings of the tokenizer, named as in tokenizer_config.json."""
+
+    tokenizer_class: str
+    chat_template: str | dict[str, str] | None
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]

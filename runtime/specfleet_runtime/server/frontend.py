@@ -13,10 +13,12 @@ from specfleet_api.settings import EngineSettings
 from specfleet_runtime.engine.messages import RuntimeConfig
 from specfleet_runtime.server.annotations import AnnotatedConfig, AnnotationWatcher
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
+from specfleet_runtime.server.inputs.template_override import override_chat_template, read_chat_template
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
 from specfleet_runtime.server.options import ServerOptions
 from specfleet_runtime.server.ports.access import HttpAccess
 from specfleet_runtime.server.ports.admin import Admin
+from specfleet_runtime.server.ports.cors import CorsPolicy
 from specfleet_runtime.server.ports.grpc_listener import GrpcListener
 from specfleet_runtime.server.ports.grpc_port import GrpcPort
 from specfleet_runtime.server.ports.http_api import HttpApi
@@ -62,6 +64,8 @@ class ApiFrontend:
     ) -> None:
         self._options = options
         self._state = state
+        # It is read now, so that a wrong path shows before a long download.
+        self._template_source = read_chat_template(options.chat_template) if options.chat_template else None
         self._telemetry = Telemetry("specfleet-runtime", options.otlp_endpoint, options.trace_ratio)
         # Cleanup runs in reverse, so this comes last, once every request has ended.
         cleanup.push_async_callback(asyncio.to_thread, self._telemetry.close)
@@ -80,17 +84,22 @@ class ApiFrontend:
         api = HttpApi(state, budget)
         routes = [*api.routes(), *Admin(state).public_routes()]
         access = HttpAccess(access_log, known_paths={route.path for route in routes})
+        cors = CorsPolicy(self._options.allowed_origins)
 
         middlewares = [access.middleware, api.error_middleware]
+        if self._options.allowed_origins:
+            middlewares.append(cors.middleware)
         if state.keys:
             middlewares.append(state.keys.middleware)
         listener = HttpListener(state, routes, *middlewares, name="HTTP")
         listener.on_response_prepare(access.on_response_prepare)
+        if self._options.allowed_origins:
+            listener.on_response_prepare(cors.on_response_prepare)
         return listener
 
     async def start(self, engine: EngineProcess, folder: Path) -> ServerMetrics:
         tokenizer = await run_in_daemon_thread(lambda: ModelTokenizer(self.settings.model, folder))
-        template = await run_in_daemon_thread(lambda: ChatTemplate(tokenizer.hf_tokenizer))
+        template = await run_in_daemon_thread(lambda: self._make_chat_template(tokenizer))
         service = InferenceService(self._options, engine, await engine.ready(), tokenizer, template, self._telemetry)
         service.metrics.add_refusal_counter(RefusalCounter(self._options.names, service.max_queue, self._state.keys))
 
@@ -114,6 +123,11 @@ class ApiFrontend:
 
     def fail_requests(self, reason: str, status: HTTPStatus) -> None:
         self._state.require_service().fail_requests(reason, status)
+
+    def _make_chat_template(self, tokenizer: ModelTokenizer) -> ChatTemplate:
+        if self._template_source:
+            override_chat_template(tokenizer.hf_tokenizer, self._template_source)
+        return ChatTemplate(tokenizer.hf_tokenizer, self._options.trust_request_chat_template)
 
     def _apply(self, config: AnnotatedConfig) -> None:
         self._state.draining = config.drain

@@ -35,6 +35,9 @@ class ServerOptions:
     trace_ratio: float | None = None
     risk_score: bool = True
     access_log: bool = True
+    allowed_origins: tuple[str, ...] = ()
+    chat_template: str | None = None  # A file's path, or the template itself.
+    trust_request_chat_template: bool = False
 
     def queue_limit(self, max_num_seqs: int) -> int:
         """A request waits until its first token, so the default lets in a burst that fills the batch twice."""

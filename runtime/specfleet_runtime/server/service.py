@@ -17,6 +17,7 @@ from specfleet_runtime.server.fair_queue import FairQueue, QueueDemand, generati
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.input_processor import InputProcessor
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
+from specfleet_runtime.server.inputs.tokenizer_info import tokenizer_info
 from specfleet_runtime.server.options import ServerOptions
 from specfleet_runtime.server.outputs.collector import BudgetedOutputCollector, OutputCollector
 from specfleet_runtime.server.outputs.output_processor import CompletionState
@@ -46,6 +47,7 @@ class InferenceService:
         self.metrics = ServerMetrics(options.names[0], ready)
         self.recorder = Recorder(options.names[0], self.metrics.registry, telemetry)
         self.token_bytes = tokenizer.token_bytes
+        self.tokenizer_info = tokenizer_info(tokenizer.hf_tokenizer)
         self.max_queue = options.queue_limit(ready.info.max_num_seqs)
         self._queue = FairQueue(self.max_queue)
         self._tokenizer_queue = FairQueue(self.max_queue)  # These requests do not wait for the engine.

@@ -37,6 +37,18 @@ def flags(built):
     return arguments
 
 
+def test_origins_and_a_chat_template_become_flags_and_make_a_revision():
+    model = {"model": {"name": "org/big", "chatTemplate": "{{ messages }}\n$(SPECFLEET_API_KEY)"}}
+    origins = {"allowedOrigins": ["https://app.example", "*"]}
+    added = set(flags(pod(model | origins))) - set(flags(pod({})))
+    assert added == {
+        "--allowed-origins=https://app.example",
+        "--allowed-origins=*",
+        "--chat-template={{ messages }}\n$$(SPECFLEET_API_KEY)",
+    }
+    assert len({revision_of(spec) for spec in (MODEL, model, MODEL | origins)}) == 3
+
+
 def test_a_gpu_pod_has_what_a_gpu_node_and_triton_need():
     built = pod({}, runtime_class_name="nvidia", gpu_resource="example.com/gpu")
     spec = built["spec"]

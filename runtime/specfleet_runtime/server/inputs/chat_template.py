@@ -22,12 +22,14 @@ from specfleet_runtime.server.outputs.tools.formats import HARMONY
 
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss has three levels.
 _DEFAULT_FIELD_NAMES = FieldNames()
-_TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
+_TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError)
 
 
 class ChatTemplate:
-    def __init__(self, hf_tokenizer: Any) -> None:
+    def __init__(self, hf_tokenizer: Any, trusts_request_templates: bool = False) -> None:
+        """A request's own template only renders. Tool calls and reasoning keep the formats of the server's."""
         self._hf_tokenizer = hf_tokenizer
+        self._trusts_request_templates = trusts_request_templates
         own_arguments = inspect.signature(hf_tokenizer.apply_chat_template).parameters
         self._reserved_variables = {"messages", "conversations", *own_arguments}
 
@@ -42,8 +44,11 @@ class ChatTemplate:
         self.tool_format = self._converter.tool_format
 
     def render(self, conversation: Conversation, names: FieldNames = _DEFAULT_FIELD_NAMES) -> str:
-        if not self._hf_tokenizer.chat_template:
-            message = "This model has no chat template. Send a prompt to /v1/completions."
+        if conversation.chat_template and not self._trusts_request_templates:
+            message = "'chat_template' is not allowed, unless the server is started with --trust-request-chat-template."
+            raise RequestError(message, param="chat_template")
+        if not (conversation.chat_template or self._hf_tokenizer.chat_template):
+            message = "This model has no chat template. Send a prompt to /v1/completions, or set --chat-template."
             raise RequestError(message, param=names.messages)
         reserved = conversation.chat_template_kwargs.keys() & self._reserved_variables
         if reserved:
@@ -122,12 +127,17 @@ class ChatTemplate:
                 messages,
                 tools=tools or None,
                 documents=conversation.documents or None,
+                chat_template=conversation.chat_template,
                 tokenize=False,
                 add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
                 continue_final_message=conversation.continue_final_message,
                 **self._reasoning_variables(conversation) | dict(conversation.chat_template_kwargs),
             )
         except _TEMPLATE_ERRORS as error:
+            if conversation.chat_template:
+                raise RequestError(
+                    f"'chat_template' failed: {quoted(str(error), 500)}", param="chat_template"
+                ) from None
             message = f"The model's chat template refused the messages: {quoted(str(error), 500)}"
             raise RequestError(message, param=names.messages) from None
 

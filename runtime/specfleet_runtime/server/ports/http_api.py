@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from specfleet_protocol.endpoints import GENERATION_ENDPOINTS, TOKENIZATION_ENDPOINTS, error_body
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.http_endpoint import ERROR_HEADERS, HttpEndpoint, Json, ResponseEncoder, TokenizationEndpoint
-from specfleet_protocol.openai import DETOKENIZE_PATH, MODELS_PATH
+from specfleet_protocol.openai import DETOKENIZE_PATH, MODELS_PATH, TOKENIZER_INFO_PATH
 from specfleet_protocol.openai.requests import parse_detokenize_request
 from specfleet_protocol.openai.responses import detokenize_body, model_card
 from specfleet_protocol.openapi import openapi_document
@@ -57,6 +57,7 @@ class HttpApi:
             *generation_routes,
             *tokenization_routes,
             web.post(DETOKENIZE_PATH, self._with_lease(self._detokenize)),
+            web.get(TOKENIZER_INFO_PATH, self._with_lease(self._tokenizer_info)),
             web.get(MODELS_PATH, self._list_models),
             web.get(MODELS_PATH + "/{name:.+}", self._get_model),
             web.get("/openapi.json", self._openapi),
@@ -116,6 +117,11 @@ class HttpApi:
         request = await parse_body(await read_body(http, lease), parse_detokenize_request, lease)
         caller = self._caller(http)
         body = to_json(detokenize_body(await self._state.require_service().detokenize(request, caller)))
+        lease.grow(len(body))
+        return await self._send(http, body, lease)
+
+    async def _tokenizer_info(self, http: web.Request, lease: MemoryLease) -> web.StreamResponse:
+        body = to_json(self._state.require_service().tokenizer_info)
         lease.grow(len(body))
         return await self._send(http, body, lease)
 
