@@ -65,7 +65,8 @@ class PublishedFigure(NamedTuple):
 
 def loaded_bytes(model: Any) -> int:
     """Of every packed weight that a loaded model refers to, with its scales, and of the embedding tables."""
-    num_bytes = model.embedding.table.nbytes if 0 in model.layer_indices else 0
+    has_own_table = 0 in model.layer_indices and model.embedding.table.dim() == 2  # A tied one is in blocks.
+    num_bytes = model.embedding.table.nbytes if has_own_table else 0
     if model.per_layer_embedding:
         num_bytes += model.per_layer_embedding.table.nbytes
     visited = set()

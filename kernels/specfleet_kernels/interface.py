@@ -344,8 +344,15 @@ class Kernels(Protocol):
         self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, fp8: bool
     ) -> KVCache: ...
 
-    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor) -> None:
-        """Looks up int32 ids in bfloat16 [vocab_size, hidden_size], into float32 [num_rows, hidden_size]."""
+    def as_table(self, weight: PackedWeight) -> Tensor:
+        """A view of an ungated BF16 weight, from which `embed` looks up the weights of single outputs."""
+
+    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor, multiplier: float = 1.0) -> None:
+        """Looks up int32 ids in a bfloat16 table, into float32 [num_rows, hidden_size]. An id past its end gives zeros.
+
+        The table is [vocab_size, hidden_size], or in blocks: [row blocks, column blocks, a block's rows, its columns].
+        Its values are multiplied by `multiplier`, and rounded to bfloat16 again.
+        """
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         """Fills `out` from the rows of float32 `x`: all of them, or those in int32 `row_indices`."""

@@ -89,8 +89,8 @@ class WrongOperation(Card):
         if operation == self.operation:
             self.run_torch_op(change)
 
-    def embed(self, table, tokens, out):
-        super().embed(table, tokens, out)
+    def embed(self, table, tokens, out, multiplier=1.0):
+        super().embed(table, tokens, out, multiplier)
         self._corrupt("embed", _scale(out))
 
     def norm(self, x, out, row_indices=None):

@@ -161,6 +161,15 @@ class KernelChecks:
         kernels.embed(table.to(kernels.device), ints(kernels, [49, 0, 7]), out)
         assert torch.equal(out.cpu(), table[[49, 0, 7]].float())
 
+    @pytest.mark.parametrize("is_packed", [False, True])
+    def test_embedding_multiplies_in_bf16_and_gives_zeros_past_the_table(self, kernels, is_packed):
+        matrix = normal(192, 1088).bfloat16()
+        table = kernels.as_table(kernels.pack_weight(matrix, None, False)) if is_packed else matrix.to(kernels.device)
+        out = torch.ones(6, 1088, device=kernels.device)
+        kernels.embed(table, ints(kernels, [191, 0, 33, 64, 192, 5000]), out, multiplier=1088**0.5)
+        assert torch.equal(out[:4].cpu(), (matrix[[191, 0, 33, 64]] * 1088**0.5).float())
+        assert not out[4:].any()
+
     @both_precisions
     @pytest.mark.parametrize(("mode", "width"), [("store", 576), ("gated", 576), ("add", 4160)])
     def test_linear_completes_an_rms_norm(self, kernels, quantized, mode, width):

@@ -32,10 +32,12 @@ class ComparedKernels(ComparedMatmul, ComparedAttention, ComparedLatent):
         replay = self._backend.capture(launch)
         return lambda: launch() if self._comparing else replay()
 
-    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor) -> None:
-        self._backend.embed(table, input_ids, out)
-        if self._should_compare("embed"):
-            self._record_error("embed", out, table[input_ids].cpu())
+    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor, multiplier: float = 1.0) -> None:
+        self._backend.embed(table, input_ids, out, multiplier)
+        if self._should_compare("embed", table.dim()):
+            expected = torch.empty_like(out)  # The table is too large to copy to the host.
+            REFERENCE.embed(table, input_ids, expected, multiplier)
+            self._record_error("embed", out, expected.cpu())
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         self._backend.norm(x, out, row_indices)

@@ -83,8 +83,11 @@ class CpuKernels:
     ) -> KVCache:
         return kv_cache.allocate(num_layers, num_pages, num_kv_heads, head_dim, fp8)
 
-    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor) -> None:
-        self._launch(embed.embed(table, input_ids, out))
+    def as_table(self, weight: PackedWeight) -> Tensor:
+        return packing.as_table(weight)
+
+    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor, multiplier: float = 1.0) -> None:
+        self._launch(embed.embed(table, input_ids, out, multiplier))
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         self._launch(deferred_norm(x, out, row_indices))

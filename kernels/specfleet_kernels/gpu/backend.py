@@ -91,8 +91,11 @@ class TritonKernels:
     ) -> KVCache:
         return allocate_cache(self.device, num_layers, num_pages, num_kv_heads, head_dim, fp8)
 
-    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor) -> None:
-        embed(self.launcher, table, input_ids, out)
+    def as_table(self, weight: PackedWeight) -> Tensor:
+        return weight.data
+
+    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor, multiplier: float = 1.0) -> None:
+        embed(self.launcher, table, input_ids, out, multiplier)
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         deferred_norm(self.launcher, x, out, row_indices)

@@ -2,12 +2,19 @@
 
 from torch import Tensor
 
-from specfleet_kernels.interface import WIDTH_ALIGNMENT, DeferredNorm
+from specfleet_kernels.interface import WIDTH_ALIGNMENT, DeferredNorm, PackedWeight
 
 
 class NormOps:
-    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor) -> None:
-        out.copy_(table[input_ids])
+    def as_table(self, weight: PackedWeight) -> Tensor:
+        return weight.data.bfloat16()
+
+    def embed(self, table: Tensor, input_ids: Tensor, out: Tensor, multiplier: float = 1.0) -> None:
+        blocks = table if table.dim() == 4 else table[:, None, None]
+        num_row_blocks, _, block_rows, _ = blocks.shape
+        for token_id, row in zip(input_ids.tolist(), out, strict=True):
+            block, row_in_block = divmod(token_id, block_rows)
+            row[:] = blocks[block, :, row_in_block].flatten() * multiplier if block < num_row_blocks else 0
 
     def norm(self, x: Tensor, out: DeferredNorm, row_indices: Tensor | None = None) -> None:
         rows = x if row_indices is None else x[row_indices]

@@ -28,39 +28,33 @@ class EmbeddingConfig:
     multiplier: float = 1.0
 
     def table_shape(self, split: TensorSplit) -> tuple[int, int]:
-        """A rank's table ends in a row of zeros, which stands for the tokens of other ranks."""
-        return len(local_token_ids(self.vocab_size, split)) + 1, padded_width(self.hidden_size)
+        return len(local_token_ids(self.vocab_size, split)), padded_width(self.hidden_size)
 
 
 class VocabParallelEmbedding:
     def __init__(
-        self, config: EmbeddingConfig, loader: WeightLoader, buffers: SharedBuffers, all_reduce: AllReduce | None = None
+        self,
+        config: EmbeddingConfig,
+        loader: WeightLoader,
+        buffers: SharedBuffers,
+        all_reduce: AllReduce | None = None,
+        tied_table: Tensor | None = None,
     ) -> None:
         self._kernels = loader.kernels
         self._all_reduce = all_reduce
-        checkpoint = loader.checkpoint
-        device = self._kernels.device
-
-        stored = checkpoint.read(f"{checkpoint.embeddings_name}.weight", (config.vocab_size, config.hidden_size))
-        if stored.dtype == torch.float8_e4m3fn:
-            raise checkpoint.load_error("its embedding table is quantised, for which there is no support")
-
-        token_ids = local_token_ids(config.vocab_size, loader.split)
-        local_rows = stored[token_ids.start : token_ids.stop]
-        self.table = torch.zeros(config.table_shape(loader.split), dtype=TABLE_DTYPE, device=device)
-        self.table[: len(local_rows), : config.hidden_size] = local_rows
-        if config.multiplier != 1:
-            self.table.mul_(config.multiplier)
+        self._multiplier = config.multiplier
+        self.table = _read_table(config, loader) if tied_table is None else tied_table
 
         if all_reduce is not None:
-            zero_row = len(token_ids)
-            rows = torch.arange(config.vocab_size, dtype=torch.int32, device=device) - token_ids.start
-            self._row_of_token = rows.masked_fill_((rows < 0) | (rows >= zero_row), zero_row)
+            token_ids = local_token_ids(config.vocab_size, loader.split)
+            # The tokens of other ranks get rows past the table's end, which read as zeros.
+            rows = torch.arange(config.vocab_size, dtype=torch.int32, device=self._kernels.device) - token_ids.start
+            self._row_of_token = rows.masked_fill_(rows < 0, len(token_ids))
             self._rows = buffers.get("embedding rows", dtype=torch.int32)
 
     def __call__(self, tokens: Tensor, residual: Tensor) -> None:
         if self._all_reduce is None:
-            self._kernels.embed(self.table, tokens, residual)
+            self._kernels.embed(self.table, tokens, residual, self._multiplier)
             return
 
         rows = self._rows[: len(tokens)]
@@ -70,5 +64,18 @@ class VocabParallelEmbedding:
             residual.zero_()
 
         self._kernels.run_torch_op(find_rows_and_clear_residual)
-        self._kernels.embed(self.table, rows, self._all_reduce.partial[: len(tokens)])
+        self._kernels.embed(self.table, rows, self._all_reduce.partial[: len(tokens)], self._multiplier)
         self._all_reduce.add_to(residual, norm=None)
+
+
+def _read_table(config: EmbeddingConfig, loader: WeightLoader) -> Tensor:
+    checkpoint = loader.checkpoint
+    stored = checkpoint.read(f"{checkpoint.embeddings_name}.weight", (config.vocab_size, config.hidden_size))
+    if stored.dtype == torch.float8_e4m3fn:
+        raise checkpoint.load_error("its embedding table is quantised, for which there is no support")
+
+    token_ids = local_token_ids(config.vocab_size, loader.split)
+    local_rows = stored[token_ids.start : token_ids.stop]
+    table = torch.zeros(config.table_shape(loader.split), dtype=TABLE_DTYPE, device=loader.kernels.device)
+    table[: len(local_rows), : config.hidden_size] = local_rows
+    return table

@@ -64,6 +64,10 @@ class Linear:
         """See `Kernels.linear`."""
         self._format.linear(self._kernels, x, self._weight, out, add, norm)
 
+    def as_table(self) -> Tensor | None:
+        """The weight as an embedding table in the same memory, unless it is quantised."""
+        return None if self._format.is_quantized else self._kernels.as_table(self._weight)
+
 
 class CalibratedLinear:
     """A `Linear` that is quantised at its first call, whose input shows which of the weights matter most."""

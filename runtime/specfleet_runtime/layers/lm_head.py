@@ -95,6 +95,18 @@ class LMHead:
         self._project(residual, logits_indices, local_logits)
         self._shard.require_communicator().gather(local_logits, logits.view(num_rows, self._shard.tp_size, -1))
 
+    def tied_table(self) -> Tensor | None:
+        """This rank's embedding table, if the head's own weight can serve as that."""
+        checkpoint = self._loader.checkpoint
+        table = self._linear.as_table()
+        if table is None or not checkpoint.config.get("tie_word_embeddings"):
+            return None
+        if checkpoint.embeddings_name == self._spec.name:
+            return table
+        # Some tied checkpoints store the matrix under both names.
+        embeddings, head = (checkpoint.read(f"{name}.weight") for name in (checkpoint.embeddings_name, self._spec.name))
+        return table if embeddings.dtype == head.dtype and torch.equal(embeddings, head) else None
+
     def with_norm(self, weight: Tensor, eps: float) -> "LMHead":
         """A head that shares this one's matrices, behind the final norm of a drafter."""
         head = copy(self)

@@ -53,7 +53,7 @@ class PerLayerEmbedding:
         stored = loader.checkpoint.read(TABLE, config.table_shape)
         if stored.dtype.itemsize == 1:
             raise loader.checkpoint.load_error(f"{TABLE} is quantised, for which there is no support")
-        self.table = stored.to(device, TABLE_DTYPE, copy=True).mul_(config.width**0.5)
+        self.table = stored.to(device, TABLE_DTYPE, copy=True)
         self._embeddings = NoNorm(config.hidden_size, buffers)
         self._projection = load_linear(loader, "", config.projection())
         self._norm_weight = read_norm_weight(loader, PROJECTION_NORM, config.width).to(device)
@@ -67,7 +67,7 @@ class PerLayerEmbedding:
         projected = self._projected[:num_tokens]
         inputs = self._inputs[:num_tokens]
 
-        self._kernels.embed(self.table, tokens, inputs)
+        self._kernels.embed(self.table, tokens, inputs, multiplier=config.width**0.5)
         self._kernels.norm(embeddings, self._embeddings(num_tokens))
         self._projection(self._embeddings.output(num_tokens), projected)
         # The model divides the projection by the square root of the hidden size, which only the epsilon can see.

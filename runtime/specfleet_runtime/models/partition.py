@@ -49,6 +49,12 @@ class ModelPartition:
     def layers(self) -> tuple[DecoderLayerConfig, ...]:
         return self.architecture.layers[self.layer_indices.start : self.layer_indices.stop]
 
+    @property
+    def has_tied_table(self) -> bool:
+        """Whether the embeddings are looked up in the LM head's weight, and so take no memory of their own."""
+        has_both = self.has_embedding and self.has_lm_head
+        return has_both and self.architecture.tie_word_embeddings and not self.formats.lm_head.is_quantized
+
     @cached_property
     def layer_counts(self) -> Counter[DecoderLayerConfig]:
         return Counter(self.layers)
@@ -88,7 +94,7 @@ class ModelPartition:
     def weight_bytes(self) -> int:
         """Of the matrices, their scales and the embedding table. Norms and biases are too small to count."""
         num_bytes = _total_bytes(self.weight_sizes)
-        if self.has_embedding:
+        if self.has_embedding and not self.has_tied_table:
             num_bytes += math.prod(self.architecture.embedding.table_shape(self.split)) * TABLE_DTYPE.itemsize
         if self.architecture.per_layer_embedding:
             num_bytes += math.prod(self.architecture.per_layer_embedding.table_shape) * TABLE_DTYPE.itemsize

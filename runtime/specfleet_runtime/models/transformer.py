@@ -78,7 +78,8 @@ class Transformer:
             self.lm_head = LMHead(architecture.lm_head, loader, buffers)
             loader.release_staging()
         if partition.has_embedding:
-            self.embedding = VocabParallelEmbedding(architecture.embedding, loader, buffers, all_reduce)
+            tied_table = self.lm_head.tied_table() if partition.has_tied_table else None
+            self.embedding = VocabParallelEmbedding(architecture.embedding, loader, buffers, all_reduce, tied_table)
         self.per_layer_embedding = None
         if architecture.per_layer_embedding:
             self.per_layer_embedding = PerLayerEmbedding(architecture.per_layer_embedding, loader, buffers)

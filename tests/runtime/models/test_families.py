@@ -1,5 +1,6 @@
 """Everything works for every family. The cases are in tests/support/family_cases."""
 
+import json
 import random
 from dataclasses import replace
 from functools import cached_property
@@ -102,6 +103,12 @@ def subject(request, subjects):
 def served(request, subjects):
     """The subject of a test that starts engines."""
     return subjects(request.param)
+
+
+def test_every_family_has_a_case_that_all_the_quick_checks_run_on(subjects):
+    configs = [subjects(name).folder / "config.json" for name, case in CASES.items() if not case.is_variant]
+    covered = {registry.FAMILIES[json.loads(config.read_text())["model_type"]] for config in configs}
+    assert covered == set(registry.FAMILIES.values())
 
 
 def test_the_logits_match_transformers(subject):

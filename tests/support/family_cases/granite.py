@@ -21,7 +21,7 @@ GRANITE4 = MULTIPLIERS | {
 }
 
 CASES = {
-    "granite": FamilyCase("granite", MULTIPLIERS, features_off=MULTIPLIERS_OFF, is_variant=True),
+    "granite": FamilyCase("granite", MULTIPLIERS, features_off=MULTIPLIERS_OFF),
     "granite4": FamilyCase("granitemoehybrid", GRANITE4, features_off=({"position_embedding_type": "nope"},)),
     "granite4-experts-no-rotation": FamilyCase(
         "granitemoehybrid", GRANITE4 | EXPERTS | {"position_embedding_type": "nope"}, is_variant=True

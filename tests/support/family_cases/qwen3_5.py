@@ -66,9 +66,7 @@ CASES = {
         features_off=({"rms_norm_eps": 1e-4},),
         is_variant=True,
     ),
-    "qwen3.5-moe": FamilyCase(
-        "qwen3_5_moe", HYBRID | MROPE | EXPERTS, WRAPPER, lengthen_memory, stack_experts, is_variant=True
-    ),
+    "qwen3.5-moe": FamilyCase("qwen3_5_moe", HYBRID | MROPE | EXPERTS, WRAPPER, lengthen_memory, stack_experts),
     # Every expert is chosen, since a state would carry one token's near tie between two on to the next tokens.
     "qwen3.5-moe-text-wide-heads": FamilyCase(
         "qwen3_5_moe_text", HYBRID | EXPERTS | WIDE_HEADS | {"num_experts": 3}, edit=lengthen_memory, is_variant=True

@@ -13,7 +13,6 @@ CASES = {
         "qwen3_vl",
         {"rope_parameters": MROPE, "tie_word_embeddings": True},
         WRAPPER | {"tie_word_embeddings": True},
-        is_variant=True,
     ),
     "qwen3-vl-moe": FamilyCase("qwen3_vl_moe", EXPERTS | {"rope_parameters": MROPE}, WRAPPER),
 }

@@ -28,7 +28,7 @@ VOCAB_SIZES = (1001, LOGITS_WIDTH)
 
 
 def cases(arch):
-    yield CompileCase(launch_embed_and_norm, {"_embed_kernel": 1, "_norm_kernel": 1})
+    yield CompileCase(launch_embed_and_norm, {"_embed_kernel": 2, "_norm_kernel": 1})
     yield CompileCase(launch_post_norm_and_soft_cap, {"_add_normalized_kernel": 2, "_soft_cap_kernel": 1})
     yield CompileCase(launch_activate, {"_activate_kernel": 1})
     yield CompileCase(launch_quantize_weight, {"_quantize_weight_kernel": 1})
@@ -40,7 +40,8 @@ def cases(arch):
 def launch_embed_and_norm(launcher):
     for num_rows, width in itertools.product(FEW_ROW_COUNTS, WIDTHS):
         hidden_states = torch.empty(num_rows, width)
-        embed(launcher, bf16(2, width), view(num_rows), hidden_states)
+        for table in (bf16(1, width), bf16(2, width), bf16(2, width // 64, 64, 64)):
+            embed(launcher, table, view(num_rows), hidden_states, 1)
         for row_indices in (None, view(num_rows)):
             deferred_norm(launcher, hidden_states, empty_deferred_norm(num_rows, width), row_indices)
 

@@ -74,6 +74,11 @@ def pack(
     return PackedWeight(packed.flatten(0, 1), tile_scales, gated, fp8_activations, groups)
 
 
+def as_table(weight: PackedWeight) -> Tensor:
+    """Each subtile's step is a block of the table, with two bfloat16 for each of its outputs."""
+    return weight.data.flatten(0, 1).view(torch.bfloat16).unflatten(2, (SUBTILE_COLUMNS, -1))
+
+
 def weight_bits(weight: PackedWeight) -> int:
     if weight.groups is not None:
         return 4
