@@ -23,7 +23,6 @@ def row(
     """`heads` is the query heads, the KV heads and their width, or `...` if the family has no such key."""
     sizes = {
         "vocab_size": VOCAB_SIZE,
-        "initializer_range": 0.02,
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": intermediate,
@@ -53,6 +52,12 @@ LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk
 SIGMOID_EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 GEMMA4 = {"layer_types": [SLIDING, SLIDING, FULL], "sliding_window": 1024, "global_head_dim": 512}
 GEMMA4_EXPERTS = {"num_experts": 12, "top_k_experts": 8, "moe_intermediate_size": 704, "num_global_key_value_heads": 2}
+GEMMA4_E2B = {
+    "sliding_window": 512,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
 PARTIAL_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
 
 LLAMA_1B = row("llama", 4, 2048, 8192, (32, 8, 64))  # Llama-3.2-1B
@@ -79,7 +84,8 @@ FAMILY_ROWS = {
     "phi3": row("phi3", 2, 3072, 8192, (32, 32, ...), sliding_window=2047),  # mini
     "phi4": row("phi4-mini", 2, 3072, 8192, (24, 8, ...), rope_parameters=PARTIAL_ROTARY),  # mini
     "gemma3": row("gemma3-text-odd", 3, 2560, 10240, (8, 4, 256), sliding_window=1024),  # 4B
-    "gemma4": row("gemma4-text", 3, 2560, 10240, (8, 2, 256), **GEMMA4),  # E4B's, since 31B's are 480 million a layer
+    "gemma4": row("gemma4-text", 3, 2560, 10240, (8, 2, 256), **GEMMA4),  # 31B, half as wide
+    "gemma4-e2b": row("gemma4-e2b", 5, 1536, 6144, (8, 1, 256), **GEMMA4_E2B),
     "gemma4-moe": row("gemma4-moe", 3, 2816, 2112, (16, 8, 256), **GEMMA4, **GEMMA4_EXPERTS),  # 26B-A4B
     "gpt-oss": row(
         "gpt-oss", 2, 2880, 2880, (64, 8, 64), num_experts_per_tok=4, experts_per_token=4, sliding_window=128

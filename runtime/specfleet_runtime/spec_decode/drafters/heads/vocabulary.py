@@ -43,7 +43,8 @@ def load_embedding(
     if target.model.is_sharded:  # Its table needs every rank, and only the driver runs a head.
         loader = WeightLoader(target.checkpoint, load_config)
         return VocabParallelEmbedding(registry.describe(target.checkpoint).embedding, loader, buffers)
-    return target.model.embed
+    # A transformer's `embed` may also compute its layers' own inputs, which a head does not read.
+    return target.model.embedding if isinstance(target.model, Transformer) else target.model.embed
 
 
 class DraftLMHead:
