@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from specfleet_api.settings import Activations, CacheType
 from specfleet_kernels.interface import PAGE_SIZE
 from specfleet_runtime.kv_cache.spec import STATE_BLOCK_BYTES, RecurrentSpec, SharedKVSpec
 from specfleet_runtime.layers.all_reduce import is_worth_slicing
+from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
+from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models.partition import ModelPartition, WeightSize
 from specfleet_runtime.sizing.devices import DeviceProfile
 
-NUM_DENSE_LAYER_LAUNCHES = 7
-NUM_MOE_LAYER_LAUNCHES = 11
+# Each product is one launch, and these are the others.
+NUM_ATTENTION_LAUNCHES = 2
+NUM_ROUTING_LAUNCHES = 3
 NUM_LM_HEAD_LAUNCHES = 4
 FLOAT32_BYTES = 4  # Ranks and stages exchange float32.
 
@@ -65,7 +69,7 @@ def forward_seconds(partition: ModelPartition, device: DeviceProfile, workload: 
 
     num_launches = NUM_LM_HEAD_LAUNCHES if partition.has_lm_head else 0
     for layer, count in partition.layer_counts.items():
-        num_launches += count * (NUM_MOE_LAYER_LAUNCHES if layer.has_experts else NUM_DENSE_LAYER_LAUNCHES)
+        num_launches += count * _count_launches(layer)
     return linear_seconds + attention_seconds(partition, device, workload) + num_launches * device.launch_seconds
 
 
@@ -87,6 +91,12 @@ def attention_seconds(partition: ModelPartition, device: DeviceProfile, workload
         flops_per_token = 4 * layer.attention.local_query_width(partition.split) * workload.tokens_per_stream
         seconds += num_attended * max(bytes_per_token / device.memory_bytes_per_second, flops_per_token / device.flops)
     return seconds
+
+
+@cache
+def _count_launches(layer: DecoderLayerConfig) -> int:
+    num_launches = len(layer.linears(TensorSplit())) + NUM_ATTENTION_LAUNCHES
+    return num_launches + NUM_ROUTING_LAUNCHES if layer.has_experts else num_launches
 
 
 def _linear_seconds(size: WeightSize, device: DeviceProfile, workload: DecodeWorkload) -> float:

@@ -47,6 +47,11 @@ def test_a_mixture_reads_the_chosen_experts_for_one_token_and_all_for_many():
     assert seconds(LARGE, MEMORY_BOUND, DecodeWorkload(128, 0)) == pytest.approx(2 * num_total / 1e12, rel=0.01)
 
 
+def test_a_dense_layer_is_six_launches():
+    launch_bound = replace(MEMORY_BOUND, memory_bytes_per_second=math.inf, launch_seconds=1)
+    assert seconds(SMALL, launch_bound, ONE_STREAM) == 32 * 6 + 4  # The LM head takes four.
+
+
 def test_a_sliding_window_bounds_what_attention_reads(tmp_path):
     config = json.loads((SMALL / "config.json").read_text()) | {"model_type": "mistral", "sliding_window": 100}
     (tmp_path / "config.json").write_text(json.dumps(config))
