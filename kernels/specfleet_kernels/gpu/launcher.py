@@ -16,7 +16,7 @@ from triton.language.extra import cuda
 from specfleet_kernels.gpu.numerics import INTERPRETED
 from specfleet_kernels.interface import ScratchMemoryError
 
-SCRATCH_FLOATS = 2**26 + 2**21  # This holds attention's results for 8,192 rows of 64 heads of 128.
+SCRATCH_FLOATS = 2**26 + 2**21  # This holds 8,192 rows of 31,744 FP8 activations, with their scales.
 NUM_COUNTERS = 2**16
 NUM_SMS = 132  # streaming multiprocessors of an H100 or H200
 

@@ -81,10 +81,10 @@ def num_merged_tiles(kernels):
 
 
 def leave_room_for_partials(kernels, monkeypatch, num_partials, context):
-    """With room for one partial result a row, a single program takes every split."""
+    """With room for at most one partial result a row, a single program takes every split."""
     head_dim = context.shape[1]
     value_dim = paged.choose_value_dim(kernels.launcher.arch, head_dim)
-    num_floats = num_partials * context.width // value_dim * (value_dim + 2)
+    num_floats = (paged.MAX_PROGRAMS * BLOCK_Q.value + num_partials * context.width // value_dim) * (value_dim + 2)
     monkeypatch.setattr(kernels.launcher, "scratch", kernels.launcher.scratch[:num_floats].fill_(torch.nan))
 
 
@@ -246,10 +246,10 @@ def test_a_window_skips_the_pages_and_splits_behind_it(kernels, window):
     torch.testing.assert_close(context.attend(kernels, *tree, window=window), expected, rtol=2**-6, atol=2**-7)
 
 
-def test_more_rows_than_scratch_memory_holds_are_refused(kernels, monkeypatch):
+def test_more_rows_than_the_work_list_holds_are_refused(kernels, monkeypatch):
     context = RandomContext(2, True, 1, 1, 64)
-    monkeypatch.setattr(kernels.launcher, "scratch", kernels.launcher.scratch[:66])
-    with pytest.raises(ValueError, match="2 rows at once"):
+    monkeypatch.setattr(paged, "MAX_ITEMS", 1)
+    with pytest.raises(ValueError, match="the attention of 2 rows, but only that of 1"):
         context.attend(kernels, normal(2, *context.shape), [0, 1], [1, 1])
 
 

@@ -126,7 +126,8 @@ def test_a_long_decode_is_split_across_programs_beside_any_prompt(list_work, pro
 
 def test_partial_results_never_overlap_nor_outgrow_scratch_memory(kernels, list_work, monkeypatch):
     max_partials = 2500
-    monkeypatch.setattr(kernels.launcher, "scratch", kernels.launcher.scratch[: max_partials * PARTIAL_BYTES // 4])
+    num_floats = paged.MAX_PROGRAMS * work_list.BLOCK_Q.value * (HEAD_DIM + 2) + max_partials * PARTIAL_BYTES // 4
+    monkeypatch.setattr(kernels.launcher, "scratch", kernels.launcher.scratch[:num_floats])
     monkeypatch.setattr(paged, "NUM_RESIDENT_PROGRAMS", 2**20)  # With so many, every span wants to be split.
     monkeypatch.setattr(kernels.launcher, "counters", kernels.launcher.counters[:1].expand(2**22))
     spans = decodes(150, 1500, num_nodes=3) + prompt(20_000, 128) + decodes(2, 9000)
@@ -134,7 +135,8 @@ def test_partial_results_never_overlap_nor_outgrow_scratch_memory(kernels, list_
     assert work.num_merged_tiles == 150 + 2  # There is no room for the prompt's.
 
     used = []
-    for item in work.items:  # Each span is one tile, so each item has a partial result for each row.
+    split_items = [item for item in work.items if field(item, work_list.MERGE) >= 0]
+    for item in split_items:  # Each span is one tile, so each item has a partial result for each row.
         num_rows = field(item, work_list.NUM_ROWS)
         first = field(item, work_list.FIRST_PARTIAL) + field(item, work_list.FIRST_SPLIT) * num_rows
         used += range(first, first + num_rows)

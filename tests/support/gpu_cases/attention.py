@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from gpu_cases import FEW_ROW_COUNTS, HEAD_DIMS, ROW_COUNTS, CompileCase, bf16, empty_metadata, view
+from gpu_cases import FEW_ROW_COUNTS, HEAD_DIMS, ROW_COUNTS, CompileCase, bf16, empty_metadata, latent, view
 from specfleet_kernels.gpu.attention.copy_slots import copy_slots
 from specfleet_kernels.gpu.attention.paged import PagedAttention
 from specfleet_kernels.gpu.attention.rope import rope_and_cache
@@ -50,6 +50,7 @@ def cases(arch):
         yield CompileCase(gated, kernels, slow)
         chunked = partial(launch_variant, head_dim=128, fp8=fp8, windows=(8192,), is_chunked=True)
         yield CompileCase(chunked, kernels, slow)
+    yield from latent.attention_cases(arch)
 
 
 def launch_attention(launcher, head_dim, fp8):

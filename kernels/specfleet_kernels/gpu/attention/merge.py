@@ -6,7 +6,8 @@ arithmetic on each element, and give the same bits.
 
 The functions here describe a task by a tuple of its item, its part, the number of parts, and the group's size. A part
 is `VALUE_DIM` columns of one KV head. `scratch` is the accumulators [any, VALUE_DIM], and then their shifts and sums of
-exponentials [any, 2]. A span's partial results are [splits, parts, queries].
+exponentials [any, 2]. Each program has `BLOCK_Q` of its own there, for a tile that it takes whole. The partial results
+of the spans that are split come after those, as [splits, parts, queries].
 """
 
 import math
@@ -45,7 +46,9 @@ def finish_split(
     """Takes the result of the span's n-th split, and merges it with those that this same program made before it."""
     item, _, _, _ = task
     first_split = tl.load(item + FIRST_SPLIT)
-    index, mask = _locate_partials(task, first_split, tile_queries(item))
+    own_start = tl.program_id(0) * BLOCK_Q - tl.load(item + FIRST_QUERY)
+    index = tl.where(tl.load(item + MERGE) < 0, own_start, _split_start(task, first_split)) + tile_queries(item)
+    mask = tile_queries(item) < _count_queries(task)
     if first_split != n:
         # The earlier splits' result waits in memory, since registers cannot hold two.
         tl.debug_barrier()  # Threads read what others stored, and then overwrite what others read.
@@ -68,14 +71,14 @@ def merge_if_last(
     VALUE_DIM: tl.constexpr,
 ) -> None:
     """For a task that has stored one split's result: counts it, and merges the tile if the other splits are done."""
-    item, part, num_parts, group_size = task
+    item, part, num_parts, _ = task
     num_splits = _count_splits(item)
     counter = counters + tl.load(item + MERGE) * num_parts + part
     tl.debug_barrier()  # One thread counts, and its release must cover the stores of all.
     if tl.atomic_add(counter, 1, sem="acq_rel") == num_splits - 1:
         tl.store(counter, 0)
         first_query = tl.load(item + FIRST_QUERY)
-        end_query = tl.minimum(first_query + BLOCK_Q, tl.load(item + NUM_ROWS) * group_size)
+        end_query = tl.minimum(first_query + BLOCK_Q, _count_queries(task))
         for start in tl.range(first_query, end_query, _MERGED_QUERIES, num_stages=1, disable_licm=True):
             query = start + tl.arange(0, _MERGED_QUERIES)
             _store_output(_merge_splits(query, num_splits, task, scratch, VALUE_DIM), query, task, output, HEAD_DIM)
@@ -90,8 +93,8 @@ def _merge_splits(
         partials: tl.tuple = ()
         for i in tl.static_range(_UNROLL):
             split = tl.full(query.shape, 0, tl.int32) + start + i
-            index, mask = _locate_partials(task, split, query)
-            partials += (_load_partial(scratch, index, mask & (split < num_splits), 1, VALUE_DIM),)
+            mask = (query < _count_queries(task)) & (split < num_splits)
+            partials += (_load_partial(scratch, _split_start(task, split) + query, mask, 1, VALUE_DIM),)
         for i in tl.static_range(_UNROLL):
             merged = softmax.merge_partials(merged, partials[i])
     return merged
@@ -103,12 +106,18 @@ def _count_splits(item: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _locate_partials(task: tl.tuple, split: tl.tensor, query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each query's index in scratch memory, and whether it exists."""
+def _count_queries(task: tl.tuple) -> tl.tensor:
+    """Those of the whole span, for one KV head."""
+    item, _, _, group_size = task
+    return tl.load(item + NUM_ROWS) * group_size
+
+
+@triton.jit
+def _split_start(task: tl.tuple, split: tl.tensor) -> tl.tensor:
+    """The index in scratch memory of the result for the first query of a span that is split."""
     item, part, num_parts, group_size = task
-    num_queries = tl.load(item + NUM_ROWS) * group_size
-    span_start = tl.load(item + FIRST_PARTIAL) * num_parts * group_size
-    return span_start + (split * num_parts + part) * num_queries + query, query < num_queries
+    span_start = tl.num_programs(0) * BLOCK_Q + tl.load(item + FIRST_PARTIAL) * num_parts * group_size
+    return span_start + (split * num_parts + part) * _count_queries(task)
 
 
 @triton.jit

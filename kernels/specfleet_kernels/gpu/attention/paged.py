@@ -172,7 +172,7 @@ class PagedAttention:
             sink_logits=None if options.sinks is None else options.sinks.logits,
             score_shifts=None if options.sinks is None else options.sinks.score_shifts,
             partial_acc=launcher.scratch,
-            partial_stats=launcher.scratch[max_partials * out.shape[1] :],
+            partial_stats=launcher.scratch[MAX_PROGRAMS * BLOCK_Q.value * value_dim + max_partials * out.shape[1] :],
             out=out,
             window=options.window,
             scale_log2=scale * math.log2(math.e),
@@ -189,13 +189,12 @@ class PagedAttention:
         )
 
     def _max_partials(self, num_tokens: int, group_size: int, num_parts: int, value_dim: int) -> int:
-        """Every row needs room for one partial result, and a partial result makes at most one row's worth of items."""
-        floats_per_partial = group_size * num_parts * (value_dim + 2)
-        tiles_per_row = triton.cdiv(group_size, BLOCK_Q.value)
-        max_partials = min(len(self._launcher.scratch) // floats_per_partial, MAX_ITEMS // tiles_per_row)
-        if num_tokens > max_partials:
-            raise ScratchMemoryError(f"the attention of {num_tokens} rows, but only that of {max_partials}")
-        return max_partials
+        """The room for split spans' results, in whole rows. Each of those adds at most one row's worth of items."""
+        max_num_tokens = MAX_ITEMS // triton.cdiv(group_size, BLOCK_Q.value)
+        if num_tokens > max_num_tokens:
+            raise ScratchMemoryError(f"the attention of {num_tokens} rows, but only that of {max_num_tokens}")
+        num_free = len(self._launcher.scratch) // (value_dim + 2) - MAX_PROGRAMS * BLOCK_Q.value
+        return min(num_free // (group_size * num_parts), max_num_tokens - num_tokens)
 
     def _start_pass(self) -> None:
         self._listed.clear()

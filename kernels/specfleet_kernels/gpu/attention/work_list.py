@@ -32,7 +32,7 @@ NUM_ROWS = tl.constexpr(2)
 FIRST_QUERY = tl.constexpr(3)  # the tile's, among the span's queries for one KV head
 FIRST_SPLIT = tl.constexpr(4)  # counted among the splits that the span uses
 END_SPLIT = tl.constexpr(5)
-FIRST_PARTIAL = tl.constexpr(6)  # where the span's partial results start, counted in whole rows
+FIRST_PARTIAL = tl.constexpr(6)  # where a split span's partial results start, counted in whole rows
 FIRST_PAGE = tl.constexpr(7)  # the first logical page in any row's window
 FIRST_GATHERED_PAGE = tl.constexpr(8)  # the first that is not whole and in logical order for every row
 END_PAGE = tl.constexpr(9)
@@ -127,20 +127,20 @@ def _work_list_kernel(
     for start in tl.range(0, num_spans, _BLOCK_SPANS, num_stages=1):
         span, first_row, num_rows, num_tiles, page_range, num_pages, num_splits = _load_spans(batch, start)
         is_split = _wants_split(num_rows, num_pages, num_splits, share_pages) & (num_rows * num_splits <= allowance)
-        row_partials = tl.where(is_split, num_splits, 1)
-        first_item, num_items = _allocate(num_items, num_tiles * row_partials)
+        span_items = num_tiles * tl.where(is_split, num_splits, 1)
+        first_item, num_items = _allocate(num_items, span_items)
         first_merge, num_merges = _allocate(num_merges, tl.where(is_split, num_tiles, 0))
-        first_partial, num_partials = _allocate(num_partials, num_rows * row_partials)
+        first_partial, num_partials = _allocate(num_partials, tl.where(is_split, num_rows * num_splits, 0))
 
         # The tiles of one split are neighbours, so that they find its pages in the L2 cache.
-        for n in tl.range(tl.max(num_tiles * row_partials), num_stages=1):
+        for n in tl.range(tl.max(span_items), num_stages=1):
             tile = n % tl.maximum(num_tiles, 1)
             first_split = n // tl.maximum(num_tiles, 1)
             end_split = tl.where(is_split, first_split + 1, num_splits)
             item = (span, first_row, num_rows, tile * BLOCK_Q, first_split, end_split, first_partial)
             item += page_range
             item += (tl.where(is_split, first_merge + tile, -1),)
-            _store_records(items, first_item + n, item, n < num_tiles * row_partials)
+            _store_records(items, first_item + n, item, n < span_items)
 
     tl.store(counts + NUM_ITEMS, num_items)
     tl.store(counts + NUM_MERGES, num_merges)
@@ -197,8 +197,8 @@ def _choose_allowance(
     totals = tl.full((_NUM_ALLOWANCES,), 0, tl.int32)
     for start in tl.range(0, num_spans, _BLOCK_SPANS, num_stages=1):
         _, _, num_rows, _, _, num_pages, num_splits = _load_spans(batch, start)
-        wanted = tl.where(_wants_split(num_rows, num_pages, num_splits, share_pages), num_rows * num_splits, num_rows)
-        totals += tl.sum(tl.where(wanted[:, None] <= allowances[None, :], wanted[:, None], num_rows[:, None]), 0)
+        wanted = tl.where(_wants_split(num_rows, num_pages, num_splits, share_pages), num_rows * num_splits, 0)
+        totals += tl.sum(tl.where(wanted[:, None] <= allowances[None, :], wanted[:, None], 0), 0)
     return tl.max(tl.where(totals <= max_partials, allowances, 0))
 
 
