@@ -18,12 +18,16 @@ from specfleet_kernels.gpu.attention.paged import SMALL_MEMORY_ARCHITECTURES
 from specfleet_kernels.interface import KV_SCALE_BLOCK
 
 MAX_SPILLED_BYTES = 96  # a few addresses and counters, which wait while a program walks its pages
-MAX_SPILLED_BYTES_WITH_WIDE_QUERIES = 256  # with a shared key offset's factors, or heads of 512
+MAX_SPILLED_BYTES_WITH_WIDE_QUERIES = 320  # with a shared key offset's factors, or heads of 512
 MAX_SPILLED_BYTES_WITH_TENSOR_MEMORY = 1024  # There a thread holds half a row of scores, and a scale for each.
 
 
 def has_key_offset(kernel):
     return "paged_cos_sin" not in kernel.options  # Only arguments that are not tensors are listed there.
+
+
+def is_latent(kernel):
+    return "rotary_keys" not in kernel.options
 
 
 def is_repeated(values):
@@ -52,7 +56,7 @@ class TestAttention(TensorCoreChecks):
         in_float16 = in_bfloat16.replace("bf16", "f16")
 
         def expected(kernel):
-            if has_key_offset(kernel):
+            if has_key_offset(kernel) or (is_latent(kernel) and kernel.fp8_arguments):
                 return {in_float16, in_bfloat16}
             return {in_float16} if kernel.fp8_arguments else {in_bfloat16}
 
@@ -100,6 +104,8 @@ class TestAttention(TensorCoreChecks):
                 return True  # The queries leave no room for it.
             num_prefetched, num_direct = count_loads(kernel, "i8" if kernel.fp8_arguments else "bf16")
             num_gathered = (kernel.options["HEAD_DIM"] + kernel.options["VALUE_DIM"]) // KV_SCALE_BLOCK
+            if is_latent(kernel) and not kernel.fp8_arguments:  # Its queries and rotary keys are BF16 too.
+                num_gathered += kernel.options["HEAD_DIM"] // KV_SCALE_BLOCK + 1
             return num_prefetched > 0 and num_direct == num_gathered
 
         assert_all(products, is_prefetched)

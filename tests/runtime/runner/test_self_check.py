@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import tiny_model
+from family_harness import all_cases
 from faulty_kernels import RACES, Card, WrongOperation
+from four_bit_checkpoints import write_four_bit_copy
 from overlap_checks import SAMPLINGS, prompt
 from specfleet_api.pod import Exit, NodeError, StartError
 from specfleet_api.settings import DrafterSettings, EngineSettings
@@ -248,3 +250,21 @@ def test_sound_kernels_stay_well_within_the_tolerances(start, tmp_path, monkeypa
     errors = checker.compare_with_reference()
     assert errors.keys() >= {"embed", "norm", "linear", "rope_and_cache", "attention", "sample"}
     assert max(errors.values()) < 0.4, errors
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=name, marks=[pytest.mark.slow] * case.is_variant) for name, case in all_cases().items()],
+)
+def test_a_sound_card_passes_with_every_family(start, tmp_path, case):
+    case.write(tmp_path)
+    engine = start(Card(), tmp_path, weights="fp8", max_context=200, max_num_seqs=8, kv_cache_size=16 << 20)
+    assert engine.info.self_check == SelfCheck()
+
+
+@pytest.mark.parametrize("variant", ["mxfp4-blocks", "modelopt-nvfp4", "awq", "gptq-act-order"])
+def test_a_sound_card_passes_with_4_bit_weights(start, tmp_path, variant):
+    exact = tiny_model.write(tmp_path / "exact", **MIXTURE | {"hidden_size": 128, "moe_intermediate_size": 128})
+    engine = start(Card(), write_four_bit_copy(exact, variant), max_context=200, max_num_seqs=8)
+    assert engine.info.self_check == SelfCheck()
+    assert engine.info.weights != "bf16"

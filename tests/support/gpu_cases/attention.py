@@ -44,8 +44,10 @@ def cases(arch):
         slow = arch != 90 or not fp8
         yield CompileCase(partial(launch_attention, head_dim=512, fp8=fp8), kernels, slow)
         yield CompileCase(partial(launch_rare_transform, fp8=fp8), {"_rope_and_cache_kernel": 1}, slow)
-        # These are gpt-oss's layers with a window, Qwen3.5's layers, and Llama 4's with chunks.
-        yield CompileCase(partial(launch_variant, head_dim=64, fp8=fp8, windows=(128,), has_sinks=True), kernels, slow)
+        # These are gpt-oss's two kinds of layer, Qwen3.5's layers, and Llama 4's with chunks.
+        with_sinks = partial(launch_variant, head_dim=64, fp8=fp8, has_sinks=True)
+        yield CompileCase(partial(with_sinks, windows=(128,)), kernels, slow)
+        yield CompileCase(partial(with_sinks, windows=(None,)), kernels, slow=True)
         gated = partial(launch_variant, head_dim=256, fp8=fp8, windows=(None,), has_gates=True)
         yield CompileCase(gated, kernels, slow)
         chunked = partial(launch_variant, head_dim=128, fp8=fp8, windows=(8192,), is_chunked=True)
