@@ -1,7 +1,7 @@
 """One stream of each family and weight format, in turn with Llama in FP8. Families run with `weights: fp8`.
 
 Speed is the bytes of weights that a step reads, over its time. Memory is what loading the model as it is stored adds to
-this process, over the size of its files.
+this process, over the size of its files. The peak while loading also counts the pages of the files that are mapped.
 """
 
 import argparse
@@ -41,6 +41,7 @@ STEPS_PER_ROUND = 9
 NUM_WARM_UP_STEPS = 4
 MAX_CONTEXT = 256
 KV_CACHE_BYTES = 256 << 20
+RESET_PEAK = "5"  # makes Linux count this process's peak memory afresh
 
 
 class Stream:
@@ -73,11 +74,16 @@ class Stream:
         return self.bytes_per_step / statistics.median(seconds)
 
 
+class MemoryRatios(NamedTuple):
+    loaded: float
+    peak: float
+
+
 class RowResult(NamedTuple):
     bytes_per_step: float
     bytes_per_second: float
     speed_ratio: RatioInterval
-    memory_ratio: float
+    memory: MemoryRatios
 
 
 def bytes_per_step(folder: Path, weights: Weights) -> float:
@@ -97,18 +103,28 @@ def bytes_per_step(folder: Path, weights: Weights) -> float:
 def resident_bytes() -> int:
     gc.collect()
     heap.trim()
-    kib = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * sum(map(int, kib))
+    return status_bytes("RssAnon") + status_bytes("RssShmem")
 
 
-def memory_ratio(kernels: Kernels, folder: Path) -> float:
+def status_bytes(field: str) -> int:
+    [kib] = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kib)
+
+
+def memory_ratios(kernels: Kernels, folder: Path) -> MemoryRatios:
     """The buffers for a batch are kept small. They do not grow with depth, so a few layers would exaggerate them."""
     checkpoint = Checkpoint(str(folder))
     before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text(RESET_PEAK)
+    peak_before = status_bytes("VmHWM")
+
     model = registry.load(checkpoint, LoadConfig(kernels, BF16, max_num_tokens=1, max_model_len=MAX_CONTEXT))
     num_bytes = resident_bytes() - before
+    peak_bytes = status_bytes("VmHWM") - peak_before
     del model
-    return num_bytes / sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+    file_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return MemoryRatios(num_bytes / file_bytes, peak_bytes / file_bytes)
 
 
 def measure(name: str, kernels: Kernels, llama: Stream) -> RowResult:
@@ -126,7 +142,7 @@ def measure(name: str, kernels: Kernels, llama: Stream) -> RowResult:
                 rates[each].append(each.bytes_per_second())
         speed_ratio = ratio_interval(rates[stream], rates[llama])
         # Memory comes last, when the kernels have been compiled.
-        memory = memory_ratio(kernels, folder)
+        memory = memory_ratios(kernels, folder)
         return RowResult(stream.bytes_per_step, statistics.median(rates[stream]), speed_ratio, memory)
 
 
@@ -140,18 +156,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as parent:
         llama = Stream(kernels, write_family(LLAMA_1B, Path(parent)), "fp8")
 
-    print("| Model | MB a step | GB/s | Of Llama in FP8 (95% interval) | Memory over files |\n|---|---|---|---|---|")
+    print("| Model | MB a step | GB/s | Of Llama in FP8 (95% interval) | Memory over files | Peak while loading |")
+    print("|---|---|---|---|---|---|")
     results = {}
     for name in options.sections:
         result = results[name] = measure(name, kernels, llama)
         low, estimate, high = result.speed_ratio
         print(
             f"| {name} | {result.bytes_per_step / 1e6:.0f} | {result.bytes_per_second / 1e9:.1f} "
-            f"| {estimate:.2f} ({low:.2f} to {high:.2f}) | {result.memory_ratio:.2f} |"
+            f"| {estimate:.2f} ({low:.2f} to {high:.2f}) | {result.memory.loaded:.2f} | {result.memory.peak:.2f} |"
         )
 
     lowest_speed, slowest = min((result.speed_ratio.estimate, name) for name, result in results.items())
-    highest_memory, largest = max((result.memory_ratio, name) for name, result in results.items())
+    highest_memory, largest = max((result.memory.loaded, name) for name, result in results.items())
     speed = f"{slowest} reads at {lowest_speed:.2f} of Llama's rate, of {MIN_SPEED_RATIO} wanted"
     memory = f"{largest} takes {highest_memory:.2f} times its files, of {MAX_MEMORY_RATIO} allowed"
     verdicts = [
