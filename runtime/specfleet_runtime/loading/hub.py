@@ -38,9 +38,14 @@ class ModelSnapshot:
     commit: str | None  # A local folder has none.
 
 
-def fetch(name: str, revision: str | None, weights: bool, patterns: list[str] = WEIGHT_PATTERNS) -> ModelSnapshot:
-    """Downloads a model's small files and, with `weights`, those that match `patterns`. A folder is used as it is."""
-    reject_url(name)
+def fetch(
+    name: str, revision: str | None, weights: bool, patterns: list[str] = WEIGHT_PATTERNS, noun: str = "Model"
+) -> ModelSnapshot:
+    """Downloads a model's small files and, with `weights`, those that match `patterns`. A folder is used as it is.
+
+    `noun` is what errors call it.
+    """
+    reject_url(name, noun)
     local_path = os.path.expanduser(name)  # noqa: PTH111 (Path raises on a long or odd name)
     if os.path.isdir(local_path):  # noqa: PTH112
         return ModelSnapshot(Path(local_path), commit=None)
@@ -51,28 +56,28 @@ def fetch(name: str, revision: str | None, weights: bool, patterns: list[str] = 
         with nullcontext() if shows_progress else disable_progress_bars():
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=allow_patterns))
     except HFValidationError:
-        raise StartError(f"Model {name!r} is neither a folder nor a hub name of the form owner/model.") from None
+        raise StartError(f"{noun} {name!r} is neither a folder nor a hub name of the form owner/model.") from None
     except Exception as error:  # The errors of the hub's HTTP client and of its Xet client share no base class.
-        raise _explain_download_error(name, revision, error) from error
+        raise _explain_download_error(name, revision, error, noun) from error
     return ModelSnapshot(folder, commit=folder.name)
 
 
-def reject_url(name: str) -> None:
+def reject_url(name: str, noun: str = "Model") -> None:
     if URL_SCHEME.match(name):
         raise StartError(
-            f"Model {name!r} is a URL, and models are not loaded from URLs. Give a Hugging Face hub name of the form "
+            f"{noun} {name!r} is a URL, and models are not loaded from URLs. Give a Hugging Face hub name of the form "
             "owner/model, or copy the model to a folder and give that folder's path."
         )
 
 
-def _explain_download_error(name: str, revision: str | None, error: Exception) -> StartError:
+def _explain_download_error(name: str, revision: str | None, error: Exception, noun: str) -> StartError:
     http_error = error if isinstance(error, HfHubHTTPError) else error.__cause__
     if isinstance(http_error, RevisionNotFoundError):
-        return StartError(f"Model {name!r} has no revision {revision!r} on the hub.")
+        return StartError(f"{noun} {name!r} has no revision {revision!r} on the hub.")
     if isinstance(http_error, GatedRepoError):
-        return StartError(f"Model {name!r} is gated: accept its terms on the hub, and set HF_TOKEN.")
+        return StartError(f"{noun} {name!r} is gated: accept its terms on the hub, and set HF_TOKEN.")
     if isinstance(http_error, HfHubHTTPError) and http_error.response.status_code in NOT_FOUND_STATUSES:
-        return StartError(f"Model {name!r} was not found: it is no folder, and the hub has no such model open to us.")
+        return StartError(f"{noun} {name!r} was not found: it is no folder, and the hub has no such model open to us.")
 
     cause = str(error.__cause__ or error).strip().partition("\n")[0]
-    return StartError(f"Model {name!r} is not in the cache and could not be downloaded: {cause}", Exit.UNAVAILABLE)
+    return StartError(f"{noun} {name!r} is not in the cache and could not be downloaded: {cause}", Exit.UNAVAILABLE)

@@ -14,6 +14,7 @@ LM_HEAD = "lm_head"
 TEXT_MODEL_PREFIXES = {
     "model.language_model.": "model.",
     "language_model.model.": "model.",
+    "language_model.layers.": "model.layers.",  # in the first NVFP4 release of Kimi K2.5
     "language_model.lm_head.": "lm_head.",
 }
 TOWER = re.compile(

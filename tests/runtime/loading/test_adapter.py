@@ -85,6 +85,7 @@ def test_every_tensor_is_what_pefts_merge_makes_it(tmp_path, settings):
         ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
         ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama", {}, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("qwen2", {}, {"bias": "lora_only"}),
         ("phi3", {}, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
         ("qwen3-moe", {}, {"target_parameters": EXPERTS, "alpha_pattern": {"experts.down_proj": 24}}),
@@ -92,7 +93,19 @@ def test_every_tensor_is_what_pefts_merge_makes_it(tmp_path, settings):
         ("gpt-oss", ALL_EXPERTS_CHOSEN, {"target_modules": [], "target_parameters": EXPERTS}),
         ("qwen3-vl", {}, {"target_modules": "all-linear"}),
     ],
-    ids=["tied", "tied-saved", "kept-tied", "lora-kept-tied", "biases", "fused", "experts", "w2", "stacks", "wrapper"],
+    ids=[
+        "tied",
+        "tied-saved",
+        "kept-tied",
+        "lora-kept-tied",
+        "never-tied",
+        "biases",
+        "fused",
+        "experts",
+        "w2",
+        "stacks",
+        "wrapper",
+    ],
 )
 def test_a_model_with_an_adapter_predicts_as_peft_does(tmp_path, family, model_config, settings):
     adapted = write_adapter(tmp_path, family, model_config, **settings)
@@ -160,3 +173,9 @@ def test_an_adapter_of_another_model_or_a_damaged_one_is_refused(tmp_path, chang
     save_file(dict(change(name, tensor.clone()) for name, tensor in load_file(path).items()), path)
     with pytest.raises(StartError, match=cause):
         load_adapted(tmp_path)
+
+
+def test_an_adapter_that_cannot_be_found_is_called_an_adapter(tmp_path):
+    all_cases()["llama"].write(tmp_path / "model")
+    with pytest.raises(StartError, match=r"^Adapter .* is neither a folder nor a hub name"):
+        open_adapted(tmp_path)

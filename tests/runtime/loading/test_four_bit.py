@@ -12,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tiny_model
 from engine_harness import Harness
+from family_harness import all_cases
 from four_bit_checkpoints import VARIANTS, write_four_bit_copy
 from fp8_checkpoints import configure
 from planned_bytes import assert_predicted_bytes_are_exact
@@ -190,6 +191,23 @@ def test_mixed_precision_gives_each_matrix_and_the_lm_head_its_own_format(exact)
     assert_runs_as_dequantized(stored, exact)
     assert_predicted_bytes_are_exact(stored, fp8=True, tp_size=2, pp_size=1)
     assert PlannedModel(str(stored)).formats.name == "nvfp4+fp8"
+
+
+def test_kimis_first_nvfp4_release_loads_under_its_shorter_names(tmp_path):
+    def shorten_names(tensors):
+        for name in list(tensors):
+            tensors[name.replace("language_model.model.layers.", "language_model.layers.")] = tensors.pop(name)
+
+    exact = tmp_path / "exact"
+    all_cases()["kimi-k2.5"].write(exact, hidden_size=128, intermediate_size=128, moe_intermediate_size=128)
+    stored = write_four_bit_copy(exact, "modelopt-nvfp4", skip=["self_attn", "vision_tower", "mm_projector"])
+    expected = read_with(load(stored), TOKENS)
+
+    rewrite(stored, shorten_names)
+    assert any(name.startswith("language_model.layers.") for name in load_file(stored / "model.safetensors"))
+    configure(stored, quantization_config={"quant_algo": "NVFP4", "ignore": ["language_model.layers.*.self_attn*"]})
+    assert torch.equal(read_with(load(stored), TOKENS), expected)
+    assert_predicted_bytes_are_exact(stored, fp8=False, tp_size=2, pp_size=1)
 
 
 def test_a_gptq_zero_point_of_zero_survives_the_first_version_of_the_format(exact):

@@ -17,9 +17,8 @@ class AdaptedCheckpoint(Checkpoint):
 
     def __init__(self, name: str, revision: str | None, adapter: str, adapter_revision: str | None) -> None:
         super().__init__(name, revision)
-        was_tied = self.config.get("tie_word_embeddings", True)
         self.attach_adapter(adapter, adapter_revision)
-        self._unties_tables = was_tied and self.adapter.changes_tables
+        self._unties_tables = self.adapter.model_is_tied and self.adapter.changes_tables
 
     @property
     def commits(self) -> dict[str, str]:

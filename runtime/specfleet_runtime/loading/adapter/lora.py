@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import CONFIG_MAPPING
 
 from specfleet_api.pod import StartError
 from specfleet_runtime.loading import hub, tensor_names
@@ -54,10 +55,11 @@ class LoraAdapter:
 
     def __init__(self, name: str, revision: str | None, model_config: dict[str, Any]) -> None:
         self.name = name
-        snapshot = hub.fetch(name, revision, weights=False)
+        snapshot = hub.fetch(name, revision, weights=False, noun="Adapter")
         self.folder = snapshot.folder
         self.commit = snapshot.commit
         self._config = self._read_config()
+        self.model_is_tied = _is_tied(model_config)
         self._renames_mlp = model_config.get("model_type") in TYPES_WITH_RENAMED_MLP
 
         self._replacements: dict[str, StoredTensor] = {}  # whole tensors, such as those of `modules_to_save`
@@ -70,7 +72,7 @@ class LoraAdapter:
         except (AttributeError, TypeError, ValueError, OverflowError, re.error) as error:
             raise self.load_error(f"{ADAPTER_CONFIG} is invalid ({one_line(error)})") from error
         self._check_is_complete()
-        if self._config.stored.get("ensure_weight_tying"):
+        if self.model_is_tied and self._config.stored.get("ensure_weight_tying"):
             self._share_between_tables()
 
     @property
@@ -145,7 +147,7 @@ class LoraAdapter:
         return config
 
     def _list_tensors(self) -> dict[str, StoredTensor]:
-        hub.fetch(self.name, self.commit, weights=True, patterns=[WEIGHTS_FILE])
+        hub.fetch(self.name, self.commit, weights=True, patterns=[WEIGHTS_FILE], noun="Adapter")
         if not (self.folder / WEIGHTS_FILE).is_file():
             raise self.load_error(f"it has no {WEIGHTS_FILE}")
         try:
@@ -222,6 +224,13 @@ class LoraAdapter:
             raise self.quantized_error(name)
         if tuple(tensor.shape) != shape:
             raise self.load_error(f"it gives {name} the shape {list(shape)}, but the model's has {list(tensor.shape)}")
+
+
+def _is_tied(model_config: dict[str, Any]) -> bool:
+    """A config.json may leave this to its family's default."""
+    model_type = str(model_config.get("model_type"))
+    default = model_type in CONFIG_MAPPING and getattr(CONFIG_MAPPING[model_type], "tie_word_embeddings", False)
+    return bool(model_config.get("tie_word_embeddings", default))
 
 
 def _add_product(matrix: Tensor, b: Tensor, a: Tensor, magnitudes: Tensor | None) -> Tensor:
