@@ -18,6 +18,7 @@ from specfleet_runtime.layers.buffers import ScratchBuffer, SharedBuffers
 from specfleet_runtime.layers.embedding import local_token_ids
 from specfleet_runtime.layers.linear import Linear
 from specfleet_runtime.layers.norm import RMSNorm, read_norm_weight
+from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width, slice_with_padding
 from specfleet_runtime.loading.quantization.bf16 import BF16
@@ -40,6 +41,11 @@ class LMHeadConfig:
     def matrix(self, name: str, split: TensorSplit) -> MatrixSpec:
         token_ids = local_token_ids(self.vocab_size, split)
         return MatrixSpec(name, self.vocab_size, self.hidden_size, split_axis=OUTPUT_AXIS, local_range=token_ids)
+
+    def read_norm_weight(self, checkpoint: Checkpoint) -> Tensor:
+        """What the final norm multiplies by, in float32, for heads that take the model's last hidden state."""
+        weight = checkpoint.read(f"{FINAL_NORM}.weight", (self.hidden_size,)).float()
+        return weight + 1 if self.zero_centered_norm else weight
 
     def selection_shape(self) -> tuple[int, int]:
         """Of the BF16 matrix that picks the corrected inputs out of a row."""

@@ -91,6 +91,12 @@ def describe(checkpoint: CheckpointConfig) -> Architecture:
     return architecture
 
 
+def config_with_defaults(checkpoint: CheckpointConfig) -> dict[str, Any]:
+    """The keys of config.json as its family reads them."""
+    config: dict[str, Any] = _find_family(checkpoint).read_config(checkpoint.config).to_dict()
+    return config
+
+
 def _find_family(checkpoint: CheckpointConfig) -> type[ModelFamily]:
     whole_config = checkpoint.wrapper_config or checkpoint.config
     model_type = whole_config.get("model_type")
@@ -102,9 +108,11 @@ def _find_family(checkpoint: CheckpointConfig) -> type[ModelFamily]:
     _check_model_class(checkpoint, whole_config)
 
     family = FAMILIES[model_type]
+    config_class = getattr(transformers, family.config_class)
     # The names of the embedding table and the LM head depend on this key, which some families leave to its default.
-    is_tied_by_default = getattr(getattr(transformers, family.config_class), "tie_word_embeddings", False)
-    checkpoint.config.setdefault("tie_word_embeddings", is_tied_by_default)
+    checkpoint.config.setdefault("tie_word_embeddings", getattr(config_class, "tie_word_embeddings", False))
+    if "vocab_size" not in family.required_keys:  # Drafters size their own tables by this key.
+        checkpoint.config.setdefault("vocab_size", config_class.vocab_size)
     return family
 
 

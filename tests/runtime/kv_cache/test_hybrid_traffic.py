@@ -5,7 +5,6 @@ log-probabilities, which depend on every logit, must always have the bits that t
 """
 
 import contextlib
-import json
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -23,6 +22,8 @@ from specfleet_kernels.interface import MAX_SPAN_ROWS
 from specfleet_runtime.engine.messages import AbortRequest, AddRequest, RuntimeConfig
 from specfleet_runtime.engine.scheduler import Scheduler
 from specfleet_runtime.kv_cache.hybrid_manager import create_manager
+from specfleet_runtime.loading.checkpoint import Checkpoint
+from specfleet_runtime.models import registry
 from specfleet_runtime.runner.batch_limits import BatchLimits
 from specfleet_runtime.sampling.params import SamplingParams
 
@@ -45,11 +46,10 @@ class Subject:
     def __init__(self, name, tiny, new_folder):
         self.folder = new_folder("model")
         all_cases()[name].write(self.folder)
-        config = json.loads((self.folder / "config.json").read_text())
-        text_config = config.get("text_config", config)
+        config = registry.config_with_defaults(Checkpoint(str(self.folder)))
         folders = {"model": tiny, "eagle3": new_folder("eagle3"), "medusa": new_folder("medusa")}
-        random_heads.eagle3(folders["eagle3"], text_config, draft_vocab_size=240)
-        random_heads.medusa(folders["medusa"], text_config)
+        random_heads.eagle3(folders["eagle3"], config, draft_vocab_size=240)
+        random_heads.medusa(folders["medusa"], config)
         self.drafters = {kind: DrafterSettings(kind, str(folder)) for kind, folder in folders.items()}
 
         self.requests = []

@@ -68,8 +68,8 @@ class MedusaDrafter(TreeDrafter):
         self.hidden_state_layers = (target.model.layer_indices.stop,)
         self.num_calibrated_levels = len(self._heads)
 
-        norm_weight = target.checkpoint.read("model.norm.weight", (target.checkpoint.config["hidden_size"],))
-        self._final_norm = InPlaceRMSNorm(norm_weight, registry.describe(target.checkpoint).rms_norm_eps, target)
+        lm_head = registry.describe(target.checkpoint).lm_head
+        self._final_norm = InPlaceRMSNorm(lm_head.read_norm_weight(target.checkpoint), lm_head.rms_norm_eps, target)
         self._sampler = DraftVocabSampler(target_ids, target)
         self._gatherer = RowGatherer(target)
 

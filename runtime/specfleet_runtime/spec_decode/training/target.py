@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
+from specfleet_runtime.layers.lm_head import LMHeadConfig
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.folder import ADAPTER_CONFIG
 from specfleet_runtime.loading.quantization.registry import read_rows
+from specfleet_runtime.models import registry
 
 
 class TargetWeights:
@@ -22,8 +23,7 @@ class TargetWeights:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The keys of config.json, with the family's defaults filled in."""
-        return AutoConfig.for_model(**self.checkpoint.config).to_dict()
+        return registry.config_with_defaults(self.checkpoint)
 
     @cached_property
     def embeddings(self) -> Tensor:
@@ -40,15 +40,19 @@ class TargetWeights:
 
     def lm_head_rows(self, token_ids: Tensor) -> Tensor:
         rows = read_rows(self.checkpoint, self.checkpoint.lm_head_name, self._table_shape, token_ids)
-        return rows.float() / self.config.get("logits_scaling", 1)
+        return rows.float() * self._lm_head.logits_multiplier
 
     def final_norm(self, hidden_states: Tensor) -> Tensor:
-        eps = self.config["rms_norm_eps"]
+        eps = self._lm_head.rms_norm_eps
         return torch.nn.functional.rms_norm(hidden_states.float(), hidden_states.shape[1:], self._norm_weight, eps)
 
     @cached_property
+    def _lm_head(self) -> LMHeadConfig:
+        return registry.describe(self.checkpoint).lm_head
+
+    @cached_property
     def _norm_weight(self) -> Tensor:
-        return self.checkpoint.read("model.norm.weight", (self.config["hidden_size"],)).float()
+        return self._lm_head.read_norm_weight(self.checkpoint)
 
     @property
     def _table_shape(self) -> tuple[int, int]:

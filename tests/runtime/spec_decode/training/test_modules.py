@@ -8,7 +8,9 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 
 import random_heads
 import tiny_model
-from specfleet_runtime.loading.checkpoint import Checkpoint
+from family_harness import all_cases
+from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
+from specfleet_runtime.models import registry
 from specfleet_runtime.spec_decode.training import evaluation
 from specfleet_runtime.spec_decode.training.target import TargetWeights
 
@@ -80,6 +82,25 @@ def test_an_fp8_output_matrix_is_read_with_its_scales(tmp_path):
     checkpoint = Checkpoint(str(tmp_path))
     checkpoint.config["quantization_config"] = {"quant_method": "fp8"}
     torch.testing.assert_close(TargetWeights(checkpoint).lm_head_rows(tokens), exact[tokens], rtol=0.07, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3", "granite4", "kimi-k2", "llama4-scout"])
+def test_heads_are_built_around_any_familys_final_norm_and_lm_head(tmp_path, name):
+    """Two of these store their norm's weight less one, and transformers alone cannot read the others' configs."""
+    model = all_cases()[name].write(tmp_path)
+    target = TargetWeights(Checkpoint(str(tmp_path)))
+    states = torch.randn(3, target.config["hidden_size"], generator=torch.Generator().manual_seed(0))
+    [norm] = [module for path, module in model.named_modules() if path.endswith("model.norm")]
+    expected = model.get_output_embeddings()(norm(states)) / getattr(model.config, "logits_scaling", 1)
+    logits = target.final_norm(states) @ target.lm_head_rows(torch.arange(target.config["vocab_size"])).T
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+
+
+def test_a_vocabulary_size_that_a_config_leaves_to_its_default_is_known_to_drafters(tmp_path):
+    sizes = {"num_hidden_layers": 34, "hidden_size": 2560, "intermediate_size": 10240}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3_text"} | sizes))
+    checkpoint = CheckpointConfig("gemma", tmp_path)
+    assert registry.describe(checkpoint).vocab_size == checkpoint.config["vocab_size"] == 262208
 
 
 def test_a_draft_token_counts_only_after_right_ones_and_a_step_skips_what_it_accepted():
