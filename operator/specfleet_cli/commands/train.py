@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from specfleet_cli.options import engine
 if TYPE_CHECKING:
     from specfleet_checks.workload import Prompt
     from specfleet_runtime.loading.checkpoint import Checkpoint
+    from specfleet_runtime.server.inputs.chat_template import ChatTemplate
     from specfleet_runtime.spec_decode.training.evaluation import AcceptanceReport
     from specfleet_runtime.spec_decode.training.pipeline import PromptSource
 
@@ -120,7 +122,8 @@ def train(
     )
     log = partial(typer.echo, err=True)
     try:
-        loaded_prompts = workload.read(prompts, log)  # A bad file is refused before torch's slow import.
+        # A bad file is refused before torch's slow import.
+        loaded_prompts = workload.read(prompts, log, workload.PROMPT_OPTIONS)
         from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
         from specfleet_runtime.runner.startup.backend import choose_kernels
         from specfleet_runtime.spec_decode.training.corpus import Corpus
@@ -130,7 +133,7 @@ def train(
         kernels = choose_kernels(device)  # It may refuse the GPU, so it comes before any download.
         checkpoint = open_checkpoint(model, revision, adapter, adapter_revision)
         corpus = Corpus(data or Path(f"{output.resolve()}-data"), data_settings)
-        source = _prompt_source(loaded_prompts, checkpoint)
+        source = _prompt_source(loaded_prompts, checkpoint, log)
         result = distill(TargetWeights(checkpoint), source, corpus, settings, output, kernels, log)
     except (workload.BadPrompts, StartError, TrainingError, OSError) as error:
         log(error)
@@ -139,8 +142,9 @@ def train(
     typer.echo(json.dumps(asdict(result), indent=2) if as_json else _format_report(result))
 
 
-def _prompt_source(prompts: list["Prompt"], checkpoint: "Checkpoint") -> "PromptSource":
+def _prompt_source(prompts: list["Prompt"], checkpoint: "Checkpoint", log: Callable[[str], object]) -> "PromptSource":
     """A repeated prompt counts once, or it might be both trained on and held out."""
+    from specfleet_runtime.server.inputs.chat_template import ChatTemplate
     from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
     from specfleet_runtime.spec_decode.training.pipeline import PromptSource
 
@@ -149,9 +153,12 @@ def _prompt_source(prompts: list["Prompt"], checkpoint: "Checkpoint") -> "Prompt
     if tokenizer.chat_template:
         prompts = [_as_chat(prompt) for prompt in prompts]
 
-    index_by_digest = {_digest(prompt): index for index, prompt in enumerate(prompts)}
-    checksum = hashlib.sha256(b"".join(index_by_digest)).hexdigest()[:16]
-    token_ids = (_tokenize(prompts[index], index + 1, tokenizer) for index in index_by_digest.values())
+    prompt_by_digest = {_digest(prompt): prompt for prompt in prompts}
+    if len(prompt_by_digest) < len(prompts):
+        log(f"Prompts left out as repeats: {len(prompts) - len(prompt_by_digest):,}")
+    checksum = hashlib.sha256(b"".join(prompt_by_digest)).hexdigest()[:16]
+    template = ChatTemplate(tokenizer)
+    token_ids = (_tokenize(prompt, tokenizer, template) for prompt in prompt_by_digest.values())
     return PromptSource(checksum, token_ids, model_tokenizer.eos_token_ids)
 
 
@@ -166,27 +173,24 @@ def _digest(prompt: "Prompt") -> bytes:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).digest()
 
 
-def _tokenize(prompt: "Prompt", number: int, tokenizer: Any) -> list[int]:
-    """A model without a chat template continues plain text."""
+def _tokenize(prompt: "Prompt", tokenizer: Any, template: "ChatTemplate") -> list[int]:
+    """A chat gets the tokens that the server would give it, since the heads will draft for those."""
+    from specfleet_protocol.errors import RequestError
+    from specfleet_protocol.openai.requests import parse_chat_request
     from specfleet_runtime.spec_decode.training.settings import TrainingError
 
-    is_plain_text = isinstance(prompt.content, str)
-    if not is_plain_text and not tokenizer.chat_template:
-        raise TrainingError(f'Prompt {number} has "messages", and the model has no chat template.')
+    if isinstance(prompt.content, str):
+        return tokenizer.encode(prompt.content, verbose=False)
+    if not tokenizer.chat_template:
+        raise TrainingError(f'{prompt.location}: it has "messages", and the model has no chat template.')
     try:
-        if is_plain_text:
-            return tokenizer.encode(prompt.content, verbose=False)
-        text = tokenizer.apply_chat_template(
-            prompt.content,
-            tools=prompt.options.get("tools"),
-            documents=prompt.options.get("documents"),
-            add_generation_prompt=True,
-            tokenize=False,
-            **prompt.options.get("chat_template_kwargs", {}),
-        )
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    except Exception as error:  # A template can raise anything.
-        raise TrainingError(f"The model's chat template or tokenizer refused prompt {number}: {error}") from None
+        # The prompt lists the tools whatever the choice is, and no call has to be parsed here.
+        request = parse_chat_request({**prompt.options, "messages": prompt.content, "tool_choice": "none"})
+        assert request.conversation
+        text = template.render(request.conversation)
+    except RequestError as error:
+        raise TrainingError(f"{prompt.location}: {error.message}") from None
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def _format_report(result: "AcceptanceReport") -> str:

@@ -9,17 +9,18 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from specfleet_checks import dataset_formats
 from specfleet_checks.client import Messages
-from specfleet_checks.dataset_formats import BadRecord, Record
+from specfleet_checks.dataset_formats.batch import is_completion_request
+from specfleet_checks.dataset_formats.records import BadRecord, Record
 from specfleet_checks.files import BadPrompts, csv_records, field_name, json_records, read_text
 from specfleet_checks.golden import scorers
 from specfleet_checks.golden.scorers import BadExpectation, Scorer
-from specfleet_checks.workload import prompt_of
+from specfleet_checks.workload import Omissions, Prompt, prompt_of
 
 STARTER = Path(__file__).with_name("starter.jsonl")
 
@@ -65,29 +66,47 @@ def read(path: Path, warn: Callable[[str], object] = print) -> list[GoldenCase]:
     records = csv_records(text, path, _KEY_COLUMNS, _NUMERIC_COLUMNS) if is_csv else json_records(text, path)
 
     case_by_id: dict[str, GoldenCase] = {}
-    unused_fields: set[str] = set()
+    omissions = Omissions()
     for location, record in records:
         try:
             fields = _named_fields(record)
-            is_completion = dataset_formats.is_completion_request(fields)
-            fields = dataset_formats.convert(_parse_cells(fields) if is_csv else fields)
-            for name in fields:
-                if name not in _FIELDS and name not in unused_fields:
-                    _check_ignorable(name)
-                    unused_fields.add(name)
-            case = _build_case(fields, location, f"case-{len(case_by_id) + 1}", is_completion)
+            if is_csv:
+                fields = _parse_cells(fields)
+            case = _parse_case(fields, location, f"case-{len(case_by_id) + 1}", omissions)
         except (BadExpectation, BadRecord) as error:
             raise BadPrompts(f"{location}: {error}.") from None
+        if case is None:
+            continue
 
         if case.id in case_by_id:
             raise BadPrompts(f'{location}: the id "{case.id}" is taken by {case_by_id[case.id].location}.')
         case_by_id[case.id] = case
 
+    omissions.report(path, warn)
     if not case_by_id:
         raise BadPrompts(f"{path} holds no prompts.")
-    if unused_fields:
-        warn(f"{path}: these fields are not used: {', '.join(sorted(unused_fields))}.")
     return list(case_by_id.values())
+
+
+def _parse_case(record: Record, location: str, default_id: str, omissions: Omissions) -> GoldenCase | None:
+    """Returns None for a conversation with no question in it."""
+    fields = dataset_formats.convert(record)
+    for name in fields:
+        if name not in _FIELDS and name not in omissions.fields:
+            _check_ignorable(name)
+            omissions.fields.add(name)
+
+    if dataset_formats.lacks_question(record, fields):
+        if fields.keys() & _EXPECTATION_FIELDS:
+            raise BadExpectation("the conversation has an expectation, but no user's turn")
+        omissions.num_without_question += 1
+        return None
+
+    has_prompt = bool(str(fields.get("prompt", "")).strip())
+    if not (has_prompt or "messages" in fields or "turns" in fields):
+        raise BadExpectation('"prompt" is missing or empty')
+    prompt = replace(prompt_of(fields, omissions), is_completion=is_completion_request(record), location=location)
+    return _build_case(fields, prompt, default_id)
 
 
 def _named_fields(record: Any) -> Record:
@@ -133,31 +152,27 @@ def _parse_text_or_list(name: str, cell: str) -> str | list[Any]:
         raise BadExpectation(advice) from None
 
 
-def _build_case(fields: Record, location: str, default_id: str, is_completion: bool) -> GoldenCase:
-    has_prompt = bool(str(fields.get("prompt", "")).strip())
-    if not (has_prompt or "messages" in fields or "turns" in fields):
-        raise BadExpectation('"prompt" is missing or empty')
-
-    prompt = prompt_of(fields)
+def _build_case(fields: Record, prompt: Prompt, default_id: str) -> GoldenCase:
     similarity = _number_field(fields, "similarity", minimum=0, maximum=1) if "similarity" in fields else None
     given_id = " ".join(str(fields.get("id", "")).split())
     return GoldenCase(
         id=given_id or default_id,
-        location=location,
+        location=prompt.location,
         category=prompt.category,
         content=prompt.content,
         options=_request_options(fields),
         scorers=_build_scorers(fields),
         similarity=similarity,
         expected={name: fields[name] for name in _EXPECTATION_FIELDS if name in fields},
-        is_completion=is_completion,
+        is_completion=prompt.is_completion,
     )
 
 
 def _request_options(fields: Record) -> dict[str, Any]:
     options = fields.get("options", {})
     if not isinstance(options, dict) or options.keys() & _RESERVED_OPTIONS:
-        raise BadExpectation(f'"options" must be an object, without {", ".join(sorted(_RESERVED_OPTIONS))}')
+        reserved = ", ".join(sorted(_RESERVED_OPTIONS))
+        raise BadExpectation(f'"options" must be an object, without {reserved}. A batch\'s "n" must be 1')
     if "max_tokens" in fields:
         return options | {"max_tokens": int(_number_field(fields, "max_tokens", minimum=1))}
     return options

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaForCausalLM
 
 import tiny_model
 from engine_harness import Harness
@@ -55,6 +55,7 @@ def test_a_run_shows_its_progress_and_reports_by_depth(first_run):
     assert result.exit_code == 0
     for line in (
         "left out as too long: 1",
+        "left out as repeats: 1",
         "Prompts completed: 16 of 16",
         "in 24 completions",
         "Training steps: 3 of 3",
@@ -62,6 +63,31 @@ def test_a_run_shows_its_progress_and_reports_by_depth(first_run):
         assert line in result.stderr
     assert [line.split()[0] for line in result.stdout.splitlines()[2:]] == ["Depth", "1", "2", "Tokens"]
     assert set(files(output)) == {"config.json", "medusa_lm_head.safetensors", "report.json", "training.json"}
+
+
+def test_chats_are_trained_on_as_the_server_renders_them(train, model, tmp_path):
+    """The model's template knows neither tools nor parts, and by itself would drop the first and garble the second."""
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    records = [
+        {"messages": [{"role": "user", "content": "Warm?"}], "tools": tools, "tool_choice": "required"},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "In parts"}]}]},
+    ]
+    path = tmp_path / "tuning.jsonl"
+    path.write_text("\n".join(map(json.dumps, records)))
+    result = train("medusa", tmp_path / "heads", prompts=path, max_tokens=8)
+    assert result.exit_code == 0, result.stderr
+    assert "not used: tool_choice" in result.stderr
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    with_tools, in_parts = sorted(tokenizer.decode(file["prompt.tokens"]) for file in stored(tmp_path / "heads-data"))
+    assert '"name": "weather"' in with_tools
+    assert in_parts == "<|start|>user\nIn parts<|end|><|start|>assistant\n"
+
+    image = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]}
+    path.write_text("\n".join(map(json.dumps, [*records, image])))
+    result = train("medusa", tmp_path / "other", prompts=path)
+    assert result.exit_code == 2
+    assert "tuning.jsonl, line 3: 'messages[0].content'" in result.stderr
 
 
 def test_the_data_is_what_the_model_computes(data, reference):
