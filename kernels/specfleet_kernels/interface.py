@@ -315,8 +315,11 @@ class LogprobBuffers:
 
     num_top_logprobs: Tensor  # int32 [num_rows], or -1 to skip the row
     scored_ids: Tensor  # int32 [num_rows], the token to score, or -1 for the one that was sampled
+    # int32 [num_rows, MAX_LOGPROBS], tokens to report in place of the likeliest, unless a row's first is -1
+    listed_ids: Tensor
     top_ids: Tensor  # int32 [num_rows, MAX_LOGPROBS], likeliest first, with ties going to the lowest id
     logprobs: Tensor  # float32 [num_rows, 1 + MAX_LOGPROBS], the scored token's and then those of `top_ids`
+    ranks: Tensor  # int32 [num_rows], the scored token's place in that order, from 1. A sampled token gets none.
 
 
 class Kernels(Protocol):

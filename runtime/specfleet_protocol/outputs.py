@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
+
+TOKEN_IDS_PER_LOGPROB = 32
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 # Returns the bytes of a token id. They need not be whole characters.
@@ -33,6 +35,29 @@ class Usage(NamedTuple):
     reasoning_tokens: int = 0  # The completion tokens that the reasoning took, with its markers.
 
 
+class PromptLogprob(Protocol):
+    """How likely the model found one token of a prompt."""
+
+    @property
+    def value(self) -> float: ...
+
+    @property
+    def top_logprobs(self) -> Sequence[tuple[int, float]]: ...
+
+    @property
+    def rank(self) -> int:
+        """Its place among all tokens, from 1 for the likeliest."""
+
+
+class PromptReport(NamedTuple):
+    """The prompt as the model saw it. The request's `OutputOptions` say which parts the client wants."""
+
+    token_ids: Sequence[int]
+    text: str | None = None
+    # There is one for each token but the first. Of a chat's completions, only the first has them.
+    logprobs: Sequence[PromptLogprob] | None = None
+
+
 class CompletionDelta(NamedTuple):
     """What one completion has gained since its previous delta. Without streaming, one delta holds all of it."""
 
@@ -44,6 +69,8 @@ class CompletionDelta(NamedTuple):
     stop_reason: str | int | None  # The request's own stop string or stop token that ended the completion.
     usage: Usage  # The usage of this completion alone, so far.
     reasoning: str = ""  # All of the reasoning comes before the text and the tool calls.
+    token_ids: Sequence[int] | None = None  # If they were asked for. They include those that have no text to show.
+    prompt: PromptReport | None = None  # Only a completion's first delta has it, and only if a part was asked for.
 
 
 @dataclass(frozen=True)
@@ -54,8 +81,13 @@ class TokenizationResult:
 
 
 def count_logprobs(deltas: Sequence[CompletionDelta]) -> int:
+    """Token ids count too, by the time that they take to encode."""
     total = 0
     for delta in deltas:
         if delta.tokens:
             total += len(delta.tokens) * (1 + len(delta.tokens[-1].top_logprobs))
+        if delta.prompt:
+            total += len(delta.prompt.token_ids) // TOKEN_IDS_PER_LOGPROB
+            if delta.prompt.logprobs:
+                total += len(delta.prompt.logprobs) * (1 + len(delta.prompt.logprobs[-1].top_logprobs))
     return total

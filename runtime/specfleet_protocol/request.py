@@ -6,12 +6,13 @@ context, is checked by the server, which uses `FieldNames` to name the field at 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from specfleet_protocol.conversation import Conversation
 
 # Text, token ids, or a conversation for the chat template to render.
 PromptInput = str | list[int] | Conversation
+TruncationSide = Literal["left", "right"]  # The end of the prompt that is cut off.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class SamplingOptions:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
     seed: int | None = None
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -58,11 +61,12 @@ class SamplingOptions:
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """The form that a completion's text must have. Exactly one of the first three fields is set."""
+    """The form that a completion's text must have. Exactly one of the first four fields is set."""
 
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     choices: Sequence[str] | None = None
+    grammar: str | None = None  # It is in GBNF or in Lark.
     strict: bool = True  # Whether a keyword that cannot be enforced is refused, instead of being passed over.
     keeps_leading_space: bool = False  # A chat message otherwise loses the space that its first token begins with.
 
@@ -71,8 +75,15 @@ class OutputConstraint:
 class OutputOptions:
     """What is reported of a completion."""
 
-    echo: bool = False  # The text, and any log-probabilities, begin with the prompt's.
+    # The text, and any log-probabilities, begin with the prompt's. In a chat, the text begins with the last message's,
+    # if that is left open or is the assistant's.
+    echo: bool = False
     num_top_logprobs: int | None = None  # With 0 only the chosen token's is reported, and with None nothing.
+    logprob_token_ids: Sequence[int] = ()  # These are reported in place of the likeliest tokens.
+    num_prompt_logprobs: int | None = None  # Like `num_top_logprobs`, for a report on the prompt apart from the text.
+    return_token_ids: bool = False  # Those of the prompt and of the completion.
+    return_tokens_as_token_ids: bool = False  # Log-probabilities name a token by its id, and not by its text.
+    return_prompt_text: bool = False  # What the chat template wrote.
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
 
@@ -93,7 +104,9 @@ class GenerationRequest:
     output: OutputOptions = OutputOptions()
     streaming: StreamingOptions = StreamingOptions()
     add_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = None  # It keeps this many of the last tokens, or with -1 as many as fit.
+    truncate_prompt_tokens: int | None = None  # It keeps this many tokens, or with -1 as many as fit.
+    truncation_side: TruncationSide = "left"
+    priority: int = 0  # Among the waiting requests of one API key, the lowest goes first.
     cache_salt: str = ""
     # The API's own limit for a request without `max_tokens`. With None, a completion may fill the context.
     default_max_tokens: int | None = None
@@ -106,6 +119,11 @@ class GenerationRequest:
     def conversation(self) -> Conversation | None:
         prompt = self.prompts[0]
         return prompt if isinstance(prompt, Conversation) else None
+
+    @property
+    def echoes_prompt(self) -> bool:
+        """Whether the whole prompt is echoed, and not only a chat's last message."""
+        return self.output.echo and self.conversation is None
 
     @property
     def num_completions(self) -> int:

@@ -24,7 +24,7 @@ from specfleet_protocol.grpc.texts import GRPC_TEXTS, edit_reply
 from specfleet_protocol.http_endpoint import named_event
 from specfleet_protocol.limits import MAX_BODY_BYTES
 from specfleet_protocol.openai import CHAT_PATH, COMPLETIONS_PATH, DETOKENIZE_PATH, TOKENIZE_PATH
-from specfleet_protocol.openai.texts import OPENAI_TEXTS
+from specfleet_protocol.openai.texts import OPENAI_TEXTS, as_list
 from specfleet_protocol.openai_responses import INPUT_TOKENS_PATH, RESPONSES_PATH
 from specfleet_protocol.openai_responses.texts import RESPONSES_TEXTS
 from specfleet_protocol.texts import ApiTexts, CompletionEditors, EditText, edit_request
@@ -121,6 +121,11 @@ def prompt_parts(path: str, fields: dict[str, Any]) -> Iterator[Any]:
 
 def may_have_grammar(fields: dict[str, Any]) -> bool:
     return any(fields.get(name) for name in _GRAMMAR_FIELDS)
+
+
+def bad_words(fields: dict[str, Any]) -> set[str]:
+    """The words that a request forbids in its answer."""
+    return {word.strip() for word in as_list(fields.get("bad_words")) if isinstance(word, str)}
 
 
 def starts_with_server_error(chunk: bytes) -> bool:

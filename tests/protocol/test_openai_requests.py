@@ -37,10 +37,18 @@ def completion(**fields):
         (chat, {"stream_options": True}, "stream_options", "must be an object"),
         (chat, {"best_of": 2}, "best_of", "not supported; leave it out or send 1"),
         (chat, {"guided_json": {}}, "guided_json", "not supported"),
-        (chat, {"echo": True}, "echo", "not supported"),
+        (chat, {"echo": True, "max_tokens": 0}, "max_tokens", "at least 1"),
+        (chat, {"prompt_logprobs": -1}, "prompt_logprobs", "greater than or equal to 0"),
+        (chat, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs", "'stream'"),
+        (chat, {"logprob_token_ids": [1]}, "logprob_token_ids", "needs 'logprobs'"),
+        (chat, {"truncation_side": "middle"}, "truncation_side", "'left' or 'right'"),
+        (chat, {"allowed_token_ids": []}, "allowed_token_ids", "at least 1"),
+        (chat, {"allowed_token_ids": [0] * (2**18 + 1)}, "allowed_token_ids", "at most 262144"),
+        (chat, {"bad_words": [""]}, "bad_words[0]", "at least 1"),
+        (chat, {"bad_words": ["a"] * 129}, "bad_words", "at most 128"),
         (chat, {"n": 129}, "n", "128"),
         (chat, {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias", "at most 1024"),
-        (chat, {"logit_bias": {"one": 1}}, "logit_bias.one", "integer"),
+        (chat, {"logit_bias": {"one": 1, "2": 1, "three": 1}}, "logit_bias", "not 'one', 'three'"),
         (chat, {"stop_token_ids": [1] * 1025}, "stop_token_ids", "at most 1024"),
         (chat, {"top_logprobs": 2}, "top_logprobs", "needs 'logprobs'"),
         (completion, {"logprobs": 21}, "logprobs", "20"),
@@ -54,7 +62,7 @@ def completion(**fields):
         (chat, {"tools": [TOOL], "tool_choice": {"type": "function"}}, "tool_choice.function", "is required"),
         (chat, {"response_format": {"type": "json_schema"}}, "response_format.json_schema", "needs it"),
         (chat, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
-        (chat, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not supported"),
+        (chat, {"structured_outputs": {"grammar": ""}}, "structured_outputs.grammar", "at least 1"),
         (chat, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", "not valid JSON"),
         (chat, {"structured_outputs": {"regex": "a" * 4097}}, "structured_outputs.regex", "4096"),
         (chat, schema(**nested(65)), SCHEMA, "64 deep"),
@@ -102,7 +110,7 @@ def test_a_body_that_is_no_json_object_is_refused(body):
 
 
 def test_neutral_values_and_nulls_ask_for_nothing():
-    neutral = {"best_of": 1, "length_penalty": 1.0, "bad_words": [], "store": False, "functions": []}
+    neutral = {"best_of": 1, "length_penalty": 1.0, "priority": 0, "store": False, "functions": []}
     nulls = dict.fromkeys(["stop", "seed", "temperature", "stream_options", "response_format", "model", "unheard_of"])
     assert chat(**neutral, **nulls) == chat()
 

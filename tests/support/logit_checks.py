@@ -40,14 +40,18 @@ def run_process_logits(kernels, logits, **fields):
     return out[:, :VOCAB].cpu()
 
 
-def run_compute_logprobs(kernels, logits, sampled_ids, num_top, given):
+def run_compute_logprobs(kernels, logits, sampled_ids, num_top, given, listed=()):
     sampled_ids, num_top, given = (
         torch.tensor(x, dtype=torch.int32, device=kernels.device) for x in (sampled_ids, num_top, given)
     )
     ids = torch.zeros(len(logits), MAX_LOGPROBS, dtype=torch.int32, device=kernels.device)
     values = torch.zeros(len(logits), 1 + MAX_LOGPROBS, device=kernels.device)
-    kernels.compute_logprobs(logits.to(kernels.device), VOCAB, sampled_ids, LogprobBuffers(num_top, given, ids, values))
-    return ids.cpu(), values.cpu()
+    listed_ids = torch.full_like(ids, -1)
+    listed_ids[0, : len(listed)] = torch.tensor(listed)
+    ranks = torch.zeros_like(given)
+    buffers = LogprobBuffers(num_top, given, listed_ids, ids, values, ranks)
+    kernels.compute_logprobs(logits.to(kernels.device), VOCAB, sampled_ids, buffers)
+    return ids.cpu(), values.cpu(), ranks.cpu()
 
 
 class LogitChecks:
@@ -94,6 +98,30 @@ class LogitChecks:
     def test_logprobs_match_the_reference_and_keep_their_bits_alone(self, kernels):
         logits = logits_with_ties(4)
         asked = ([5, VOCAB - 1, 7, 9], [MAX_LOGPROBS, 0, -1, 3], [-1, -1, -1, 4100])
-        ids, values = run_compute_logprobs(kernels, logits, *asked)
-        torch.testing.assert_close((ids, values), run_compute_logprobs(REFERENCE, logits, *asked))
+        ids, values, ranks = run_compute_logprobs(kernels, logits, *asked)
+        torch.testing.assert_close((ids, values, ranks), run_compute_logprobs(REFERENCE, logits, *asked))
         assert torch.equal(run_compute_logprobs(kernels, logits[3:], *(x[3:] for x in asked))[1], values[3:])
+
+    def test_a_given_tokens_rank_is_its_place_among_the_likeliest_even_in_a_tie(self, kernels):
+        logits = logits_with_ties(1).repeat(4, 1)
+        ordered_ids = logits[0, :VOCAB].argsort(descending=True, stable=True)
+        places = [0, 700, 701, VOCAB - 1]
+        assert logits[0, ordered_ids[700]] == logits[0, ordered_ids[701]]
+        *_, ranks = run_compute_logprobs(kernels, logits, [0] * 4, [0] * 4, ordered_ids[places].tolist())
+        assert ranks.tolist() == [place + 1 for place in places]
+
+    def test_listed_tokens_take_the_place_of_the_likeliest_with_the_same_bits(self, kernels):
+        logits = logits_with_ties(1).repeat(2, 1)
+        likeliest = int(logits[0, :VOCAB].argmax())
+        listed = [VOCAB - 1, likeliest, 0]
+        ids, values, _ = run_compute_logprobs(kernels, logits, [0, 0], [3, 1], [-1, -1], listed)
+        assert ids[0, :3].tolist() == listed and ids[1, 0] == likeliest
+        assert values[0, 2] == values[1, 1] and values[0, 3] == values[1, 0]
+        torch.testing.assert_close(values[0, 1:4], logits[0, :VOCAB].log_softmax(0)[listed])
+
+    def test_a_bias_of_minus_infinity_survives_every_penalty(self, kernels):
+        biases = torch.full((1, WIDTH), -math.inf)
+        biases[0, [3, VOCAB - 1]] = 0
+        fields = {"logit_biases": biases, "token_counts": torch.full((1, WIDTH), 3), "penalties": [[0.01, -2.0, -2.0]]}
+        (processed,) = run_process_logits(kernels, normal(1, WIDTH), penalty_index=[0], top_ks=[5], **fields)
+        assert (processed != -math.inf).nonzero()[:, 0].tolist() == [3, VOCAB - 1]

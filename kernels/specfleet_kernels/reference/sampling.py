@@ -35,7 +35,10 @@ class SamplingOps:
                 continue
             logprobs = logits[row, :vocab_size].log_softmax(0)
             scored_id = sampled_ids[row] if buffers.scored_ids[row] < 0 else buffers.scored_ids[row]
-            top_ids = logits[row, :vocab_size].argsort(descending=True, stable=True)[:num_top]
+            ordered_ids = logits[row, :vocab_size].argsort(descending=True, stable=True)
+            if buffers.scored_ids[row] >= 0:
+                buffers.ranks[row] = 1 + (ordered_ids == scored_id).nonzero()[0, 0]
+            top_ids = (ordered_ids if buffers.listed_ids[row, 0] < 0 else buffers.listed_ids[row])[:num_top]
             buffers.top_ids[row, :num_top] = top_ids
             buffers.logprobs[row, 0] = logprobs[scored_id]
             buffers.logprobs[row, 1 : 1 + num_top] = logprobs[top_ids]

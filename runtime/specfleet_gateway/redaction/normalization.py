@@ -21,7 +21,7 @@ REPLACEMENTS_PER_CHECK = 4  # A replacement is cheaper than the other things tha
 # These are backslash, URL and HTML escapes. Every repetition is bounded, so Python's own engine takes linear time here,
 # and it is quicker than RE2 over many small matches.
 _ESCAPE = re.compile(
-    r"""\\(?:u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|x[0-7][0-9a-fA-F]|[nrt\\/"'@._+-])"""
+    r"""\\(?:u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|x[0-7][0-9a-fA-F]|[nrt\\/"'@._+ ()-])"""
     r"|%(?:[0-7][0-9a-fA-F]|[cdCD][0-9a-fA-F]%[89abAB][0-9a-fA-F]|[eE][0-9a-fA-F](?:%[89abAB][0-9a-fA-F]){2})"
     r"|&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z]{2,16});"
 )

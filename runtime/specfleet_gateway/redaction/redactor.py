@@ -26,6 +26,7 @@ from specfleet_protocol.errors import RequestError
 from specfleet_protocol.texts import RequestText
 from specfleet_protocol.wire import (
     GENERATION_PATHS,
+    bad_words,
     edit_request_texts,
     find_chat_template,
     find_opaque_field,
@@ -127,6 +128,9 @@ class _AnalyzedRequest:
         body = write_request(self._path, request)
         if self._path not in GENERATION_PATHS:
             return RedactedRequest(body, request, placeholders.found)
+        # A model can spell a banned placeholder with other tokens. Restoring it would then write the banned value.
+        for word in bad_words(request):
+            placeholders.values.pop(word, None)
         values = placeholders.values | placeholders.unbracketed_values(body)
         return RedactedRequest(body, request, placeholders.found, values)
 

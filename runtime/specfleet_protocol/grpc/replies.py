@@ -6,7 +6,7 @@ from http import HTTPStatus
 from grpc import StatusCode
 
 from specfleet_protocol.errors import RequestError
-from specfleet_protocol.outputs import CompletionDelta, OutputToken, TokenBytes, TokenizationResult, Usage
+from specfleet_protocol.outputs import CompletionDelta, OutputToken, PromptReport, TokenBytes, TokenizationResult, Usage
 from specfleet_protocol.v1 import inference_pb2 as pb
 
 # With their top log-probabilities, this many stay far under the 4 MiB that a client accepts by default.
@@ -71,7 +71,12 @@ def to_generate_replies(
 
 def _replies_for(delta: CompletionDelta, token_bytes: TokenBytes) -> Iterator[pb.GenerateReply]:
     """A delta with many log-probabilities is split. The first reply has its text, and the last its finish reason."""
+    if delta.prompt:
+        yield from _prompt_replies(delta.choice, delta.prompt, delta.token_ids is not None, token_bytes)
+
     reply = pb.GenerateReply(index=delta.choice, text=delta.text, reasoning_content=delta.reasoning)
+    if delta.token_ids:
+        reply.token_ids.extend(delta.token_ids)
     for call in delta.tool_calls:
         reply.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
     for token in delta.tokens or ():
@@ -86,6 +91,25 @@ def _replies_for(delta: CompletionDelta, token_bytes: TokenBytes) -> Iterator[pb
         reply.stop_string = delta.stop_reason
     elif delta.stop_reason is not None:
         reply.stop_token_id = delta.stop_reason
+    yield reply
+
+
+def _prompt_replies(
+    choice: int, prompt: PromptReport, has_token_ids: bool, token_bytes: TokenBytes
+) -> Iterator[pb.GenerateReply]:
+    reply = pb.GenerateReply(index=choice, prompt_text=prompt.text)
+    if has_token_ids:
+        reply.prompt_token_ids.extend(prompt.token_ids)
+    if prompt.logprobs is not None:
+        first_id, *other_ids = prompt.token_ids
+        reply.prompt_logprobs.add(id=first_id, bytes=token_bytes(first_id))
+        for token_id, logprob in zip(other_ids, prompt.logprobs, strict=True):
+            if len(reply.prompt_logprobs) == MAX_TOKENS_PER_REPLY:
+                yield reply
+                reply = pb.GenerateReply(index=choice)
+            token = _token_message(OutputToken(token_id, 0, logprob.value, logprob.top_logprobs), token_bytes)
+            token.rank = logprob.rank
+            reply.prompt_logprobs.append(token)
     yield reply
 
 

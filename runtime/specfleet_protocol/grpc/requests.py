@@ -75,6 +75,7 @@ def check_num_parts(request: Message) -> None:
 def converted_size(request: Message, data: bytes) -> int:
     """Estimates the memory that a request, which was decoded from `data`, takes once it is converted."""
     num_token_ids = len(getattr(request, "prompt_token_ids", ())) + len(getattr(request, "tokens", ()))
+    num_token_ids += len(getattr(request, "allowed_token_ids", ()))
     num_token_ids += sum(len(prompt.token_ids) for prompt in getattr(request, "prompts", ()))
     return parsed_size(data) + PART_BYTES * _count_parts(request) + TOKEN_ID_BYTES * num_token_ids
 

@@ -5,6 +5,7 @@ To honour a new option, move it from `unsupported` to a field, carry it into `Ge
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -21,6 +22,7 @@ from specfleet_protocol.request import (
     PromptInput,
     StreamingOptions,
     TokenizationRequest,
+    TruncationSide,
 )
 from specfleet_protocol.validation.body import Body, InvalidField
 from specfleet_protocol.validation.sampling import SamplingFields, TokenIds
@@ -67,18 +69,20 @@ class GenerationFields(SamplingFields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: TruncationSide = "left"
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprob_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_TOP_LOGPROBS)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    unsupported: ClassVar = SamplingFields.unsupported | {
-        **dict.fromkeys(["prompt_logprobs", "kv_transfer_params"], ()),
-        **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], (False,)),
-        "priority": (0,),
-        "truncation_side": ("left",),
-    }
+    unsupported: ClassVar = SamplingFields.unsupported | {"kv_transfer_params": ()}
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -86,14 +90,34 @@ class GenerationFields(SamplingFields):
             raise InvalidField("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
         if self.structured_outputs and self.response_format and self.response_format.type != "text":
             raise InvalidField("structured_outputs", "cannot be combined with 'response_format'")
+        if self.prompt_logprobs and self.stream:
+            raise InvalidField("prompt_logprobs", "cannot be combined with 'stream'")
+        if self.logprob_token_ids and self.num_top_logprobs is None:
+            raise InvalidField("logprob_token_ids", "needs 'logprobs'")
         return self
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """Each endpoint has fields of its own for this."""
+        raise NotImplementedError
+
+    def _output_options(self) -> OutputOptions:
+        return OutputOptions(
+            echo=self.echo,
+            num_top_logprobs=self.num_top_logprobs,
+            logprob_token_ids=list(dict.fromkeys(self.logprob_token_ids)),
+            num_prompt_logprobs=None if self.stream else self.prompt_logprobs,  # vLLM lets a stream ask for 0.
+            return_token_ids=self.return_token_ids,
+            return_tokens_as_token_ids=self.return_tokens_as_token_ids,
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+        )
 
     def _build_request(
         self,
         prompts: Sequence[PromptInput],
         *,
         add_special_tokens: bool,
-        num_top_logprobs: int | None,
         default_max_tokens: int | None,
     ) -> GenerationRequest:
         output_format = self.structured_outputs or self.response_format
@@ -102,12 +126,7 @@ class GenerationFields(SamplingFields):
             model=self.model,
             sampling=self.to_sampling_options(),
             constraint=output_format.to_constraint() if output_format else None,
-            output=OutputOptions(
-                echo=self.echoes_prompt,
-                num_top_logprobs=num_top_logprobs,
-                skip_special_tokens=self.skip_special_tokens,
-                include_stop_str_in_output=self.include_stop_str_in_output,
-            ),
+            output=self._output_options(),
             streaming=StreamingOptions(
                 enabled=self.stream,
                 include_usage=self.stream_options.include_usage,
@@ -115,6 +134,8 @@ class GenerationFields(SamplingFields):
             ),
             add_special_tokens=add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            priority=self.priority,
             cache_salt=self.cache_salt,
             default_max_tokens=default_max_tokens,
             explicit_options=self.explicit_options,
@@ -124,7 +145,6 @@ class GenerationFields(SamplingFields):
 
 class CompletionRequest(GenerationFields):
     prompt: list[str] | list[list[int]]
-    echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = True
 
@@ -155,11 +175,19 @@ class CompletionRequest(GenerationFields):
     def echoes_prompt(self) -> bool:
         return self.echo
 
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return self.logprobs
+
+    def _output_options(self) -> OutputOptions:
+        """As in vLLM, a prompt that is returned as token ids is not also echoed as text."""
+        options = super()._output_options()
+        return replace(options, echo=False) if self.return_token_ids else options
+
     def to_request(self) -> GenerationRequest:
         return self._build_request(
             self.prompt,
             add_special_tokens=self.add_special_tokens,
-            num_top_logprobs=self.logprobs,
             default_max_tokens=DEFAULT_COMPLETION_TOKENS,
         )
 
@@ -176,10 +204,10 @@ class ChatRequest(ConversationFields, GenerationFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    return_prompt_text: bool = False
 
     unsupported: ClassVar = GenerationFields.unsupported | {
         **dict.fromkeys(["audio", "web_search_options", "reasoning", "system", "prompt"], ()),
-        "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -211,11 +239,18 @@ class ChatRequest(ConversationFields, GenerationFields):
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def num_top_logprobs(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def _output_options(self) -> OutputOptions:
+        options = super()._output_options()
+        return replace(options, return_prompt_text=True) if self.return_prompt_text else options
+
     def to_request(self) -> GenerationRequest:
         return self._build_request(
             [self.to_conversation(self._tool_policy())],
             add_special_tokens=self.add_special_tokens,
-            num_top_logprobs=self.top_logprobs if self.logprobs else None,
             default_max_tokens=None,
         )
 

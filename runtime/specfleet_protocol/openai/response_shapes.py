@@ -34,6 +34,18 @@ class _ChoiceBase(TypedDict):
     index: int
     finish_reason: FinishReason
     stop_reason: str | int | None
+    token_ids: NotRequired[list[int]]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class _PromptFields(TypedDict):
+    prompt_logprobs: list[dict[str, RankedLogprob] | None] | None
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class CompletionLogprobs(TypedDict):
@@ -43,7 +55,7 @@ class CompletionLogprobs(TypedDict):
     text_offset: list[int]
 
 
-class CompletionChoice(_ChoiceBase):
+class CompletionChoice(_ChoiceBase, _PromptFields):
     text: str
     logprobs: CompletionLogprobs | None
 
@@ -90,9 +102,10 @@ class ChatChoice(_ChoiceBase):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(_ResponseBase):
+class ChatCompletion(_ResponseBase, _PromptFields):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_text: NotRequired[str]
 
 
 class Tokenized(TypedDict):

@@ -7,7 +7,7 @@ which `to_json` takes an entry at a time. As dicts, all at once, they would need
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from specfleet_protocol.http_endpoint import Json
 from specfleet_protocol.outputs import (
     CompletionDelta,
     OutputToken,
+    PromptReport,
     TokenBytes,
     TokenizationResult,
     ToolCallDelta,
@@ -39,12 +40,12 @@ class _OpenAIEncoder(ABC):
     def __init__(self, request: GenerationRequest, model: str, token_bytes: TokenBytes) -> None:
         self.response_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._streaming = request.streaming
+        self._output = request.output
         self._token_bytes = token_bytes
         self._head = {"id": self.response_id, "object": self.chunk_object, "created": int(time.time()), "model": model}
 
     def encode_response(self, completions: Sequence[CompletionDelta], usage: Usage) -> bytes:
-        choices = [self._choice(completion, self._response_content(completion)) for completion in completions]
-        return to_json({**self._head, "object": self.response_object, "choices": choices, "usage": _usage(usage)})
+        return to_json(self._response(completions, usage))
 
     def encode_events(self, deltas: Sequence[CompletionDelta], usage: Usage | None) -> bytes:
         events = [_event(self._chunk(delta)) for delta in deltas]
@@ -57,6 +58,10 @@ class _OpenAIEncoder(ABC):
     def encode_error_events(self, error: RequestError) -> bytes:
         return _event(error_body(error)) + DONE_EVENT
 
+    def _response(self, completions: Sequence[CompletionDelta], usage: Usage) -> Json:
+        choices = [self._choice(completion, self._response_content(completion)) for completion in completions]
+        return {**self._head, "object": self.response_object, "choices": choices, "usage": _usage(usage)}
+
     def _chunk(self, delta: CompletionDelta) -> Json:
         chunk: Json = {**self._head, "choices": [self._choice(delta, self._chunk_content(delta))]}
         if self._streaming.include_usage:
@@ -68,7 +73,37 @@ class _OpenAIEncoder(ABC):
         choice = {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": delta.finish_reason}
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
+        if delta.token_ids is not None:
+            choice["token_ids"] = delta.token_ids
         return choice
+
+    def _prompt_fields(self, prompt: PromptReport | None) -> Json:
+        """A completion has these in each choice, and a chat beside its choices."""
+        # vLLM's clients read this field of a response even if they have not asked for it.
+        fields: Json = {} if self._streaming.enabled else {"prompt_logprobs": None}
+        if prompt is None:
+            return fields
+        if prompt.logprobs is not None:
+            fields["prompt_logprobs"] = self._prompt_logprobs(prompt)
+        if self._output.return_token_ids:
+            fields["prompt_token_ids"] = prompt.token_ids
+        if prompt.text is not None:
+            fields["prompt_text"] = prompt.text
+        return fields
+
+    def _prompt_logprobs(self, prompt: PromptReport) -> Iterator[dict[int, Json] | None]:
+        """For each position, the prompt's own token and then the likeliest ones, by their ids."""
+
+        def entry(token_id: int, logprob: float, rank: int) -> Json:
+            text = self._token_bytes(token_id).decode(errors="replace")
+            return {"logprob": _finite(logprob), "rank": rank, "decoded_token": text}
+
+        yield None  # Nothing predicts the first token.
+        for own_id, logprob in zip(prompt.token_ids[1:], prompt.logprobs or (), strict=True):
+            entries = {own_id: entry(own_id, logprob.value, logprob.rank)}
+            for rank, (token_id, value) in enumerate(logprob.top_logprobs, start=1):
+                entries[token_id] = entry(token_id, value, rank)
+            yield entries
 
     @abstractmethod
     def _response_content(self, completion: CompletionDelta) -> Json:
@@ -88,9 +123,11 @@ class CompletionEncoder(_OpenAIEncoder):
     chunk_object = "text_completion"
 
     def _response_content(self, completion: CompletionDelta) -> Json:
-        return {"text": completion.text}
+        return {"text": completion.text, **self._prompt_fields(completion.prompt)}
 
     def _chunk_content(self, delta: CompletionDelta) -> Json:
+        if delta.prompt:
+            return {"text": delta.text, **self._prompt_fields(delta.prompt)}
         return {"text": delta.text}
 
     def _logprobs(self, tokens: Sequence[OutputToken]) -> Json:
@@ -109,6 +146,8 @@ class CompletionEncoder(_OpenAIEncoder):
 
     def _token_text(self, token_id: int) -> str:
         """Parts of characters are written as OpenAI writes them, so that they stay distinct as keys."""
+        if self._output.return_tokens_as_token_ids:
+            return _id_as_text(token_id)
         data = self._token_bytes(token_id)
         try:
             return data.decode()
@@ -131,10 +170,18 @@ class ChatEncoder(_OpenAIEncoder):
         next_choice = self._num_started
         for delta in deltas:
             for choice in range(next_choice, delta.choice):
-                ordered.append(_empty_delta(choice, delta.usage))
+                ordered.append(_empty_delta(choice, delta))
             next_choice = max(next_choice, delta.choice + 1)
             ordered.append(delta)
         return super().encode_events(ordered, usage)
+
+    def _response(self, completions: Sequence[CompletionDelta], usage: Usage) -> Json:
+        return super()._response(completions, usage) | self._prompt_fields(completions[0].prompt)
+
+    def _chunk(self, delta: CompletionDelta) -> Json:
+        if delta.prompt and delta.choice == self._num_started:
+            return super()._chunk(delta) | self._prompt_fields(delta.prompt)
+        return super()._chunk(delta)
 
     def _response_content(self, completion: CompletionDelta) -> Json:
         message: Json = {"role": "assistant", "content": completion.text}
@@ -160,22 +207,29 @@ class ChatEncoder(_OpenAIEncoder):
         return {"delta": message}
 
     def _logprobs(self, tokens: Sequence[OutputToken]) -> Json:
-        return {"content": (token_logprobs(token, self._token_bytes) for token in tokens)}
+        names_by_id = self._output.return_tokens_as_token_ids
+        return {"content": (token_logprobs(token, self._token_bytes, names_by_id) for token in tokens)}
 
 
-def token_logprobs(token: OutputToken, token_bytes: TokenBytes) -> Json:
-    entry = _logprob_entry(token_bytes(token.id), token.logprob)
-    entry["top_logprobs"] = [_logprob_entry(token_bytes(token_id), logprob) for token_id, logprob in token.top_logprobs]
-    return entry
+def token_logprobs(token: OutputToken, token_bytes: TokenBytes, names_by_id: bool = False) -> Json:
+    def entry(token_id: int, logprob: float | None) -> Json:
+        data = token_bytes(token_id)
+        name = _id_as_text(token_id) if names_by_id else data.decode(errors="replace")
+        return {"token": name, "logprob": _finite(logprob), "bytes": list(data)}
+
+    top_logprobs = [entry(token_id, logprob) for token_id, logprob in token.top_logprobs]
+    return {**entry(token.id, token.logprob), "top_logprobs": top_logprobs}
 
 
-def _logprob_entry(data: bytes, logprob: float | None) -> Json:
-    return {"token": data.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(data)}
+def _id_as_text(token_id: int) -> str:
+    return f"token_id:{token_id}"
 
 
-def _empty_delta(choice: int, sibling_usage: Usage) -> CompletionDelta:
-    usage = sibling_usage._replace(completion_tokens=0)
-    return CompletionDelta(choice, "", tool_calls=(), tokens=None, finish_reason=None, stop_reason=None, usage=usage)
+def _empty_delta(choice: int, sibling: CompletionDelta) -> CompletionDelta:
+    usage = sibling.usage._replace(completion_tokens=0)
+    return CompletionDelta(
+        choice, "", tool_calls=(), tokens=None, finish_reason=None, stop_reason=None, usage=usage, prompt=sibling.prompt
+    )
 
 
 def _event(body: Json) -> bytes:

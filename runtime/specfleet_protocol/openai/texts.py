@@ -3,6 +3,7 @@
 The response may come from any OpenAI-compatible server, so this knows fields that our own server never writes.
 """
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +13,10 @@ from specfleet_protocol.openai.messages import text_of_part
 from specfleet_protocol.openai.requests import ChatRequest, CompletionRequest
 from specfleet_protocol.texts import ApiTexts, CompletionEditor, CompletionEditors, JsonContext, RequestLayout
 
-_ENCODED_FIELDS = ("tokens", "prompt_token_ids", "input_ids", "prompt_embeds")
+_ENCODED_FIELDS = ("tokens", "prompt_token_ids", "input_ids", "prompt_embeds", "kv_transfer_params")
+_TOKEN_ID_LISTS = ("stop_token_ids", "allowed_token_ids", "logprob_token_ids")
+_MAX_TOKEN_ID = 10**6  # No vocabulary is larger, and a longer number could be a phone's or a card's.
+_LARK_TOKEN_IDS = re.compile(r"<\[[\d\s,-]+\]>")
 _REASONING_FIELDS = ("reasoning", "reasoning_content")
 _CONTENT_FIELDS = ("content", "refusal")
 _LOGPROB_COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
@@ -23,8 +27,8 @@ def is_numeric_option(name: str, value: Any) -> bool:
     match name, value:
         case "seed", str():
             return value.lstrip("-").isdigit()
-        case "stop_token_ids", list():
-            return all(isinstance(token_id, int) for token_id in value)
+        case _, list() if name in _TOKEN_ID_LISTS:
+            return all(isinstance(token_id, int) and abs(token_id) < _MAX_TOKEN_ID for token_id in value)
         case "logit_bias", dict():
             return all(token_id.isdigit() and _is_number(bias) for token_id, bias in value.items())
     return _is_number(value)
@@ -43,6 +47,9 @@ def _opaque_fields(request: Json) -> Iterator[str]:
     for name in _ENCODED_FIELDS:
         if request.get(name):
             yield name
+    match request.get("structured_outputs"):
+        case {"grammar": str(grammar)} if _LARK_TOKEN_IDS.search(grammar):
+            yield "structured_outputs.grammar"
     if not all(isinstance(prompt, str | None) for prompt in as_list(request.get("prompt"))):
         yield "prompt"
     if any(isinstance(prompt, dict) and prompt.get("token_ids") for prompt in as_list(request.get("prompts"))):

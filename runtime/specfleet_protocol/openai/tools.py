@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from specfleet_protocol.conversation import ToolDefinition
-from specfleet_protocol.limits import MAX_REGEX_LENGTH
+from specfleet_protocol.limits import MAX_GRAMMAR_LENGTH, MAX_REGEX_LENGTH
 from specfleet_protocol.request import OutputConstraint
 from specfleet_protocol.validation.body import Body, InvalidField
 from specfleet_protocol.validation.schemas import JsonSchema, ParameterSchema, check_json_size
@@ -70,9 +70,9 @@ class StructuredOutputs(Body):
     json_object: bool = False
     regex: str | None = Field(None, max_length=MAX_REGEX_LENGTH)
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True), AfterValidator(check_json_size)] | None = None
+    grammar: str | None = Field(None, min_length=1, max_length=MAX_GRAMMAR_LENGTH)
 
     unsupported: ClassVar = {
-        "grammar": (),
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),
@@ -81,12 +81,14 @@ class StructuredOutputs(Body):
 
     @model_validator(mode="after")
     def _check_has_one_form(self) -> Self:
-        is_given = [self.json_ is not None, self.json_object, self.regex is not None, self.choice is not None]
-        if is_given.count(True) != 1:
-            raise ValueError("must have exactly one of 'json', 'json_object', 'regex' and 'choice'")
+        forms = [self.json_, self.json_object or None, self.regex, self.choice, self.grammar]
+        if sum(form is not None for form in forms) != 1:
+            raise ValueError("must have exactly one of 'json', 'json_object', 'regex', 'choice' and 'grammar'")
         return self
 
     def to_constraint(self) -> OutputConstraint:
         """This extension has no `strict` field, and is always strict."""
         schema = ANY_OBJECT if self.json_object else self.json_
-        return OutputConstraint(json_schema=schema, regex=self.regex, choices=self.choice, keeps_leading_space=True)
+        return OutputConstraint(
+            json_schema=schema, regex=self.regex, choices=self.choice, grammar=self.grammar, keeps_leading_space=True
+        )

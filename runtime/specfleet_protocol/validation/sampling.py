@@ -4,11 +4,22 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from specfleet_protocol.limits import MAX_LISTED_TOKENS, MAX_N, MAX_SALT_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from specfleet_protocol.errors import quoted
+from specfleet_protocol.limits import (
+    MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORD_LENGTH,
+    MAX_BAD_WORDS,
+    MAX_LISTED_TOKENS,
+    MAX_N,
+    MAX_SALT_LENGTH,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+)
 from specfleet_protocol.request import SamplingOptions
-from specfleet_protocol.validation.body import Body, InvalidField
+from specfleet_protocol.validation.body import MAX_NAME_LENGTH, Body, InvalidField
 
 MAX_BIAS = 100.0
+MAX_NAMED_KEYS = 5  # An error names this many of the bad keys of `logit_bias`.
 
 
 def _clamp_bias(bias: float) -> float:
@@ -19,6 +30,7 @@ def _clamp_bias(bias: float) -> float:
 TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStringList = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
+BadWord = Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 LogitBias = Annotated[float, AfterValidator(_clamp_bias)]
 
 
@@ -34,6 +46,8 @@ class SamplingFields(Body):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: dict[int, LogitBias] = Field(default_factory=dict)
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=MAX_ALLOWED_TOKENS)] | None = None
+    bad_words: list[BadWord] = Field(default_factory=list, max_length=MAX_BAD_WORDS)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: StopStringList = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_LISTED_TOKENS)
@@ -47,8 +61,6 @@ class SamplingFields(Body):
         **dict.fromkeys(["enable_thinking", "thinking", "thinking_token_budget", "extra_body", "options"], ()),
         **dict.fromkeys(["best_of", "num_beams", "length_penalty", "repeat_penalty", "typical_p", "tfs_z"], (1,)),
         **dict.fromkeys(["mirostat", "top_a", "dry_multiplier", "xtc_probability", "no_repeat_ngram_size"], (0,)),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
     }
@@ -62,9 +74,14 @@ class SamplingFields(Body):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _check_bias_count(cls, bias: Any) -> Any:
-        if isinstance(bias, dict) and len(bias) > MAX_LISTED_TOKENS:
+    def _check_bias_keys(cls, bias: Any) -> Any:
+        if not isinstance(bias, dict):
+            return bias
+        if len(bias) > MAX_LISTED_TOKENS:
             raise ValueError(f"may have at most {MAX_LISTED_TOKENS} entries")
+        words = [key for key in bias if isinstance(key, str) and any(map(str.isalpha, key[:MAX_NAME_LENGTH]))]
+        if words:
+            raise ValueError(f"takes token ids as its keys, and not {', '.join(map(quoted, words[:MAX_NAMED_KEYS]))}")
         return bias
 
     @model_validator(mode="after")
@@ -100,6 +117,8 @@ class SamplingFields(Body):
             presence_penalty=self.presence_penalty,
             repetition_penalty=self.repetition_penalty,
             logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words,
             seed=self.seed,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,

@@ -29,6 +29,7 @@ class AddRequest:
     is_sheddable: bool = True
     api_key_id: bytes = b""  # The engine is shared fairly between API keys, whatever cache salts they use.
     parent_id: int | None = None  # the first completion of the same client's request, unless this is the first
+    priority: int = 0  # Within its own API key, the lowest is admitted and prefilled first.
 
 
 @dataclass(frozen=True)

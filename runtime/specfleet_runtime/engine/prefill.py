@@ -105,11 +105,19 @@ class PrefillScheduler:
         return ordered
 
 
+def _shortest_first_by_priority(request: Request) -> tuple[bool, int, int]:
+    """No priority puts a long prompt before a short one, which would delay it hardly at all."""
+    num_tokens = request.num_tokens_to_prefill
+    return num_tokens > SHORT_PROMPT_TOKENS, request.command.priority, num_tokens
+
+
 def _order_within_key(key: KeyShare, requests: list[Request], is_first_key: bool) -> list[Request]:
     """Alternates shortest first with oldest first, so a long prompt neither blocks short ones nor starves."""
     oldest_first = sorted(requests, key=attrgetter("group.prefill_order"))
     if key.skipped_oldest_prefill:
         ordered = oldest_first
+    elif key.uses_priorities:
+        ordered = sorted(oldest_first, key=_shortest_first_by_priority)
     else:
         ordered = sorted(oldest_first, key=attrgetter("num_tokens_to_prefill"))
 

@@ -68,7 +68,7 @@ class ModelRunner:
         """Whether the next step may be submitted before the last is collected."""
         if self._last_step is None or self._last_step.is_empty:
             return False
-        return self.overlap.allows_overlap and not self._logits_processor.has_grammars
+        return self.overlap.allows_overlap and not self._logits_processor.has_host_masks
 
     def warm(self) -> None:
         self.verifier.warm()
@@ -139,7 +139,7 @@ class ModelRunner:
 
     def _verify(self, step: PendingStep) -> None:
         """Runs the target model, and samples a token after each node and after each finished prefill."""
-        sampled_trees = self._logits_processor.resolve_drafts_for_grammars(step.sampled_trees)
+        sampled_trees = self._logits_processor.resolve_drafts_for_masks(step.sampled_trees)
         self.graph_runner.launch(step.batch)
         self._timer.mark_launched(step)
         step.unmasked_rows = self._logits_processor.resample(sampled_trees, step.draft_mask_seconds)

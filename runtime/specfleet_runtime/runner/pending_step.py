@@ -51,7 +51,7 @@ class PendingStep:
     sampled_tokens_entry: int = 0  # the first of one entry for each row of logits
     accepted_paths_entry: int | None = None  # the first of one entry for each decode, if any has draft tokens
     logprobs: PendingLogprobs | None = None
-    unmasked_rows: set[int] = field(default_factory=set)  # Their grammar masks were late, so their tokens are invalid.
+    unmasked_rows: set[int] = field(default_factory=set)  # Their masks were late or empty, so their tokens are invalid.
 
     # These belong to `StepTimer`.
     start_time: float = 0.0

@@ -77,7 +77,7 @@ class ResultUnpacker:
         output_logits_rows = [prompt_logits_rows.pop()] if prefill.is_last_chunk else []
 
         if step.logprobs and prompt_logits_rows:
-            sequence.prompt_logprobs += [step.logprobs.read(entries, row) for row in prompt_logits_rows]
+            sequence.prompt_logprobs += [step.logprobs.read_with_rank(entries, row) for row in prompt_logits_rows]
 
         output = StepOutput(num_stored_tokens=prefill.end)
         if prefill.is_last_chunk:

@@ -1,4 +1,4 @@
-"""Applies grammars, `min_tokens`, logit biases, penalties, `top_k` and `min_p`, which are together called rules.
+"""Applies grammars, bans, `min_tokens`, logit biases, penalties, `top_k` and `min_p`, which are together called rules.
 
 A forward pass samples with temperature and `top_p` alone, which is all that most requests need. If any request in the
 batch has rules, the logits are copied under them and sampled again. A row without rules keeps its bits, and so gets
@@ -6,11 +6,13 @@ the same token again. The original logits stay, for the log-probabilities.
 
 Each node of a draft tree gets the rules that plain decoding would apply at its position: its penalties count the draft
 tokens that lead to it, and its grammar mask comes from following them. Penalties and `min_tokens` also allow for
-pending tokens, on the device. A grammar cannot, so no step overlaps another while a request has one.
+pending tokens, on the device. A grammar or a bad word of several tokens cannot, since its masks are made on the host.
+So no step overlaps another while a request has one.
 """
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -24,10 +26,12 @@ from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.runner.token_buffer import resolve_on_host
 from specfleet_runtime.sampling.grammar import TOKENS_PER_WORD, GrammarState
 from specfleet_runtime.sampling.penalties import PenaltyState
+from specfleet_runtime.sampling.token_filter import TokenFilter
 from specfleet_runtime.sequence import Sequence
 from specfleet_runtime.spec_decode.tree import DraftTree
 
 NO_INDEX = -1  # in `grammar_mask_index` and `penalty_index`
+DEAD_END = "The completion cannot go on: 'bad_words' or 'allowed_token_ids' rules out every token that could come next."
 
 
 class SampledTree(NamedTuple):
@@ -48,6 +52,7 @@ class LogitsProcessor:
         self._token_buffer = graph_runner.token_buffer
         self._penalty_state = PenaltyState(device, self._token_buffer, graph_runner.limits, self._logits_width)
         self._grammar_states: dict[Sequence, GrammarState] = {}
+        self._host_masked: dict[Sequence, TokenFilter | None] = {}  # A grammar without bans needs no filter.
 
         # `LogitsRules` describes these arrays. The masks come last, so that only those in use need be sent.
         words_per_row = {
@@ -74,8 +79,8 @@ class LogitsProcessor:
         self._graph = cache(self._capture)
 
     @property
-    def has_grammars(self) -> bool:
-        return bool(self._grammar_states)
+    def has_host_masks(self) -> bool:
+        return bool(self._host_masked)
 
     def warm(self) -> None:
         self._clear_rules()
@@ -86,26 +91,30 @@ class LogitsProcessor:
         self._inputs.warm()  # This is the largest staging buffer, so its pinned blocks serve all the others.
 
     def add_sequence(self, sequence: Sequence, grammar_state: GrammarState | None) -> None:
-        if sequence.sampling.has_bias_or_penalty:
+        sampling = sequence.sampling
+        if sampling.has_bias_or_penalty:
             self._penalty_state.add_sequence(sequence)
+        if sampling.needs_host_masks:
+            self._host_masked[sequence] = TokenFilter(sampling, self._logits_width) if sampling.bans_tokens else None
         if grammar_state:
             self._grammar_states[sequence] = grammar_state
 
     def remove_sequence(self, sequence: Sequence) -> None:
         self._penalty_state.remove_sequence(sequence)
         self._grammar_states.pop(sequence, None)
+        self._host_masked.pop(sequence, None)
 
     def record_commit(self) -> None:
         self._penalty_state.record_commit()
 
-    def resolve_drafts_for_grammars(self, trees: list[SampledTree]) -> list[SampledTree]:
-        """Replaces the trees' placeholder ids if a grammar has to follow any, which costs a wait for the drafters.
+    def resolve_drafts_for_masks(self, trees: list[SampledTree]) -> list[SampledTree]:
+        """Replaces the trees' placeholder ids if a mask has to follow any, which costs a wait for the drafters.
 
         Call this before the target is launched. The wait is then short, and masks are made while the target runs.
         """
-        if not self._grammar_states:
+        if not self._host_masked:
             return trees
-        if not any(sampled.sequence in self._grammar_states and min(sampled.tree.tokens) < 0 for sampled in trees):
+        if not any(sampled.sequence in self._host_masked and min(sampled.tree.tokens) < 0 for sampled in trees):
             return trees
 
         entries = self._token_buffer.peek()
@@ -118,7 +127,8 @@ class LogitsProcessor:
     def resample(self, trees: list[SampledTree], mask_seconds: float) -> set[int]:
         """Samples the last forward pass again under its rules, spending up to `mask_seconds` on grammar masks.
 
-        Returns the rows of logits that got no mask in that time. Their tokens must not be used.
+        Returns the rows of logits that got no mask in that time, or in which no token is allowed. Their tokens must
+        not be used.
         """
         trees = [sampled for sampled in trees if _has_rules(sampled.sequence)]
         if not trees:
@@ -132,6 +142,8 @@ class LogitsProcessor:
             self._write_truncation_and_penalties(sampled)
             if sampled.sequence in self._grammar_states:
                 unmasked_rows |= self._write_grammar_masks(sampled, deadline)
+            elif self._host_masked.get(sampled.sequence):
+                unmasked_rows |= self._write_bad_word_masks(sampled)
             else:
                 self._write_min_tokens_masks(sampled)
 
@@ -206,6 +218,8 @@ class LogitsProcessor:
         """Returns the rows whose masks are not known. A node that the grammar forbids needs no mask."""
         sequence = sampled.sequence
         is_below_min_tokens = [num_missing > 0 for num_missing in _num_missing_tokens(sampled)]
+        token_filter = self._host_masked[sequence]
+        bad_endings = token_filter.bad_endings(sequence, sampled.tree) if token_filter else []
         unmasked_rows = set()
         for node, grammar_mask in self._grammar_states[sequence].tree_masks(sequence, sampled.tree, deadline).items():
             row = sampled.first_row + node
@@ -219,7 +233,40 @@ class LogitsProcessor:
             may_stop = grammar_mask.is_complete and not is_below_min_tokens[node]
             if may_stop or not mask.any():  # A grammar that allows nothing more ends even before `min_tokens`.
                 _allow_tokens(mask, sequence.stop_tokens)
+            if token_filter:
+                mask &= token_filter.allowed_bits
+                _forbid_tokens(mask, bad_endings[node])
+                if not mask.any():
+                    unmasked_rows.add(self._mark_dead_end(sampled, node))
         return unmasked_rows
+
+    def _write_bad_word_masks(self, sampled: SampledTree) -> set[int]:
+        """For a sequence without a grammar. Returns the rows in which no token is allowed."""
+        sequence = sampled.sequence
+        token_filter = self._host_masked[sequence]
+        assert token_filter
+        num_missing = _num_missing_tokens(sampled)
+        dead_rows = set()
+        for node, forbidden in enumerate(token_filter.bad_endings(sequence, sampled.tree)):
+            if num_missing[node] > 0:
+                forbidden |= sequence.stop_tokens
+            if not forbidden:
+                continue
+            mask = self._add_mask(sampled.first_row + node, token_filter.allowed_bits)
+            _forbid_tokens(mask, forbidden)
+            if not mask.any():
+                dead_rows.add(self._mark_dead_end(sampled, node))
+        return dead_rows
+
+    def _mark_dead_end(self, sampled: SampledTree, node: int) -> int:
+        """Returns the node's row. A draft token fails its sequence only in the next step, if it is the root by then."""
+        row = sampled.first_row + node
+        self._host["grammar_mask_index"][row] = (
+            NO_INDEX  # The sampler needs a token to choose, even one that is unused.
+        )
+        if node == 0:
+            sampled.sequence.error = DEAD_END
+        return row
 
     def _add_mask(self, logits_row: int, bits: np.ndarray) -> np.ndarray:
         """Gives the row a copy of these bits as its mask, and returns the copy for further changes."""
@@ -279,7 +326,7 @@ def _allow_tokens(mask: np.ndarray, tokens: frozenset[int]) -> None:
         words[word] |= np.uint32(1 << bit)
 
 
-def _forbid_tokens(mask: np.ndarray, tokens: frozenset[int]) -> None:
+def _forbid_tokens(mask: np.ndarray, tokens: Iterable[int]) -> None:
     words = mask.view(np.uint32)
     for token in tokens:
         word, bit = divmod(token, TOKENS_PER_WORD)

@@ -14,6 +14,7 @@ from specfleet_runtime.sampling.params import Logprob
 
 SKIP_ROW = -1  # in `num_top_logprobs`
 SAMPLED_TOKEN = -1  # in `scored_ids`
+LIKELIEST_TOKENS = -1  # first in a row of `listed_ids`
 VALUES_PER_ROW = 1 + MAX_LOGPROBS  # the scored token's log-probability, then those of the likeliest tokens
 
 
@@ -24,6 +25,7 @@ class PendingLogprobs:
     num_top_logprobs: list[int]  # for each row of logits
     top_ids_entry: int
     values_entry: int
+    ranks_entry: int | None  # It is None unless the step scores a prompt.
 
     def read(self, entries: list[int], logits_row: int) -> Logprob:
         num_top = self.num_top_logprobs[logits_row]
@@ -35,6 +37,11 @@ class PendingLogprobs:
         value, *top_values = float_bits.view(np.float32).tolist()
         return Logprob(value, tuple(zip(top_ids, top_values, strict=True)))
 
+    def read_with_rank(self, entries: list[int], logits_row: int) -> Logprob:
+        """Takes a row that is inside a prompt."""
+        assert self.ranks_entry is not None
+        return self.read(entries, logits_row)._replace(rank=entries[self.ranks_entry + logits_row])
+
 
 class LogprobsProcessor:
     def __init__(self, graph_runner: GraphRunner) -> None:
@@ -42,7 +49,10 @@ class LogprobsProcessor:
         self._kernels = graph_runner.model.load_config.kernels
         device = graph_runner.logits.device
         max_num_logits = len(graph_runner.logits)
-        self._inputs = StagingBuffer(device, num_top_logprobs=max_num_logits, scored_ids=max_num_logits)
+        self._inputs = StagingBuffer(
+            device, num_top_logprobs=max_num_logits, scored_ids=max_num_logits, listed_ids=max_num_logits * MAX_LOGPROBS
+        )
+        self._ranks = torch.zeros(max_num_logits, dtype=torch.int32, device=device)
         self._top_ids = torch.zeros(max_num_logits, MAX_LOGPROBS, dtype=torch.int32, device=device)
         self._values = torch.zeros(max_num_logits, VALUES_PER_ROW, device=device)
         self._graph = cache(self._capture)
@@ -58,12 +68,16 @@ class LogprobsProcessor:
         """
         num_top_logprobs = []
         scored_ids = []
+        listed_ids_by_row = {}
         for sequence, position in batch.sample_positions:
             if position < len(sequence.tokens):
                 num_top = sequence.sampling.prompt_logprobs
                 scored_ids.append(sequence.tokens[position])
             else:
                 num_top = sequence.sampling.logprobs
+                if sequence.sampling.logprob_token_ids:
+                    listed_ids_by_row[len(scored_ids)] = sequence.sampling.logprob_token_ids
+                    num_top = len(sequence.sampling.logprob_token_ids)
                 scored_ids.append(SAMPLED_TOKEN)
             num_top_logprobs.append(SKIP_ROW if num_top is None else min(num_top, self._graph_runner.vocab_size))
         if max(num_top_logprobs, default=SKIP_ROW) == SKIP_ROW:
@@ -74,6 +88,7 @@ class LogprobsProcessor:
         host["num_top_logprobs"][:num_logits] = num_top_logprobs
         host["num_top_logprobs"][num_logits:] = SKIP_ROW
         host["scored_ids"][:num_logits] = scored_ids
+        self._write_listed_ids(listed_ids_by_row)
         self._inputs.send()
         compute_logprobs = self._graph(self._kernels.padded_size(num_logits))
         compute_logprobs()
@@ -81,7 +96,14 @@ class LogprobsProcessor:
         token_buffer = self._graph_runner.token_buffer
         top_ids_entry = token_buffer.append(self._top_ids[:num_logits])
         values_entry = token_buffer.append(self._values[:num_logits].view(torch.int32))
-        return PendingLogprobs(num_top_logprobs, top_ids_entry, values_entry)
+        ranks_entry = None if max(scored_ids) == SAMPLED_TOKEN else token_buffer.append(self._ranks[:num_logits])
+        return PendingLogprobs(num_top_logprobs, top_ids_entry, values_entry, ranks_entry)
+
+    def _write_listed_ids(self, ids_by_row: dict[int, tuple[int, ...]]) -> None:
+        listed_ids = self._inputs.host["listed_ids"][: self._top_ids.numel()].reshape(self._top_ids.shape)
+        listed_ids[:, 0] = LIKELIEST_TOKENS
+        for row, token_ids in ids_by_row.items():
+            listed_ids[row, : len(token_ids)] = token_ids
 
     def _capture(self, num_logits: int) -> Graph:
         logits = self._graph_runner.logits[:num_logits]
@@ -89,8 +111,10 @@ class LogprobsProcessor:
         buffers = LogprobBuffers(
             num_top_logprobs=self._inputs.device["num_top_logprobs"][:num_logits],
             scored_ids=self._inputs.device["scored_ids"][:num_logits],
+            listed_ids=self._inputs.device["listed_ids"][: num_logits * MAX_LOGPROBS].view(num_logits, MAX_LOGPROBS),
             top_ids=self._top_ids[:num_logits],
             logprobs=self._values[:num_logits],
+            ranks=self._ranks[:num_logits],
         )
 
         def compute_logprobs() -> None:

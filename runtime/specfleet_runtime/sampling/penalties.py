@@ -8,6 +8,7 @@ from specfleet_runtime.runner.batch_limits import BatchLimits
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.params import SamplingParams
+from specfleet_runtime.sampling.token_filter import always_banned
 from specfleet_runtime.sequence import Sequence
 
 # One count serves all three penalties: its lowest bit says that the token is in the prompt, and the rest count its uses
@@ -64,6 +65,8 @@ class PenaltyState:
         biases[:] = 0
         for token, bias in sequence.sampling.logit_bias:
             biases[token] = bias
+        if sequence.sampling.bans_tokens:
+            biases[always_banned(sequence.sampling, len(biases))] = -np.inf
 
         counts = self._new_row.host["token_counts"]
         counts[:] = 0

@@ -97,6 +97,16 @@ def test_penalties_log_probabilities_and_grammars_follow_the_drafts(harness, ora
     assert all(ord("a") - 33 <= token <= ord("m") - 33 for completion in plain for token in completion.tokens)
 
 
+def test_bad_words_and_allowed_tokens_follow_the_drafts(harness, oracle):
+    sampling = replace(HOT, allowed_token_ids=(3, 200, 257), bad_words_token_ids=((3, 3), (200, 257)))
+    plain = generate_one_at_a_time(harness, oracle, 20, sampling)
+    before = harness.accepted
+    assert_same_bits(harness.generate(PROMPTS, 20, 5, sampling), plain)
+    assert harness.accepted - before > 40
+    pairs = {pair for completion in plain for pair in zip(completion.tokens, completion.tokens[1:], strict=False)}
+    assert len(pairs) == 7 and pairs.isdisjoint(sampling.bad_words_token_ids)
+
+
 def test_every_stage_has_a_batch_and_cancelling_one_in_flight_harms_nobody(harness, layout):
     engine = harness.engine
     expected = harness.generate(PROMPTS[:1], 30, 0, HOT)[0].tokens

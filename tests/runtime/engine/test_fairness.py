@@ -33,7 +33,7 @@ class Traffic:
         self._ids = itertools.count()
         self._in_flight = []
 
-    def send(self, key=b"", prompt=5, max_tokens=1, n=1, prompts=1, prompt_logprobs=False, salt=""):
+    def send(self, key=b"", prompt=5, max_tokens=1, n=1, prompts=1, prompt_logprobs=False, salt="", priority=0):
         ids = [next(self._ids) for _ in range(prompts * n)]
         sampling = SamplingParams(prompt_logprobs=0 if prompt_logprobs else None)
         for index, request_id in enumerate(ids):
@@ -49,6 +49,7 @@ class Traffic:
                 api_key_id=key,
                 parent_id=None if is_first else ids[0],
                 is_sheddable=is_first,
+                priority=priority,
             )
             self.scheduler.add(command)
             self._parents[request_id] = ids[0]
@@ -97,6 +98,7 @@ NEIGHBOURS = {
     "many completions": (1, {"n": 128, "max_tokens": 900}),
     "many such requests": (8, {"n": 32, "max_tokens": 900}),
     "many streams": (200, {"max_tokens": 900}),
+    "many streams of a low priority": (200, {"max_tokens": 900, "priority": 1}),
     "a list of long prompts": (1, {"prompts": 60, "prompt": 700}),
     "many long prompts": (60, {"prompt": 700}),
     "many middling prompts": (400, {"prompt": 50}),
@@ -266,6 +268,48 @@ def test_under_an_slo_an_completion_is_not_paused_for_an_equal_until_it_is_long(
     assert traffic.finishes(late, 100)
 
 
+def steps_until_done(traffic, request):
+    return next(step for step in range(1, 5000) if traffic.finishes(request, 1))
+
+
+@pytest.mark.parametrize(("backlog", "own"), [(0, -1), (3, 0)])
+def test_a_request_with_a_lower_priority_number_overtakes_its_own_keys_backlog(backlog, own):
+    def wait(priority):
+        traffic = Traffic(400)
+        for _ in range(50):
+            traffic.send(prompt=300, max_tokens=20, priority=backlog)
+        traffic.step(5)
+        return steps_until_done(traffic, traffic.send(prompt=300, max_tokens=20, priority=priority))
+
+    assert 4 * wait(own) < wait(backlog)
+
+
+def test_priorities_change_nothing_for_another_key():
+    def tokens_of_others(priority):
+        traffic = Traffic(400)
+        for _ in range(100):
+            traffic.send(b"pushy", prompt=300, max_tokens=20, priority=priority)
+        others = [traffic.send(b"other", prompt=300, max_tokens=20) for _ in range(30)]
+        traffic.step(600)
+        return [traffic.tokens[request] for request in others]
+
+    plain = tokens_of_others(0)
+    assert 0 < sum(plain) < 30 * 20
+    assert tokens_of_others(-(2**63)) == plain
+
+
+@pytest.mark.parametrize("prompt", [5, 300])
+def test_an_endless_stream_of_urgent_requests_starves_nobody(prompt):
+    traffic = Traffic(400)
+    urgent = [traffic.send(prompt=prompt, max_tokens=20, priority=-1) for _ in range(30)]
+    patient = traffic.send(prompt=300, max_tokens=100)
+    for _ in range(3000):
+        urgent = [traffic.send(prompt=prompt, max_tokens=20, priority=-1) if traffic.done(r) else r for r in urgent]
+        if traffic.finishes(patient, 1):
+            break
+    assert traffic.done(patient)
+
+
 REQUESTS = st.fixed_dictionaries(
     {
         "key": st.sampled_from([b"a", b"a", b"b", b"c"]),
@@ -274,6 +318,7 @@ REQUESTS = st.fixed_dictionaries(
         "n": st.sampled_from([1, 1, 4]),
         "prompts": st.sampled_from([1, 1, 3]),
         "prompt_logprobs": st.sampled_from([False, False, False, True]),
+        "priority": st.sampled_from([0, 0, -1, 5]),
     }
 )
 ENGINES = st.fixed_dictionaries(

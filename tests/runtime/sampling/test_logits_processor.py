@@ -98,7 +98,10 @@ def test_log_probabilities_are_the_models_own_for_output_and_prompt(plain):
         assert dict(logprob.top_logprobs) == pytest.approx(expected_top, abs=1e-5)
 
     (echo,) = plain.generate([PROMPTS[1] + output.tokens], 1, k=0, sampling=SamplingParams(prompt_logprobs=3))
-    assert echo.prompt_logprobs[len(PROMPTS[1]) - 1 :] == output.logprobs
+    scored = echo.prompt_logprobs[len(PROMPTS[1]) - 1 :]
+    assert [logprob._replace(rank=0) for logprob in scored] == output.logprobs
+    ranks = [1 + int((row > row[token]).sum()) for token, row in zip(output.tokens, output.logits, strict=True)]
+    assert [logprob.rank for logprob in scored] == ranks and max(ranks) > 3
 
 
 def test_a_grammar_gives_valid_json_and_then_a_stop_token(plain, tiny):

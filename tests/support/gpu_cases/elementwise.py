@@ -93,6 +93,11 @@ def launch_process_logits(launcher):
 def launch_logprobs(launcher):
     for num_rows, vocab_size in itertools.product(FEW_ROW_COUNTS, VOCAB_SIZES):
         buffers = LogprobBuffers(
-            view(num_rows), view(num_rows), view(num_rows, MAX_LOGPROBS), float_view(num_rows, 1 + MAX_LOGPROBS)
+            num_top_logprobs=view(num_rows),
+            scored_ids=view(num_rows),
+            listed_ids=view(num_rows, MAX_LOGPROBS),
+            top_ids=view(num_rows, MAX_LOGPROBS),
+            logprobs=float_view(num_rows, 1 + MAX_LOGPROBS),
+            ranks=view(num_rows),
         )
         compute_logprobs(launcher, torch.empty(num_rows, LOGITS_WIDTH), vocab_size, view(num_rows), buffers)

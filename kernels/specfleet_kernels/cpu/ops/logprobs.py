@@ -18,8 +18,10 @@ def compute_logprobs(logits: Tensor, vocab_size: int, sampled_ids: Tensor, buffe
         sampled_ids=sampled_ids,
         num_top_logprobs=buffers.num_top_logprobs,
         scored_ids=buffers.scored_ids,
+        listed_ids=buffers.listed_ids,
         top_ids=buffers.top_ids,
         logprobs=buffers.logprobs,
+        ranks=buffers.ranks,
         width=width,
         vocab_size=vocab_size,
     )
@@ -33,8 +35,10 @@ def logprobs_kernel(
     sampled_ids: I32Ptr,
     num_top_logprobs: I32Ptr,
     scored_ids: I32Ptr,
+    listed_ids: I32Ptr,  # [num_rows, MAX_LOGPROBS]
     top_ids: I32Ptr,  # [num_rows, MAX_LOGPROBS]
     logprobs: F32Ptr,  # [num_rows, 1 + MAX_LOGPROBS]
+    ranks: I32Ptr,
     width: int,
     vocab_size: int,
 ) -> None:
@@ -49,8 +53,16 @@ def logprobs_kernel(
     scored_id = sampled_ids[row] if scored_ids[row] < 0 else scored_ids[row]
     out[0] = x[scored_id] - max_logit - log_sum
 
+    if scored_ids[row] >= 0:
+        scored_logit = x[scored_id]
+        num_ahead = 0
+        for other in range(vocab_size):
+            num_ahead += (x[other] > scored_logit) | ((x[other] == scored_logit) & (other < scored_id))
+        ranks[row] = 1 + num_ahead
+
+    listed = ptr_add(listed_ids, row * MAX_LOGPROBS)
     for rank in range(num_top_logprobs[row]):
-        token = argmax_above(x, x, vocab_size, NO_THRESHOLD)
+        token = argmax_above(x, x, vocab_size, NO_THRESHOLD) if listed[0] < 0 else listed[rank]
         top_ids[row * MAX_LOGPROBS + rank] = token
         out[1 + rank] = x[token] - max_logit - log_sum
         x[token] = -np.inf

@@ -3,6 +3,8 @@
 A program takes one row. It sums each block's exponentials, and then sums over the blocks.
 """
 
+from dataclasses import fields
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,7 +23,7 @@ def compute_logprobs(
     launcher(_logprobs_kernel, (num_rows,), logits, width, vocab_size, sampled_ids, **vars(buffers), num_warps=8)
 
 
-@triton.jit(do_not_specialize=["vocab_size", "sampled_ids", "num_top_logprobs", "scored_ids", "top_ids", "logprobs"])
+@triton.jit(do_not_specialize=["vocab_size", "sampled_ids", *(field.name for field in fields(LogprobBuffers))])
 def _logprobs_kernel(
     logits: tl.tensor,
     width: tl.tensor,
@@ -29,8 +31,10 @@ def _logprobs_kernel(
     sampled_ids: tl.tensor,
     num_top_logprobs: tl.tensor,
     scored_ids: tl.tensor,
+    listed_ids: tl.tensor,  # [num_rows, MAX_LOGPROBS]
     top_ids: tl.tensor,  # [num_rows, MAX_LOGPROBS]
     logprobs: tl.tensor,  # [num_rows, 1 + MAX_LOGPROBS]
+    ranks: tl.tensor,
     ARCH: tl.constexpr,
 ) -> None:
     pdl_wait_and_trigger(ARCH)
@@ -55,8 +59,18 @@ def _logprobs_kernel(
     max_logit = tl.max(best_logits)
     log_sum = tl.log(tl.sum(tl.where(best_logits > NEG_INF, exp_sums * tl.exp(best_logits - max_logit), 0.0)))
 
+    if scored_id >= 0:
+        tl.store(ranks + row, _rank_of(scored_id, logits, width, vocab_size))
     scored_id = tl.where(scored_id < 0, tl.load(sampled_ids + row), scored_id)
     tl.store(logprobs, tl.load(logits + scored_id) - max_logit - log_sum)
+
+    listed_ids += row * _MAX_LOGPROBS
+    if tl.load(listed_ids) >= 0:
+        for index in range(num_top):
+            listed_id = tl.load(listed_ids + index)
+            tl.store(top_ids + row * _MAX_LOGPROBS + index, listed_id)
+            tl.store(logprobs + 1 + index, tl.load(logits + listed_id) - max_logit - log_sum)
+        return
 
     # Each of the likeliest tokens is the best of some block, which is then searched for its successor.
     for rank in range(num_top):
@@ -71,3 +85,14 @@ def _logprobs_kernel(
         next_logit, next_id = max_and_argmax(tl.where(taken, NEG_INF, values), ids)
         best_logits = tl.where(blocks == token_block, next_logit, best_logits)
         best_ids = tl.where(blocks == token_block, next_id, best_ids)
+
+
+@triton.jit
+def _rank_of(token: tl.tensor, logits: tl.tensor, width: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    logit = tl.load(logits + token)
+    num_ahead = tl.full((BLOCK_SIZE,), 0, tl.int32)
+    for block in range((vocab_size + BLOCK_SIZE - 1) // BLOCK_SIZE):
+        x = load_block(logits, width, vocab_size, block)
+        ids = tl.arange(0, BLOCK_SIZE) + block * BLOCK_SIZE
+        num_ahead += ((x > logit) | ((x == logit) & (ids < token))).to(tl.int32)
+    return 1 + tl.sum(num_ahead)

@@ -10,6 +10,8 @@ from specfleet_runtime.engine.fairness.pausing import choose_request_to_pause
 from specfleet_runtime.engine.fairness.preemption import choose_victims_for_admission, is_small
 from specfleet_runtime.engine.request import Request
 
+ADMISSIONS_PER_FAIR_TURN = 8  # One in this many of a key's admissions ignores priorities, so that nobody starves.
+
 
 @dataclass(frozen=True)
 class AdmissionChoice:
@@ -66,4 +68,7 @@ def _candidates(batch: BatchView) -> Iterator[Request]:
             candidates = [*least_served, *longest_waiting]
         else:
             candidates = [*longest_waiting, *least_served, *islice(key.paused, 1)]
+        if key.uses_priorities and (key.num_admissions + 1) % ADMISSIONS_PER_FAIR_TURN:
+            candidates += key.by_priority.peek(SEARCH_WINDOW)
+            candidates.sort(key=attrgetter("command.priority"))  # Equals keep their order.
         yield from dict.fromkeys(candidates)  # This drops duplicates and keeps the order.

@@ -90,12 +90,15 @@ class KeyShare(ResourceShare):
         super().__init__()
         self.api_key_id = api_key_id
         self.groups: dict[int, RequestGroup] = {}
-        # A group with nothing running is in both of these.
+        # A group with nothing running is in all three of these.
         self.by_arrival = SortedGroups()
         self.by_least_served = SortedGroups()  # short prompts first, then the least served, then the newest
+        self.by_priority = SortedGroups()  # the lowest first, then the oldest
         self.partly_running: dict[RequestGroup, None] = {}  # groups with both running and waiting requests
         self.paused: dict[Request, None] = {}  # waiting requests that still have their pages
         self.last_admission_order = -1
+        self.num_admissions = 0
+        self.uses_priorities = False  # whether any of its requests has had a priority
         # `PrefillScheduler` keeps these two.
         self.virtual_token_counter = 0
         self.skipped_oldest_prefill = False
@@ -133,6 +136,8 @@ class FairShareQueue:
         group = request.group
         if not (group.waiting or group.running):
             group.has_short_prompt = self._kv_cache.num_uncached_tokens(request) <= SHORT_PROMPT_TOKENS
+        if request.command.priority:
+            request.api_key.uses_priorities = True
         group.waiting[request] = None
         self._reindex(group, request.arrival_order)
 
@@ -142,6 +147,7 @@ class FairShareQueue:
         del group.waiting[request]
         key.paused.pop(request, None)
         key.last_admission_order = self.next_order()
+        key.num_admissions += 1
         group.running[request] = None
         key.running[request] = None
         self._reindex(group)
@@ -185,6 +191,7 @@ class FairShareQueue:
         if group.running or not group.waiting:
             key.by_arrival.discard(group)
             key.by_least_served.discard(group)
+            key.by_priority.discard(group)
             return
         if group in key.by_arrival:
             return
@@ -192,6 +199,7 @@ class FairShareQueue:
         if arrival_order is None:
             arrival_order = self.next_order()
         key.by_arrival.add(group, (arrival_order,))
+        key.by_priority.add(group, (group.first_waiting.command.priority, arrival_order))
 
         num_prefill_pages = self._kv_cache.num_uncached_tokens(group.first_waiting) // PAGE_SIZE
         # Groups that have only just begun count as equally served, so the newest of them resumes first.

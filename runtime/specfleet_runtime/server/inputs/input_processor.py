@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from specfleet_api.stats import EngineInfo
 from specfleet_protocol.errors import ContextTooLong, RequestError, model_dependent
+from specfleet_protocol.outputs import PromptReport
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.engine.messages import AddRequest
 from specfleet_runtime.sampling.params import MAX_GREEDY_TEMPERATURE, SamplingParams
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.renderer import Renderer, TokenizedPrompt
+from specfleet_runtime.server.inputs.token_bans import add_token_bans
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer, check_token_ids
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
 from specfleet_runtime.server.outputs.harmony_parser import HarmonyParser
@@ -23,6 +25,7 @@ from specfleet_runtime.server.structured_output.added_tokens import AddedTokens
 from specfleet_runtime.server.structured_output.grammar_builder import GrammarBuilder, wants_json
 
 NUM_PROMPT_END_TOKENS = 128  # This many are enough to show whether a prompt has opened a reasoning block.
+SEED_BITS = 63
 MAX_LOGPROBS_PER_REQUEST = 2**22  # A completion of 128k tokens with 20 alternatives for each fits.
 
 
@@ -47,6 +50,8 @@ class InputProcessor:
             request = generation_config.apply_defaults(request, vocab_size)
             check_token_ids(request.sampling.stop_token_ids, vocab_size, request.field_names.stop_token_ids)
             check_token_ids(request.sampling.logit_bias, vocab_size, request.field_names.logit_bias)
+            check_token_ids(request.sampling.allowed_token_ids or (), vocab_size, "allowed_token_ids")
+            check_token_ids(request.output.logprob_token_ids, vocab_size, "logprob_token_ids")
             prompts = await self.renderer.render(request)
         token_limits = [self._resolve_max_tokens(request, len(prompt.token_ids)) for prompt in prompts]
         _check_num_logprobs(request, prompts, token_limits)
@@ -58,19 +63,26 @@ class InputProcessor:
         if not grammar:  # A grammar decides for itself when the completion may end.
             request = generation_config.apply_min_tokens(request, min(token_limits))
         stop_token_ids = self._stop_token_ids(request, has_grammar=bool(grammar))
+        shared_sampling = self._sampling_params(request, grammar)
+        if request.sampling.allowed_token_ids or request.sampling.bad_words:
+            with model_dependent():
+                shared_sampling = await add_token_bans(shared_sampling, request, stop_token_ids, self.renderer)
 
         completions: list[CompletionState] = []
         for prompt, max_tokens in zip(prompts, token_limits, strict=True):
-            sampling = self._sampling_params(request, grammar)
+            sampling = shared_sampling
+            if completions and request.sampling.seed is None:  # Each prompt draws a seed of its own.
+                sampling = replace(sampling, seed=secrets.randbits(SEED_BITS))
             for choice_index in range(request.sampling.n):
                 engine_request = AddRequest(
                     request_id=next(self._request_ids),
                     prompt=prompt.token_ids,
                     max_tokens=max_tokens,
-                    sampling=replace(sampling, choice_index=choice_index) if choice_index else sampling,
+                    sampling=_for_later_choice(sampling, request, choice_index) if choice_index else sampling,
                     stop_tokens=stop_token_ids,
                     tenant=tenant,
                     api_key_id=caller,
+                    priority=request.priority,
                 )
                 if completions:
                     # The first completion stands for the whole request when the engine sheds load.
@@ -123,7 +135,7 @@ class InputProcessor:
             top_p=1.0 if is_greedy else options.top_p,
             top_k=options.top_k if uses_top_k else 0,
             min_p=0.0 if is_greedy else options.min_p,
-            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            seed=secrets.randbits(SEED_BITS) if options.seed is None else options.seed,
             grammar=grammar,
             min_tokens=options.min_tokens,
             logit_bias=tuple(options.logit_bias.items()),
@@ -131,7 +143,8 @@ class InputProcessor:
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
             logprobs=num_top_logprobs,
-            prompt_logprobs=request.output.num_top_logprobs if request.output.echo else None,
+            prompt_logprobs=_num_prompt_logprobs(request),
+            logprob_token_ids=tuple(request.output.logprob_token_ids),
         )
 
     def _new_completion(
@@ -158,9 +171,34 @@ class InputProcessor:
             reasoning_parser = HarmonyParser(reasoning, self._added_tokens.ids, has_tools=tool_parser is not None)
         elif reasoning:
             reasoning_parser = ReasoningParser(reasoning, self._added_tokens.ids)
+        report = _prompt_report(request, prompt, engine_request.sampling)
         return CompletionState(
-            request, engine_request, detokenizer, arrived, prompt.echo, tool_parser, reasoning_parser
+            request, engine_request, detokenizer, arrived, prompt.echo, tool_parser, reasoning_parser, report
         )
+
+
+def _num_prompt_logprobs(request: GenerationRequest) -> int | None:
+    """How many alternatives the engine must find for each token of the prompt, for an echo and a report alike."""
+    output = request.output
+    if request.echoes_prompt and output.num_top_logprobs is not None:
+        return max(output.num_top_logprobs, output.num_prompt_logprobs or 0)
+    return output.num_prompt_logprobs
+
+
+def _for_later_choice(sampling: SamplingParams, request: GenerationRequest, choice_index: int) -> SamplingParams:
+    """A chat reports on its prompt only once, so its later completions can take the prompt from the prefix cache."""
+    prompt_logprobs = None if request.conversation else sampling.prompt_logprobs
+    return replace(sampling, choice_index=choice_index, prompt_logprobs=prompt_logprobs)
+
+
+def _prompt_report(
+    request: GenerationRequest, prompt: TokenizedPrompt, sampling: SamplingParams
+) -> PromptReport | None:
+    """Its log-probabilities, if it has any, are empty until the engine's first output."""
+    has_logprobs = request.output.num_prompt_logprobs is not None and sampling.prompt_logprobs is not None
+    if not (has_logprobs or request.output.return_token_ids or request.output.return_prompt_text):
+        return None
+    return PromptReport(prompt.token_ids, prompt.text, logprobs=() if has_logprobs else None)
 
 
 def _continues_prompt_text(request: GenerationRequest, reasoning: ReasoningBlock | None) -> bool:
@@ -192,17 +230,30 @@ def _check_fits_context(request: GenerationRequest, num_prompt_tokens: int, max_
 
 
 def _check_num_logprobs(request: GenerationRequest, prompts: list[TokenizedPrompt], token_limits: list[int]) -> None:
-    if request.output.num_top_logprobs is None:
+    output = request.output
+    if output.num_top_logprobs is None and output.num_prompt_logprobs is None:
         return
-    num_tokens = sum(token_limits)
-    if request.output.echo:
-        num_tokens += sum(len(prompt.token_ids) for prompt in prompts)
+    names = request.field_names
+    num_prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
 
-    num_logprobs = num_tokens * request.sampling.n * (1 + request.output.num_top_logprobs)
+    num_in_choices = 0
+    if output.num_top_logprobs is not None:
+        num_in_choices = sum(token_limits) * (1 + (len(output.logprob_token_ids) or output.num_top_logprobs))
+        if request.echoes_prompt:
+            num_in_choices += num_prompt_tokens * (1 + output.num_top_logprobs)
+        num_in_choices *= request.sampling.n
+    num_in_reports = 0
+    if output.num_prompt_logprobs is not None:
+        num_reports = 1 if request.conversation else request.sampling.n
+        num_in_reports = num_reports * num_prompt_tokens * (1 + output.num_prompt_logprobs)
+
+    num_logprobs = num_in_choices + num_in_reports
     if num_logprobs > MAX_LOGPROBS_PER_REQUEST:
-        names = request.field_names
+        param, remedy = (
+            (names.logprobs, names.max_tokens) if num_in_choices > num_in_reports else ("prompt_logprobs", "it")
+        )
         raise RequestError(
-            f"{names.logprobs!r} could come to {num_logprobs} values, and the limit is {MAX_LOGPROBS_PER_REQUEST}. "
-            f"Lower {names.max_tokens} or {names.n}.",
-            param=names.logprobs,
+            f"{param!r} could come to {num_logprobs} values, and the limit is {MAX_LOGPROBS_PER_REQUEST}. "
+            f"Lower {remedy} or {names.n}.",
+            param=param,
         )

@@ -10,7 +10,13 @@ from specfleet_protocol.conversation import Conversation
 from specfleet_protocol.errors import ContextTooLong, RequestError
 from specfleet_protocol.limits import MAX_BODY_BYTES, TOKEN_ID_BYTES
 from specfleet_protocol.outputs import TokenizationResult
-from specfleet_protocol.request import DetokenizationRequest, GenerationRequest, PromptInput, TokenizationRequest
+from specfleet_protocol.request import (
+    DetokenizationRequest,
+    GenerationRequest,
+    PromptInput,
+    TokenizationRequest,
+    TruncationSide,
+)
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer, check_token_ids
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
@@ -34,6 +40,7 @@ MAX_RENDERED_BYTES = MAX_BODY_BYTES + 2**18
 class TokenizedPrompt:
     token_ids: tuple[int, ...]
     echo: EchoedPrompt | None = None
+    text: str | None = None  # It is kept only for `return_prompt_text`.
 
 
 class Renderer:
@@ -52,9 +59,18 @@ class Renderer:
         lease = current_lease.get()
         if lease:
             num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
-            integers_per_token = 2 if request.output.echo else 1  # An echo adds each token's offset to its id.
+            integers_per_token = 2 if request.echoes_prompt else 1  # An echo adds each token's offset to its id.
             lease.grow(num_tokens * integers_per_token * TOKEN_ID_BYTES)
         return prompts
+
+    async def encode_words(self, words: list[str]) -> list[list[int]]:
+        """Leaves out those that the model cannot write, since a tokenizer may have more tokens than its model."""
+
+        def encode() -> list[list[int]]:
+            encoded = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(words, add_special_tokens=False)]
+            return [token_ids for token_ids in encoded if token_ids and max(token_ids) < self._info.vocab_size]
+
+        return await self._pool.run(sum(map(_cost_in_chars, words)), encode)
 
     async def tokenize(self, request: TokenizationRequest) -> TokenizationResult:
         def encode() -> TokenizationResult:
@@ -101,7 +117,7 @@ class Renderer:
         encoding = None
         if isinstance(prompt, str):
             self._check_text_length(prompt, param, must_fit_context=request.truncate_prompt_tokens is None)
-            encoding = self._encode(prompt, request.add_special_tokens, with_offsets=request.output.echo)
+            encoding = self._encode(prompt, request.add_special_tokens, with_offsets=request.echoes_prompt)
             token_ids = encoding.ids
         else:
             token_ids = prompt
@@ -110,15 +126,19 @@ class Renderer:
         num_kept = request.truncate_prompt_tokens
         if num_kept == -1:  # This keeps as many as leave room for the completion.
             num_kept = max(self._info.max_context - (request.sampling.max_tokens or 1), 1)
+        text_span = slice(0, len(token_ids))
         if num_kept and num_kept < len(token_ids):
-            token_ids = token_ids[-num_kept:]
+            token_ids, text_span = _truncate(token_ids, encoding, num_kept, request.truncation_side)
             encoding = None  # Its offsets are those of the whole text.
 
+        if request.conversation:
+            echo = _echo_of_last_message(request.conversation) if request.output.echo else None
+            return TokenizedPrompt(tuple(token_ids), echo, str(prompt) if request.output.return_prompt_text else None)
         # The input processor is about to reject a prompt that fills the context, so that one needs no echo.
         if not request.output.echo or len(token_ids) >= self._info.max_context:
             return TokenizedPrompt(tuple(token_ids))
         if encoding is None:
-            return TokenizedPrompt(tuple(token_ids), self._echo_of_token_ids(token_ids))
+            return TokenizedPrompt(tuple(token_ids), self._echo_of_token_ids(token_ids, text_span))
         return TokenizedPrompt(tuple(token_ids), EchoedPrompt(str(prompt), _token_offsets(encoding)))
 
     def _check_text_length(self, text: str, param: str, must_fit_context: bool) -> None:
@@ -155,11 +175,39 @@ class Renderer:
         encode_batch = self._tokenizer.encode_batch if with_offsets else self._tokenizer.encode_batch_fast
         return encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
-    def _echo_of_token_ids(self, token_ids: list[int]) -> EchoedPrompt:
+    def _echo_of_token_ids(self, token_ids: list[int], span: slice) -> EchoedPrompt:
         detokenizer = IncrementalDetokenizer(self._tokenizer, skip_special_tokens=False)
-        pieces = list(map(detokenizer.push, token_ids))
-        offsets = list(itertools.accumulate(map(len, pieces[:-1]), initial=0))
-        return EchoedPrompt("".join(pieces) + detokenizer.flush(), offsets)
+        pieces = list(map(detokenizer.push, token_ids[span]))
+        offsets = list(itertools.accumulate(map(len, pieces), initial=0))[:-1]
+        return EchoedPrompt("".join(pieces) + detokenizer.flush(), offsets, first_token=span.start)
+
+
+def _truncate(
+    token_ids: list[int], encoding: Encoding | None, num_kept: int, side: TruncationSide
+) -> tuple[list[int], slice]:
+    """Spares the tokens that the tokenizer put around a text, such as a start token, if there is room for them.
+
+    Returns the tokens that are kept, and where the text's own are among them.
+    """
+    is_added = encoding.special_tokens_mask if encoding else []
+    num_leading = sum(itertools.takewhile(bool, is_added))
+    num_trailing = sum(is_added) - num_leading
+    if num_leading + num_trailing > num_kept:
+        num_leading = num_trailing = 0
+
+    num_own = num_kept - num_leading - num_trailing
+    text_end = len(token_ids) - num_trailing
+    start = num_leading if side == "right" else text_end - num_own
+    kept = token_ids[:num_leading] + token_ids[start : start + num_own] + token_ids[text_end:]
+    return kept, slice(num_leading, num_leading + num_own)
+
+
+def _echo_of_last_message(conversation: Conversation) -> EchoedPrompt | None:
+    last = conversation.messages[-1]
+    starts_new_message = conversation.add_generation_prompt and not conversation.continue_final_message
+    if starts_new_message and last.role != "assistant":
+        return None
+    return EchoedPrompt(last.content, offsets=[])
 
 
 def _cost_in_chars(prompt: PromptInput) -> int:

@@ -38,7 +38,10 @@ class ModelTokenizer:
 def check_token_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
-            message = f"{param!r} has the token id {token_id}, and the model's ids run from 0 to {vocab_size - 1}."
+            message = (
+                f"{param!r} has the token id {token_id}, which is out of vocabulary: "
+                f"the model's {vocab_size} ids run from 0 to {vocab_size - 1}."
+            )
             raise RequestError(message, param=param)
 
 

@@ -94,21 +94,23 @@ class BudgetedOutputCollector(OutputCollector):
         lease.mark_admitted()
         self._lease = lease
 
-        self._echoes_prompt = request.output.echo
-        self._bytes_per_token = TOKEN_TEXT_BYTES
-        if request.output.num_top_logprobs is not None:
-            # The two extra entries are the token's own log-probability and the record that holds them all.
-            self._bytes_per_token += LOGPROB_BYTES * (request.output.num_top_logprobs + 2)
-        self._num_counted_tokens = dict.fromkeys(completions, 0)
+        output = request.output
+        self._request = request
+        self._bytes_per_token = TOKEN_TEXT_BYTES + _logprob_bytes(
+            len(output.logprob_token_ids) or output.num_top_logprobs
+        )
+        if output.return_token_ids:
+            self._bytes_per_token += TOKEN_ID_BYTES
+        self._num_counted_tokens: dict[CompletionState, int] = {}
         self._unsent_bytes = 0
 
     def notify(self, completion: CompletionState) -> None:
         super().notify(completion)
         num_tokens = completion.num_output_tokens
-        if self._echoes_prompt:
-            num_tokens += len(completion.engine_request.prompt)
-
-        new_bytes = (num_tokens - self._num_counted_tokens[completion]) * self._bytes_per_token
+        if completion in self._num_counted_tokens:
+            new_bytes = (num_tokens - self._num_counted_tokens[completion]) * self._bytes_per_token
+        else:
+            new_bytes = num_tokens * self._bytes_per_token + _reported_prompt_bytes(self._request, completion)
         self._num_counted_tokens[completion] = num_tokens
         self._unsent_bytes += new_bytes
         self._lease.grow_or_evict(new_bytes)
@@ -122,9 +124,26 @@ class BudgetedOutputCollector(OutputCollector):
             self._lease.grow(-yielded_bytes)
 
 
+def _logprob_bytes(num_top_logprobs: int | None) -> int:
+    """The two extra entries are the token's own log-probability and the record that holds them all."""
+    return 0 if num_top_logprobs is None else LOGPROB_BYTES * (num_top_logprobs + 2)
+
+
+def _reported_prompt_bytes(request: GenerationRequest, completion: CompletionState) -> int:
+    """What a completion's first delta holds of its prompt."""
+    output = request.output
+    bytes_per_token = TOKEN_TEXT_BYTES * (output.echo + output.return_token_ids + output.return_prompt_text)
+    if request.echoes_prompt:
+        bytes_per_token += _logprob_bytes(output.num_top_logprobs)
+    if completion.engine_request.sampling.prompt_logprobs is not None:
+        bytes_per_token += _logprob_bytes(output.num_prompt_logprobs)
+    return bytes_per_token * len(completion.engine_request.prompt)
+
+
 def _engine_request_bytes(request: AddRequest) -> int:
     """The engine's process has a copy of the prompt and of the options for each completion."""
     prompt_bytes = TOKEN_ID_BYTES * len(request.prompt)
     listed_bytes = LISTED_TOKEN_BYTES * (len(request.sampling.logit_bias) + len(request.stop_tokens))
+    num_filter_ids = len(request.sampling.allowed_token_ids or ()) + sum(map(len, request.sampling.bad_words_token_ids))
     grammar_bytes = len(request.sampling.grammar or "")
-    return COMPLETION_BYTES + prompt_bytes + listed_bytes + grammar_bytes
+    return COMPLETION_BYTES + prompt_bytes + listed_bytes + TOKEN_ID_BYTES * num_filter_ids + grammar_bytes

@@ -11,9 +11,10 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from operator import attrgetter
 
-from specfleet_protocol.outputs import CompletionDelta, FinishReason, OutputToken, Usage
+from specfleet_protocol.outputs import CompletionDelta, FinishReason, OutputToken, PromptReport, Usage
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.engine.messages import AddRequest, RequestOutput
+from specfleet_runtime.sampling.params import Logprob
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
 from specfleet_runtime.server.outputs.harmony_parser import HarmonyParser
 from specfleet_runtime.server.outputs.reasoning_parser import ReasoningParser
@@ -27,7 +28,8 @@ class EchoedPrompt:
     """The prompt that a completion begins with, when the request sets `echo`."""
 
     text: str
-    offsets: list[int]  # Where each token begins, in characters.
+    offsets: list[int]  # Where each token begins, in characters. A chat's echo reports no tokens.
+    first_token: int = 0  # The index in the prompt of the token that has the first offset.
 
 
 class CompletionState:
@@ -42,6 +44,7 @@ class CompletionState:
         echo: EchoedPrompt | None = None,
         tool_parser: ToolParser | None = None,
         reasoning_parser: ReasoningParser | HarmonyParser | None = None,
+        prompt_report: PromptReport | None = None,
     ) -> None:
         self.engine_request = engine_request
         self.num_output_tokens = 0
@@ -70,6 +73,8 @@ class CompletionState:
         self._pending_text = ""
         # Tokens are reported only with their log-probabilities.
         self._pending_tokens: list[OutputToken] | None = None if request.output.num_top_logprobs is None else []
+        self._pending_token_ids: list[int] | None = [] if request.output.return_token_ids else None
+        self._prompt_report = prompt_report  # It goes with the first delta.
 
     @property
     def usage(self) -> Usage:
@@ -100,8 +105,7 @@ class CompletionState:
         for index, token_id in enumerate(output.tokens):
             self.num_output_tokens += 1
             if self._pending_tokens is not None:
-                logprob, top_logprobs = output.logprobs[index]
-                self._pending_tokens.append(OutputToken(token_id, self._num_decoded_chars, logprob, top_logprobs))
+                self._pending_tokens.append(self._output_token(token_id, output.logprobs[index]))
 
             was_reasoning = self._is_reasoning
             self._detokenize(token_id)
@@ -111,6 +115,9 @@ class CompletionState:
                 break
 
         num_kept = self.num_output_tokens - num_before
+        if self._pending_token_ids is not None:
+            self._pending_token_ids += output.tokens[:num_kept]
+            self.has_delta = True
         self.risk.add(logprob.value for logprob in output.logprobs[:num_kept])
         if self._stop_checker.matched:
             self._finish("stop")
@@ -138,14 +145,26 @@ class CompletionState:
             stop_reason=self._stop_reason,
             usage=self.usage,
             reasoning=self._reasoning_parser.reasoning.pop() if self._reasoning_parser else "",
+            token_ids=self._pending_token_ids,
+            prompt=self._prompt_report,
         )
         self._pending_text = ""
+        if self._pending_token_ids is not None:
+            self._pending_token_ids = []
+        self._prompt_report = None
         self.has_delta = False
         return delta
 
     @property
     def _is_reasoning(self) -> bool:
         return self._reasoning_parser is not None and self._reasoning_parser.is_reasoning
+
+    def _output_token(self, token_id: int, logprob: Logprob) -> OutputToken:
+        alternatives = logprob.top_logprobs
+        listed_ids = self._request.output.logprob_token_ids
+        if listed_ids and token_id not in listed_ids:  # As in vLLM, the chosen token is always beside the listed ones.
+            alternatives = ((token_id, logprob.value), *alternatives)
+        return OutputToken(token_id, self._num_decoded_chars, logprob.value, alternatives)
 
     def _pop_tokens(self) -> list[OutputToken] | None:
         """A token is reported with the start of its text, so one that lies wholly inside a stop string never is."""
@@ -166,16 +185,34 @@ class CompletionState:
     def _process_prompt(self, first_output: RequestOutput) -> None:
         self._num_cached_tokens = first_output.num_cached_tokens
         self.queue_seconds = first_output.queue_seconds or 0
-        if self._echo is None:
+        # The engine gives as many alternatives as the echo or the report needs, whichever is more.
+        num_top = self._request.output.num_prompt_logprobs
+        if self._prompt_report and self._prompt_report.logprobs is not None:
+            logprobs = first_output.prompt_logprobs
+            if num_top != self.engine_request.sampling.prompt_logprobs:
+                logprobs = tuple(entry._replace(top_logprobs=entry.top_logprobs[:num_top]) for entry in logprobs)
+            self._prompt_report = self._prompt_report._replace(logprobs=logprobs)
+        if self._echo:
+            self._echo_prompt(self._echo, first_output.prompt_logprobs)
+
+    def _echo_prompt(self, echo: EchoedPrompt, logprobs: tuple[Logprob, ...]) -> None:
+        """The text passes through no stage, so it can neither stop the completion nor be taken for a call."""
+        self._pending_text = echo.text
+        self._num_decoded_chars = self._num_released_chars = len(echo.text)
+        self.has_delta = bool(echo.text)
+        if self._pending_tokens is None:
             return
 
-        self._num_decoded_chars = len(self._echo.text)
-        self._release(self._echo.text)
-        if self._pending_tokens is not None:
-            logprobs = [(None, ()), *first_output.prompt_logprobs]  # Nothing predicts the first token.
-            entries = zip(self.engine_request.prompt, self._echo.offsets, logprobs, strict=True)
-            for token_id, offset, (logprob, top_logprobs) in entries:
-                self._pending_tokens.append(OutputToken(token_id, offset, logprob, top_logprobs))
+        num_top = self._request.output.num_top_logprobs
+        for position, offset in enumerate(echo.offsets, start=echo.first_token):
+            token_id = self.engine_request.prompt[position]
+            if position == 0:  # Nothing predicts the first token.
+                self._pending_tokens.append(OutputToken(token_id, offset, None, ()))
+            else:
+                logprob = logprobs[position - 1]
+                self._pending_tokens.append(
+                    OutputToken(token_id, offset, logprob.value, logprob.top_logprobs[:num_top])
+                )
 
     # The next four methods are the stages that text passes through. Each one calls the next.
 

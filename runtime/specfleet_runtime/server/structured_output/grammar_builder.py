@@ -18,6 +18,7 @@ from specfleet_runtime.server.outputs.tools.formats import HARMONY, ToolFormat
 from specfleet_runtime.server.outputs.tools.syntax import GemmaSyntax, JsonSyntax, XmlSyntax
 from specfleet_runtime.server.outputs.tools.xml_parameters import JsonSchema
 from specfleet_runtime.server.structured_output.added_tokens import AddedTokens, lark_string
+from specfleet_runtime.server.structured_output.client_grammar import GrammarError, client_grammar
 from specfleet_runtime.server.structured_output.gemma_writer import GemmaWriter
 from specfleet_runtime.server.structured_output.harmony_grammar import FREE_CONTENT, harmony_grammar
 from specfleet_runtime.server.structured_output.json_schema.compiler import compile_json_schema
@@ -75,9 +76,9 @@ class GrammarBuilder:
         if request.conversation and request.conversation.callable_tools:
             grammar = self._tool_call_grammar(request, request.conversation, reasoning)
         elif request.conversation and self._format is HARMONY:
-            grammar = harmony_grammar(_constraint_grammar(request), {}, reasoning, self._added_tokens)
+            grammar = harmony_grammar(self._constraint_grammar(request), {}, reasoning, self._added_tokens)
         else:
-            grammar = to_lark(_constraint_grammar(request), reasoning, self._added_tokens, set())
+            grammar = to_lark(self._constraint_grammar(request), reasoning, self._added_tokens, set())
         _check_size(len(grammar), param)
 
         assert self._ll_tokenizer
@@ -89,6 +90,21 @@ class GrammarBuilder:
             problem = f"it dictates the completion's first {MAX_FORCED_BYTES} bytes and more"
             raise RequestError(f"{param!r} cannot be enforced: {problem}.", param=param)
         return grammar
+
+    def _constraint_grammar(self, request: GenerationRequest) -> ContentGrammar:
+        constraint = request.constraint
+        assert constraint and self._ll_tokenizer
+        if constraint.regex is not None:
+            return pattern_grammar(f"/{regex_to_lark(constraint.regex or '(?:)', '')}/")
+        if constraint.choices:
+            return pattern_grammar(" | ".join(map(lark_string, constraint.choices)))
+        if constraint.grammar is None:
+            return ContentGrammar([], _json_expression(request))
+        try:
+            return client_grammar(constraint.grammar, self._ll_tokenizer)
+        except GrammarError as error:
+            param = f"{request.field_names.constraint}.grammar"
+            raise RequestError(f"{param!r} cannot be enforced: {error}.", param=param) from None
 
     def _tool_call_grammar(
         self, request: GenerationRequest, conversation: Conversation, reasoning: ReasoningBlock | None
@@ -111,7 +127,7 @@ class GrammarBuilder:
         if self._format is HARMONY:
             content = None
             if may_answer:
-                content = _constraint_grammar(request) if wants_json(request) else FREE_CONTENT
+                content = self._constraint_grammar(request) if wants_json(request) else FREE_CONTENT
             return harmony_grammar(content, functions, reasoning, self._added_tokens)
 
         instead_of_calls: str | bool = False
@@ -164,15 +180,6 @@ def _grammar_inputs(request: GenerationRequest) -> str:
 
 def wants_json(request: GenerationRequest) -> bool:
     return request.constraint is not None and request.constraint.json_schema is not None
-
-
-def _constraint_grammar(request: GenerationRequest) -> ContentGrammar:
-    constraint = request.constraint
-    if constraint and constraint.regex is not None:
-        return pattern_grammar(f"/{regex_to_lark(constraint.regex or '(?:)', '')}/")
-    if constraint and constraint.choices:
-        return pattern_grammar(" | ".join(map(lark_string, constraint.choices)))
-    return ContentGrammar([], _json_expression(request))
 
 
 def _json_expression(request: GenerationRequest) -> str:

@@ -2,8 +2,11 @@ import asyncio
 import json
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from api_requests import chat_request, completion_request, conversation
@@ -123,3 +126,32 @@ async def test_a_real_checkpoint_is_tokenised_as_transformers_does_it():
     assert list((await prompts.render(completion_request(prompt=text)))[0].token_ids) == oracle.encode(text)
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert list((await prompts.render(chat_request(messages=messages)))[0].token_ids) == expected
+
+
+@pytest.mark.parametrize(
+    ("num_kept", "side", "kept", "echoed"),
+    [
+        (4, "left", "<|start|>de<|end|>", "de"),
+        (4, "right", "<|start|><|end|>a<|end|>", "<|end|>a"),
+        (2, "right", "<|start|><|end|>", ""),
+        (1, "left", "<|end|>", "<|end|>"),
+    ],
+)
+async def test_truncation_spares_the_tokenizers_own_tokens_and_an_echo_hides_them(folder, num_kept, side, kept, echoed):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    special_tokens = [("<|start|>", END_ID + 1), ("<|end|>", END_ID)]
+    tokenizer.post_processor = TemplateProcessing("<|start|> $A <|end|>", special_tokens=special_tokens)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    request = completion_request(
+        prompt="<|end|>abcde", truncate_prompt_tokens=num_kept, truncation_side=side, echo=True
+    )
+    [prompt] = await input_processor(folder).renderer.render(request)
+    assert (tokenizer.decode(prompt.token_ids, skip_special_tokens=False), prompt.echo.text) == (kept, echoed)
+
+
+async def test_a_bad_word_that_the_model_has_no_token_for_bans_nothing(folder):
+    model_tokenizer = ModelTokenizer("m", folder)
+    narrow = InputProcessor(model_tokenizer, ChatTemplate(model_tokenizer.hf_tokenizer), replace(INFO, vocab_size=257))
+    [completion] = await narrow.process(completion_request(prompt="a", bad_words=["<|start|>", "a"]), b"", 0.0)
+    assert set(completion.engine_request.sampling.bad_words_token_ids) == {(64,), (220, 64)}

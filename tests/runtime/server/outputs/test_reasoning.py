@@ -97,6 +97,8 @@ FORMS = [
     ({"response_format": {"type": "json_object"}, "tools": TOOLS}, '{"a": 1}'),
     ({"structured_outputs": {"regex": r"^\s\d+$"}}, "\n42"),
     ({"structured_outputs": {"choice": [" yes", "no"]}}, " yes"),
+    ({"structured_outputs": {"grammar": 'root ::= "(" root ")" | "x"'}}, "((x))"),
+    ({"structured_outputs": {"grammar": 'start: answer thought\nanswer: "a"\nthought: "b"'}}, "ab"),
     ({"tools": TOOLS, "tool_choice": "required"}, call("Oslo")),
     ({"tools": TOOLS, "tool_choice": {"function": {"name": "weather"}}}, call("Oslo")),
 ]
