@@ -110,7 +110,8 @@ def test_an_echo_and_a_grammars_text_are_restored_and_token_ids_are_what_the_mod
 
 def test_a_banned_value_is_not_put_back_however_the_model_spells_its_placeholder(gateway):
     def content(**fields):
-        return json.loads(chat(gateway, **dictating("EMAIL_1!"), **fields))["choices"][0]["message"]["content"]
+        reply = chat(gateway, structured_outputs={"grammar": 'root ::= "EMAIL_" "1!"'}, **fields)
+        return json.loads(reply)["choices"][0]["message"]["content"]
 
     assert content(bad_words=["other"]) == f"{ADDRESS}!"
     assert content(bad_words=[ADDRESS]) == "EMAIL_1!"

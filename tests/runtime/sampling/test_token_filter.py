@@ -36,7 +36,7 @@ def plain(tiny):
 
 
 def generate(harness, sampling, k=0):
-    return harness.generate(PROMPTS, 100, k, sampling, stop_tokens=[END_ID])
+    return harness.generate(PROMPTS, 150, k, sampling, stop_tokens=[END_ID])
 
 
 def is_allowed(token, output):
@@ -74,12 +74,12 @@ def test_a_bad_word_follows_a_nodes_own_ancestors(plain, tiny, sampling):
 def test_bans_survive_placeholders_a_changing_k_and_preemption(plain, tiny):
     # A draft model knows nothing of bans, so it is often right only where they are few.
     few_bans = SamplingParams(
-        5.0, min_tokens=100, bad_words_token_ids=tuple((a, b) for a in range(64) for b in range(9))
+        5.0, min_tokens=150, bad_words_token_ids=tuple((a, b) for a in range(64) for b in range(9))
     )
-    samplings = [replace(BANS, min_tokens=100), WITH_GRAMMAR, few_bans]
+    samplings = [replace(BANS, min_tokens=150), WITH_GRAMMAR, few_bans]
     limits = BatchLimits(max_num_tokens=23, max_num_seqs=4, max_num_logits=20, max_mixed_prefill_tokens=7)
     drafters = [DrafterSettings("model", str(tiny))]
-    harness = Harness(CpuKernels(1), tiny, drafters, limits, async_output=True, kv_cache_size=180_000, max_context=256)
+    harness = Harness(CpuKernels(1), tiny, drafters, limits, async_output=True, kv_cache_size=180_000)
     assert_same_bits(generate(harness, samplings, k=lambda step: step // 3 % 7), generate(plain, samplings))
     assert harness.engine.stats().preemptions and harness.accepted > 10
 

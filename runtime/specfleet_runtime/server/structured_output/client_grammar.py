@@ -10,7 +10,7 @@ from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import ASTNode, GbnfToLarkError, GrammarParser, RuleRefNode
 
 from specfleet_protocol.errors import quoted
-from specfleet_runtime.sampling.grammar_compiler import explain_error, matches_nothing, new_matcher
+from specfleet_runtime.sampling.grammar_compiler import explain_error, new_matcher
 from specfleet_runtime.server.structured_output.reasoning_grammar import ContentGrammar
 
 MAX_ERROR_LENGTH = 200
@@ -46,7 +46,7 @@ def _find_problem(lark: str, tokenizer: LLTokenizer) -> str | None:
     mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
     if matcher.is_error():
         error = matcher.get_error()
-        if matches_nothing(error) or "regex parse error" in error:
+        if not _ERROR_POSITION.match(error) or "regex parse error" in error:
             return f"it {explain_error(error)}"
         return error.partition("\n")[0][:MAX_ERROR_LENGTH]
 
@@ -65,7 +65,8 @@ def _gbnf_to_lark(text: str) -> str:
     be followed by a digit. Its own converter leaves the root a rule, which exposes even a regular grammar to that.
     """
     try:
-        rules = GrammarParser().parse(_GBNF_PART.sub(_plain_gbnf, text))
+        # Without the line break, the parser would read past a backslash at the very end.
+        rules = GrammarParser().parse(_GBNF_PART.sub(_plain_gbnf, text) + "\n")
         references = {name: list(_references(rule)) for name, rule in rules.items()}
         if "root" not in rules:
             raise GrammarError("it has no rule named 'root'")

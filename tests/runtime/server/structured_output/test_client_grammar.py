@@ -49,7 +49,8 @@ async def test_a_grammar_allows_just_its_language(scripted, grammar, matching, o
     [
         ("root ::= missing", "the rule 'missing'"),
         ('other ::= "a"', "no rule named 'root'"),
-        ('root ::= "a', "not valid GBNF: Unexpected end of input at line 1"),
+        ('root ::= "a', "not valid GBNF: Unexpected end of input"),
+        ('root ::= "a\\', "Invalid escape"),
         (r'root ::= "\ud83d"', "surrogate"),
         ("root ::= " + "(" * 5000 + '"a"' + ")" * 5000, "nested too deeply"),
         ("root ::= root", "matches nothing"),
