@@ -14,6 +14,7 @@ from specfleet_runtime.sampling.grammar_compiler import explain_error, new_match
 from specfleet_runtime.server.structured_output.reasoning_grammar import ContentGrammar
 
 MAX_ERROR_LENGTH = 200
+MAX_REPETITIONS = 1024  # llguidance's time grows with the cube of their nesting, and nothing else in it bounds that.
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 # A string or a class that is never closed runs to the end of the text, so no character is read twice.
@@ -21,6 +22,7 @@ _GBNF_PART = re.compile(
     r'(?P<quoted>"(?:[^"\\]|\\.)*"?|\[(?:[^\]\\]|\\.)*\]?)|(?P<gap>(?:\s|#[^\n]*)+\|?)|\.', re.DOTALL
 )
 _ESCAPE = re.compile(r"\\(?:[uU](?P<code>(?<=u)[0-9A-Fa-f]{4}|(?<=U)00(?:0[0-9A-Fa-f]|10)[0-9A-Fa-f]{4})|.)", re.DOTALL)
+_REPETITION = re.compile(r"[*+]|\{\s*[\d,]|~\s*\d")
 _ERROR_POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 
 
@@ -42,6 +44,8 @@ def _find_problem(lark: str, tokenizer: LLTokenizer) -> str | None:
     """The grammar is compiled alone, so that an error speaks of the client's own text."""
     if lark.lstrip().startswith("{"):  # llguidance would read this as a list of grammars.
         return "it is JSON, and not GBNF or Lark"
+    if len(_REPETITION.findall(lark)) > MAX_REPETITIONS:
+        return f"it has more than {MAX_REPETITIONS} repetitions, counting every '*', '+' and '{{n}}' in its text"
     matcher = new_matcher(tokenizer, lark)
     mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
     if matcher.is_error():
