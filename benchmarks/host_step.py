@@ -49,8 +49,22 @@ PENALISED = SamplingParams(temperature=0.8, frequency_penalty=0.5)
 
 
 class StubKernels(CpuKernels):
+    """A graph keeps only its torch operations, such as those that accept draft tokens. Their time is the device's."""
+
+    graph_seconds = 0.0
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        return lambda: None
+        replay = super().capture(launch)
+
+        def timed_replay() -> None:
+            started = time.thread_time()
+            replay()
+            self.graph_seconds += time.thread_time() - started
+
+        return timed_replay
+
+    def _flush_pending_launches(self) -> None:
+        self._pending_launches = []
 
     def copy_slots(self, cache: KVCache, sources: Tensor, targets: Tensor) -> None:
         return
@@ -65,11 +79,12 @@ class Streams:
     def __init__(self, model: Path, num_streams: int, sampling: SamplingParams, k: int = 0) -> None:
         drafters = (DrafterSettings("model", str(model)),) if k else ()
         settings = EngineSettings(str(model), drafters=drafters, kv_cache_size=KV_CACHE_BYTES, swap_size=0)
+        self._kernels = StubKernels(1)
         with (
             mock.patch.dict(BATCH_LIMITS, cpu=LIMITS),
             mock.patch.object(CostModel, "measure", _cost_model_of_a_gpu),
         ):
-            self.engine = Engine(settings, StubKernels(1))
+            self.engine = Engine(settings, self._kernels)
         self.engine.runner.token_buffer.async_output = True
         self._sampled_tokens = self.engine.runner.graph_runner.sampled_buffer[:, 0]
         self.engine.runner.overlap.enabled = True
@@ -84,6 +99,10 @@ class Streams:
             self._add_request()
         while len(self.step()) < num_streams * 0.9:
             pass
+
+    def host_seconds(self) -> float:
+        """A clock that runs only during the host's work."""
+        return time.thread_time() - self._kernels.graph_seconds
 
     def step(self) -> tuple[RequestOutput, ...]:
         start = self._random.randrange(LIMITS.max_num_logits)
@@ -121,6 +140,7 @@ def main() -> None:
         ("256 streams, greedy", 256, GREEDY, 0),
         ("256 streams, sampled", 256, SEEDED, 0),
         ("256 streams, sampled with a penalty", 256, PENALISED, 0),
+        ("1 stream, sampled, a draft model at K = 5", 1, SEEDED, 5),
         ("64 streams, greedy, a draft model at K = 3", 64, GREEDY, 3),
         ("64 streams, sampled, a draft model at K = 3", 64, SEEDED, 3),
         ("256 streams, sampled, a draft model at K = 3", 256, SEEDED, 3),
@@ -135,9 +155,9 @@ def main() -> None:
             gc.freeze()  # as the engine's process does once it has loaded
             milliseconds = []
             for _ in range(NUM_TIMED_STEPS):
-                started = time.thread_time()
+                started = streams.host_seconds()
                 streams.step()
-                milliseconds.append((time.thread_time() - started) * 1000)
+                milliseconds.append((streams.host_seconds() - started) * 1000)
             slow = statistics.quantiles(milliseconds, n=100)[-1]
             print(f"| {name} | {statistics.median(milliseconds):.1f} | {slow:.1f} |")
 

@@ -25,9 +25,9 @@ class DeferredDevice(CpuKernels):
     def __init__(self):
         super().__init__(1)
         self.num_waits = 0
+        self.num_queued = 0  # Each graph counts once, and so does each operation outside a graph.
         self.is_deferring = False
         self._queue = deque()
-        self._num_queued = 0
 
     def capture(self, launch):
         with self._running():
@@ -40,7 +40,7 @@ class DeferredDevice(CpuKernels):
     def enqueue(self, work):
         if self.is_deferring:
             self._queue.append(work)
-            self._num_queued += 1
+            self.num_queued += 1
         else:
             work()
 
@@ -67,13 +67,13 @@ class DeferredDevice(CpuKernels):
 
         class Event(torch.cpu.Event):
             def record(self, stream=None):
-                self.num_queued = device._num_queued
+                self.num_queued = device.num_queued
 
             def synchronize(self):
                 device._wait(self.num_queued)
 
         def wait_and_peek(token_buffer):
-            self._wait(self._num_queued)
+            self._wait(self.num_queued)
             return peek(token_buffer)
 
         self.is_deferring = True
@@ -98,7 +98,7 @@ class DeferredDevice(CpuKernels):
         """Runs what was queued up to the given count, and nothing later."""
         self.num_waits += 1
         with self._running():
-            while self._num_queued - len(self._queue) < num_queued:
+            while self.num_queued - len(self._queue) < num_queued:
                 self._queue.popleft()()
 
     @contextlib.contextmanager

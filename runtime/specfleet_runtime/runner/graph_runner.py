@@ -104,8 +104,7 @@ class GraphRunner:
         self.logits_indices = self._inputs.device["logits_indices"]
         self._table_rows = PageTableRows(self._max_num_spans)
         self._page_tables = DevicePageTables(device, self._max_num_spans, self._max_page_table_len)
-        self._position_shifter = PositionShifter(token_buffer, self._inputs.device, self._page_tables.gathered)
-        self._noise_shifter = NoiseShifter(token_buffer, self._inputs)
+        self._capture_input_graphs()
 
         self._allocate_cache(kv_cache_dtype, num_pages, layout, memory)
 
@@ -164,9 +163,7 @@ class GraphRunner:
         self.sampled_tokens = self.sampled_buffer[: batch.num_logits]
 
         if min(batch.input_ids) < 0:
-            input_ids = self.input_ids[: shape.num_tokens]
-            self.token_buffer.resolve_on_device(input_ids)
-            input_ids.clamp_max_(self.model.vocab_size - 1)
+            self._resolve_input_ids()
         self._position_shifter.apply(batch, shape.page_table_len)
         self._noise_shifter.apply(batch.sample_positions, batch.sample_shifts)
 
@@ -252,6 +249,15 @@ class GraphRunner:
             new_table_rows=self._max_num_spans,
             new_tables=self._max_num_spans * self._max_page_table_len,
         )
+
+    def _capture_input_graphs(self) -> None:
+        """These fill in the inputs that only the device knows, so that a level of a draft takes few launches."""
+        kernels = self._kernels
+        token_buffer = self.token_buffer
+        clamp_input_ids = partial(self.input_ids.clamp_max_, self.model.vocab_size - 1)
+        self._resolve_input_ids = token_buffer.capture_resolving(kernels, self.input_ids, then=clamp_input_ids)
+        self._position_shifter = PositionShifter(kernels, token_buffer, self._inputs.device, self._page_tables.gathered)
+        self._noise_shifter = NoiseShifter(kernels, token_buffer, self._inputs)
 
     def _num_unused_words(self, shape: PaddedBatchShape) -> int:
         """The new page tables are the last and largest input, so only the part of them that a batch uses is sent."""

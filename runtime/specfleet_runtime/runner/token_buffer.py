@@ -26,10 +26,14 @@ starts by appending that one's tokens again, as entries of its own.
 launch returns, so looking costs nothing, and a drafter that sees its tokens can shape its tree by them.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from specfleet_kernels.interface import Kernels
 
 # This holds the log-probabilities of the largest batch. Only a great many probes could make the buffer grow.
 INITIAL_CAPACITY = 1 << 18
@@ -52,6 +56,7 @@ class DeviceTokenBuffer:
         self._entries = torch.zeros(INITIAL_CAPACITY, dtype=torch.int32, device=device)
         self._num_entries = 0
         self._scratch = torch.zeros(2, INITIAL_CAPACITY, dtype=torch.int32, device=device)
+        self._is_placeholder = torch.zeros(INITIAL_CAPACITY, dtype=torch.bool, device=device)
         self._async_read: _AsyncRead | None = None
 
     def append(self, values: Tensor) -> int:
@@ -65,13 +70,27 @@ class DeviceTokenBuffer:
         return start
 
     def resolve_on_device(self, tokens: Tensor) -> None:
-        """Replaces placeholder ids in place. It does what `torch.where` would, without allocating."""
+        """Replaces placeholder ids in place. Nothing is allocated."""
         indices, values = self._scratch[:, : len(tokens)]
         torch.bitwise_not(tokens, out=indices).clamp_min_(0)
         torch.index_select(self._entries, 0, indices, out=values)
-        is_placeholder = indices.copy_(tokens).lt_(0)
-        values.mul_(is_placeholder)
-        tokens.clamp_min_(0).add_(values)
+        is_placeholder = torch.lt(tokens, 0, out=self._is_placeholder[: len(tokens)])
+        torch.where(is_placeholder, values, tokens, out=tokens)
+
+    def capture_resolving(
+        self, kernels: Kernels, tokens: Tensor, then: Callable[[], object] | None = None
+    ) -> Callable[[], None]:
+        """A graph that resolves `tokens`, and goes on with the torch operations in `then`. Capturing may run it."""
+
+        def resolve() -> None:
+            self.resolve_on_device(tokens)
+            if then:
+                then()
+
+        captured_entries = self._entries
+        graph = kernels.capture(partial(kernels.run_torch_op, resolve))
+        # A graph holds the address of the entries, so it is of no use once the buffer has grown.
+        return lambda: graph() if self._entries is captured_entries else resolve()
 
     def peek(self) -> list[int]:
         """Waits for the device, and returns this step's entries so far."""

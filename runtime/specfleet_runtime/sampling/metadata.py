@@ -3,12 +3,13 @@
 import struct
 from functools import lru_cache
 from itertools import repeat
+from operator import is_not
 
 import numpy as np
 import torch
 
 from specfleet_kernels import noise
-from specfleet_kernels.interface import MAX_SPAN_ROWS, SamplingMetadata
+from specfleet_kernels.interface import MAX_SPAN_ROWS, Kernels, SamplingMetadata
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sequence import PositionShift, Sequence
@@ -59,64 +60,64 @@ class NoiseShifter:
     device picks among them.
     """
 
-    def __init__(self, token_buffer: DeviceTokenBuffer, inputs: StagingBuffer) -> None:
-        self._token_buffer = token_buffer
+    def __init__(self, kernels: Kernels, token_buffer: DeviceTokenBuffer, inputs: StagingBuffer) -> None:
         self._noise_keys = inputs.device["noise_keys"].view(-1, NOISE_KEY_WORDS)
         max_num_logits = len(self._noise_keys)
         self._staging = StagingBuffer(
-            self._noise_keys.device,
+            kernels.device,
             shifts=max_num_logits,
             first_candidates=max_num_logits,
             candidates=max_num_logits * MAX_SPAN_ROWS * NOISE_KEY_WORDS,
         )
+        self._graph = token_buffer.capture_resolving(kernels, self._staging.device["shifts"], then=self._pick_keys)
 
     def apply(self, sample_positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]) -> None:
         """Call this after the `inputs` have been sent. `shifts` are by row of logits."""
         if not shifts:
             return
-
-        first_candidates, keys = _candidate_keys(sample_positions, shifts)
-        if not keys:
+        sequences, positions = zip(*sample_positions, strict=True)
+        if all(sequence.sampling.is_greedy for sequence in set(sequences)):
             return
 
+        shifted_rows = np.array(list(shifts))
+        placeholders, limits = zip(*shifts.values(), strict=True)
+        max_shifts = np.zeros(len(positions), np.int32)
+        max_shifts[shifted_rows] = limits
+        first_candidates, keys = _candidate_keys(sequences, np.array(positions), max_shifts)
+
         key_words = _as_words(keys).ravel()
-        num_rows = len(sample_positions)
         host = self._staging.host
-        host["shifts"][:num_rows] = 0
-        host["shifts"][list(shifts)] = [shift.placeholder for shift in shifts.values()]
-        host["first_candidates"][:num_rows] = first_candidates
+        host["shifts"].fill(0)
+        host["shifts"][shifted_rows] = placeholders
+        host["first_candidates"].fill(0)
+        host["first_candidates"][: len(positions)] = first_candidates
         host["candidates"][: len(key_words)] = key_words
         self._staging.send(num_unused_words=len(host["candidates"]) - len(key_words))
+        self._graph()
 
+    def _pick_keys(self) -> None:
         staged = self._staging.device
-        chosen = staged["shifts"][:num_rows]
-        self._token_buffer.resolve_on_device(chosen)
-        chosen.add_(staged["first_candidates"][:num_rows])
-        candidates = staged["candidates"].view(-1, NOISE_KEY_WORDS)
-        torch.index_select(candidates, 0, chosen, out=self._noise_keys[:num_rows])
+        chosen = staged["shifts"].add_(staged["first_candidates"])[: len(self._noise_keys)]
+        torch.index_select(staged["candidates"].view(-1, NOISE_KEY_WORDS), 0, chosen, out=self._noise_keys)
 
 
 def _candidate_keys(
-    sample_positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]
-) -> tuple[list[int], list[bytes]]:
-    """Lists the keys of every position that a sequence's rows may have. Returns each row's first, and the keys."""
-    highest: dict[Sequence, int] = {}
-    lowest = dict(reversed(sample_positions))  # A sequence's first row has its lowest position.
-    for row, (sequence, position) in enumerate(sample_positions):
-        if row in shifts:
-            position += shifts[row].limit
-        if sequence not in highest or position > highest[sequence]:
-            highest[sequence] = position
+    sequences: tuple[Sequence, ...], positions: np.ndarray, max_shifts: np.ndarray
+) -> tuple[np.ndarray, list[bytes]]:
+    """Lists the keys of every position that a run of one sequence's rows may have. Also returns each row's first."""
+    starts_run = np.fromiter(map(is_not, sequences, (None, *sequences)), bool)
+    run_starts = starts_run.nonzero()[0]
+    lowest = np.minimum.reduceat(positions, run_starts)
+    highest = np.maximum.reduceat(positions + max_shifts, run_starts)
 
     keys: list[bytes] = []
-    offsets = {}
-    for sequence, position in highest.items():
-        offsets[sequence] = len(keys) - lowest[sequence]
-        sampling = sequence.sampling
+    offsets = []
+    for row, low, high in zip(run_starts.tolist(), lowest.tolist(), highest.tolist(), strict=True):
+        offsets.append(len(keys) - low)
+        sampling = sequences[row].sampling
         if not sampling.is_greedy:  # For a greedy row, whichever key lies at its index will do.
-            positions = range(lowest[sequence], position + 1)
-            keys += map(_noise_key, repeat(sampling.seed), positions, repeat(sampling.choice_index))
-    return [position + offsets[sequence] for sequence, position in sample_positions], keys
+            keys += map(_noise_key, repeat(sampling.seed), range(low, high + 1), repeat(sampling.choice_index))
+    return positions + np.array(offsets)[starts_run.cumsum() - 1], keys
 
 
 def _as_words(keys: list[bytes]) -> np.ndarray:

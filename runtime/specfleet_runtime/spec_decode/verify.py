@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from specfleet_kernels.interface import MAX_SPAN_ROWS
+from specfleet_runtime.runner.bucketed_graphs import BucketedGraphs
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.spec_decode.drafters.interface import ROOT
@@ -82,22 +83,29 @@ class AcceptedPaths(NamedTuple):
 class TreeVerifier:
     def __init__(self, graph_runner: GraphRunner) -> None:
         self._graph_runner = graph_runner
-        device = graph_runner.logits.device
-        max_num_nodes = graph_runner.limits.max_num_logits
-        self._nodes = StagingBuffer(device, **dict.fromkeys(NODE_ARRAYS, max_num_nodes))
-        self._rows = torch.arange(max_num_nodes, dtype=torch.int32, device=device)
-        self._slots = torch.zeros_like(self._rows)
+        kernels = graph_runner.model.load_config.kernels
+        max_num_nodes = min(graph_runner.limits.max_num_logits, graph_runner.limits.max_num_tokens)
+        self._nodes = StagingBuffer(kernels.device, **dict.fromkeys(NODE_ARRAYS, max_num_nodes))
+        self._rows = torch.arange(max_num_nodes, dtype=torch.int32, device=kernels.device)
+        self._scratch = torch.zeros_like(self._rows)
+        self._scratch_int64 = torch.zeros_like(self._rows, dtype=torch.int64)
+
+        self._accepted_paths = torch.zeros_like(self._rows)
         self._is_accepted = torch.zeros_like(self._rows)
-        self._path_rows = torch.zeros_like(self._rows)
-        self._scratch = [torch.zeros_like(self._rows, dtype=dtype) for dtype in (torch.int32, torch.int32, torch.int64)]
+        self._source_slots = torch.zeros_like(self._rows)
+        self._target_slots = torch.zeros_like(self._rows)
+        self._traced = AcceptedPaths(*(torch.zeros_like(self._rows) for _ in AcceptedPaths._fields))
         self._num_nodes = 0  # in the last commit
         self._num_trees = 0
 
+        self._accept_graphs = BucketedGraphs.of_torch_ops(kernels, self._accept, max_num_nodes)
+        self._trace_graphs = BucketedGraphs.of_torch_ops(kernels, self._trace, max_num_nodes)
+
     def warm(self) -> None:
-        """Compiles and loads the kernels that commit a tree, and those that resolve placeholder ids."""
-        self._graph_runner.token_buffer.resolve_on_device(self._graph_runner.input_ids)
+        """Captures the graphs that commit a tree, and loads the kernels that move its keys and values."""
+        self._accept_graphs.warm()
+        self._trace_graphs.warm()
         self.commit([DraftTree([0])], tree_masks=[ROOT_BIT])
-        self.trace_paths()
 
     def commit(self, trees: list[DraftTree], tree_masks: list[int]) -> Tensor:
         """Moves each accepted path's keys and values to the end of its sequence, and returns the encoded paths.
@@ -107,10 +115,18 @@ class TreeVerifier:
         overwritten later.
         """
         self._send_nodes(trees, tree_masks)
-        num_nodes = self._num_nodes
-        nodes = {name: array[:num_nodes] for name, array in self._nodes.device.items()}
-        scratch = [array[:num_nodes] for array in self._scratch]
+        self._accept_graphs(self._num_nodes)
+        self._graph_runner.move_kv(self._source_slots[: self._num_nodes], self._target_slots[: self._num_nodes])
+        return self._accepted_paths[: len(trees)]
 
+    def trace_paths(self) -> AcceptedPaths:
+        """Spells out the paths of the last commit, for a step that cannot wait for the host to decode them."""
+        self._trace_graphs(self._num_nodes)
+        rows, tokens, num_accepted = self._traced
+        return AcceptedPaths(rows[: self._num_nodes], tokens[: self._num_nodes], num_accepted[: self._num_trees])
+
+    def _accept(self, num_nodes: int) -> None:
+        nodes = {name: array[:num_nodes] for name, array in self._nodes.device.items()}
         accepted_paths = find_accepted_paths(
             tokens=self._graph_runner.input_ids[:num_nodes],
             sampled_tokens=self._graph_runner.sampled_buffer[:num_nodes, 0],
@@ -118,52 +134,49 @@ class TreeVerifier:
             parent_rows=nodes["parent_rows"],
             node_bits=nodes["node_bits"],
             paths=nodes["paths"],
-            scratch=scratch,
+            scratch=[array[:num_nodes] for array in (self._scratch, self._accepted_paths, self._scratch_int64)],
         )
         path_of_own_tree = torch.index_select(accepted_paths, 0, nodes["tree_ids"], out=self._is_accepted[:num_nodes])
         is_accepted = path_of_own_tree.bitwise_and_(nodes["node_bits"]).ne_(0)
 
         # The host does not know which nodes were accepted, so all are moved, and a rejected one onto itself. The slots
         # are copied, because the driver of a sharded model reads them after the next batch has been written.
-        slots = self._slots[:num_nodes].copy_(self._graph_runner.slot_mapping[:num_nodes])
-        slots_if_accepted = torch.index_select(slots, 0, nodes["depth_rows"], out=scratch[0])
-        target_slots = slots_if_accepted.sub_(slots).mul_(is_accepted).add_(slots)
-        self._graph_runner.move_kv(slots, target_slots)
-        return accepted_paths[: len(trees)]
+        slots = self._source_slots[:num_nodes].copy_(self._graph_runner.slot_mapping[:num_nodes])
+        slots_if_accepted = torch.index_select(slots, 0, nodes["depth_rows"], out=self._target_slots[:num_nodes])
+        slots_if_accepted.sub_(slots).mul_(is_accepted).add_(slots)
 
-    def trace_paths(self) -> AcceptedPaths:
-        """Spells out the paths of the last commit, for a step that cannot wait for the host to decode them."""
-        num_nodes = self._num_nodes
-        by_node, by_tree, indices_int64 = (array[:num_nodes] for array in self._scratch)
-        num_accepted = by_tree[: self._num_trees].bitwise_right_shift_(MAX_SPAN_ROWS)
+    def _trace(self, num_nodes: int) -> None:
+        rows, tokens, num_accepted = (array[:num_nodes] for array in self._traced)
+        indices = self._scratch_int64[:num_nodes]
+        torch.bitwise_right_shift(self._accepted_paths[:num_nodes], MAX_SPAN_ROWS, out=num_accepted)
 
-        accepted_rows = torch.mul(
-            self._rows[:num_nodes], self._is_accepted[:num_nodes], out=self._path_rows[:num_nodes]
-        )
-        depth_rows = indices_int64.copy_(self._nodes.device["depth_rows"][:num_nodes])
-        rows_by_depth = by_node.zero_().scatter_reduce_(0, depth_rows, accepted_rows, "amax")
+        accepted_rows = torch.mul(self._rows[:num_nodes], self._is_accepted[:num_nodes], out=rows)
+        depth_rows = indices.copy_(self._nodes.device["depth_rows"][:num_nodes])
+        rows_by_depth = self._scratch[:num_nodes].zero_().scatter_reduce_(0, depth_rows, accepted_rows, "amax")
 
         # Rows rise along a path and from one tree to the next, so a running maximum fills the places past each path.
-        rows, _ = torch.cummax(rows_by_depth, 0, out=(self._path_rows[:num_nodes], indices_int64))
-        tokens = torch.index_select(self._graph_runner.sampled_buffer[:num_nodes, 0], 0, rows, out=by_node)
-        return AcceptedPaths(rows, tokens, num_accepted)
+        torch.cummax(rows_by_depth, 0, out=(rows, indices))
+        torch.index_select(self._graph_runner.sampled_buffer[:num_nodes, 0], 0, rows, out=tokens)
 
     def _send_nodes(self, trees: list[DraftTree], tree_masks: list[int]) -> None:
-        """Fills `NODE_ARRAYS` on the device."""
-        parents = np.array([parent for tree in trees for parent in tree.parents])
-        num_nodes = len(parents)
-        is_root = parents == ROOT
+        """Fills `NODE_ARRAYS` on the device. Each row that pads the bucket is a tree of one node."""
+        parents = [parent for tree in trees for parent in tree.parents]
+        self._num_nodes = len(parents)
+        self._num_trees = len(trees)
+        num_rows = self._accept_graphs.bucket_size(self._num_nodes)
+        num_padding_rows = num_rows - self._num_nodes
+
+        parent_nodes = np.array(parents + [ROOT] * num_padding_rows)
+        masks = np.array(tree_masks[: self._num_nodes] + [ROOT_BIT] * num_padding_rows)
+        is_root = parent_nodes == ROOT
         tree_ids = is_root.cumsum() - 1
         root_rows = is_root.nonzero()[0][tree_ids]
-        masks = np.array(tree_masks[:num_nodes])
         depths = np.bitwise_count(masks).astype(np.int32) - 1
 
         host = self._nodes.host
-        host["tree_ids"][:num_nodes] = tree_ids
-        host["parent_rows"][:num_nodes] = root_rows + np.maximum(parents, 0)
-        host["node_bits"][:num_nodes] = 1 << (np.arange(num_nodes) - root_rows)
-        host["paths"][:num_nodes] = depths << MAX_SPAN_ROWS | masks
-        host["depth_rows"][:num_nodes] = root_rows + depths
+        host["tree_ids"][:num_rows] = tree_ids
+        host["parent_rows"][:num_rows] = root_rows + np.maximum(parent_nodes, 0)
+        host["node_bits"][:num_rows] = 1 << (np.arange(num_rows) - root_rows)
+        host["paths"][:num_rows] = depths << MAX_SPAN_ROWS | masks
+        host["depth_rows"][:num_rows] = root_rows + depths
         self._nodes.send()
-        self._num_nodes = num_nodes
-        self._num_trees = len(trees)

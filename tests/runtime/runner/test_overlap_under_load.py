@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -13,6 +14,8 @@ import random_heads
 from deferred_device import DeferredDevice
 from engine_harness import Harness
 from family_harness import all_cases
+from random_dflash import RandomDflash
+from random_mtp import RandomMtp
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.engine.messages import AbortRequest, AddRequest, RuntimeConfig
@@ -121,11 +124,16 @@ def serve(harness, k, overlap):
     return run
 
 
+class PaddingDevice(DeferredDevice):
+    def padded_size(self, count):
+        return 1 << (count - 1).bit_length()
+
+
 def serve_overlapped(tiny, drafters, k, **settings):
-    device = DeferredDevice()
+    device = PaddingDevice()
     with device.separate_memory():
         harness = Harness(device, tiny, drafters, LIMITS, async_output=True, **settings)
-    with device.deferring():
+    with device.deferring(), mock.patch.object(device, "capture", side_effect=AssertionError("A step captured.")):
         run = serve(harness, k, overlap=True)
     assert device.num_waits == run.num_steps
     return run, harness
@@ -151,6 +159,9 @@ def drafter(request, tiny, tmp_path):
         random_heads.medusa(tmp_path, config)
     elif request.param == "eagle3":
         random_heads.eagle3(tmp_path, config, draft_vocab_size=240)
+    elif request.param == "dflash":
+        head = RandomDflash(config["hidden_size"], config["vocab_size"], target_layer_ids=(0, 1))
+        head.write_as_authors(tmp_path, config["num_hidden_layers"])
     return DrafterSettings(request.param, str(tiny if request.param == "model" else tmp_path))
 
 
@@ -220,3 +231,41 @@ def test_a_hybrid_models_drafts_overlap_beside_preemption_and_swap(hybrid, draft
     stats = harness.engine.stats()
     assert stats.preemptions
     assert bool(stats.swaps) == bool(swap_size)
+
+
+@pytest.mark.parametrize("drafter", ["dflash"], indirect=True)
+def test_steps_that_draft_blocks_overlap(tiny, plain, drafter):
+    run, harness = serve_overlapped(tiny, [drafter], k=3)
+    assert_same_bits(run, plain)
+    assert run.num_shifted_drafts > 20
+    assert harness.accepted > 100
+
+
+def launches_per_step(model, drafter, k):
+    """Of one sampled stream whose steps overlap. A GPU's host spends some microseconds on each."""
+    device = DeferredDevice()
+    with device.separate_memory():
+        engine = Harness(device, model, [drafter], LIMITS, async_output=True, force_k=True).engine
+    engine.runner.overlap.enabled = True
+    engine.handle(RuntimeConfig(k, 0.0))
+    engine.handle(AddRequest(0, (1, 2, 3), 200, HOT))
+
+    counts = []
+    with device.deferring(), mock.patch.object(prober, "MIN_MEAN_SPACING", 10**9):
+        for _ in range(20):
+            num_queued = device.num_queued
+            engine.step()
+            counts.append(device.num_queued - num_queued)
+    assert engine.stats().accepted_by_depth[k - 1] > 0
+    assert device.num_waits == len(counts)
+    return statistics.median(counts)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "max_launches"),
+    [("model", 55), ("medusa", 52), ("eagle3", 88), ("dflash", 48), ("mtp", 67)],
+    indirect=["drafter"],
+)
+def test_a_step_with_three_levels_stays_within_its_budget_of_launches(tiny, tmp_path, drafter, max_launches):
+    model = RandomMtp("glm-4.5-air-odd", tmp_path).folder if drafter.type == "mtp" else tiny
+    assert launches_per_step(model, drafter, k=3) <= max_launches

@@ -4,9 +4,8 @@ Every head reads the final hidden state from which the target chose its latest t
 that one, head 1 the next, and so on, so there is one head for each level of a tree. They have no KV cache.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.quantization.registry import read_rows
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import reject_unused_tensors
+from specfleet_runtime.runner.bucketed_graphs import BucketedGraphs
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sequence import PositionShift, Sequence
 from specfleet_runtime.spec_decode.drafters.heads.checkpoint import MODEL_WEIGHT_FILES, HeadCheckpoint
@@ -80,8 +80,9 @@ class MedusaDrafter(TreeDrafter):
         self._linear_input = self._states.bfloat16()
         self._block_output = torch.zeros_like(self._states)
         self._logits = torch.zeros(max_rows, padded_width(len(target_ids)), device=device)
-        self._block_graph = cache(self._capture_block)
-        self._lm_head_graph = cache(self._capture_lm_head)
+        self._head_graphs = [
+            BucketedGraphs(self._kernels, partial(self._launch_head, head), max_rows) for head in self._heads
+        ]
         self._last_computed: dict[Sequence, ComputedTokens] = {}
 
     def allocate(self, num_pages: int, outputs: TargetOutputs) -> None:
@@ -126,30 +127,28 @@ class MedusaDrafter(TreeDrafter):
     def _run_head(
         self, head_index: int, rows: list[int], positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]
     ) -> tuple[Tensor, Tensor]:
-        num_rows = len(rows)
-        padded_rows = self._kernels.padded_size(num_rows)
-        states = self._states[:num_rows]
-        block_output = self._block_output[:num_rows]
-        linear_input = self._gatherer.gather(self._target_hidden_states, rows, out=self._linear_input)
-        self._final_norm(states.copy_(linear_input))
-
-        for block_index, block in enumerate(self._heads[head_index].blocks):
-            linear_input.copy_(states)
-            self._block_graph(head_index, block_index, padded_rows)()
-            states.add_(torch.nn.functional.silu(block_output.add_(block.bias), inplace=True))
-
-        linear_input.copy_(states)
-        self._lm_head_graph(head_index, padded_rows)()
+        self._gatherer.upload(rows)
+        self._head_graphs[head_index](len(rows))
         return self._sampler.sample(self._logits, positions, shifts)
 
-    def _capture_block(self, head_index: int, block_index: int, num_rows: int) -> Callable[[], None]:
-        return self._capture_linear(self._heads[head_index].blocks[block_index].linear, self._block_output[:num_rows])
+    def _launch_head(self, head: _MedusaHead, num_rows: int) -> None:
+        """Fills `_logits`, from the target's hidden states in the rows that were last uploaded."""
+        states = self._states[:num_rows]
+        block_output = self._block_output[:num_rows]
+        linear_input = self._linear_input[:num_rows]
 
-    def _capture_lm_head(self, head_index: int, num_rows: int) -> Callable[[], None]:
-        return self._capture_linear(self._heads[head_index].lm_head, self._logits[:num_rows])
+        def read_states() -> None:
+            torch.index_select(self._target_hidden_states, 0, self._gatherer.indices[:num_rows], out=linear_input)
+            linear_input.copy_(self._final_norm(states.copy_(linear_input)))
 
-    def _capture_linear(self, linear: Linear, out: Tensor) -> Callable[[], None]:
-        return self._kernels.capture(lambda: linear(self._linear_input[: len(out)], out))
+        def add_block_output(bias: Tensor) -> None:
+            linear_input.copy_(states.add_(torch.nn.functional.silu(block_output.add_(bias), inplace=True)))
+
+        self._kernels.run_torch_op(read_states)
+        for block in head.blocks:
+            block.linear(linear_input, block_output)
+            self._kernels.run_torch_op(partial(add_block_output, block.bias))
+        head.lm_head(linear_input, self._logits[:num_rows])
 
 
 def _load_heads(checkpoint: HeadCheckpoint, target: TargetModel) -> tuple[list[_MedusaHead], Tensor]:

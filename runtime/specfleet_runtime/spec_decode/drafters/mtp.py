@@ -7,6 +7,7 @@ from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.models.mtp import MtpModel
 from specfleet_runtime.models.partition import HEAD_KV_CACHE_DTYPE
+from specfleet_runtime.runner.bucketed_graphs import BucketedGraphs
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch
 from specfleet_runtime.spec_decode.drafters.heads.autoregressive import AutoregressiveDrafter
@@ -47,16 +48,19 @@ class MtpDrafter(AutoregressiveDrafter):
         output_norm = InPlaceRMSNorm(model.final_norm_weight, model.rms_norm_eps, target)
         super().__init__(target, (target.model.layer_indices.stop,), model.input_states, output_norm)
         self._target_norm = InPlaceRMSNorm(model.target_norm_weight, model.rms_norm_eps, target)
+        kernels = model.load_config.kernels
+        self._input_graphs = BucketedGraphs.of_torch_ops(kernels, self._norm_target_states, len(self._pass_inputs))
         self.page_bytes = mtp_page_bytes(target)
 
     def allocate(self, num_pages: int, outputs: TargetOutputs) -> CacheStorage:
         self.read_from(outputs)
         self._graph_runner = start_mtp_runner(self._target, num_pages, outputs.page_memory)
+        self._input_graphs.warm()
         return self._graph_runner.cache
 
-    def launch_on_hidden_states(self, batch: InputBatch, hidden_states: Tensor) -> None:
-        self._target_norm(self._input_states[: len(hidden_states)].copy_(hidden_states[:, 0]))
-        self.launch(batch)
-
-    def launch(self, batch: InputBatch) -> None:
+    def launch_on_hidden_states(self, batch: InputBatch) -> None:
+        self._input_graphs(batch.num_tokens)
         self._graph_runner.launch(batch)
+
+    def _norm_target_states(self, num_rows: int) -> None:
+        self._target_norm(self._input_states[:num_rows].copy_(self._pass_inputs[:num_rows, 0]))

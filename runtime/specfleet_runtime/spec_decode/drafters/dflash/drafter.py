@@ -124,7 +124,7 @@ class DflashDrafter(BacklogDrafter):
             self._children_by_level = dict(zip(groups, self._forward_blocks(groups), strict=True))
         return [[self._children_by_level[group][depth]] * len(group.frontier) for group in groups]
 
-    def launch_on_hidden_states(self, batch: InputBatch, hidden_states: Tensor) -> None:
+    def launch_on_hidden_states(self, batch: InputBatch) -> None:
         self._context_runner.launch(batch)
 
     def _block_size(self, groups: list[TreeGroup]) -> int:

@@ -1,7 +1,6 @@
 """Drafts with an EAGLE-3 head."""
 
-from collections.abc import Callable
-from functools import cache
+from functools import partial
 
 from torch import Tensor
 
@@ -9,6 +8,7 @@ from specfleet_api.settings import DrafterSettings
 from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.kv_cache.storage import CacheStorage
 from specfleet_runtime.models.partition import HEAD_KV_CACHE_DTYPE
+from specfleet_runtime.runner.bucketed_graphs import BucketedGraphs
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch
 from specfleet_runtime.sampling.params import SamplingParams
@@ -35,7 +35,7 @@ class Eagle3Drafter(AutoregressiveDrafter):
 
         self._kernels = self._model.load_config.kernels
         self._sampler = DraftVocabSampler(self._model.target_ids, target)
-        self._projection_graph = cache(self._capture_projection)
+        self._projection_graphs = BucketedGraphs(self._kernels, self._project, len(self._pass_inputs))
         self._norm_scratch = self._pass_inputs.float() if self._model.input_norm else None
 
     def allocate(self, num_pages: int, outputs: TargetOutputs) -> CacheStorage:
@@ -52,29 +52,27 @@ class Eagle3Drafter(AutoregressiveDrafter):
             memory=outputs.page_memory,
         )
         self._graph_runner.warm()
-        for num_rows in self._graph_runner.bucket_sizes(target.limits.max_num_tokens):
-            self._projection_graph(num_rows)
+        self._projection_graphs.warm()
         return self._graph_runner.cache
 
-    def launch_on_hidden_states(self, batch: InputBatch, hidden_states: Tensor) -> None:
-        num_rows = len(hidden_states)
-        if self._model.input_norm and self._norm_scratch is not None:
-            as_float32 = self._norm_scratch[:num_rows].copy_(hidden_states)
-            hidden_states.copy_(self._model.input_norm(as_float32))
-        self._projection_graph(self._kernels.padded_size(num_rows))()
-        self.launch(batch)
-
-    def launch(self, batch: InputBatch) -> None:
-        self._model.start_residual(self._graph_runner.residual[: batch.num_tokens])
+    def launch_on_hidden_states(self, batch: InputBatch) -> None:
+        self._projection_graphs(batch.num_tokens)
         self._graph_runner.launch(batch)
 
     def sample(self, batch: InputBatch) -> tuple[Tensor, Tensor]:
         return self._sampler.sample(self._graph_runner.logits, batch.sample_positions, batch.sample_shifts)
 
     def run_overhead(self, num_rows: int) -> None:
-        self._model.start_residual(self._graph_runner.residual[:num_rows])
         super().run_overhead(num_rows)
         self.sample(InputBatch(sample_positions=[(Sequence([], SamplingParams()), 0)] * num_rows))
 
-    def _capture_projection(self, num_rows: int) -> Callable[[], None]:
-        return self._kernels.capture(lambda: self._model.project(self._pass_inputs[:num_rows].flatten(1)))
+    def _project(self, num_rows: int) -> None:
+        hidden_states = self._pass_inputs[:num_rows]
+        if self._model.input_norm:
+            self._kernels.run_torch_op(partial(self._norm_in_place, hidden_states))
+        self._model.project(hidden_states.flatten(1))
+
+    def _norm_in_place(self, hidden_states: Tensor) -> None:
+        assert self._model.input_norm and self._norm_scratch is not None
+        as_float32 = self._norm_scratch[: len(hidden_states)].copy_(hidden_states)
+        hidden_states.copy_(self._model.input_norm(as_float32))

@@ -1,6 +1,7 @@
 """EAGLE-3's decoder layer on the runtime's kernels. It loads the formats of the authors and of `speculators`."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,9 +39,9 @@ class LlamaWithQKNorm(Llama):
 class Eagle3Model:
     """A `Model` with a second input: each row has a state beside its token.
 
-    Before each forward pass, the caller fills `input_states`, either with `project` or from the last pass's output, and
-    then calls `start_residual`. The caller also applies `input_norm` before `project`, and `output_norm` to an output
-    that it feeds back, if the head has them.
+    Before each forward pass, the caller fills `input_states`, either with `project` or from the last pass's output. The
+    caller also applies `input_norm` before `project`, and `output_norm` to an output that it feeds back, if the head
+    has them.
     """
 
     layer_indices = range(1)
@@ -87,7 +88,7 @@ class Eagle3Model:
         """Fills `input_states` from the target's, bfloat16 [rows, layers * padded hidden_size]. It can be captured."""
         self._fc(hidden_states, self.input_states[: len(hidden_states)])
 
-    def start_residual(self, residual: Tensor) -> None:
+    def _start_residual(self, residual: Tensor) -> None:
         residual.copy_(self.input_states[: len(residual)])
         if self._residual_norm:
             self._residual_norm(residual)
@@ -97,6 +98,7 @@ class Eagle3Model:
 
     def embed(self, tokens: Tensor, residual: Tensor) -> None:
         """The embeddings feed attention only, and not the residual stream."""
+        self._kernels.run_torch_op(partial(self._start_residual, residual))
         self._embed(tokens, self._embeddings[: len(tokens)])
 
     def forward_layer(

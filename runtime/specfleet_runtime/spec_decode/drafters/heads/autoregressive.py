@@ -7,12 +7,12 @@ The last position of a page in the prefix cache was paired with the next token o
 That can cost a draft token, and never changes an output.
 """
 
-from abc import abstractmethod
 from itertools import chain
 
 import torch
 from torch import Tensor
 
+from specfleet_runtime.runner.bucketed_graphs import BucketedGraphs
 from specfleet_runtime.runner.cost_model import CostModel
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch
@@ -42,11 +42,10 @@ class AutoregressiveDrafter(BacklogDrafter):
         self._output_norm = output_norm
         # For each node that the last pass expanded, its row of that pass's logits in each of the group's trees.
         self._output_rows: dict[tuple[TreeGroup, int], range] = {}
-        self._parent_rows = input_states.new_zeros(target.limits.max_num_logits, dtype=torch.int32)
-
-    @abstractmethod
-    def launch(self, batch: InputBatch) -> None:
-        """Queues a forward pass, whose `input_states` are filled."""
+        max_rows = target.limits.max_num_logits
+        self._parent_rows = input_states.new_zeros(max_rows, dtype=torch.int32)
+        kernels = target.model.load_config.kernels
+        self._feedback_graphs = BucketedGraphs.of_torch_ops(kernels, self._copy_outputs_to_inputs, max_rows)
 
     def sample(self, batch: InputBatch) -> tuple[Tensor, Tensor]:
         """The best tokens after each row of the last pass's logits, and their probabilities."""
@@ -94,12 +93,17 @@ class AutoregressiveDrafter(BacklogDrafter):
             rows_by_node = [self._output_rows[group, group.nodes[node].parent] for node in group.frontier]
             parent_rows += chain.from_iterable(zip(*rows_by_node, strict=True))
         self._feed_back_outputs(parent_rows)
-        self.launch(batch)
+        self._graph_runner.launch(batch)
         return batch
 
     def _feed_back_outputs(self, logits_rows: list[int]) -> None:
         """Makes the last pass's outputs behind these rows of its logits the input states of the next pass."""
-        rows = self._gatherer.gather(self._graph_runner.logits_indices, logits_rows, out=self._parent_rows)
-        states = torch.index_select(self._graph_runner.residual, 0, rows, out=self._input_states[: len(rows)])
+        self._gatherer.upload(logits_rows)
+        self._feedback_graphs(len(logits_rows))
+
+    def _copy_outputs_to_inputs(self, num_rows: int) -> None:
+        logits_rows = self._gatherer.indices[:num_rows]
+        rows = torch.index_select(self._graph_runner.logits_indices, 0, logits_rows, out=self._parent_rows[:num_rows])
+        states = torch.index_select(self._graph_runner.residual, 0, rows, out=self._input_states[:num_rows])
         if self._output_norm:
             self._output_norm(states)

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from specfleet_runtime.runner.input_batch import InputBatch, TokenRange, split_into_passes
 from specfleet_runtime.sequence import NO_SHIFT, Sequence
@@ -41,8 +40,8 @@ class BacklogDrafter(TreeDrafter):
         self._num_computed: dict[Sequence, int] = {}  # positions in the head's KV cache
 
     @abstractmethod
-    def launch_on_hidden_states(self, batch: InputBatch, hidden_states: Tensor) -> None:
-        """Queues a pass that stores the batch's KV. `hidden_states` are the first rows of `_pass_inputs`."""
+    def launch_on_hidden_states(self, batch: InputBatch) -> None:
+        """Queues a pass that stores the batch's KV. The target's hidden states for it are in `_pass_inputs`."""
 
     def read_from(self, outputs: TargetOutputs) -> None:
         """A subclass calls this in `allocate`."""
@@ -131,7 +130,8 @@ class BacklogDrafter(TreeDrafter):
             backlog_rows += map(self._backlog_rows[sequence].__getitem__, range(start, end + shift.limit))
             self._num_computed[sequence] = end + shift.limit
 
-        self.launch_on_hidden_states(batch, self._gatherer.gather(self._backlog, backlog_rows, out=self._pass_inputs))
+        self._gatherer.gather(self._backlog, backlog_rows, out=self._pass_inputs)
+        self.launch_on_hidden_states(batch)
         return batch
 
     def _copy_to_backlog(self, target_rows: list[int]) -> None:

@@ -5,13 +5,13 @@ A draft's exact bits do not matter, so these use plain torch. They work in place
 
 import time
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from specfleet_runtime.loading.padding import pad
+from specfleet_runtime.runner.bucketed_graphs import BucketedGraphs
 from specfleet_runtime.runner.staging_buffer import StagingBuffer
 from specfleet_runtime.sampling.metadata import (
     NoiseShifter,
@@ -50,16 +50,17 @@ class RowGatherer:
     def __init__(self, target: TargetModel) -> None:
         load_config = target.model.load_config
         self._staging = StagingBuffer(load_config.kernels.device, rows=load_config.max_num_tokens)
-        self._token_buffer = target.token_buffer
+        self.indices = self._staging.device["rows"]  # those of the last upload, and then zeros
+        self._resolve_indices = target.token_buffer.capture_resolving(load_config.kernels, self.indices)
 
     def upload(self, rows: list[int]) -> Tensor:
         """The indices on the device. They are valid until the next call."""
+        self._staging.host["rows"].fill(0)
         self._staging.host["rows"][: len(rows)] = rows
         self._staging.send()
-        indices = self._staging.device["rows"][: len(rows)]
         if min(rows, default=0) < 0:
-            self._token_buffer.resolve_on_device(indices)
-        return indices
+            self._resolve_indices()
+        return self.indices[: len(rows)]
 
     def gather(self, source: Tensor, rows: list[int], out: Tensor) -> Tensor:
         """Fills the first rows of `out`, and returns them."""
@@ -81,15 +82,14 @@ class DraftVocabSampler:
 
         self._target_ids = target_ids.to(device)
         self._staging = StagingBuffer(device, **staging_sizes(max_num_logits))
-        self._noise_shifter = NoiseShifter(target.token_buffer, self._staging)
+        self._noise_shifter = NoiseShifter(self._kernels, target.token_buffer, self._staging)
         self.logits = torch.full((max_num_logits, target.model.logits_width), -torch.inf, device=device)
         self._tokens = torch.zeros(max_num_logits, NUM_CHILDREN, dtype=torch.int32, device=device)
         self._probs = torch.zeros(max_num_logits, NUM_CHILDREN, device=device)
-        self._graph = cache(self._capture)
+        self._graphs = BucketedGraphs(self._kernels, self._launch, max_num_logits)
 
     def warm(self) -> None:
-        for num_rows in {self._kernels.padded_size(count) for count in range(1, len(self.logits) + 1)}:
-            self._graph(num_rows)
+        self._graphs.warm()
 
     def sample(
         self, draft_logits: Tensor, positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]
@@ -100,17 +100,13 @@ class DraftVocabSampler:
         write_sampling_metadata(self._staging, positions)
         self._staging.send()
         self._noise_shifter.apply(positions, shifts)
-        self._graph(self._kernels.padded_size(num_rows))()
+        self._graphs(num_rows)
         return self._tokens[:num_rows], self._probs[:num_rows]
 
-    def _capture(self, num_rows: int) -> Callable[[], None]:
+    def _launch(self, num_rows: int) -> None:
         metadata = device_sampling_metadata(self._staging, num_rows)
-
-        def launch() -> None:
-            logits = self.logits[:num_rows]
-            self._kernels.sample(logits, self._vocab_size, metadata, self._tokens[:num_rows], self._probs[:num_rows])
-
-        return self._kernels.capture(launch)
+        logits = self.logits[:num_rows]
+        self._kernels.sample(logits, self._vocab_size, metadata, self._tokens[:num_rows], self._probs[:num_rows])
 
 
 def warm_and_time(run: Callable[[int], object], max_rows: int, target: TargetModel) -> Callable[[int], float]:
