@@ -27,7 +27,8 @@ def attention_cases(arch):
 
 
 def cases(arch):
-    yield CompileCase(launch_head_linears, {"_head_linear_kernel": 2})
+    for dtype, shape in ((torch.float32, (512, 128)), (torch.bfloat16, (128, 512))):  # to latents, and from them
+        yield CompileCase(partial(launch_head_linear, dtype=dtype, shape=shape), {"_head_linear_kernel": 1})
     for fp8 in (True, False):
         writers = {"_latent_rope_and_cache_kernel": 1, "_copy_latent_slots_kernel": 1}
         yield CompileCase(partial(launch_cache_writes, fp8=fp8), writers, slow=arch != 90 or not fp8)
@@ -44,12 +45,12 @@ def launch_attention(launcher, latent_dim, fp8):
         attention.latent(queries, empty_metadata(num_rows, num_rows, num_rows), cache, 1, 1, out)
 
 
-def launch_head_linears(launcher):
+def launch_head_linear(launcher, dtype, shape):
+    num_outputs, num_inputs = shape
     for num_rows, num_heads in itertools.product(FEW_ROW_COUNTS, HEAD_COUNTS):
-        for dtype, num_inputs, num_outputs in ((torch.float32, 128, 512), (torch.bfloat16, 512, 128)):
-            weight = PackedWeight(tile_head_weights(bf16(num_heads, num_outputs, num_inputs)), None, gated=False)
-            x = torch.empty(num_rows, num_heads, num_inputs, dtype=dtype)
-            head_linear(launcher, x, weight, bf16(num_rows, num_heads, num_outputs))
+        weight = PackedWeight(tile_head_weights(bf16(num_heads, num_outputs, num_inputs)), None, gated=False)
+        x = torch.empty(num_rows, num_heads, num_inputs, dtype=dtype)
+        head_linear(launcher, x, weight, bf16(num_rows, num_heads, num_outputs))
 
 
 def launch_cache_writes(launcher, fp8):
