@@ -29,6 +29,7 @@ from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.models import registry
 from specfleet_runtime.runner.startup.backend import choose_kernels
+from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sizing.planned_model import PlannedModel
 from specfleet_serving.resources import heap
 
@@ -59,7 +60,7 @@ class Stream:
             self._engine.step()
         self._num_requests += 1
         max_tokens = NUM_WARM_UP_STEPS + NUM_ROUNDS * STEPS_PER_ROUND + 1
-        self._engine.handle(AddRequest(self._num_requests, PROMPT, max_tokens))
+        self._engine.handle(AddRequest(self._num_requests, PROMPT, max_tokens, SamplingParams(temperature=0)))
         for _ in range(NUM_WARM_UP_STEPS):
             self._engine.step()
 
