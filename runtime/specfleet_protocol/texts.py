@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from pydantic_core import from_json
 
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.validation.json_text import parse_partial_object
 
 MAX_DEPTH = 128
 
@@ -69,7 +70,8 @@ class JsonContext(Enum):
 
     API = auto()
     SCHEMA = auto()  # It is a JSON schema.
-    CLIENT_DATA = auto()  # It is of the client's own design, like the arguments of a tool call.
+    CLIENT_DATA = auto()  # It is of the client's own design, like its metadata.
+    ARGUMENTS = auto()  # It is the client's data in a tool call, which may have been cut off.
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class RequestLayout:
     is_numeric_option: Callable[[str, Any], bool]  # Such an option is not walked: it could not hold an edited text.
     is_speaker_name: Callable[[str, dict[str, Any]], bool]  # It takes a key and its object. Such a name is prose.
     opaque_fields: Callable[[dict[str, Any]], Iterator[str]]  # It names the fields that hold token ids or media.
+    is_dropped_part: Callable[[Any], bool] = lambda part: False  # The server leaves it out of the system prompt.
 
 
 @dataclass(frozen=True)
@@ -150,12 +153,19 @@ class _RequestWalker:
         return self._walk_value(value, key, context, depth)
 
     def _walk_embedded_json(self, value: Any, context: JsonContext, depth: int) -> Any:
+        may_be_cut_off = context is JsonContext.ARGUMENTS
+        if may_be_cut_off:
+            context = JsonContext.CLIENT_DATA
         if not isinstance(value, str):
             return self._walk_value(value, "", context, depth)
+
         try:
             parsed = from_json(value)
         except ValueError:
-            return self._edit_string(RequestText([value]))
+            # The server would read what there is of the arguments, so each value must be seen under its label.
+            parsed = parse_partial_object(value) if may_be_cut_off else None
+            if parsed is None:
+                return self._edit_string(RequestText([value]))
         # It is written anew even if nothing changes, since a repeated key may hide a value.
         return json.dumps(self._walk_value(parsed, "", context, depth), ensure_ascii=False)
 

@@ -111,10 +111,13 @@ def find_chat_template(fields: dict[str, Any]) -> str | None:
 
 def prompt_parts(path: str, fields: dict[str, Any]) -> Iterator[Any]:
     """The parts of a prompt, in its order. Each message is a part, so a later turn begins with an earlier one's."""
-    for name in (*_TEXTS_BY_PATH[path].request_layout.prompt_fields, "prompt_token_ids"):
+    layout = _TEXTS_BY_PATH[path].request_layout
+    for name in (*layout.prompt_fields, "prompt_token_ids"):
         value = fields.get(name)
         if name in ("messages", "input") and isinstance(value, list):
             yield from value
+        elif name == "system" and isinstance(value, list):
+            yield [part for part in value if not layout.is_dropped_part(part)]
         elif value:
             yield value
 

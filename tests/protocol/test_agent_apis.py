@@ -1,6 +1,7 @@
 """The converters of /v1/responses and /v1/messages. What they write is checked against the official SDKs' own types."""
 
 import json
+import tracemalloc
 from http import HTTPStatus
 
 import anthropic.types
@@ -13,7 +14,9 @@ from agent_requests import REQUESTS, USAGE, delta, messages_request, responses_r
 from specfleet_protocol.conversation import ChatMessage, FunctionCall, ToolPolicy
 from specfleet_protocol.endpoints import GENERATION_ENDPOINTS
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.history import HistoryBuilder
 from specfleet_protocol.limits import MAX_MESSAGES, MAX_TOOLS
+from specfleet_protocol.openai.requests import ChatRequest
 from specfleet_protocol.outputs import OutputToken
 from specfleet_protocol.validation.body import MAX_UNKNOWN_NAMES
 from specfleet_protocol.wire import starts_with_server_error
@@ -125,6 +128,15 @@ def user(*parts):
         (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "not in 'tools'"),
         (RESPONSES, {"background": True}, "background", "not supported"),
         (RESPONSES, {"max_output_token": 5}, "max_output_token", "did you mean 'max_output_tokens'"),
+        (RESPONSES, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type", "'function' or 'custom'"),
+        (RESPONSES, {"input": [{"role": "assistant", "tool_calls": [{}]}]}, "input[0].tool_calls", "'function_call'"),
+        (RESPONSES, {"max_completion_tokens": 5}, "max_completion_tokens", "use 'max_output_tokens'"),
+        (MESSAGES, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls", "'tool_use'"),
+        (MESSAGES, {"parallel_tool_calls": False}, "parallel_tool_calls", "disable_parallel_tool_use"),
+        (CHAT, {"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix", "continue_final_message"),
+        (CHAT, {"tools": [{"function": {"inputSchema": {}}}]}, "tools[0].function.inputSchema", "did you mean"),
+        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "put it inside"),
+        (CHAT, {"stop_token_id": [1]}, "stop_token_id", "did you mean 'stop_token_ids'"),
         (RESPONSES, {"n": 2}, "n", "less than or equal to 1"),
         (MESSAGES, {"messages": user({"type": "image"})}, "messages[0].content[0]", "only text"),
         (MESSAGES, {"messages": user({"type": "thinking"})}, "messages[0].content", "not for this role"),
@@ -171,6 +183,72 @@ def test_no_parameter_of_an_official_sdk_is_taken_for_a_misspelling(path, parame
             parse(path, {name: "x"} | SMALLEST[path])
         except RequestError as refusal:
             assert "did you mean" not in refusal.message
+
+
+@pytest.mark.parametrize("path", SMALLEST)
+def test_the_fields_of_proxies_and_chat_interfaces_are_ignored(path):
+    names = "models provider usage mode team reasoning_format tool_ids model_id message_id thread_id conversation_id"
+    extra = dict.fromkeys(names.split(), "x") | {"stream_options": {"include_obfuscation": False}}
+    assert parse(path, SMALLEST[path] | extra).conversation == parse(path, SMALLEST[path]).conversation
+
+
+@pytest.mark.parametrize("path", REQUESTS)
+def test_no_option_of_a_chat_is_silently_ignored_by_another_api(path):
+    for name in ChatRequest.model_fields.keys() - {"stream_options"}:
+        with pytest.raises(RequestError) as refusal:
+            parse(path, SMALLEST[path] | {name: [[]]})
+        assert refusal.value.param.startswith(name)
+    assert parse(path, SMALLEST[path] | {"logprobs": False, "documents": [], "skip_special_tokens": True})
+
+
+@pytest.mark.parametrize("path", SMALLEST)
+def test_every_api_takes_a_priority(path):
+    assert parse(path, SMALLEST[path] | {"priority": -3}).priority == -3
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "effort"),
+    [
+        ({}, None),
+        ({"effort": "high", "exclude": False}, "high"),
+        ({"enabled": True}, "medium"),
+        ({"enabled": False}, "none"),
+    ],
+)
+def test_a_chat_takes_reasoning_as_openrouters_clients_send_it(reasoning, effort):
+    assert parse(CHAT, HELLO | {"reasoning": reasoning}).conversation.reasoning_effort == effort
+
+
+def test_tools_may_be_listed_in_the_input_and_the_latest_of_a_name_wins():
+    def tools(description, *names):
+        return [{"type": "function", "name": name, "description": description} for name in names]
+
+    item = {"type": "additional_tools", "role": "developer", "tools": tools("new", "b", "c")}
+    request = parse(RESPONSES, {"input": [item, *HELLO["messages"]], "tools": tools("old", "a", "b")})
+    offered = {tool.name: tool.description for tool in request.conversation.tools}
+    assert offered == {"a": "old", "b": "new", "c": "new"}
+    assert set(request.tools) == set(offered)
+    assert request.conversation.messages == [ChatMessage("user", "Hi")]
+
+
+def test_a_history_may_hold_a_fallbacks_search_and_the_result_of_a_search_for_tools():
+    search = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"query": "x"}}
+    assert len(parse(RESPONSES, {"input": [*HELLO["messages"], search]}).conversation.messages) == 1
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "mail"}]}
+    assert parse(MESSAGES, {"messages": user(result)}).conversation.messages[0].content == "mail"
+
+
+def test_a_long_text_is_not_copied_for_each_piece_that_joins_it():
+    long_text = "x" * 2**20
+    history = HistoryBuilder("messages")
+    history.add_text("user", long_text)
+    tracemalloc.start()
+    for _ in range(100):
+        history.add_text("user", "y")
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < len(long_text) / 2
+    assert history.to_messages() == [ChatMessage("user", long_text + "\ny" * 100)]
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def test_the_stubs_match_the_proto_file(tmp_path, pb, servicer):
 
 
 def test_grpc_has_every_option_that_shapes_an_answer():
-    synonyms = {"max_completion_tokens", "top_logprobs", "response_format"}
-    only_for_json = {"stream", "stream_options", "return_tokens_as_token_ids"}
+    synonyms = {"max_completion_tokens", "top_logprobs", "response_format", "reasoning"}
+    only_for_json = {"stream", "stream_options", "return_tokens_as_token_ids", "chat_template"}
     over_http = {*ChatRequest.model_fields, *CompletionRequest.model_fields} - only_for_json
     over_grpc = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt_token_ids", "prompts", "tool_name"}
     assert over_grpc == over_http - synonyms

@@ -1,6 +1,6 @@
 """The messages of a request and their blocks of content, each of which adds a piece to the conversation."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -17,8 +17,10 @@ MAX_BLOCKS = 1024  # in one message
 
 
 def readable_text_of_part(part: Any) -> str | None:
-    """The text of a block of text, or of a document in plain text."""
+    """The text of a block of text, of a document in plain text, or of a tool that a search has found."""
     match part:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return name  # The prompt already has every tool's definition.
         case {"type": "document", "source": {"type": "text", "data": str(text)}}:
             headings = [part.get("title"), part.get("context")]
             return "\n".join([*(heading for heading in headings if isinstance(heading, str)), text])
@@ -84,6 +86,9 @@ ContentBlock = Annotated[
 class InputMessage(Body):
     role: Role
     content: list[ContentBlock] = Field(max_length=MAX_BLOCKS, fail_fast=True)
+
+    unsupported: ClassVar = {"tool_calls": ([],)}
+    advice: ClassVar = {"tool_calls": "send each as a block of type 'tool_use'"}
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[ContentBlock])
     @classmethod

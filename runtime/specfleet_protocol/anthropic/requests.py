@@ -10,6 +10,7 @@ from specfleet_protocol.conversation import Conversation, ReasoningEffort, ToolD
 from specfleet_protocol.history import HistoryBuilder
 from specfleet_protocol.limits import MAX_MESSAGES, MAX_TOOLS
 from specfleet_protocol.openai.messages import TextPart, text_of_part
+from specfleet_protocol.openai.requests import ChatRequest
 from specfleet_protocol.openai.tools import FunctionName
 from specfleet_protocol.request import (
     FieldNames,
@@ -23,9 +24,11 @@ from specfleet_protocol.validation.sampling import SingleCompletionFields, StopS
 from specfleet_protocol.validation.schemas import JsonObject, JsonSchema, ParameterSchema
 
 FIELD_NAMES = FieldNames(constraint="output_config.format")
-# Claude Code begins its system prompt with a block that is meant for Anthropic's billing. It differs in every request,
-# so no prefix would ever be found in the cache.
-BILLING_BLOCK_START = "x-anthropic-billing-header:"
+
+
+def is_billing_block(part: Any) -> bool:
+    """Claude Code begins its system prompt with one. It differs in every request, so no prefix would ever be cached."""
+    return (text_of_part(part) or "").startswith("x-anthropic-billing-header:")
 
 
 def parse_messages_request(fields: dict[str, Any]) -> GenerationRequest:
@@ -44,6 +47,7 @@ def parse_messages_request(fields: dict[str, Any]) -> GenerationRequest:
         constraint=OutputConstraint(json_schema=output_format.schema_, strict=False) if output_format else None,
         streaming=StreamingOptions(enabled=body.stream),
         add_special_tokens=False,
+        priority=body.priority,
         cache_salt=body.cache_salt,
         clamps_max_tokens=True,
         explicit_options=explicit_options,
@@ -109,19 +113,23 @@ class MessagesRequest(SingleCompletionFields):
     output_format: OutputFormat | None = None  # This is the beta's name for `output_config.format`.
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
 
-    unsupported: ClassVar = SingleCompletionFields.unsupported | {
-        **dict.fromkeys(["container", "thread", "response_format"], ()),
+    unsupported: ClassVar = ChatRequest.as_unsupported("stream_options") | {
+        **dict.fromkeys(["container", "thread", "instructions", "max_output_tokens"], ()),
         "mcp_servers": ([],),
     }
-    advice: ClassVar = {"response_format": "use 'output_config.format'"}
-    harmless: ClassVar = ("speed",)
+    advice: ClassVar = {
+        **dict.fromkeys(["response_format", "structured_outputs"], "use 'output_config.format'"),
+        **dict.fromkeys(["reasoning", "reasoning_effort"], "use 'output_config.effort'"),
+        **dict.fromkeys(["max_completion_tokens", "max_output_tokens"], "use 'max_tokens'"),
+        "parallel_tool_calls": "use 'tool_choice.disable_parallel_tool_use'",
+    }
 
     @field_validator("system", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
     def _drop_billing_block(cls, system: Any) -> Any:
         if not isinstance(system, list):
             return system
-        return [part for part in system if not (text_of_part(part) or "").startswith(BILLING_BLOCK_START)]
+        return [part for part in system if not is_billing_block(part)]
 
     def to_conversation(self) -> Conversation:
         history = HistoryBuilder(param="messages")
@@ -132,10 +140,10 @@ class MessagesRequest(SingleCompletionFields):
                 block.add_to(history, message.role)
 
         # A last message of the assistant's is the start of the answer, which the model continues.
-        last = history.messages[-1] if history.messages else None
-        is_prefilled = last is not None and last.role == "assistant" and not last.tool_calls
+        messages = history.to_messages()
+        is_prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         conversation = Conversation(
-            messages=history.messages,
+            messages=messages,
             tools=[ToolDefinition(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
             tool_policy=self.tool_choice.to_policy(),
             chat_template_kwargs=self.chat_template_kwargs,

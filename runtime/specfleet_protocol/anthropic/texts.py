@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from specfleet_protocol.anthropic.content import readable_text_of_part
-from specfleet_protocol.anthropic.requests import MessagesRequest
+from specfleet_protocol.anthropic.requests import MessagesRequest, is_billing_block
 from specfleet_protocol.anthropic.responses import DELTA_FIELDS, block_delta
 from specfleet_protocol.http_endpoint import Json
 from specfleet_protocol.openai.messages import text_of_part
@@ -69,13 +69,14 @@ MESSAGES_TEXTS = ApiTexts(
         content_fields={"content", "system"},
         json_fields={
             **dict.fromkeys(["input_schema", "schema"], JsonContext.SCHEMA),
-            **dict.fromkeys(["input", "input_examples", "parsed_output"], JsonContext.CLIENT_DATA),
+            **dict.fromkeys(["input", "input_examples", "parsed_output"], JsonContext.ARGUMENTS),
             **dict.fromkeys(["chat_template_kwargs", "metadata"], JsonContext.CLIENT_DATA),
         },
         text_of_part=text_of_part,
         is_numeric_option=is_numeric_option,
         is_speaker_name=lambda key, members: key == "name" and "role" in members,
         opaque_fields=_opaque_fields,
+        is_dropped_part=is_billing_block,
     ),
     _OutputEditor,
 )

@@ -42,7 +42,12 @@ class Message(Body):
     refusal: str = ""  # Another server may have given this in place of content.
 
     # Clients send an assistant's message back as they received it, with these fields empty.
-    unsupported: ClassVar = {"function_call": (), "audio": (), "images": ([],)}
+    unsupported: ClassVar = {
+        **dict.fromkeys(["function_call", "audio"], ()),
+        **dict.fromkeys(["images", "tools"], ([],)),
+        **dict.fromkeys(["prefix", "partial"], (False,)),  # DeepSeek, Mistral and Kimi continue such a message.
+    }
+    advice: ClassVar = dict.fromkeys(["prefix", "partial"], "use 'continue_final_message'")
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
@@ -76,6 +81,21 @@ def text_of_part(part: Any) -> str | None:
     return None
 
 
+# The Responses API has this object, and OpenRouter's clients send it in a chat. The reasoning itself is returned, so a
+# `summary` of it is never made.
+class ReasoningOptions(Body):
+    effort: ReasoningEffort | None = None
+    enabled: bool | None = None
+
+    unsupported: ClassVar = {"exclude": (False,), "max_tokens": ()}
+    advice: ClassVar = {"max_tokens": "use 'effort'"}
+
+    def to_effort(self) -> ReasoningEffort | None:
+        if self.enabled is None:
+            return self.effort
+        return (self.effort or "medium") if self.enabled else "none"
+
+
 # The fields that a chat request shares with a request to tokenise a chat.
 class ConversationFields(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -84,6 +104,7 @@ class ConversationFields(Body):
     chat_template: str | None = Field(None, min_length=1, max_length=MAX_CHAT_TEMPLATE_LENGTH)
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # A template writes its own.
@@ -103,7 +124,7 @@ class ConversationFields(Body):
             documents=self.documents,
             chat_template=self.chat_template,
             chat_template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=self.reasoning_effort or self.reasoning.to_effort(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )

@@ -25,7 +25,7 @@ from specfleet_protocol.request import (
     TruncationSide,
 )
 from specfleet_protocol.validation.body import Body, InvalidField
-from specfleet_protocol.validation.sampling import SamplingFields, TokenIds
+from specfleet_protocol.validation.sampling import Priority, SamplingFields, TokenIds
 
 DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions. A chat may fill the context.
 
@@ -70,7 +70,7 @@ class GenerationFields(SamplingFields):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: TruncationSide = "left"
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    priority: Priority = 0
     echo: bool = False
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     logprob_token_ids: TokenIds = Field(default_factory=list, max_length=MAX_TOP_LOGPROBS)
@@ -207,7 +207,7 @@ class ChatRequest(ConversationFields, GenerationFields):
     return_prompt_text: bool = False
 
     unsupported: ClassVar = GenerationFields.unsupported | {
-        **dict.fromkeys(["audio", "web_search_options", "reasoning", "system", "prompt"], ()),
+        **dict.fromkeys(["audio", "web_search_options", "system", "prompt"], ()),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
@@ -215,7 +215,7 @@ class ChatRequest(ConversationFields, GenerationFields):
         "verbosity": ("medium",),
     }
     advice: ClassVar = {
-        "reasoning": "use 'reasoning_effort'",
+        **dict.fromkeys(["thinking", "enable_thinking"], "use 'reasoning_effort'"),
         "system": "send a message with that role",
         "prompt": "send it to /v1/completions",
     }

@@ -142,7 +142,7 @@ REQUEST_LAYOUT = RequestLayout(
     content_fields={"content"},
     json_fields={
         **dict.fromkeys(["parameters", "schema", "json", "guided_json"], JsonContext.SCHEMA),
-        **dict.fromkeys(["arguments", "parsed_arguments", "parsed"], JsonContext.CLIENT_DATA),
+        **dict.fromkeys(["arguments", "parsed_arguments", "parsed"], JsonContext.ARGUMENTS),
         **dict.fromkeys(["chat_template_kwargs", "metadata", "documents"], JsonContext.CLIENT_DATA),
     },
     text_of_part=text_of_part,

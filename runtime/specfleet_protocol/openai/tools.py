@@ -22,6 +22,9 @@ class Function(FunctionName):
     parameters: ParameterSchema = Field({"type": "object", "properties": {}})
     strict: bool = False
 
+    unsupported: ClassVar = {"input_schema": ()}
+    advice: ClassVar = {"input_schema": "use 'parameters'"}
+
     def to_definition(self) -> ToolDefinition:
         return ToolDefinition(self.name, self.description, self.parameters, strict=self.strict)
 
@@ -48,6 +51,9 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+
+    unsupported: ClassVar = {"schema": (), "strict": (False,)}
+    advice: ClassVar = dict.fromkeys(unsupported, "put it inside 'json_schema', with the type 'json_schema'")
 
     @model_validator(mode="after")
     def _check_schema_matches_type(self) -> Self:

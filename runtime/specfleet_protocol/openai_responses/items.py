@@ -1,13 +1,14 @@
 """The items of a request's `input`, each of which adds a piece to the conversation."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from specfleet_protocol.conversation import FunctionCall
 from specfleet_protocol.history import HistoryBuilder
-from specfleet_protocol.openai_responses.tools import CUSTOM_INPUT, qualified_name
-from specfleet_protocol.validation.body import Body, by_type
+from specfleet_protocol.limits import MAX_TOOLS
+from specfleet_protocol.openai_responses.tools import CUSTOM_INPUT, ResponsesTool, qualified_name
+from specfleet_protocol.validation.body import Body, by_type, classes_by_type
 from specfleet_protocol.validation.content import join_text_parts
 from specfleet_protocol.validation.schemas import EarlierArguments
 
@@ -48,6 +49,9 @@ class MessageItem(Body):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
+
+    unsupported: ClassVar = {"tool_calls": ([],)}
+    advice: ClassVar = {"tool_calls": "send each as an item of type 'function_call'"}
 
     def add_to(self, history: HistoryBuilder) -> None:
         history.add_text("system" if self.role == "developer" else self.role, self.content)
@@ -111,7 +115,32 @@ class CallOutputItem(Body):
         history.add_result(self.call_id, self.output)
 
 
-InputItem = Annotated[
-    MessageItem | ReasoningItem | ItemReference | FunctionCallItem | CustomCallItem | CallOutputItem,
-    by_type(MessageItem, ReasoningItem, ItemReference, FunctionCallItem, CustomCallItem, CallOutputItem),
-]
+# Codex lists its tools in these for some models. They are offered with the request's own.
+class AdditionalToolsItem(Body):
+    type: Literal["additional_tools"]
+    tools: list[ResponsesTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+    def add_to(self, history: HistoryBuilder) -> None:
+        pass
+
+
+# A fallback may have run a search that the request listed. What it found is in the text that follows.
+class WebSearchItem(Body):
+    type: Literal["web_search_call"]
+
+    def add_to(self, history: HistoryBuilder) -> None:
+        pass
+
+
+_Item = (
+    MessageItem
+    | ReasoningItem
+    | ItemReference
+    | FunctionCallItem
+    | CustomCallItem
+    | CallOutputItem
+    | AdditionalToolsItem
+    | WebSearchItem
+)
+InputItem = Annotated[_Item, by_type(*get_args(_Item))]
+ITEM_TYPES = tuple(classes_by_type(*get_args(_Item)))

@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from specfleet_protocol.conversation import Conversation, ReasoningEffort, ToolPolicy
+from specfleet_protocol.conversation import Conversation, ToolPolicy
 from specfleet_protocol.history import HistoryBuilder
 from specfleet_protocol.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
-from specfleet_protocol.openai_responses.items import NO_STORED_STATE, InputItem
+from specfleet_protocol.openai.messages import ReasoningOptions
+from specfleet_protocol.openai.requests import ChatRequest
+from specfleet_protocol.openai_responses.items import NO_STORED_STATE, AdditionalToolsItem, InputItem
 from specfleet_protocol.openai_responses.tools import (
     ChosenTool,
     OfferedTool,
@@ -25,7 +27,7 @@ from specfleet_protocol.request import (
     StreamingOptions,
     TokenizationRequest,
 )
-from specfleet_protocol.validation.body import Body, InvalidField
+from specfleet_protocol.validation.body import InvalidField
 from specfleet_protocol.validation.sampling import SingleCompletionFields
 from specfleet_protocol.validation.schemas import JsonObject
 
@@ -66,6 +68,7 @@ def parse_responses_request(fields: dict[str, Any]) -> ResponsesGeneration:
         output=OutputOptions(num_top_logprobs=body.top_logprobs if wants_logprobs else None),
         streaming=StreamingOptions(enabled=body.stream),
         add_special_tokens=False,
+        priority=body.priority,
         cache_salt=body.cache_salt,
         clamps_max_tokens=True,
         explicit_options=body.explicit_options,
@@ -82,11 +85,6 @@ def parse_input_tokens_request(fields: dict[str, Any]) -> TokenizationRequest:
     return TokenizationRequest(body.to_conversation(), body.model, add_special_tokens=False, field_names=FIELD_NAMES)
 
 
-# The reasoning itself is returned, so a `summary` of it is never made.
-class ReasoningOptions(Body):
-    effort: ReasoningEffort | None = None
-
-
 class ResponsesRequest(SingleCompletionFields):
     input: list[InputItem] = Field(default_factory=list, max_length=MAX_ITEMS, fail_fast=True)
     instructions: str = ""
@@ -100,15 +98,16 @@ class ResponsesRequest(SingleCompletionFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
 
-    unsupported: ClassVar = SingleCompletionFields.unsupported | {
+    unsupported: ClassVar = ChatRequest.as_unsupported("stream_options") | {
         **dict.fromkeys(["previous_response_id", "conversation"], ("",)),
-        **dict.fromkeys(["prompt", "messages", "response_format", "structured_outputs", "reasoning_effort"], ()),
         "background": (False,),
     }
     advice: ClassVar = {
         **dict.fromkeys(["previous_response_id", "conversation"], NO_STORED_STATE),
         "messages": "send them in 'input'",
-        "response_format": "use 'text.format'",
+        **dict.fromkeys(["response_format", "structured_outputs"], "use 'text.format'"),
+        "max_completion_tokens": "use 'max_output_tokens'",
+        "system": "use 'instructions'",
         "reasoning_effort": "use 'reasoning.effort'",
     }
 
@@ -138,7 +137,11 @@ class ResponsesRequest(SingleCompletionFields):
 
     @cached_property
     def offered_tools(self) -> list[OfferedTool]:
-        return [offered for tool in self.tools for offered in tool.offer()]
+        """A tool that an item of the input defines takes the place of any earlier one of its name."""
+        items = [item for item in self.input if isinstance(item, AdditionalToolsItem)]
+        added = {offered.definition.name: offered for item in items for tool in item.tools for offered in tool.offer()}
+        listed = [offered for tool in self.tools for offered in tool.offer() if offered.definition.name not in added]
+        return [*listed, *added.values()]
 
     def to_conversation(self) -> Conversation:
         history = HistoryBuilder(param="input")
@@ -148,11 +151,11 @@ class ResponsesRequest(SingleCompletionFields):
             item.add_to(history)
 
         conversation = Conversation(
-            messages=history.messages,
+            messages=history.to_messages(),
             tools=[tool.definition for tool in self.offered_tools],
             tool_policy=self._tool_policy(),
             chat_template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=self.reasoning.to_effort(),
         )
         conversation.check(param="input")
         return conversation

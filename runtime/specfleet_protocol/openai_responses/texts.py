@@ -4,25 +4,28 @@ from collections.abc import Iterator
 
 from specfleet_protocol.http_endpoint import Json
 from specfleet_protocol.openai.texts import as_list, is_numeric_option
-from specfleet_protocol.openai_responses.items import readable_text_of_part, text_of_part
+from specfleet_protocol.openai_responses.items import ITEM_TYPES, readable_text_of_part, text_of_part
 from specfleet_protocol.openai_responses.requests import ResponsesRequest
 from specfleet_protocol.texts import ApiTexts, CompletionEditors, JsonContext, RequestLayout, edit_whole_strings
 
 # These say which text a `.delta` or `.done` event belongs to.
 _PLACE_FIELDS = ("item_id", "output_index", "content_index", "summary_index")
-_MEDIA_ITEM_TYPES = ("image_generation_call", "computer_call_output")
 
 
 def _opaque_fields(request: Json) -> Iterator[str]:
     for index, item in enumerate(as_list(request.get("input"))):
         if not isinstance(item, dict):
             continue
-        if item.get("type") in _MEDIA_ITEM_TYPES:
+        if (item.get("type") or "message") not in ITEM_TYPES:  # Others may hold screenshots, audio or files.
             yield f"input[{index}]"
         for name in ("content", "output"):
             parts = item.get(name)
             if not isinstance(parts, str | None) and any(readable_text_of_part(one) is None for one in as_list(parts)):
                 yield f"input[{index}].{name}"
+    if not isinstance(request.get("instructions"), str | None):
+        yield "instructions"
+    if any(isinstance(tool, dict) and tool.get("input_image_mask") for tool in as_list(request.get("tools"))):
+        yield "tools"
     if request.get("prompt"):  # A stored prompt's variables may be files.
         yield "prompt"
 
@@ -66,8 +69,8 @@ RESPONSES_TEXTS = ApiTexts(
         },
         content_fields={"content", "output", "summary"},
         json_fields={
-            **dict.fromkeys(["parameters", "schema"], JsonContext.SCHEMA),
-            **dict.fromkeys(["arguments", "parsed_arguments", "parsed"], JsonContext.CLIENT_DATA),
+            **dict.fromkeys(["parameters", "schema", "output_schema"], JsonContext.SCHEMA),
+            **dict.fromkeys(["arguments", "parsed_arguments", "parsed"], JsonContext.ARGUMENTS),
             **dict.fromkeys(["chat_template_kwargs", "metadata", "client_metadata"], JsonContext.CLIENT_DATA),
         },
         text_of_part=text_of_part,

@@ -71,7 +71,14 @@ class NamespaceTool(FunctionName):
 
 # Coding agents list these on every request, in case the server runs them. The model is not offered them.
 class OptionalHostedTool(Body):
-    type: Literal["web_search", "web_search_preview", "image_generation", "tool_search"]
+    type: Literal[
+        "web_search",
+        "web_search_2025_08_26",
+        "web_search_preview",
+        "web_search_preview_2025_03_11",
+        "image_generation",
+        "tool_search",
+    ]
 
     def offer(self) -> Iterator[OfferedTool]:
         yield from ()
@@ -83,8 +90,9 @@ ResponsesTool = Annotated[
 ]
 
 
-class ChosenTool(FunctionName):
-    type: Literal["function", "custom"]
+class ChosenTool(Body):
+    type: Literal["function", "custom"]  # It comes first, so that a choice of another type is refused for that.
+    name: str
     namespace: str = ""
 
 

@@ -17,6 +17,11 @@ from specfleet_protocol.errors import RequestError, quoted
 MAX_NAME_LENGTH = 100  # A client's field name is cut to this length before it is compared or reported.
 MAX_UNKNOWN_NAMES = 256  # Each is compared with every option, which takes up to a millisecond.
 MIN_SIMILARITY = 0.8  # A name this much like an option's is a misspelling. One wrong letter in five is.
+# Clients and proxies send these. They cannot change the answer, and would otherwise be taken for misspellings.
+HARMLESS_NAMES = {
+    *("background_tasks", "context", "mode", "models", "speed", "team", "truncation"),
+    *("reasoning_format", "reasoning_text"),
+}
 
 
 class InvalidField(ValueError):
@@ -42,8 +47,6 @@ class Body(BaseModel):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
     # What to do instead, for some of those options. It continues a sentence.
     advice: ClassVar[dict[str, str]] = {}
-    # Fields that cannot change the answer, and that would otherwise be taken for misspellings.
-    harmless: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -51,6 +54,15 @@ class Body(BaseModel):
             return cls.model_validate(fields, context=set())  # The set gathers the unknown names, with their classes.
         except ValidationError as error:
             raise _to_request_error(error) from None
+
+    @classmethod
+    def as_unsupported(cls, *harmless: str) -> dict[str, tuple[object, ...]]:
+        """This body's options, for the `unsupported` of another API's body, whose own fields win over them."""
+        options = dict(cls.unsupported)
+        for name, field in cls.model_fields.items():
+            default = field.get_default(call_default_factory=True)
+            options[name] = (default,) if isinstance(default, int | str | list | dict) else ()
+        return {name: neutral_values for name, neutral_values in options.items() if name not in harmless}
 
     @model_validator(mode="before")
     @classmethod
@@ -63,7 +75,7 @@ class Body(BaseModel):
                 continue
             if name in cls.unsupported:
                 cls._check_asks_for_nothing(name, value)
-            elif name not in cls.harmless:
+            elif name not in HARMLESS_NAMES:
                 cls._check_not_misspelt(name, set() if info.context is None else info.context)
         return {name: value for name, value in fields.items() if value is not None and name in known}
 
@@ -96,7 +108,7 @@ def by_type(*classes: type[Body], reasons: Mapping[str, str] | None = None) -> P
     `reasons` says why some other types are not supported. Unlike pydantic's unions, this keeps an error's path as the
     client wrote it.
     """
-    class_by_type = {name: cls for cls in classes for name in get_args(cls.model_fields["type"].annotation)}
+    class_by_type = classes_by_type(*classes)
 
     def validate(fields: Any, info: ValidationInfo) -> Body:
         type_name = fields.get("type") if isinstance(fields, dict) else None
@@ -110,6 +122,10 @@ def by_type(*classes: type[Body], reasons: Mapping[str, str] | None = None) -> P
     return PlainValidator(validate, json_schema_input_type=reduce(or_, classes))
 
 
+def classes_by_type(*classes: type[Body]) -> dict[str, type[Body]]:
+    return {name: cls for cls in classes for name in get_args(cls.model_fields["type"].annotation)}
+
+
 @cache
 def _field_names(body_type: type[Body]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in body_type.model_fields.items())
@@ -119,6 +135,8 @@ def _field_names(body_type: type[Body]) -> frozenset[str]:
 def _intended_option(body_type: type[Body], name: str) -> str | None:
     """Case and separators count for nothing, so `topP` is taken for `top_p`."""
     options = {_bare(option): option for option in [*body_type.unsupported, *_field_names(body_type)]}
+    if name.endswith(("_id", "_ids")):  # A client's `model_id` or `message_id` is its own, and means no option.
+        options = {bare: option for bare, option in options.items() if option.endswith(("_id", "_ids"))}
     similar = difflib.get_close_matches(_bare(name), options, n=1, cutoff=MIN_SIMILARITY)
     similar += [option for option in options if sorted(option) == sorted(_bare(name))]  # Letters were swapped.
     return options[similar[0]] if similar else None

@@ -48,6 +48,15 @@ def parse_json_object(text: str | bytes) -> dict[str, Any]:
     return fields
 
 
+def parse_partial_object(text: str) -> dict[str, Any] | None:
+    """Reads as much as there is of an object that may have been cut off. Returns None if the text begins no object."""
+    try:
+        members = pydantic_core.from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return None
+    return members if isinstance(members, dict) else None
+
+
 def _has_too_many_parts(text: bytes) -> bool:
     """An empty object is three bytes in a list, and 72 once it is parsed."""
     if _count_brackets(text) <= MAX_PARTS:

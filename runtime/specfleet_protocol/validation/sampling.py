@@ -31,6 +31,7 @@ TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 StopStringList = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
 BadWord = Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 LogitBias = Annotated[float, AfterValidator(_clamp_bias)]
 
 
@@ -131,4 +132,5 @@ class SingleCompletionFields(SamplingFields):
     n: int = Field(1, ge=1, le=1)
     model: str = ""
     stream: bool = False
+    priority: Priority = 0
     cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from specfleet_protocol.limits import MAX_REGEX_LENGTH
-from specfleet_protocol.validation.json_text import check_num_parts, parse_json_object
+from specfleet_protocol.validation.json_text import check_num_parts, parse_json_object, parse_partial_object
 
 MAX_SCHEMA_BYTES = 2**17
 MAX_SCHEMA_DEPTH = 64
@@ -21,11 +21,8 @@ def _parse_if_text(value: Any) -> Any:
 
 def parse_partial_arguments(text: str) -> dict[str, Any]:
     """Reads as much as there is of a call that may have been cut off. Text that begins no object is kept whole."""
-    try:
-        arguments = from_json(text, allow_partial="trailing-strings")
-    except ValueError:
-        arguments = None
-    if isinstance(arguments, dict):
+    arguments = parse_partial_object(text)
+    if arguments is not None:
         return arguments
     return {"arguments": text} if text.strip() else {}
 

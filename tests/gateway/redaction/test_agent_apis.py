@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from agent_requests import REQUESTS, USAGE, delta
-from redacting import preprocess, redact
+from redacting import CHAT, preprocess, redact
 from specfleet_gateway.redaction import Restorer
 from specfleet_protocol.endpoints import GENERATION_ENDPOINTS
 from specfleet_protocol.errors import RequestError
@@ -77,6 +77,22 @@ async def test_a_value_that_is_split_between_parts_is_found(redactor, path, fiel
     assert b"ann@" not in (await redact(redactor, fields, path)).body
 
 
+CUT_OFF = '{"user": "x", "password": "hunter2hunter'
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": CUT_OFF}}]}]}),
+        (RESPONSES, {"input": [{"type": "function_call", "arguments": CUT_OFF}]}),
+        (MESSAGES, {"messages": [{"content": [{"type": "tool_use", "input": CUT_OFF}]}]}),
+    ],
+)
+async def test_a_secret_at_the_end_of_a_call_that_was_cut_off_is_found(redactor, path, fields):
+    body = (await redact(redactor, fields, path)).body
+    assert json.dumps('{"user": "x", "password": "<SECRET_1>"}').encode() in body
+
+
 IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
 
 
@@ -86,6 +102,10 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_file", "file_data": "AAAA"}]}]}),
         (RESPONSES, {"input": [{"type": "function_call_output", "output": [{"type": "input_image"}]}]}),
         (RESPONSES, {"input": [{"type": "image_generation_call", "result": "AAAA"}]}),
+        (RESPONSES, {"input": [{"type": "input_image", "image_url": "data:AAAA"}]}),
+        (RESPONSES, {"input": [{"type": "shell_call", "action": {"env": {"PASSWORD": "hunter2hunter"}}}]}),
+        (RESPONSES, {"instructions": [{"role": "user", "content": [{"type": "input_image"}]}]}),
+        (RESPONSES, {"tools": [{"type": "image_generation", "input_image_mask": {"image_url": "data:AAAA"}}]}),
         (MESSAGES, {"system": [IMAGE]}),
         (MESSAGES, {"messages": [{"content": [IMAGE | {"type": "document"}]}]}),
         (MESSAGES, {"messages": [{"content": [{"type": "tool_result", "content": [IMAGE]}]}]}),
@@ -106,6 +126,14 @@ async def test_a_later_turn_goes_to_the_pod_that_has_the_earlier_one(path):
     earlier = await prefixes(request | {history: request[history][:2]})
     assert set(earlier) & set(await prefixes(request))
     assert not set(earlier) & set(await prefixes(request, key="b"))
+
+
+async def test_claude_codes_billing_block_does_not_send_a_request_to_another_pod():
+    body = json.dumps(REQUESTS[MESSAGES]("x"))
+    first = await preprocess(None, MESSAGES, {}, body.encode())
+    second = await preprocess(None, MESSAGES, {}, body.replace("cch=12345", "cch=67890").encode())
+    assert first.body != second.body
+    assert first.prefixes == second.prefixes
 
 
 def encoded(path, value, is_streamed):
