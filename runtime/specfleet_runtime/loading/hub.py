@@ -49,6 +49,8 @@ def fetch(
     local_path = os.path.expanduser(name)  # noqa: PTH111 (Path raises on a long or odd name)
     if os.path.isdir(local_path):  # noqa: PTH112
         return ModelSnapshot(Path(local_path), commit=None)
+    if os.path.isfile(local_path):  # noqa: PTH113
+        raise StartError(f"{noun} {name!r} is a file: give the folder that holds it.")
 
     allow_patterns = [*METADATA_PATTERNS, *patterns] if weights else METADATA_PATTERNS
     shows_progress = weights and sys.stderr.isatty()

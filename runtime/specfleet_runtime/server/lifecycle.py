@@ -145,6 +145,7 @@ class _FirstStage(_Stage):
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
         settings = replace(settings, revision=snapshot.commit)
         if settings.adapter is not None:  # All the ranks must merge the same commit.
+            log.info("Merging the adapter %s into it", settings.adapter)
             fetch_adapter = partial(fetch, settings.adapter, settings.adapter_revision, weights=False, noun="Adapter")
             settings = replace(settings, adapter_revision=(await run_in_daemon_thread(fetch_adapter)).commit)
 

@@ -2,16 +2,20 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from engine_harness import Harness
 from family_harness import all_cases, reference_logprobs
 from fp8_checkpoints import configure
 from specfleet_api.pod import StartError
+from specfleet_cli.main import app
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
 from specfleet_runtime.loading.config import LoadConfig
@@ -179,3 +183,35 @@ def test_an_adapter_that_cannot_be_found_is_called_an_adapter(tmp_path):
     all_cases()["llama"].write(tmp_path / "model")
     with pytest.raises(StartError, match=r"^Adapter .* is neither a folder nor a hub name"):
         open_adapted(tmp_path)
+    with pytest.raises(StartError, match=r"^Adapter .* is a file: give the folder"):
+        open_checkpoint(str(tmp_path / "model"), None, str(tmp_path / "model" / "config.json"), None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "tensor"),
+    [
+        ({"num_key_value_heads": 2}, {}, "k_proj"),
+        ({"vocab_size": 300}, {"modules_to_save": ["lm_head"]}, "lm_head"),
+    ],
+)
+def test_an_adapter_of_another_size_is_refused_before_the_models_weights_come(tmp_path, changes, settings, tensor):
+    write_adapter(tmp_path, model_config={"num_key_value_heads": 1}, **settings)
+    (tmp_path / "model" / "model.safetensors").unlink()
+    configure(tmp_path / "model", **changes)
+    with pytest.raises(StartError, match=f"{tensor}.weight the shape .* but the model's has"):
+        load_adapted(tmp_path)
+
+
+def test_an_adapter_from_the_hub_reports_its_commit_and_reaches_a_manifest_by_name(tmp_path, monkeypatch):
+    write_adapter(tmp_path)
+    commit = "c" * 40
+    repository = tmp_path / "cache" / "models--org--lora"
+    shutil.move(tmp_path / "adapter", repository / "snapshots" / commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    model = str(tmp_path / "model")
+    assert open_checkpoint(model, None, "org/lora", commit).commits == {"org/lora": commit}
+    flags = ["--gpu=l4", "--adapter=org/lora", f"--adapter-revision={commit}", "--output=json"]
+    section = json.loads(CliRunner().invoke(app, ["plan", model, *flags]).stdout)["manifest"]["spec"]["model"]
+    assert (section["adapter"], section["adapterRevision"]) == ("org/lora", commit)

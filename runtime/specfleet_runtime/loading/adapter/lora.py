@@ -97,19 +97,28 @@ class LoraAdapter:
             f"it changes {name}, which the model stores quantised. Use the 16-bit model, with weights: fp8 if need be"
         )
 
+    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        """Refuses a change that was made for a tensor of another shape than the model's."""
+        if name in self._replacements:
+            self._check_same_shape(name, self._replacements[name].shape, shape)
+        if name in self._updates:
+            b, a = self._updates[name].factors()
+            self._check_same_shape(name, (len(b), a.shape[1]), shape)
+
     def merge(self, name: str, tensor: Tensor) -> Tensor:
         """The model's tensor of this name, as the adapter leaves it."""
+        if name not in self._replacements and name not in self._updates:
+            return tensor
+        self._check_is_unquantized(name, tensor)
+        self.check_shape(name, tuple(tensor.shape))
+
         if name in self._replacements:
-            self._check_fits(name, tensor, self._replacements[name].shape)
             tensor = self._replacements[name].map()
         update = self._updates.get(name)
         if update is None:
             return tensor
 
         b, a = update.factors()
-        if len(a) != update.rank:
-            raise self.load_error(f"its update of {name} has rank {len(a)}, but {ADAPTER_CONFIG} gives {update.rank}")
-        self._check_fits(name, tensor, (len(b), a.shape[1]))
         magnitudes = update.parts.get("lora_magnitude_vector")
         return _add_product(tensor, update.scale * b, a, None if magnitudes is None else magnitudes.map().float())
 
@@ -135,7 +144,8 @@ class LoraAdapter:
             b, a = a.T, b.T
         if half is not None:
             b = b.chunk(2)[half]
-        self._check_fits(name, matrix, (len(b), a.shape[1]))
+        self._check_is_unquantized(name, matrix)
+        self._check_same_shape(name, (len(b), a.shape[1]), tuple(matrix.shape))
         return _add_product(matrix, update.scale * b, a, magnitudes=None)
 
     def _read_config(self) -> LoraConfig:
@@ -202,6 +212,9 @@ class LoraAdapter:
             has_other_magnitudes = any(update.parts[part].shape != b_shape[:1] for part in magnitudes & {*update.parts})
             if b_shape[1] != a_shape[0] or has_other_magnitudes:
                 raise self.load_error(f"its tensors for {name} have shapes that do not agree")
+            rank = a_shape[0]
+            if name in self._updates and rank != update.rank:
+                raise self.load_error(f"its update of {name} has rank {rank}, but {ADAPTER_CONFIG} gives {update.rank}")
 
     def _checked_factors(self, name: str, update: LowRankUpdate) -> tuple[Tensor, Tensor]:
         for part, tensor in update.parts.items():
@@ -219,11 +232,13 @@ class LoraAdapter:
                 if name in changes:
                     changes.setdefault(other, changes[name])
 
-    def _check_fits(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    def _check_is_unquantized(self, name: str, tensor: Tensor) -> None:
         if tensor.element_size() == 1 or not tensor.is_floating_point():
             raise self.quantized_error(name)
-        if tuple(tensor.shape) != shape:
-            raise self.load_error(f"it gives {name} the shape {list(shape)}, but the model's has {list(tensor.shape)}")
+
+    def _check_same_shape(self, name: str, shape: tuple[int, ...], model_shape: tuple[int, ...]) -> None:
+        if shape != model_shape:
+            raise self.load_error(f"it gives {name} the shape {list(shape)}, but the model's has {list(model_shape)}")
 
 
 def _is_tied(model_config: dict[str, Any]) -> bool:

@@ -174,7 +174,7 @@ class FourBitFormat(WeightFormat):
         return ColumnLayout(input_groups.groups_of(order, inputs), run_length, run_groups, order.clamp(min=0).int())
 
 
-def pack_codes(codes: Tensor) -> Tensor:
+def _pack_codes(codes: Tensor) -> Tensor:
     """A byte for each two codes of a row, from a byte for each."""
     return (codes[:, 0::2] | (codes[:, 1::2] << 4)).contiguous()
 
@@ -190,13 +190,17 @@ def _select_columns(data: Tensor, inputs: Tensor, groups: GroupScales) -> Tensor
     if first % 2 == 0 and torch.equal(inputs, torch.arange(first, first + len(inputs))):
         return slice_with_padding(data, INPUT_AXIS, range(first // 2, (first + len(inputs)) // 2))
 
-    codes = four_bit.unpack_codes(data)[:, inputs]
+    columns = inputs.clamp(min=0)
+    codes = data.gather(INPUT_AXIS, (columns // 2).expand(len(data), -1))
+    codes >>= (columns % 2 * 4).to(torch.uint8)
+    codes &= 0xF
+
     padding = (inputs == PADDING).nonzero()[:, 0]
     if groups.zero_points is not None:
         codes[:, padding] = groups.zero_points[:, padding // groups.group_size]
     else:
         codes[:, padding] = four_bit.DEFAULT_ZERO_POINT if four_bit.is_integer(groups) else 0
-    return pack_codes(codes)
+    return _pack_codes(codes)
 
 
 def _dequantize(codes: StoredCodes, num_inputs: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from specfleet_kernels.four_bit import DEFAULT_ZERO_POINT, unpack_codes
 from specfleet_kernels.interface import GroupScales
 from specfleet_kernels.math_utils import cdiv
-from specfleet_runtime.loading.quantization.four_bit import FourBitFormat, StoredCodes, pack_codes
+from specfleet_runtime.loading.quantization.four_bit import FourBitFormat, StoredCodes
 from specfleet_runtime.loading.stored_matrix import StoredMatrix
 
 CODES_PER_WORD = 8
@@ -78,13 +78,14 @@ class AWQFormat(Int4Format):
         num_outputs, num_inputs = stored.shape
         num_groups = self.num_groups(num_inputs)
 
-        def read_transposed(suffix: str, num_rows: int) -> Tensor:
-            codes = _unpack_words(stored.read(suffix, (num_rows, _num_words(num_outputs)), torch.int32))
-            return codes.unflatten(1, (-1, CODES_PER_WORD))[..., AWQ_POSITIONS].flatten(1)[:, :num_outputs].T
+        def in_output_order(rows: Tensor) -> Tensor:
+            return rows.unflatten(0, (-1, CODES_PER_WORD))[:, AWQ_POSITIONS].flatten(0, 1)[:num_outputs]
 
+        words = stored.read("qweight", (num_inputs, _num_words(num_outputs)), torch.int32)
+        zero_points = _unpack_words(stored.read("qzeros", (num_groups, _num_words(num_outputs)), torch.int32))
         scales = _read_scales(stored, "scales", (num_groups, num_outputs)).T
-        groups = self._group_scales(stored, scales, read_transposed("qzeros", num_groups))
-        return StoredCodes(pack_codes(read_transposed("qweight", num_inputs)), groups)
+        groups = self._group_scales(stored, scales, in_output_order(zero_points.T))
+        return StoredCodes(in_output_order(_transpose_codes(words.view(torch.uint8))), groups)
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,15 @@ def _as_bytes(words: Tensor) -> Tensor:
 def _unpack_words(words: Tensor) -> Tensor:
     """A byte for each code in a row of words, from the lowest bits up."""
     return unpack_codes(_as_bytes(words))
+
+
+def _transpose_codes(data: Tensor) -> Tensor:
+    """Transposes a matrix with two codes in a byte. Unpacking it first would take five times as long."""
+    even_rows = data[0::2]
+    odd_rows = data[1::2]
+    even_columns = ((even_rows & 0xF) | (odd_rows << 4)).T.contiguous()
+    odd_columns = ((even_rows >> 4) | (odd_rows & 0xF0)).T.contiguous()
+    return torch.stack([even_columns, odd_columns], 1).flatten(0, 1)
 
 
 def _read_scales(stored: StoredMatrix, suffix: str, shape: tuple[int, int]) -> Tensor:
