@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from specfleet_api.pod import StartError
+from specfleet_runtime.kv_cache.spec import RecurrentSpec
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import EmbeddingConfig
 from specfleet_runtime.layers.lm_head import FINAL_NORM, LMHeadConfig
@@ -144,3 +146,13 @@ def _names_in(layer: DecoderLayerConfig) -> tuple[set[str], set[str]]:
 def _is_among(name: str, vectors: set[str], matrices: set[str]) -> bool:
     matrix, _, suffix = name.rpartition(".")
     return name in vectors or (matrix in matrices and suffix in TENSOR_SUFFIXES)
+
+
+def check_model_can_draft(name: str, architecture: Architecture) -> None:
+    """A draft model goes back over several passes when its tokens are rejected."""
+    specs = [layer.attention.kv_cache_spec(TensorSplit(), "bf16") for layer in architecture.layer_counts]
+    if any(isinstance(spec, RecurrentSpec) for spec in specs):
+        raise StartError(
+            f"Model {name!r} cannot be a draft model: it has recurrent layers, whose state cannot be taken back to "
+            "before a rejected draft token. Use the mtp, dflash, eagle3 or suffix drafter."
+        )

@@ -11,6 +11,7 @@ from specfleet_api import layout
 from specfleet_api.pod import StartError
 from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
 from specfleet_runtime.kv_cache.spec import page_bytes
+from specfleet_runtime.models.architecture import check_model_can_draft
 from specfleet_runtime.models.partition import ModelPartition
 from specfleet_runtime.runner.batch_limits import BatchLimits, choose_batch_limits, logits_buffer_bytes
 from specfleet_runtime.runner.startup import resource_limits
@@ -109,6 +110,8 @@ def validate(query: SizingQuery) -> None:
             "raise --max-num-seqs, or plan for that many and add replicas."
         )
 
+    if query.draft_model:
+        check_model_can_draft(query.draft_model.name, query.draft_model.architecture)
     if query.draft_model and query.has_draft_pool:
         pool_query = replace(
             query,

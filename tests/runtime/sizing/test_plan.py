@@ -7,7 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
-from transformers import DeepseekV3Config
+from transformers import DeepseekV3Config, Qwen3NextConfig
 from typer.testing import CliRunner
 
 from specfleet_api.codegen.crd import custom_resource_definition
@@ -96,6 +96,14 @@ def test_an_mtp_layer_is_counted_where_it_would_draft(tmp_path):
     index = {"weight_map": {"model.layers.3.input_layernorm.weight": "model-1.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert row("2x1") == without
+
+
+@pytest.mark.parametrize("flags", [[], ["--pool"]])
+def test_a_draft_model_that_the_runtime_would_refuse_gets_no_manifest(tmp_path, flags):
+    Qwen3NextConfig(num_hidden_layers=4, architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
+    result = plan(SMALL, "--gpu=h100", "--draft", tmp_path, *flags)
+    assert result.exit_code == 2
+    assert "it has recurrent layers" in result.stderr
 
 
 def test_the_batch_limits_bound_the_drafts_take_memory_from_the_cache_and_reach_the_manifest():

@@ -25,6 +25,7 @@ from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
 from specfleet_runtime.loading.quantization.registry import format_for_setting
 from specfleet_runtime.models import registry
+from specfleet_runtime.models.architecture import check_model_can_draft
 from specfleet_runtime.runner.batch_limits import choose_batch_limits
 from specfleet_runtime.runner.cost_model import CostModel, zero_timed_pages
 from specfleet_runtime.runner.graph_runner import GraphRunner
@@ -37,7 +38,6 @@ from specfleet_runtime.runner.startup.mtp import load_mtp
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.grammar_manager import GrammarManager
 from specfleet_runtime.spec_decode.drafters.interface import Drafter, DrafterFactory, TargetModel, TargetOutputs
-from specfleet_runtime.spec_decode.drafters.model import check_model_can_draft
 from specfleet_runtime.spec_decode.drafters.mtp import mtp_page_bytes, start_mtp_runner
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
 from specfleet_runtime.spec_decode.planner import ForcedPlanner, Planner
@@ -133,7 +133,7 @@ def _load_target(settings: EngineSettings, kernels: Kernels, process_group: Proc
     _check_drafters_suit_pipeline(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.adapter, settings.adapter_revision)
     if settings.serves_drafts:
-        check_model_can_draft(checkpoint)
+        check_model_can_draft(checkpoint.name, registry.describe(checkpoint))
     gpu_bytes = _smallest_gpu_bytes(kernels.device, process_group)
     limits = choose_batch_limits(gpu_bytes, settings.max_num_seqs, settings.max_num_batched_tokens)
     load_config = LoadConfig(

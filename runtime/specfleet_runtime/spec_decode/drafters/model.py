@@ -9,11 +9,11 @@ from torch import Tensor
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
-from specfleet_runtime.kv_cache.spec import RecurrentSpec, page_bytes
+from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.quantization.fp8 import FP8
-from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models import registry
+from specfleet_runtime.models.architecture import check_model_can_draft
 from specfleet_runtime.runner.cost_model import CostModel
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.input_batch import InputBatch, split_into_passes
@@ -38,16 +38,6 @@ MAX_LAG_PER_OUTPUT_TOKEN = 64  # the most tokens that it will catch up on for ea
 TYPICAL_OUTPUT_TOKENS = 256  # assumed where a request allows more
 
 SequencePosition = tuple[Sequence, int]
-
-
-def check_model_can_draft(checkpoint: Checkpoint) -> None:
-    """Needs only config.json. A draft model goes back over several passes when its tokens are rejected."""
-    layers = registry.describe(checkpoint).layer_counts
-    if any(isinstance(layer.attention.kv_cache_spec(TensorSplit(), "bf16"), RecurrentSpec) for layer in layers):
-        raise StartError(
-            f"Model {checkpoint.name!r} cannot be a draft model: it has recurrent layers, whose state cannot be taken "
-            "back to before a rejected draft token. Use the mtp, dflash, eagle3 or suffix drafter."
-        )
 
 
 @dataclass
@@ -83,7 +73,7 @@ class ModelDrafter(TreeDrafter):
                 f"Drafter {settings.name!r} does not match model {target.checkpoint.name!r}: their tokenizers differ "
                 f"({len(checkpoint.vocab)} and {len(target.checkpoint.vocab)} tokens)."
             )
-        check_model_can_draft(checkpoint)
+        check_model_can_draft(checkpoint.name, registry.describe(checkpoint))
         # It is always FP8, since rounding costs a little acceptance and can never change an output.
         load_config = replace(target.model.load_config, weight_format=FP8, max_model_len=target.model.max_model_len)
         self._model = registry.load(checkpoint, load_config)
