@@ -6,7 +6,7 @@ log-probabilities, which depend on every logit, must always have the bits that t
 
 import contextlib
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -16,6 +16,9 @@ from deferred_device import DeferredDevice
 from engine_harness import SUFFIX, FallibleOracle, Harness
 from family_harness import all_cases
 from hybrid_scheduling import assert_references_are_exact
+from random_dflash import RandomDflash
+from random_mtp import RandomMtp
+from ranks import sharded
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import MAX_SPAN_ROWS
@@ -30,6 +33,9 @@ from specfleet_runtime.sampling.params import SamplingParams
 MAX_CONTEXT = 512
 NUM_ARRIVALS = 12
 MAX_STEPS = 5000
+MAX_EXTRA_SEEDS = 30
+POOL_SIZES = [1, 1, 3, 1.3, 6]  # as multiples of what the longest request needs
+SLOW_MODELS = ["qwen3.5", "qwen3-next", "gemma3", "gemma4-text", "gemma4-moe", "gpt-oss", "llama4-scout"]
 ROOMY = 32 << 20
 # At this temperature the shared noise decides most tokens, so even random drafters are often right.
 HOT = SamplingParams(temperature=5.0, logprobs=2)
@@ -37,7 +43,7 @@ LIMITS = [
     BatchLimits(max_num_tokens=32, max_num_seqs=3, max_num_logits=32, max_mixed_prefill_tokens=21),
     BatchLimits(max_num_tokens=80, max_num_seqs=6, max_num_logits=48, max_mixed_prefill_tokens=50),
 ]
-DRAFTERS = ["oracle", "model", "eagle3", "medusa", "suffix and model"]
+DRAFTERS = [["oracle"], ["eagle3"], ["model"], ["suffix", "mtp"], ["medusa"], ["dflash"], ["suffix", "model"]]
 
 
 class Subject:
@@ -45,12 +51,13 @@ class Subject:
 
     def __init__(self, name, tiny, new_folder):
         self.folder = new_folder("model")
-        all_cases()[name].write(self.folder)
-        config = registry.config_with_defaults(Checkpoint(str(self.folder)))
-        folders = {"model": tiny, "eagle3": new_folder("eagle3"), "medusa": new_folder("medusa")}
-        random_heads.eagle3(folders["eagle3"], config, draft_vocab_size=240)
-        random_heads.medusa(folders["medusa"], config)
-        self.drafters = {kind: DrafterSettings(kind, str(folder)) for kind, folder in folders.items()}
+        self.drafters = {"suffix": SUFFIX, "model": DrafterSettings("model", str(tiny))}
+        if name.startswith("qwen"):
+            RandomMtp(name, self.folder)
+            self.drafters["mtp"] = DrafterSettings("mtp")
+        else:
+            all_cases()[name].write(self.folder)
+        self._write_heads(new_folder)
 
         self.requests = []
         self.expected = []
@@ -64,9 +71,19 @@ class Subject:
         self._add([*start[:200], 7], max_tokens=60)
         self._add([*start[:200], 8], max_tokens=5)
         self._add(start[:140], max_tokens=3, prompt_logprobs=1)
+        self._add(start[:125], max_tokens=40, grammar="start: /[ -~]+/", min_tokens=40, frequency_penalty=2.0)
         # These end on a stop token, in the middle of a draft.
         self._add(start[:120], max_tokens=70, stop_tokens=range(0, 256, 16))
         self._add(start[:186], max_tokens=70, stop_tokens=range(1, 256, 16))
+
+    def _write_heads(self, new_folder):
+        config = registry.config_with_defaults(Checkpoint(str(self.folder)))
+        folders = {kind: new_folder(kind) for kind in ("eagle3", "medusa", "dflash")}
+        random_heads.eagle3(folders["eagle3"], config, draft_vocab_size=240)
+        random_heads.medusa(folders["medusa"], config)
+        dflash = RandomDflash(config["hidden_size"], config["vocab_size"], target_layer_ids=(0, 1))
+        dflash.write_as_authors(folders["dflash"], config["num_hidden_layers"])
+        self.drafters |= {kind: DrafterSettings(kind, str(folder)) for kind, folder in folders.items()}
 
     def _add(self, prompt, max_tokens, stop_tokens=(), **sampling):
         """Returns the prompt and its output."""
@@ -80,13 +97,15 @@ class Subject:
     def make_drafters(self, names):
         oracle = FallibleOracle()
         oracle.texts = self.texts[::-1]
-        drafters = self.drafters | {"oracle": oracle, "suffix": SUFFIX}
-        return [drafters[name] for name in names.split(" and ")]
+        drafters = self.drafters | {"oracle": oracle}
+        return [drafters[name] for name in names if name in drafters]
 
 
-def start_engine(subject, seed, rng, exit_stack):
+@contextlib.contextmanager
+def random_engine(subject, seed):
+    rng = random.Random(f"engine {seed}")
     drafter_names = DRAFTERS[seed % len(DRAFTERS)]
-    overlaps = drafter_names != "oracle" and rng.random() < 0.6
+    overlaps = drafter_names != ["oracle"] and rng.random() < 0.6
     device = DeferredDevice() if overlaps else CpuKernels(1)
     with device.separate_memory() if overlaps else contextlib.nullcontext():
         harness = Harness(
@@ -103,9 +122,8 @@ def start_engine(subject, seed, rng, exit_stack):
     engine = harness.engine
     engine.runner.overlap.enabled = overlaps
     engine.runner.graph_runner.cache.memory.fill_(0xFF)  # This is NaN in every type.
-    if overlaps:
-        exit_stack.enter_context(device.deferring())
-    return engine
+    with device.deferring() if overlaps else contextlib.nullcontext():
+        yield engine
 
 
 def random_arrivals(subject, rng):
@@ -131,30 +149,27 @@ def random_arrivals(subject, rng):
     return commands, indices
 
 
-def serve_random_traffic(subject, seed):
+def serve_random_traffic(engine, subject, seed):
     rng = random.Random(seed)
     commands, indices = random_arrivals(subject, rng)
+    shrink_pool(engine, POOL_SIZES[seed % len(POOL_SIZES)])
     outputs = defaultdict(list)
-    with contextlib.ExitStack() as exit_stack:
-        engine = start_engine(subject, seed, rng, exit_stack)
-        shrink_pool(engine, rng.choice([1, 1.3, 3, 6]))
-        for step in range(MAX_STEPS):
-            if step % 15 == 0:
-                engine.handle(RuntimeConfig(rng.choice([0, 1, 3, 5, MAX_SPAN_ROWS - 1]), 0.0))
-            for command in commands.get(step, ()):
-                engine.handle(command)
-            for output in engine.step():
-                outputs[output.request_id] += output.prompt_logprobs + output.logprobs
-            assert_references_are_exact(engine.scheduler)
-            if engine.is_idle and step >= max(commands):
-                break
+    for step in range(MAX_STEPS):
+        if step % 15 == 0:
+            engine.handle(RuntimeConfig(rng.choice([0, 1, 3, 5, MAX_SPAN_ROWS - 1]), 0.0))
+        for command in commands.get(step, ()):
+            engine.handle(command)
+        for output in engine.step():
+            outputs[output.request_id] += output.prompt_logprobs + output.logprobs
+        assert_references_are_exact(engine.scheduler)
+        if engine.is_idle and step >= max(commands):
+            break
 
     aborted = {x.request_id for step_commands in commands.values() for x in step_commands if type(x) is AbortRequest}
     for request_id, index in enumerate(indices):
         length = len(outputs[request_id]) if request_id in aborted else None
         assert outputs[request_id] == subject.expected[index][:length], f"seed {seed}, request {request_id}"
     assert engine.is_idle
-    return engine.stats()
 
 
 def shrink_pool(engine, num_longest_requests):
@@ -168,30 +183,41 @@ def shrink_pool(engine, num_longest_requests):
         engine.runner.cost_model,
         engine.scheduler.config,
         engine.stats(),
+        engine.runner.num_stages,
     )
 
 
-SLOW_MODELS = ["qwen3.5", "qwen3-next", "gemma3", "gemma4-text", "gemma4-moe", "gpt-oss", "llama4-scout"]
+def seeds_until_everything_has_happened(all_stats, min_seeds):
+    """Traffic depends a little on measured times, so no fixed list of seeds is sure to bring every kind of event."""
+    for seed in range(min_seeds + MAX_EXTRA_SEEDS):
+        yield seed
+        num_swaps = sum(stats.swaps for stats in all_stats)
+        num_recomputed = sum(stats.preemptions for stats in all_stats) - num_swaps
+        num_hits = sum(stats.prefix_hits for stats in all_stats)
+        assert sum(all_stats[-1].accepted_by_depth) > 0
+        if seed + 1 >= min_seeds and num_swaps and num_recomputed and num_hits:
+            return
+    pytest.fail(f"There were {num_swaps} swaps, {num_recomputed} recomputations and {num_hits} cached tokens.")
 
 
 @pytest.mark.parametrize(
-    ("name", "seeds"),
-    [
-        ("qwen3.5", range(4)),
-        ("gpt-oss", range(2)),
-        *(pytest.param(name, range(4, 24), marks=pytest.mark.slow) for name in SLOW_MODELS),
-    ],
-    ids=str,
+    ("name", "min_seeds"),
+    [("qwen3.5", 4), ("gpt-oss", 2), *(pytest.param(name, 21, marks=pytest.mark.slow) for name in SLOW_MODELS)],
 )
-def test_bits_survive_sharing_aborts_preemption_swap_and_overlap(name, seeds, tiny, tmp_path_factory):
+def test_bits_survive_sharing_aborts_preemption_swap_and_overlap(name, min_seeds, tiny, tmp_path_factory):
     subject = Subject(name, tiny, tmp_path_factory.mktemp)
-    totals = Counter()
-    for seed in seeds:
-        stats = serve_random_traffic(subject, seed)
-        totals.update(
-            accepted=sum(stats.accepted_by_depth),
-            hits=stats.prefix_hits,
-            swaps=stats.swaps,
-            recomputations=stats.preemptions - stats.swaps,
-        )
-    assert all(totals.values()), totals
+    all_stats = []
+    for seed in seeds_until_everything_has_happened(all_stats, min_seeds):
+        with random_engine(subject, seed) as engine:
+            serve_random_traffic(engine, subject, seed)
+        all_stats.append(engine.stats())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "gpt-oss"])
+def test_bits_survive_the_same_traffic_in_a_pipeline(name, tiny, tmp_path_factory):
+    subject = Subject(name, tiny, tmp_path_factory.mktemp)
+    settings = {"max_context": MAX_CONTEXT, "kv_cache_size": ROOMY, "swap_size": ROOMY, "max_num_seqs": 5}
+    with sharded(subject.folder, 1, 2, subject.make_drafters(["oracle"]), **settings) as harness:
+        for seed in seeds_until_everything_has_happened([harness.engine.stats()], min_seeds=20):
+            serve_random_traffic(harness.engine, subject, seed)
