@@ -24,7 +24,7 @@ FORMAT_WRITERS: dict[str, Callable[[Path], Path]] = {
     "bf16": lambda folder: folder,
     "fp8-channel": partial(write_fp8_copy, variant_name="compressed-channel"),
     "fp8-blocks": partial(write_fp8_copy, variant_name="fp8-blocks"),
-    "mxfp4": partial(write_four_bit_copy, variant_name="mxfp4-blocks"),
+    "mxfp4": partial(write_four_bit_copy, variant_name="compressed-mxfp4"),
     "nvfp4": partial(write_four_bit_copy, variant_name="modelopt-nvfp4"),
     "int4": partial(write_four_bit_copy, variant_name="compressed-int4"),
     "awq": partial(write_four_bit_copy, variant_name="awq"),

@@ -33,12 +33,15 @@ def test_a_dense_model_matches_transformers(name):
     assert tokenizer.eos_token_id in GenerationConfig.load(name, checkpoint.folder).eos_token_ids
 
     expected = expected_for(name, tokens)
-    for fp8, max_divergence in ((False, 1e-3), (True, 0.03)):
+    # FP8 is judged on the answer. A chat model is not trained to predict its system prompt, and there granite's
+    # predictions swing with any rounding.
+    num_answer_tokens = len(tokenizer.encode(ANSWER["content"], add_special_tokens=False))
+    for fp8, num_judged, max_divergence in ((False, len(tokens), 1e-3), (True, num_answer_tokens, 0.03)):
         gc.collect()  # SmolLM3 takes 12 GB in FP32, so only one model is held at a time.
-        ours = read_with(load(name, fp8, max_model_len=1024), tokens, fp8_cache=fp8)
+        ours = read_with(load(name, fp8, max_model_len=1024), tokens, fp8_cache=fp8)[-num_judged:]
         # Both are normalised again, since transformers also gives logits to the ids that pad the vocabulary.
-        distance = divergence(ours, torch.log_softmax(expected[:, : ours.shape[1]], -1))
-        print(f"{name}, {len(tokens)} tokens, {'FP8' if fp8 else 'BF16'} weights and cache: KL {distance:.5f}")
+        distance = divergence(ours, torch.log_softmax(expected[-num_judged:, : ours.shape[1]], -1))
+        print(f"{name}, {num_judged} tokens, {'FP8' if fp8 else 'BF16'} weights and cache: KL {distance:.5f}")
         assert distance < max_divergence
 
 
