@@ -246,10 +246,18 @@ def _weight_matmul(encoding: MatrixEncoding) -> Any:
             return address(builder, tile, I8, *indices)
 
         x_address = staged_address(builder, x, num_rows, encoding)
-        # One subtile at a time streams best, but so few narrow accumulators cannot hide a multiply-add's latency.
-        registers_per_row = 4 if REGISTER_FLOATS == 8 and num_rows <= 2 else 2
         addresses = OperandAddresses(matrix_address, x_address, I64(WEIGHT_PREFETCH_BYTES))
-        _emit_tile(builder, encoding, addresses, num_rows, registers_per_row, num_steps, out)
+        if num_rows > 2:
+            _emit_tile(builder, encoding, addresses, num_rows, 2, num_steps, out)
+            return
+
+        # One subtile at a time streams best, but so few accumulators cannot hide a multiply-add's latency if they are
+        # narrow, or if each scale block starts its sums afresh.
+        takes_two_subtiles = builder.icmp_signed("<", num_steps, subtile_steps) if HAS_AVX512 else cgutils.true_bit
+        with builder.if_else(takes_two_subtiles) as branches:
+            for branch, registers_per_row in zip(branches, (4, 2), strict=True):
+                with branch:
+                    _emit_tile(builder, encoding, addresses, num_rows, registers_per_row, num_steps, out)
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         for num_rows in branch_on_num_rows(builder, args[0], MAX_LINEAR_ROWS):
