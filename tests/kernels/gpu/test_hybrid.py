@@ -9,8 +9,8 @@ from engine_harness import FallibleOracle, Harness, assert_same_bits
 from family_harness import all_cases
 from specfleet_api.settings import EngineSettings
 from specfleet_api.stats import SelfCheck
-from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.gpu.numerics import INTERPRETED
+from specfleet_kernels.reference import ReferenceKernels
 from specfleet_runtime.engine.engine import Engine
 from specfleet_runtime.sampling.params import SamplingParams
 
@@ -50,8 +50,8 @@ def test_drafts_and_a_reused_prefix_keep_the_bits_whatever_the_pages_held_before
     assert drafted[0].cached == 64
     assert harness.accepted > 0
 
-    [on_cpu] = Harness(CpuKernels(1), model, [], warm=False).generate(prompts[:1], 1, 0, SEEDED)
-    torch.testing.assert_close(plain[0].logits[0], on_cpu.logits[0], rtol=0, atol=0.15)
+    [expected] = Harness(ReferenceKernels(), model, [], warm=False).generate(prompts[:1], 1, 0, SEEDED)
+    torch.testing.assert_close(plain[0].logits[0], expected.logits[0], rtol=0, atol=0.15)
 
 
 @pytest.mark.skipif(bool(INTERPRETED), reason="the interpreter has no graphs, and is too slow for the check")

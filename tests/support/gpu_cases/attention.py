@@ -33,10 +33,11 @@ def cases(arch):
         writers = {"_rope_and_cache_kernel": 1, "_copy_slots_kernel": 1}
         yield CompileCase(partial(launch_cache_writes, **cache), writers, slow)
 
-        yield CompileCase(partial(launch_variant, **cache, windows=(1, 4096)), kernels, not is_usual)
+        is_variant_slow = arch != 90 or not is_usual
+        yield CompileCase(partial(launch_variant, **cache, windows=(1, 4096)), kernels, is_variant_slow)
         if fp8:
             with_offset = partial(launch_variant, **cache, has_key_offset=True)
-            yield CompileCase(partial(with_offset, windows=(None,)), kernels, not is_usual)
+            yield CompileCase(partial(with_offset, windows=(None,)), kernels, is_variant_slow)
             yield CompileCase(partial(with_offset, windows=(4096,)), kernels, slow=True)
 
     kernels = {"_work_list_kernel": 1, "_paged_attention_kernel": 1}
