@@ -117,6 +117,7 @@ FAMILIES = {
             + "</tool_call>",
             between="\\n",
             turn=SHOWS_THOUGHT,
+            prompt="{% if enable_thinking is false %}<think></think>{% endif %}",
         ),
         added=GLM_TAGS,
         two_calls="<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n<arg_key>days</arg_key>\n"

@@ -14,6 +14,7 @@ from specfleet_runtime.server.inputs.template_detection import (
     REASONING_SWITCHES,
     detect_reasoning_tags,
     detect_tool_support,
+    shows_definitions,
     shows_later_system_messages,
 )
 from specfleet_runtime.server.inputs.template_messages import MessageConverter, TemplateMessage
@@ -40,7 +41,9 @@ class ChatTemplate:
         self._reasoning_tags = detect_reasoning_tags(self._try_render, source, hf_tokenizer.get_added_vocab())
         self._tool_support = detect_tool_support(self._try_render, source)
 
-        self._converter = MessageConverter(self._tool_support, shows_later_system_messages(self._try_render))
+        self._converter = MessageConverter(
+            self._tool_support, shows_later_system_messages(self._try_render), shows_definitions(self._try_render)
+        )
         self.tool_format = self._converter.tool_format
 
     def render(self, conversation: Conversation, names: FieldNames = _DEFAULT_FIELD_NAMES) -> str:
@@ -85,6 +88,8 @@ class ChatTemplate:
         if conversation.continue_final_message and conversation.messages[-1].content.strip():
             return None
 
+        if prompt_end.endswith(tags.end_tag) and self.tool_format is not HARMONY:
+            return ReasoningBlock(tags.start_tag, tags.end_tag, is_closed=True)
         prompt_end = prompt_end.rstrip()
         if prompt_end.endswith(tags.open_prompt_endings):
             return ReasoningBlock(tags.start_tag, tags.end_tag, is_open=True)
@@ -121,25 +126,30 @@ class ChatTemplate:
         )
 
     def _apply_template(self, conversation: Conversation, names: FieldNames) -> str:
-        messages, tools = self._converter.convert(conversation)
         try:
-            return self._hf_tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                documents=conversation.documents or None,
-                chat_template=conversation.chat_template,
-                tokenize=False,
-                add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
-                continue_final_message=conversation.continue_final_message,
-                **self._reasoning_variables(conversation) | dict(conversation.chat_template_kwargs),
-            )
+            return self._render_messages(conversation, alternates=False)
         except _TEMPLATE_ERRORS as error:
-            if conversation.chat_template:
-                raise RequestError(
-                    f"'chat_template' failed: {quoted(str(error), 500)}", param="chat_template"
-                ) from None
-            message = f"The model's chat template refused the messages: {quoted(str(error), 500)}"
-            raise RequestError(message, param=names.messages) from None
+            problem = quoted(str(error), 500)
+
+        # Some templates demand that the user and the assistant take turns, which agents' histories often do not.
+        with suppress(*_TEMPLATE_ERRORS):
+            return self._render_messages(conversation, alternates=True)
+        if conversation.chat_template:
+            raise RequestError(f"'chat_template' failed: {problem}", param="chat_template")
+        raise RequestError(f"The model's chat template refused the messages: {problem}", param=names.messages)
+
+    def _render_messages(self, conversation: Conversation, alternates: bool) -> str:
+        messages, tools = self._converter.convert(conversation, alternates)
+        return self._hf_tokenizer.apply_chat_template(
+            messages,
+            tools=tools or None,
+            documents=conversation.documents or None,
+            chat_template=conversation.chat_template,
+            tokenize=False,
+            add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final_message,
+            continue_final_message=conversation.continue_final_message,
+            **self._reasoning_variables(conversation) | dict(conversation.chat_template_kwargs),
+        )
 
     def _reasoning_variables(self, conversation: Conversation) -> dict[str, Any]:
         """Most templates have only a switch. A request's own `chat_template_kwargs` override these."""

@@ -205,7 +205,8 @@ def _continues_prompt_text(request: GenerationRequest, reasoning: ReasoningBlock
     """A chat message is a new text, which loses its leading space, unless a grammar asked for exactly that text."""
     if request.conversation is None or request.conversation.continue_final_message:
         return True
-    return request.constraint is not None and request.constraint.keeps_leading_space and reasoning is None
+    begins_with_content = reasoning is None or reasoning.is_closed
+    return request.constraint is not None and request.constraint.keeps_leading_space and begins_with_content
 
 
 def _check_fits_context(request: GenerationRequest, num_prompt_tokens: int, max_context: int) -> None:

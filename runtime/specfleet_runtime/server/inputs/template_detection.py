@@ -92,6 +92,14 @@ def detect_tool_support(render: TryRender, source: str) -> ToolSupport:
     return ToolSupport(lists_tools, rendered_call="", tool_format=tool_format)
 
 
+def shows_definitions(render: TryRender) -> bool:
+    """Whether the prompt has what a tool's parameters refer to. It has if the template writes a schema as JSON."""
+    definitions = {"Key": {"type": "string", "enum": [ARGUMENT]}}
+    parameters = {"type": "object", "properties": {"key": {"$ref": "#/$defs/Key"}}, "$defs": definitions}
+    tool = {"type": "function", "function": {"name": FUNCTION, "description": "A tool.", "parameters": parameters}}
+    return ARGUMENT in render([_USER], tools=[tool], add_generation_prompt=True)
+
+
 def shows_later_system_messages(render: TryRender) -> bool:
     """Some templates drop or refuse every system message but the first. Some refuse that too, and nothing helps."""
     first = {"role": "system", "content": CONTENT}

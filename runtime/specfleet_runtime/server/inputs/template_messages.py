@@ -9,9 +9,11 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from specfleet_protocol.conversation import ChatMessage, Conversation, FunctionCall, ToolDefinition
+from specfleet_runtime.server.inputs.plain_schemas import plain_parameters
 from specfleet_runtime.server.inputs.template_detection import ToolSupport
 from specfleet_runtime.server.outputs.tools.formats import GENERIC, HARMONY, SHORT_ID_LENGTH
 
@@ -25,23 +27,29 @@ To call one or more, answer only {how} this form:
 {example}
 If no function is needed, or you have its result, just answer."""
 
+# It stands between a tool's result and the user's next message, for a template that demands a reply there.
+ACKNOWLEDGEMENT = ChatMessage("assistant", "Noted.")
+
 _EXAMPLE_CALL = FunctionCall(name="function_name", arguments={"parameter": "value"})
 _SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
 
 
 class MessageConverter:
-    def __init__(self, tool_support: ToolSupport, shows_later_system_messages: bool) -> None:
+    def __init__(self, tool_support: ToolSupport, shows_later_system_messages: bool, shows_definitions: bool) -> None:
         self.tool_format = tool_support.tool_format or GENERIC
         self._support = tool_support
         self._shows_later_system_messages = shows_later_system_messages
+        self._needs_plain_schemas = tool_support.lists_tools and not shows_definitions
         self._supports_tools = tool_support.lists_tools or tool_support.tool_format is not None
         self._renders_calls = self._supports_tools and bool(tool_support.rendered_call)
 
-    def convert(self, conversation: Conversation) -> tuple[list[TemplateMessage], list[TemplateTool]]:
-        """Returns the template's variables `messages` and `tools`."""
+    def convert(self, conversation: Conversation, alternates: bool) -> tuple[list[TemplateMessage], list[TemplateTool]]:
+        """Returns the template's variables `messages` and `tools`. `alternates` makes the roles take turns."""
         history = list(conversation.messages)
         if not self._shows_later_system_messages:
             history = _join_system_messages(history)
+        if alternates:
+            history = _with_alternating_roles(history, acknowledges_results=self._supports_tools)
         if self._renders_calls and self.tool_format.separator is None:
             history = _one_call_per_message(history)
         if self.tool_format.call_ids == "indexed":
@@ -51,7 +59,7 @@ class MessageConverter:
         if not self._supports_tools:
             messages = _tool_results_as_user_messages(messages)
 
-        tools = list(map(_convert_tool, conversation.tools))
+        tools = list(map(self._convert_tool, conversation.tools))
         if not tools or self._support.lists_tools:
             return messages, tools
         return self._with_tools_in_system_message(messages, tools), []
@@ -92,6 +100,11 @@ class MessageConverter:
             return hashlib.sha256(call_id.encode()).hexdigest()[:SHORT_ID_LENGTH]
         return call_id
 
+    def _convert_tool(self, tool: ToolDefinition) -> TemplateTool:
+        parameters = plain_parameters(tool.parameters) if self._needs_plain_schemas else tool.parameters
+        function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
     def _with_tools_in_system_message(
         self, messages: list[TemplateMessage], tools: list[TemplateTool]
     ) -> list[TemplateMessage]:
@@ -111,9 +124,20 @@ class MessageConverter:
         return [{"role": "system", "content": content}, *others]
 
 
-def _convert_tool(tool: ToolDefinition) -> TemplateTool:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
+def _with_alternating_roles(messages: list[ChatMessage], acknowledges_results: bool) -> list[ChatMessage]:
+    """Leaves out earlier answers that say nothing, and makes one message of each run of a role's texts."""
+    earlier = [one for one in messages[:-1] if one.role != "assistant" or one.content or one.tool_calls]
+    converted: list[ChatMessage] = []
+    for role, group in groupby([*earlier, messages[-1]], key=lambda message: message.role):
+        run = list(group)
+        if acknowledges_results and role == "user" and converted and converted[-1].role == "tool":
+            converted.append(ACKNOWLEDGEMENT)
+        if role in ("user", "assistant"):
+            content = "\n".join(message.content for message in run if message.content)
+            calls = [call for message in run for call in message.tool_calls]
+            run = [replace(run[-1], content=content, tool_calls=calls)]
+        converted += run
+    return converted
 
 
 def _join_system_messages(messages: list[ChatMessage]) -> list[ChatMessage]:
@@ -188,15 +212,15 @@ def _tool_results_as_user_messages(messages: list[TemplateMessage]) -> list[Temp
 
     A result is joined with the result or the user's message after it, since some templates demand that roles alternate.
     """
-    converted: list[TemplateMessage] = []
+    runs: list[list[TemplateMessage]] = []
     previous_role = None
     for message in messages:
         role = message["role"]
         if role == "tool":
             message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         if previous_role == "tool" and message["role"] == "user":
-            converted[-1]["content"] += f"\n{message['content']}"
+            runs[-1].append(message)
         else:
-            converted.append(message)
+            runs.append([message])
         previous_role = role
-    return converted
+    return [run[0] | {"content": "\n".join(message["content"] for message in run)} for run in runs]

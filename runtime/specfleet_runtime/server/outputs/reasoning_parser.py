@@ -18,6 +18,7 @@ class ReasoningBlock:
     end_tag: str
     is_open: bool = False  # The prompt already has the start tag.
     is_resumed: bool = False  # The prompt also has some of the reasoning.
+    is_closed: bool = False  # The prompt ends with the end tag, so only the gap after it is still to come.
     label: str = ""  # The model writes this after the start tag, and it is no part of the reasoning.
 
 
@@ -66,6 +67,8 @@ class ReasoningParser:
         self._end_token_id = added_token_ids.get(block.end_tag)
         self._end_tag_checker = StopChecker([block.end_tag] if self._end_token_id is None else [])
         self._state: Callable[[str, int | None], str] = self._in_block if block.is_resumed else self._before_block
+        if block.is_closed:
+            self._state = self._after_block
         self._held_text = ""
 
     def push(self, new_text: str, token_id: int | None) -> str:

@@ -35,13 +35,16 @@ def to_lark(
     """`tool_tags` are the tokens of tool calls, which a model may write in its reasoning even if they are special."""
     if reasoning is None:
         return "\n".join([f"start: {grammar.expression}", *grammar.rules])
-    start = "thought"
-    if not reasoning.is_open:
+    after = grammar.after_reasoning or "GAP? answer"
+    if reasoning.is_closed:
+        start = after
+    elif reasoning.is_open:
+        start = "thought"
+    else:
         start = f"thought_start thought | {grammar.without_reasoning or 'answer'}"
     reasoning_text = added_tokens.interleaved_with_text(
         "THOUGHT", (added_tokens.visible | tool_tags | {reasoning.start_tag}) - {reasoning.end_tag}
     )
-    after = grammar.after_reasoning or "GAP? answer"
     # Unconstrained content may be left out, so the completion may end inside its reasoning as it would with no grammar.
     unfinished = "| THOUGHT?" if grammar.is_free_text else ""
     rules = [

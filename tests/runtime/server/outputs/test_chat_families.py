@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import jsonschema
 import pytest
@@ -127,6 +128,19 @@ def test_kimi_is_shown_which_call_each_result_answers(load):
     prompt = load(FAMILIES["kimi"]).template.render(conversation(messages=history() + history()[2:], tools=TOOLS))
     assert "toolfunctions.weather_now:1: Dark<|end|>toolfunctions.weather:0: Sleet" in prompt
     assert "toolfunctions.weather_now:3: Dark<|end|>toolfunctions.weather:2: Sleet" in prompt
+
+
+async def test_the_line_break_after_glms_empty_reasoning_is_no_part_of_the_answer(load):
+    glm = FAMILIES["glm-4.5"]
+    emit = partial(load(glm).emit, reasoning_effort="none")
+    for gap in ("\n", ""):
+        assert await emit(f"{gap}Sleet") == ParsedCompletion("", "Sleet")
+        assert await emit(f"{gap}Sleet", tools=TOOLS) == ParsedCompletion("", "Sleet")
+        assert await emit(gap + '{"at": "x"}', response_format=JSON_FORMAT) == ParsedCompletion("", '{"at": "x"}')
+        read = await emit(gap + glm.two_calls, tools=TOOLS, tool_choice="required")
+        assert read == ParsedCompletion("", "", TWO_CALLS)
+    assert await emit("\n yes", structured_outputs={"choice": [" yes"]}) == ParsedCompletion("", " yes")
+    assert await emit("<think>Hm</think>{}", response_format={"type": "json_object"}) is None
 
 
 async def test_a_string_of_gemmas_cannot_spell_out_its_own_closing_quote(load):
