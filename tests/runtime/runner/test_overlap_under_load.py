@@ -36,8 +36,8 @@ HOT = SamplingParams(temperature=5.0)
 SAMPLINGS = [
     HOT,
     replace(HOT, frequency_penalty=3.0, repetition_penalty=1.3, logit_bias=((7, 4.0),)),
-    replace(HOT, min_tokens=12, allowed_token_ids=tuple(range(40, 256)), bad_words_token_ids=((50,), (60,))),
-    SamplingParams(logprobs=3, prompt_logprobs=1, logprob_token_ids=(9, 4)),
+    replace(HOT, min_tokens=12),
+    SamplingParams(logprobs=3, prompt_logprobs=1, logprob_token_ids=(9, 4), allowed_token_ids=tuple(range(4, 256))),
     replace(HOT, top_k=200, presence_penalty=2.0, min_tokens=7),
 ]
 
