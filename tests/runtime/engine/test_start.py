@@ -35,7 +35,7 @@ def refusal(model, **settings):
         ({"hidden_size": "wide"}, "config.json is invalid"),
         ({"intermediate_size": 256}, "gate_proj.weight has the shape [128, 64]"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "already quantised"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic'"),
     ],
 )
