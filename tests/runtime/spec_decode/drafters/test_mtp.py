@@ -148,9 +148,10 @@ def test_a_quantised_layer_drafts_as_its_dequantised_values_do_in_the_planned_by
 
     [drafter] = harness.engine.runner._speculator._drafters
     [planned] = PlannedModel(str(folder)).mtp_partitions(tp_size=1)
-    model = drafter._graph_runner.model
-    model.embedding = model._target.embedding  # `loaded_bytes` looks for it here.
-    assert planned.weight_bytes == loaded_bytes(model) - loaded_bytes(model._target)
+    target = harness.engine.runner.graph_runner.model
+    target_bytes = loaded_bytes(target)
+    target.mtp = drafter._graph_runner.model  # `loaded_bytes` counts whatever a model refers to.
+    assert planned.weight_bytes == loaded_bytes(target) - target_bytes
     assert page_bytes(planned.kv_cache_specs("fp8")) == drafter.page_bytes
 
 
