@@ -1,15 +1,19 @@
 """A tiny model through the whole engine on the Triton kernels."""
 
 import random
+from unittest import mock
 
 import torch
 
 import tiny_model
 from engine_harness import GREEDY, Harness, Oracle
+from random_dflash import RandomDflash
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.reference import ReferenceKernels
+from specfleet_runtime.engine.messages import AddRequest
 from specfleet_runtime.runner.batch_limits import BatchLimits
 from specfleet_runtime.sampling.params import SamplingParams
+from specfleet_runtime.spec_decode.prober import Prober
 
 SEEDED = SamplingParams(temperature=0.8, top_p=0.9, seed=11)
 
@@ -70,3 +74,26 @@ def test_a_batch_with_a_draft_model_has_the_bits_of_plain_decoding_and_follows_t
     expected = start(ReferenceKernels(), tiny, [], kv_cache="bf16").generate(prompts, 1, 0, GREEDY)
     for output, reference in zip(plain, expected, strict=True):
         torch.testing.assert_close(output.logits[0], reference.logits[0], rtol=0, atol=0.03)
+
+
+def test_a_dflash_block_across_a_page_sees_its_later_rows_as_in_the_reference(kernels, tiny, tmp_path):
+    config = tiny_model.CONFIG
+    head = RandomDflash(config["hidden_size"], config["vocab_size"], target_layer_ids=(0, 1), windows=(None,))
+    prompt = random.Random(0).choices(range(256), k=62)
+
+    def first_block_logits(backend, is_causal=False):
+        folder = head.write_as_authors(tmp_path / str(is_causal), config["num_hidden_layers"], is_causal=is_causal)
+        drafter = DrafterSettings("dflash", str(folder))
+        engine = start(backend, tiny, [drafter], kv_cache="bf16", force_k=True, k=4).engine
+        engine.runner.overlap.enabled = False
+        engine.handle(AddRequest(0, tuple(prompt), 8, GREEDY))
+        engine.step()
+        engine.step()
+        assert engine.stats().draft_tokens == 4
+        return engine.runner._speculator._drafters[0]._block_runner.logits[:5, : config["vocab_size"]].cpu()
+
+    with mock.patch.object(Prober, "sample_positions"):  # A probe would run a longer block.
+        logits = first_block_logits(kernels)
+        expected = first_block_logits(ReferenceKernels())
+        causal = first_block_logits(ReferenceKernels(), is_causal=True)
+    assert (logits - expected).norm() < 0.25 * (causal - expected).norm()
