@@ -26,7 +26,7 @@ _REPETITION = re.compile(r"[*+]|\{\s*[\d,]|~\s*\d")
 _ERROR_POSITION = re.compile(r"^(at )?\d+\(\d+\): ")
 
 
-class GrammarError(ValueError):
+class GrammarError(Exception):
     """Its message says what is wrong with the grammar, without a full stop."""
 
 
@@ -86,6 +86,8 @@ def _gbnf_to_lark(text: str) -> str:
             lines.append(f"{lark_names[name]}: {rule.alternatives.simplify().top_str()}")
     except GbnfToLarkError as error:
         raise GrammarError(f"it is not valid GBNF: {str(error)[:MAX_ERROR_LENGTH]}") from None
+    except ValueError:
+        raise GrammarError("the count of a repetition is not a usable number") from None
     except RecursionError:
         raise GrammarError("it is nested too deeply") from None
     return "\n".join(lines)

@@ -57,6 +57,8 @@ REQUESTS = [
         "top_k": 2,
     },
     {"prompt": "a", "structured_outputs": {"regex": "a+"}, "stop_token_ids": [1], "max_tokens": 2, "min_tokens": 0},
+    {"prompt": "abc", "allowed_token_ids": [1], "bad_words": ["ab"], "prompt_logprobs": 1, "truncation_side": "right"},
+    {"messages": [HELLO], "echo": True, "priority": 1, "structured_outputs": {"grammar": 'root ::= "a"+'}},
 ]
 MESSAGE = pb.GenerateRequest(
     messages=[HELLO, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{}"}]}],

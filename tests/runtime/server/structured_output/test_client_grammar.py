@@ -54,6 +54,7 @@ async def test_a_grammar_allows_just_its_language(scripted, grammar, matching, o
         (r'root ::= "\ud83d"', "surrogate"),
         ("root ::= " + "(" * 5000 + '"a"' + ")" * 5000, "nested too deeply"),
         ("root ::= " + '"a"* ' * 1025, "more than 1024 repetitions"),
+        ('root ::= "a"{²}', "not a usable number"),
         ("root ::= root", "matches nothing"),
         ('start: "a"\nother: missing\nstart: other', "duplicate rule"),
         ("start: missing", 'unknown name: "missing"'),
