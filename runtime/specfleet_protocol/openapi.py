@@ -32,8 +32,8 @@ EVENT_SCHEMA = {
 }
 EXAMPLES: dict[Any, Json] = {
     ChatRequest: {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 32, "logprobs": True},
-    CompletionRequest: {"prompt": "Three rivers:", "max_tokens": 32, "stream": True},
-    ResponsesRequest: {"input": "Name three rivers.", "max_output_tokens": 32},
+    CompletionRequest: {"prompt": "Three rivers:", "max_tokens": 32},
+    ResponsesRequest: {"input": "Name three rivers.", "max_output_tokens": 32, "stream": True},
     MessagesRequest: {"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 32},
 }
 GET_ERRORS = (401, 404, 500, 503)

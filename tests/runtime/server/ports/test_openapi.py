@@ -12,7 +12,10 @@ from specfleet_runtime.server.ports.http_api import HttpApi
 
 # The server takes more than the document lists ("16" for 16), and refuses by rules that a schema cannot state.
 EXCLUDED_CHECKS = "negative_data_rejection,positive_data_acceptance"
-EXAMPLES = 1000 if os.environ.get("SPECFLEET_SLOW_TESTS") else 30
+IS_SLOW = bool(os.environ.get("SPECFLEET_SLOW_TESTS"))
+EXAMPLES = 1000 if IS_SLOW else 10
+# The coverage phase sends thousands of requests, one for each boundary of each field.
+PHASES = "examples,coverage,fuzzing" if IS_SLOW else "examples,fuzzing"
 
 
 @pytest.fixture
@@ -30,7 +33,7 @@ def test_generated_requests_get_documented_answers_and_leave_nothing_behind(shor
         "--seed=1",
         "--generation-database=none",
     ]
-    command += ["--phases=examples,coverage,fuzzing", "--suppress-health-check=all", "--request-timeout=300"]
+    command += [f"--phases={PHASES}", "--suppress-health-check=all", "--request-timeout=300"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     until(short.idle)
