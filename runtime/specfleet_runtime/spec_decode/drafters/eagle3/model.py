@@ -61,7 +61,9 @@ class Eagle3Model:
         self.max_model_len = target.model.max_model_len
         self.vocab_size = target.model.vocab_size
         self.padded_hidden_size = padded_width(self._architecture.hidden_size)
-        self._attention = replace(self._architecture.layers[0].attention, sliding_window=self._config.sliding_window)
+        attention = self._architecture.layers[0].attention
+        assert isinstance(attention, AttentionConfig)
+        self._attention = replace(attention, sliding_window=self._config.sliding_window)
         self._kernels = self.load_config.kernels
         self._buffers = SharedBuffers(self.load_config.max_num_tokens, self._kernels.device)
         self.input_states = self._buffers.get("states", self.padded_hidden_size)
