@@ -25,7 +25,7 @@ def tls_files(cert: Path | None, key: Path | None) -> tuple[Path, Path] | None:
 def allowed_origins(values: list[str] | None) -> tuple[str, ...]:
     """Each value is one origin or, as in vLLM, a JSON list of them."""
     hint = "--allowed-origins"
-    origins = []
+    origins: list[str] = []
     for value in values or ():
         try:
             origins += json.loads(value) if value.startswith("[") else [value]
