@@ -130,20 +130,21 @@ def _convolve_kernel(
     window = ()  # the inputs of the tokens before this row, oldest first
     taps = ()
     for tap in tl.static_range(CONV_WIDTH):
-        taps += (tl.load(weights + tap * LAYOUT.head_dim),)
+        taps += (tl.load(weights + tap * LAYOUT.head_dim),)  # type: ignore[assignment]
     for back in tl.static_range(CONV_WIDTH - 1, 0, -1):
         if back <= num_earlier_rows:
             earlier = _input_row(qkvz, start - back, head, LAYOUT)
         else:
             earlier = _ring_row(state, head, position - back, LAYOUT)
-        window += (tl.where(position >= back, tl.load(earlier + elements), 0.0),)
+        window += (tl.where(position >= back, tl.load(earlier + elements), 0.0),)  # type: ignore[assignment]
 
     for row in range(start, end):
         newest = tl.load(_input_row(qkvz, row, head, LAYOUT) + elements)
         total = taps[CONV_WIDTH - 1] * newest
         for tap in tl.static_range(CONV_WIDTH - 1):
             total = tl.fma(taps[tap], window[tap], total)
-        window = window[1:] + (newest,)  # noqa: RUF005, since Triton cannot unpack a tuple into another.
+        # Triton cannot unpack a tuple into another.
+        window = window[1:] + (newest,)  # type: ignore[assignment]  # noqa: RUF005
         result = total * tl.sigmoid(total)
         if head < 2 * LAYOUT.num_key_heads:
             result *= tl.rsqrt(tl.sum(result * result) + L2_NORM_EPS)

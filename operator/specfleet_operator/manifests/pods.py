@@ -119,7 +119,7 @@ def _pin_commits(arguments: list[str], record: RevisionRecord) -> list[str]:
         if argument.startswith("--adapter="):
             names_by_flag["--adapter-revision"] = argument.removeprefix("--adapter=")
     for flag, name in names_by_flag.items():
-        if commit := commits.get(name):
+        if name in commits:
             arguments = [argument for argument in arguments if not argument.startswith(f"{flag}=")]
-            arguments.append(f"{flag}={commit}")
+            arguments.append(f"{flag}={commits[name]}")
     return arguments

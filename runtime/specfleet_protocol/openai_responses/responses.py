@@ -103,7 +103,7 @@ class ResponsesEncoder:
             yield {"type": "response.output_text.delta", "content_index": 0, "delta": event.piece, "logprobs": logprobs}
         else:
             part = self._part(block)
-            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+            whole: Json = {name: part[name] for name in ("text", "logprobs") if name in part}
             yield {"type": f"response.{part['type']}.done", "content_index": 0, **whole}
             yield {"type": "response.content_part.done", "content_index": 0, "part": part}
 

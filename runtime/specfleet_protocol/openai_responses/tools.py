@@ -98,7 +98,7 @@ class ChosenTool(Body):
 
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema_: JsonSchema | None = Field(None, alias="schema")
+    schema_: JsonSchema | None = Field(default=None, alias="schema")
     strict: bool = False
 
     @model_validator(mode="after")

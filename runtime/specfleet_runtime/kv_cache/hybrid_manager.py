@@ -159,7 +159,7 @@ class HybridKVCacheManager(KVCacheManager):
         super().free(request)
 
     def take_page_updates(self) -> PageUpdates:
-        restores = []
+        restores: list[StateCopy] = []
         for request in self._restoring:
             attached = request.attached
             restores += map(StateCopy, attached.restoring_from, attached.state)

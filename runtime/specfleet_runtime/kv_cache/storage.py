@@ -30,7 +30,7 @@ class LayerCache(NamedTuple):
     """What one layer's kernels are given."""
 
     tensors: Any
-    index: int  # among the layers in `tensors`
+    layer_index: int  # among the layers in `tensors`
     window_group: int | None = None
     is_recurrent: bool = False
 
@@ -92,7 +92,7 @@ class CacheStorage:
         first_block = 0
         for layer, spec in specs.items():
             if isinstance(spec, RecurrentSpec):
-                self.layers[layer] = LayerCache(RecurrentState(pages, first_block), index=0, is_recurrent=True)
+                self.layers[layer] = LayerCache(RecurrentState(pages, first_block), layer_index=0, is_recurrent=True)
                 first_block += spec.num_blocks
 
 

@@ -131,7 +131,7 @@ class LMHead:
 
     def calibrate(self, residual: Tensor) -> None:
         """`residual` is a sample of the last layer's output, on the host."""
-        if self._chosen_scales is None:  # The head runs as it is stored.
+        if not isinstance(self._chosen_scales, Tensor):  # The head runs as it is stored.
             return
 
         stored = self._loader.checkpoint.read(f"{self._spec.name}.weight", self._spec.stored_matrix_shape)

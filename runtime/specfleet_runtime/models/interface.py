@@ -8,7 +8,6 @@ from specfleet_api.settings import Activations, CacheType
 from specfleet_kernels.interface import AttentionMetadata, KVCache
 from specfleet_runtime.kv_cache.spec import KVCacheSpec
 from specfleet_runtime.loading.config import LoadConfig
-from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 
 
 class Model(Protocol):
@@ -20,7 +19,7 @@ class Model(Protocol):
     """
 
     load_config: LoadConfig  # A drafter is loaded with this. It never asks for a shard, even if this model is one.
-    weight_format: WeightFormat  # of the layers' matrices
+    weight_format_name: str  # of the layers' matrices
     activations: Activations  # the inputs of the layers' products
     max_model_len: int
     vocab_size: int  # Token ids from here up are padding.

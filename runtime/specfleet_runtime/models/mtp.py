@@ -48,7 +48,7 @@ class MtpModel:
         self._target = target
         self._config = config
         self.load_config = target.load_config
-        self.weight_format = target.weight_format
+        self.weight_format_name = target.weight_format_name
         self.activations = target.activations
         self.max_model_len = target.max_model_len
         self.vocab_size = target.vocab_size

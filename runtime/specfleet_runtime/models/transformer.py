@@ -62,7 +62,7 @@ class Transformer:
         self.partition = partition
         self._kernels = config.kernels
         self.load_config = replace(config, shard=Shard(), activations=loader.activations)
-        self.weight_format = formats
+        self.weight_format_name = formats.name
         self.activations = loader.activations
         self.max_model_len = min(config.max_model_len or architecture.max_model_len, architecture.max_model_len)
         self.vocab_size = min(architecture.vocab_size, checkpoint.tokenizer_vocab_size)

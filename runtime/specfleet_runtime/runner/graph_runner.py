@@ -346,7 +346,9 @@ class GraphRunner:
             for layer in layer_indices:
                 self._save_hidden_states(layer, residual)
                 cache = self.cache.layers[layer]
-                self.model.forward_layer(layer, residual, group_metadata.for_layer(cache), cache.tensors, cache.index)
+                self.model.forward_layer(
+                    layer, residual, group_metadata.for_layer(cache), cache.tensors, cache.layer_index
+                )
             self._save_hidden_states(layer_indices.stop, residual)
 
         return self._kernels.capture(forward)

@@ -163,7 +163,7 @@ def test_modelopts_fp8_is_loaded_and_sized_as_fp8(folder, in_config):
         (stored / "hf_quant_config.json").write_text(json.dumps(modelopt_config("FP8")))
     model = load(stored)
     torch.testing.assert_close(read_with(model, TOKENS), expected_for(folder, TOKENS), rtol=0, atol=0.03)
-    assert model.weight_format.name == "fp8"
+    assert model.weight_format_name == "fp8"
     assert PlannedModel(str(stored / "config.json")).formats.is_quantized
 
 

@@ -164,8 +164,8 @@ def _gated_delta_kernel(
 @jit
 def _span(batch: Any, index: int) -> _Span:
     prefix_lens, tree_masks, query_start_loc, _, _, _ = batch
-    first_row = np.int64(query_start_loc[index])
-    position = np.int64(prefix_lens[first_row])
+    first_row: Any = np.int64(query_start_loc[index])
+    position: Any = np.int64(prefix_lens[first_row])
     ancestors = tree_masks[first_row] >> 1  # In a chain, each earlier node is an ancestor.
     while ancestors:
         position += 1

@@ -48,7 +48,8 @@ def prepare_operands(
     rounded = rounded_output = rounding = None
     if weight.fp8_activations and block_m > MAX_ROWS_ROUNDED_IN_LOOP:
         rounded = quantize_activations(launcher, activations, block_m, num_reserved_floats)
-        next_input = out if weight.gated else norm and norm.weighted
+        normed = None if norm is None else norm.weighted
+        next_input = out if weight.gated else normed
         rounding, rounded_output = plan_rounded_output(launcher, next_input, rounded, num_m_blocks, num_reserved_floats)
 
     arguments = {

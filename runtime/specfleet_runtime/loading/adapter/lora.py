@@ -226,8 +226,8 @@ class LoraAdapter:
     def _share_between_tables(self) -> None:
         """With `ensure_weight_tying`, what was trained for one of two tied tables holds for both."""
         names = (f"{EMBEDDINGS}.weight", f"{LM_HEAD}.weight")
-        changes: dict[str, Any]
-        for changes in (self._replacements, self._updates):
+        all_changes: list[dict[str, Any]] = [self._replacements, self._updates]
+        for changes in all_changes:
             for name, other in (names, names[::-1]):
                 if name in changes:
                     changes.setdefault(other, changes[name])

@@ -287,7 +287,7 @@ def _engine_info(
     drafter_commits = {name: commit for drafter in drafters for name, commit in drafter.hub_commits.items()}
     return EngineInfo(
         device=torch.cuda.get_device_name() if is_gpu else "cpu",
-        weights=model.weight_format.name,
+        weights=model.weight_format_name,
         activations=model.activations,
         kv_cache=target.kv_cache_dtype,
         kv_tokens=num_slots,

@@ -18,7 +18,6 @@ from specfleet_runtime.layers.rotary import RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width
 from specfleet_runtime.loading.quantization.fp8 import FP8
-from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models.architecture import Architecture, reject_unused_tensors
 from specfleet_runtime.models.families.qwen3 import Qwen3
@@ -64,7 +63,7 @@ class DflashModel:
     """The `Model` that runs blocks. The caller gives their size to `set_block_size` before each pass."""
 
     is_sharded = False
-    weight_format: WeightFormat = FP8
+    weight_format_name = FP8.name
 
     def __init__(self, checkpoint: HeadCheckpoint, target: TargetModel) -> None:
         target_hidden_size = target.checkpoint.config["hidden_size"]
@@ -191,7 +190,7 @@ class ContextModel:
         self._model = model
         self._hidden_states = hidden_states.flatten(1)
         self.load_config = model.load_config
-        self.weight_format = model.weight_format
+        self.weight_format_name = model.weight_format_name
         self.activations = model.activations
         self.max_model_len = model.max_model_len
         self.vocab_size = model.vocab_size

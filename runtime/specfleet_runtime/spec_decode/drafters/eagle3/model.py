@@ -17,7 +17,6 @@ from specfleet_runtime.layers.rotary import RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, pad_heads, padded_width
 from specfleet_runtime.loading.quantization.fp8 import FP8
-from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models.architecture import reject_unused_tensors
 from specfleet_runtime.models.families.llama import Llama
@@ -46,7 +45,7 @@ class Eagle3Model:
 
     layer_indices = range(1)
     is_sharded = False
-    weight_format: WeightFormat = FP8
+    weight_format_name = FP8.name
 
     def __init__(self, checkpoint: HeadCheckpoint, target: TargetModel) -> None:
         self._config = read_config(checkpoint, len(target.model.layer_indices))
