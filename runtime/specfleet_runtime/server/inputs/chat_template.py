@@ -127,19 +127,19 @@ class ChatTemplate:
 
     def _apply_template(self, conversation: Conversation, names: FieldNames) -> str:
         try:
-            return self._render_messages(conversation, alternates=False)
+            return self._render_messages(conversation, was_refused=False)
         except _TEMPLATE_ERRORS as error:
             problem = quoted(str(error), 500)
 
-        # Some templates demand that the user and the assistant take turns, which agents' histories often do not.
+        # Some templates demand that the roles take turns, and some fail on schemas that agents often send.
         with suppress(*_TEMPLATE_ERRORS):
-            return self._render_messages(conversation, alternates=True)
+            return self._render_messages(conversation, was_refused=True)
         if conversation.chat_template:
             raise RequestError(f"'chat_template' failed: {problem}", param="chat_template")
         raise RequestError(f"The model's chat template refused the messages: {problem}", param=names.messages)
 
-    def _render_messages(self, conversation: Conversation, alternates: bool) -> str:
-        messages, tools = self._converter.convert(conversation, alternates)
+    def _render_messages(self, conversation: Conversation, was_refused: bool) -> str:
+        messages, tools = self._converter.convert(conversation, was_refused)
         return self._hf_tokenizer.apply_chat_template(
             messages,
             tools=tools or None,

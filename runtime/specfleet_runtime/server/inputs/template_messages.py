@@ -43,12 +43,17 @@ class MessageConverter:
         self._supports_tools = tool_support.lists_tools or tool_support.tool_format is not None
         self._renders_calls = self._supports_tools and bool(tool_support.rendered_call)
 
-    def convert(self, conversation: Conversation, alternates: bool) -> tuple[list[TemplateMessage], list[TemplateTool]]:
-        """Returns the template's variables `messages` and `tools`. `alternates` makes the roles take turns."""
+    def convert(
+        self, conversation: Conversation, was_refused: bool
+    ) -> tuple[list[TemplateMessage], list[TemplateTool]]:
+        """Returns the template's variables `messages` and `tools`.
+
+        `was_refused` is for a second try, in which the roles take turns and the tools' schemas are plain.
+        """
         history = list(conversation.messages)
         if not self._shows_later_system_messages:
             history = _join_system_messages(history)
-        if alternates:
+        if was_refused:
             history = _with_alternating_roles(history, acknowledges_results=self._supports_tools)
         if self._renders_calls and self.tool_format.separator is None:
             history = _one_call_per_message(history)
@@ -59,7 +64,7 @@ class MessageConverter:
         if not self._supports_tools:
             messages = _tool_results_as_user_messages(messages)
 
-        tools = list(map(self._convert_tool, conversation.tools))
+        tools = [self._convert_tool(tool, was_refused) for tool in conversation.tools]
         if not tools or self._support.lists_tools:
             return messages, tools
         return self._with_tools_in_system_message(messages, tools), []
@@ -100,8 +105,9 @@ class MessageConverter:
             return hashlib.sha256(call_id.encode()).hexdigest()[:SHORT_ID_LENGTH]
         return call_id
 
-    def _convert_tool(self, tool: ToolDefinition) -> TemplateTool:
-        parameters = plain_parameters(tool.parameters) if self._needs_plain_schemas else tool.parameters
+    def _convert_tool(self, tool: ToolDefinition, was_refused: bool) -> TemplateTool:
+        is_plain = self._needs_plain_schemas or was_refused
+        parameters = plain_parameters(tool.parameters) if is_plain else tool.parameters
         function = {"name": tool.name, "description": tool.description, "parameters": parameters}
         return {"type": "function", "function": function}
 

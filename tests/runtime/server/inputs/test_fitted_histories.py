@@ -84,6 +84,14 @@ def test_a_template_that_writes_json_gets_the_clients_own_schema(model, tmp_path
     assert json.dumps(Trip.model_json_schema()) in template.render(conversation(messages=[user("Go")], tools=tools))
 
 
+def test_a_template_that_fails_on_a_list_of_types_gets_a_plain_schema(model, tmp_path):
+    names_types = "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
+    names_types += "{{ 'a ' + p.type if p.type }}{% endfor %}{% endfor %}"
+    template = with_template(model, tmp_path / "model", names_types + TAKES_TURNS).template
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"note": {"type": ["string", "null"]}}}}}]
+    assert template.render(conversation(messages=[user("Go")], tools=tools)).startswith("a string[")
+
+
 def test_references_that_multiply_are_written_out_only_a_few_times():
     def level(index):
         return {"properties": {name: {"$ref": f"#/$defs/{index + 1}"} for name in "abcd"}}
