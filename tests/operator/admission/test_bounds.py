@@ -29,13 +29,14 @@ FULL_SPEC = {
     "slo": {"timePerToken": LIMIT, "timeToFirstToken": LIMIT, "requestLatency": LIMIT},
     "rollout": {"steps": [100], "maxUnavailable": 1, "probes": {"prompts": ["a"]}},
     "disruptionBudget": {},
+    "allowedOrigins": ["http://a"],
     "apiKeySecretRef": KEY,
     "tlsSecretRef": {"name": "a"},
     "gateway": {"redaction": "None", "fallbacks": [{"url": "http://a", "apiKeySecretRef": KEY}], "tolerations": [{}]},
     "telemetry": {"headersSecretRef": KEY},
     "golden": {"configMap": KEY},
 }
-REQUIRED_PREFIXES = {"url": "http://", "otlpEndpoint": "http://", "schedule": "0 3 * * "}
+REQUIRED_PREFIXES = {"url": "http://", "otlpEndpoint": "http://", "allowedOrigins": "http://", "schedule": "0 3 * * "}
 
 
 def value_at(path):
@@ -46,7 +47,8 @@ def value_at(path):
 
 
 def text_of_length(path, length):
-    return REQUIRED_PREFIXES.get(path[-1], "").ljust(length, "1")
+    name = path[-2] if isinstance(path[-1], int) else path[-1]
+    return REQUIRED_PREFIXES.get(name, "").ljust(length, "1")
 
 
 def list_of_length(path, length):
