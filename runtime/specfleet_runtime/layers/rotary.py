@@ -77,6 +77,12 @@ class RotaryConfig:
             inv_freq.pop()
         return torch.tensor(inv_freq, dtype=torch.float32)
 
+    def table_shape(self, max_model_len: int) -> tuple[int, int]:
+        """Of `RotaryEmbedding.cos_sin_cache`, which is float32."""
+        num_positions = cdiv(max_model_len, PAGE_SIZE) * PAGE_SIZE
+        num_pairs = cdiv(len(self.frequencies(max_model_len)), ROTARY_PAIR_ALIGNMENT) * ROTARY_PAIR_ALIGNMENT
+        return num_positions, 2 * num_pairs
+
 
 @dataclass(frozen=True)
 class PositionTemperature:
@@ -95,10 +101,9 @@ class RotaryEmbedding:
         self.padded_head_dim = padded_head_dim(config.head_dim)
         self.head_elements = config.head_elements
         self.attention_factor = config.attention_factor
-        self.num_positions = cdiv(max_model_len, PAGE_SIZE) * PAGE_SIZE
+        self.num_positions, rotary_dim = config.table_shape(max_model_len)
 
         inv_freq = config.frequencies(max_model_len)
-        rotary_dim = 2 * cdiv(len(inv_freq), ROTARY_PAIR_ALIGNMENT) * ROTARY_PAIR_ALIGNMENT
         self.cos_sin_cache = torch.empty(self.num_positions, rotary_dim, device=kernels.device)
         for start in range(0, self.num_positions, POSITIONS_PER_STEP):
             rows = self.cos_sin_cache[start : start + POSITIONS_PER_STEP]

@@ -19,13 +19,11 @@ from specfleet_runtime.layers.linear import load_linear
 from specfleet_runtime.layers.lm_head import FINAL_NORM
 from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.layers.norm import RMSNorm, read_norm_weight
-from specfleet_runtime.layers.rotary import RotaryEmbedding
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.models.architecture import reject_unused_tensors, unused_in_layer
-from specfleet_runtime.models.partition import MtpPartition
-from specfleet_runtime.models.transformer import GIB, Transformer
+from specfleet_runtime.models.transformer import Transformer
 
 # Some checkpoints repeat the model's embedding table and LM head within the layer.
 COPIES_OF_SHARED_WEIGHTS = ("embed_tokens.", "shared_head.head.")
@@ -42,7 +40,6 @@ class MtpModel:
     def __init__(self, config: MtpConfig, target: Transformer, checkpoint: Checkpoint, load_config: LoadConfig) -> None:
         """`load_config` is the one that the target was loaded with."""
         _reject_unused_tensors(config, checkpoint)
-        _check_memory(config, target, checkpoint, load_config)
         checkpoint.download_prediction_layers()
 
         self._target = target
@@ -69,7 +66,7 @@ class MtpModel:
         if self._is_driver:
             halves = [load_linear(loader, "", half) for half in config.projection_halves()]
             self._from_embedding, self._from_state = halves
-        rotary = RotaryEmbedding(config.layer.rotary, self.max_model_len, self._kernels)
+        rotary = target.rotaries[config.layer.rotary]
         self._layer = config.layer.load(loader, config.layer_prefix, buffers, rotary, self._all_reduce)
         loader.release_staging()
 
@@ -117,18 +114,6 @@ class MtpModel:
         self.target_norm_weight = read_weight(FINAL_NORM)
         self.final_norm_weight = read_weight(config.final_norm)
         self._lm_head = self._target.lm_head.with_norm(self.final_norm_weight, self.rms_norm_eps)
-
-
-def _check_memory(config: MtpConfig, target: Transformer, checkpoint: Checkpoint, load_config: LoadConfig) -> None:
-    if load_config.get_free_bytes is None:
-        return
-    partition = target.partition
-    num_bytes = MtpPartition(config, partition.architecture, load_config.shard, partition.formats).weight_bytes
-    free_bytes = load_config.get_free_bytes()
-    if num_bytes > free_bytes:
-        raise checkpoint.load_error(
-            f"its MTP layer needs {num_bytes / GIB:.2f} GiB, and the model leaves {max(free_bytes, 0) / GIB:.2f} GiB"
-        )
 
 
 def _reject_unused_tensors(config: MtpConfig, checkpoint: Checkpoint) -> None:

@@ -5,12 +5,15 @@ from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
 from specfleet_api import layout
 from specfleet_api.settings import CacheType
 from specfleet_runtime.kv_cache.spec import KVCacheSpec, SharedKVSpec
 from specfleet_runtime.layers.decoder_layer import DecoderLayerConfig
 from specfleet_runtime.layers.embedding import TABLE_DTYPE, local_token_ids
 from specfleet_runtime.layers.mtp import MtpConfig
+from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.loading.config import Shard
 from specfleet_runtime.loading.padding import padded_width
 from specfleet_runtime.loading.quantization.bf16 import BF16
@@ -58,6 +61,15 @@ class ModelPartition:
     @cached_property
     def layer_counts(self) -> Counter[DecoderLayerConfig]:
         return Counter(self.layers)
+
+    @property
+    def rotary_configs(self) -> set[RotaryConfig]:
+        return {layer.rotary for layer in self.layer_counts}
+
+    def rotary_bytes(self, max_model_len: int) -> int:
+        """Of the tables of cosines and sines. Every tensor rank has them whole, and they grow with the context."""
+        num_elements = sum(math.prod(rotary.table_shape(max_model_len)) for rotary in self.rotary_configs)
+        return num_elements * torch.float32.itemsize
 
     def kv_cache_specs(self, dtype: CacheType) -> list[KVCacheSpec]:
         return self.whole_model_cache_specs(dtype)[self.layer_indices.start : self.layer_indices.stop]

@@ -83,6 +83,9 @@ class Transformer:
         self.per_layer_embedding = None
         if architecture.per_layer_embedding:
             self.per_layer_embedding = PerLayerEmbedding(architecture.per_layer_embedding, loader, buffers)
+        self.rotaries = {
+            rotary: RotaryEmbedding(rotary, self.max_model_len, self._kernels) for rotary in partition.rotary_configs
+        }
         self.layers = self._load_and_calibrate_layers(loader, buffers, all_reduce)
         loader.release_staging()
 
@@ -119,8 +122,6 @@ class Transformer:
         shard = loader.config.shard
         device = self._kernels.device
         num_tokens = NUM_CALIBRATION_TOKENS
-        rotary_configs = {layer.rotary for layer in partition.layers}
-        rotaries = {config: RotaryEmbedding(config, self.max_model_len, self._kernels) for config in rotary_configs}
         batch = _calibration_batch(device)
 
         residual = torch.zeros(num_tokens, self.padded_hidden_size, device=device)
@@ -132,7 +133,7 @@ class Transformer:
         sources = {spec.source_layer for spec in specs if isinstance(spec, SharedKVSpec)}
         source_caches: dict[int, KVCache] = {}
         for index, config, cache_spec in zip(self.layer_indices, partition.layers, specs, strict=True):
-            layer = config.load(loader, layer_prefix(index), buffers, rotaries[config.rotary], all_reduce)
+            layer = config.load(loader, layer_prefix(index), buffers, self.rotaries[config.rotary], all_reduce)
             if index == self.layer_indices.start and not partition.has_embedding:
                 # Waiting for the stage before ours only now lets all the stages download at once.
                 shard.require_communicator().receive(residual)

@@ -46,6 +46,10 @@ class SizingQuery:
         return choose_batch_limits(self.device.memory_bytes, self.max_num_seqs, self.max_num_batched_tokens)
 
     @property
+    def longest_context(self) -> int:
+        return self.max_model_len or self.model.architecture.max_model_len
+
+    @property
     def local_draft_model(self) -> PlannedModel | None:
         return None if self.has_draft_pool else self.draft_model
 
@@ -99,7 +103,7 @@ class LayoutPrediction:
 def validate(query: SizingQuery) -> None:
     workload = query.workload
     model_limit = query.model.architecture.max_model_len
-    max_model_len = query.max_model_len or model_limit
+    max_model_len = query.longest_context
     if max_model_len > model_limit:
         raise StartError(f"A context of {max_model_len} tokens is beyond the model's {model_limit}.")
     if workload.context_len > max_model_len:
@@ -185,9 +189,8 @@ def predict(query: SizingQuery, tp_size: int, pp_size: int) -> LayoutPrediction:
     for tp_rank, partition in enumerate(drafter):
         partitions_by_gpu[tp_rank].append(partition)
 
-    max_model_len = query.max_model_len or architecture.max_model_len
     cache = _cache_layout(query, partitions_by_gpu[0], pp_size)
-    max_useful_pages = query.limits.max_num_seqs * cache.num_pages_for(max_model_len)
+    max_useful_pages = query.limits.max_num_seqs * cache.num_pages_for(query.longest_context)
     free_pages = min(_free_pages(held, cache, query) for held in partitions_by_gpu)
     num_pages = min(max_useful_pages, free_pages)
     weight_bytes = max(_weight_bytes(held) for held in partitions_by_gpu)
@@ -261,7 +264,7 @@ def _weight_bytes(partitions: list[ModelPartition]) -> int:
 def _cache_layout(query: SizingQuery, driver_partitions: list[ModelPartition], pp_size: int) -> CacheLayout:
     return CacheLayout.choose(
         driver_partitions[0].whole_model_cache_specs(query.workload.kv_cache_dtype),
-        query.max_model_len or query.model.architecture.max_model_len,
+        query.longest_context,
         max_tokens_in_flight(query.limits.max_num_tokens, pp_size),
         _drafter_page_bytes(driver_partitions, query),
     )
@@ -275,6 +278,7 @@ def _free_pages(partitions: list[ModelPartition], cache: CacheLayout, query: Siz
     tp_size = target.split.tp_size
     num_learned_drafters = 1 if query.local_draft_model else len(partitions) - 1
     buffer_bytes = logits_buffer_bytes(query.limits, target.num_local_logits * tp_size, num_learned_drafters, tp_size)
+    buffer_bytes += target.rotary_bytes(query.longest_context)
 
     free_bytes = device.memory_bytes - RESERVED_BYTES - _weight_bytes(partitions) - buffer_bytes
     cache_bytes = max(resource_limits.gpu_cache_budget(free_bytes, device.memory_bytes), 0)

@@ -143,7 +143,7 @@ def _load_target(settings: EngineSettings, kernels: Kernels, process_group: Proc
         max_model_len=settings.max_context,
         activations=settings.activations,
         shard=process_group.shard if process_group else Shard(),
-        get_free_bytes=partial(resource_limits.bytes_free_for_weights, kernels.device, _num_local_ranks(process_group)),
+        get_free_bytes=partial(resource_limits.free_memory, kernels.device, _num_local_ranks(process_group)),
     )
     model = registry.load(checkpoint, load_config)
     if settings.max_context and settings.max_context > model.max_model_len:
@@ -157,7 +157,7 @@ def _load_target(settings: EngineSettings, kernels: Kernels, process_group: Proc
         # A pipeline has several steps pending at once, and a placeholder id is good for only one.
         token_buffer.async_output = False
 
-    mtp = load_mtp(settings, checkpoint, model, load_config, process_group)
+    mtp = load_mtp(settings, checkpoint, model, limits, load_config, process_group)
     target = TargetModel(checkpoint, model, token_buffer, limits, settings.kv_cache, mtp)
     if process_group is None:
         return target

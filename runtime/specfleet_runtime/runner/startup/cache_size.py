@@ -9,8 +9,10 @@ from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
 from specfleet_runtime.distributed.process_group import ProcessGroup
+from specfleet_runtime.kv_cache import spec
 from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
 from specfleet_runtime.models.interface import Model
+from specfleet_runtime.models.partition import MtpPartition
 from specfleet_runtime.models.transformer import Transformer
 from specfleet_runtime.runner.batch_limits import BatchLimits, logits_buffer_bytes
 from specfleet_runtime.runner.startup import resource_limits
@@ -41,23 +43,43 @@ def plan_cache(
     """
     assert isinstance(model, Transformer)
     agree_on_min = process_group.all_reduce_min if process_group else int
-    layout = CacheLayout.choose(
-        model.whole_model_cache_specs(settings.kv_cache),
-        model.max_model_len,
-        max_tokens_in_flight(limits.max_num_tokens, settings.pipeline_parallel),
-        drafter_bytes,
-    )
+    layout = _choose_layout(settings, model, limits, drafter_bytes)
     layout = replace(
         layout,
         num_window_groups=agree_on_min(layout.num_window_groups),
         num_state_pages=agree_on_min(layout.num_state_pages),
     )
 
-    specs = dict(zip(model.layer_indices, model.kv_cache_specs(settings.kv_cache), strict=True))
-    page_bytes = layout.page_bytes(specs, drafter_bytes)
+    page_bytes = _page_bytes(settings, model, layout, drafter_bytes)
     num_local_ranks = process_group.num_local_ranks if process_group else 1
     num_pages = _choose_num_pages(settings, model, limits, layout, page_bytes, num_local_ranks)
     return CachePlan(layout, agree_on_min(num_pages), page_bytes)
+
+
+def check_room_beside_mtp(
+    settings: EngineSettings, model: Transformer, limits: BatchLimits, mtp: MtpPartition, num_local_ranks: int
+) -> None:
+    """Raises the error that `plan_cache` would raise on this rank, if the MTP layer were loaded first."""
+    drafter_bytes = spec.page_bytes(mtp.kv_cache_specs(settings.kv_cache))
+    layout = _choose_layout(settings, model, limits, drafter_bytes)
+    page_bytes = _page_bytes(settings, model, layout, drafter_bytes)
+    _choose_num_pages(settings, model, limits, layout, page_bytes, num_local_ranks, unloaded_bytes=mtp.weight_bytes)
+
+
+def _choose_layout(
+    settings: EngineSettings, model: Transformer, limits: BatchLimits, drafter_bytes: int
+) -> CacheLayout:
+    return CacheLayout.choose(
+        model.whole_model_cache_specs(settings.kv_cache),
+        model.max_model_len,
+        max_tokens_in_flight(limits.max_num_tokens, settings.pipeline_parallel),
+        drafter_bytes,
+    )
+
+
+def _page_bytes(settings: EngineSettings, model: Model, layout: CacheLayout, drafter_bytes: int) -> int:
+    specs = dict(zip(model.layer_indices, model.kv_cache_specs(settings.kv_cache), strict=True))
+    return layout.page_bytes(specs, drafter_bytes)
 
 
 def _choose_num_pages(
@@ -67,13 +89,16 @@ def _choose_num_pages(
     layout: CacheLayout,
     bytes_per_page: int,
     num_local_ranks: int,
+    unloaded_bytes: int = 0,
 ) -> int:
-    """The pages that this rank has room for."""
+    """The pages that this rank has room for, beside `unloaded_bytes` of weights that are yet to come."""
     device = model.load_config.kernels.device
     cache_bytes = settings.kv_cache_size
     if not cache_bytes:
         max_useful_pages = limits.max_num_seqs * layout.num_pages_for(model.max_model_len)
-        budget_bytes = resource_limits.cache_budget(device, num_local_ranks=num_local_ranks)
+        budget_bytes = resource_limits.cache_budget(
+            device, num_local_ranks=num_local_ranks, unloaded_bytes=unloaded_bytes
+        )
         if device.type != "cpu":  # A CPU's budget already leaves half of the memory.
             num_learned_drafters = sum(drafter_class(drafter.type).runs_model for drafter in settings.drafters)
             budget_bytes -= logits_buffer_bytes(
@@ -82,8 +107,8 @@ def _choose_num_pages(
         cache_bytes = min(budget_bytes, max_useful_pages * bytes_per_page)
 
     # On a CPU, too large an allocation would succeed, and the process would be killed once the cache had filled.
-    spare_bytes = resource_limits.spare_memory(num_local_ranks=num_local_ranks)
-    if device.type == "cpu" and cache_bytes > spare_bytes:
+    spare_bytes = max(resource_limits.free_memory(device, num_local_ranks) - unloaded_bytes, 0)
+    if cache_bytes > spare_bytes:
         raise StartError(
             f"A KV cache of {cache_bytes / GIB:.2f} GiB does not fit in the {spare_bytes / GIB:.2f} GiB of memory "
             "that the model leaves: make it smaller."

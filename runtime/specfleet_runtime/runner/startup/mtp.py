@@ -9,7 +9,10 @@ from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.mtp import MtpModel
-from specfleet_runtime.models.transformer import Transformer
+from specfleet_runtime.models.partition import MtpPartition
+from specfleet_runtime.models.transformer import GIB, Transformer
+from specfleet_runtime.runner.batch_limits import BatchLimits
+from specfleet_runtime.runner.startup.cache_size import check_room_beside_mtp
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +21,7 @@ def load_mtp(
     settings: EngineSettings,
     checkpoint: Checkpoint,
     model: Model,
+    limits: BatchLimits,
     load_config: LoadConfig,
     process_group: ProcessGroup | None,
 ) -> MtpModel | None:
@@ -48,14 +52,29 @@ def load_mtp(
         return None
 
     mtp = None
+    partition = MtpPartition(config, model.partition.architecture, load_config.shard, model.partition.formats)
     try:
+        _check_memory(partition, checkpoint, load_config)
+        if is_optional:  # A default must not stop a server that would start without it.
+            num_local_ranks = process_group.num_local_ranks if process_group else 1
+            check_room_beside_mtp(settings, model, limits, partition, num_local_ranks)
         mtp = MtpModel(config, model, checkpoint, load_config)
     except StartError as error:
         if not is_optional:
             raise
-        log.warning("Serving without the mtp drafter, whose layer failed with this error: %s", error)
+        log.warning("Serving without the mtp drafter, which would lead to this error: %s", error)
 
     # The ranks have the same files, but one may have less memory left.
     if process_group and not process_group.all_reduce_min(int(mtp is not None)):
         return None
     return mtp
+
+
+def _check_memory(partition: MtpPartition, checkpoint: Checkpoint, load_config: LoadConfig) -> None:
+    assert load_config.get_free_bytes is not None
+    free_bytes = load_config.get_free_bytes()
+    if partition.weight_bytes > free_bytes:
+        raise checkpoint.load_error(
+            f"its MTP layer needs {partition.weight_bytes / GIB:.2f} GiB, "
+            f"and the model leaves {max(free_bytes, 0) / GIB:.2f} GiB"
+        )

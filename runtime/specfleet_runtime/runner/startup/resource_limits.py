@@ -39,21 +39,23 @@ def spare_memory(cgroup: Path = CGROUP, num_local_ranks: int = 1) -> int:
     return max(memory_limit(cgroup) // num_local_ranks - peak_bytes, 0)
 
 
-def bytes_free_for_weights(device: torch.device, num_local_ranks: int = 1) -> int:
+def free_memory(device: torch.device, num_local_ranks: int = 1) -> int:
     if device.type == "cpu":
         return spare_memory(num_local_ranks=num_local_ranks)
+    torch.cuda.empty_cache()  # What torch keeps for reuse would otherwise count as taken.
     free_bytes, _ = torch.cuda.mem_get_info()
     return free_bytes
 
 
-def cache_budget(device: torch.device, cgroup: Path = CGROUP, num_local_ranks: int = 1) -> int:
-    """The bytes for the KV cache when the user gives no size. Call it once the weights are loaded."""
+def cache_budget(device: torch.device, cgroup: Path = CGROUP, num_local_ranks: int = 1, unloaded_bytes: int = 0) -> int:
+    """The bytes for the KV cache when the user gives no size. All weights but `unloaded_bytes` must be loaded."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free_bytes, total_bytes = torch.cuda.mem_get_info()
-        return gpu_cache_budget(free_bytes, total_bytes)
+        return gpu_cache_budget(free_bytes - unloaded_bytes, total_bytes)
     # The other half is left for the server's process, and as a margin.
-    return min(spare_memory(cgroup, num_local_ranks) // 2, MAX_DEFAULT_CPU_CACHE_BYTES // num_local_ranks)
+    spare_bytes = spare_memory(cgroup, num_local_ranks) - unloaded_bytes
+    return min(spare_bytes // 2, MAX_DEFAULT_CPU_CACHE_BYTES // num_local_ranks)
 
 
 def gpu_cache_budget(free_bytes: int, total_bytes: int) -> int:

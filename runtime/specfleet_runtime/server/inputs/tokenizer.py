@@ -12,6 +12,9 @@ from specfleet_protocol.errors import RequestError
 from specfleet_runtime.loading.tokenizer import load_tokenizer
 from specfleet_runtime.server.inputs.generation_config import GenerationConfig
 
+# gpt-oss ends a turn with an answer or with a tool call. Its config.json and its tokenizer name only the first token.
+HARMONY_END_TOKENS = ("<|return|>", "<|call|>")
+
 
 class ModelTokenizer:
     def __init__(self, model_name: str, folder: Path) -> None:
@@ -25,6 +28,8 @@ class ModelTokenizer:
         vocab = self.backend.get_vocab()
         self.max_token_chars = max(map(len, vocab), default=1)
         declared_eos_ids = {*self.generation_config.eos_token_ids, self.hf_tokenizer.eos_token_id}
+        if all(token in vocab for token in HARMONY_END_TOKENS):
+            declared_eos_ids.update(vocab[token] for token in HARMONY_END_TOKENS)
         # Ids outside the vocabulary are dropped, since some configs write -1 for none.
         self.eos_token_ids = frozenset(declared_eos_ids.intersection(vocab.values()))
         self.token_bytes = cache(self._token_bytes)

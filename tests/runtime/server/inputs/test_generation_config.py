@@ -5,6 +5,7 @@ import shutil
 
 import openai
 import pytest
+from tokenizers import Tokenizer
 
 import tiny_model
 import vocabularies
@@ -123,6 +124,18 @@ def test_keys_that_are_off_are_harmless(tmp_path):
 def test_the_models_config_stands_in_for_a_missing_one(tmp_path):
     config = read(tmp_path, "config.json", repetition_penalty=1.2, eos_token_id=[4, 5])
     assert (config.defaults, config.eos_token_ids) == ({"repetition_penalty": 1.2}, {4, 5})
+
+
+def test_a_tool_call_of_gpt_oss_ends_the_turn_though_no_config_says_so(tmp_path):
+    tiny_model.write_tokenizer(tmp_path)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|return|>", "<|call|>", "<|message|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": tokenizer.token_to_id("<|return|>")}))
+
+    end_tokens = set(map(tokenizer.id_to_token, ModelTokenizer("m", tmp_path).eos_token_ids))
+    assert {"<|return|>", "<|call|>"} <= end_tokens
+    assert "<|message|>" not in end_tokens
 
 
 def test_a_lora_folder_is_named_as_such(model, tmp_path):

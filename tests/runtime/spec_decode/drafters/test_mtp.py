@@ -20,6 +20,7 @@ from specfleet_api.settings import DEFAULT_DRAFTERS, DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.runner.batch_limits import BatchLimits
+from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sizing.planned_model import PlannedModel
 from specfleet_runtime.spec_decode.drafters.interface import ROOT
@@ -185,6 +186,33 @@ def test_a_layer_that_cannot_be_used_steps_aside_unless_it_was_asked_for(tmp_pat
     assert cause in caplog.text
     with pytest.raises(StartError, match=cause):
         Harness(CpuKernels(1), tmp_path, [MTP])
+
+
+@pytest.mark.parametrize("family", ["deepseek-v3", "qwen3.5"])
+def test_it_steps_aside_if_the_context_fits_the_cache_only_without_it(written, family, caplog):
+    folder = written(family).folder
+    cache = Harness(CpuKernels(1), folder, [], max_context=200).engine.runner.graph_runner.cache
+    bytes_per_page = sum(tensor[:, 0].nbytes for tensor in cache.page_tensors)
+    settings = {"max_context": 200, "kv_cache_size": cache.layout.num_pages_for(200) * bytes_per_page}
+
+    assert drafter_names(Harness(CpuKernels(1), folder, DEFAULT_DRAFTERS, **settings)) == ["SuffixDrafter"]
+    assert "a context of 200 tokens needs" in caplog.text
+    with pytest.raises(StartError, match="a context of 200 tokens needs"):
+        Harness(CpuKernels(1), folder, [MTP], **settings)
+
+
+def test_it_steps_aside_if_its_weights_would_take_the_memory_of_the_cache(written, monkeypatch, caplog):
+    folder = written("deepseek-v3").folder
+    cache_bytes = 4 << 20
+    [layer] = PlannedModel(str(folder)).mtp_partitions(tp_size=1)
+
+    def drafters_with(spare_bytes):
+        monkeypatch.setattr(resource_limits, "spare_memory", lambda **_: spare_bytes)
+        return drafter_names(Harness(CpuKernels(1), folder, DEFAULT_DRAFTERS, kv_cache_size=cache_bytes))
+
+    assert drafters_with(cache_bytes + layer.weight_bytes) == ["MtpDrafter", "SuffixDrafter"]
+    assert drafters_with(cache_bytes + layer.weight_bytes - 1) == ["SuffixDrafter"]
+    assert "does not fit" in caplog.text
 
 
 def test_it_is_refused_for_a_family_that_has_none(tiny):
