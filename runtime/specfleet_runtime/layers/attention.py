@@ -33,6 +33,7 @@ from specfleet_runtime.loading.weight_spec import (
     LinearSpec,
     MatrixSpec,
     TensorSplit,
+    features_of,
 )
 
 __all__ = ["Attention", "AttentionConfig", "PositionTemperature", "QKNormConfig", "load_qkv_transform"]
@@ -98,7 +99,7 @@ class AttentionConfig:
             num_outputs=self.hidden_size,
             num_inputs=self.num_heads * self.head_dim,
             split_axis=INPUT_AXIS,
-            local_range=self._features_of(heads),
+            local_range=features_of(heads, self.head_dim),
             head_dim=self.head_dim,
             bias_name=f"{self.name}.o_proj.bias" if self.has_output_bias else None,
         )
@@ -154,12 +155,9 @@ class AttentionConfig:
             num_outputs=num_heads * self.head_dim,
             num_inputs=self.hidden_size,
             split_axis=OUTPUT_AXIS,
-            local_range=self._features_of(local_heads),
+            local_range=features_of(local_heads, self.head_dim),
             head_dim=self.head_dim,
         )
-
-    def _features_of(self, heads: range) -> range:
-        return range(heads.start * self.head_dim, heads.stop * self.head_dim)
 
 
 class Attention:

@@ -31,6 +31,7 @@ from specfleet_runtime.loading.weight_spec import (
     LinearSpec,
     MatrixSpec,
     TensorSplit,
+    features_of,
 )
 
 
@@ -80,7 +81,7 @@ class GatedDeltaConfig:
             num_outputs=self.hidden_size,
             num_inputs=self.num_value_heads * self.value_head_dim,
             split_axis=INPUT_AXIS,
-            local_range=_features_of(value_heads, self.value_head_dim),
+            local_range=features_of(value_heads, self.value_head_dim),
             head_dim=self.value_head_dim,
         )
         return LinearSpec((matrix,))
@@ -154,7 +155,7 @@ class GatedDeltaConfig:
             num_outputs=num_heads * head_dim,
             num_inputs=self.hidden_size,
             split_axis=OUTPUT_AXIS,
-            local_range=_features_of(local_heads, head_dim),
+            local_range=features_of(local_heads, head_dim),
             head_dim=head_dim,
             rows=rows,
         )
@@ -221,7 +222,3 @@ def _load_weights(config: GatedDeltaConfig, loader: WeightLoader, prefix: str) -
 
     padded_norm = pad_heads(norm, 0, config.value_head_dim)
     return GatedDeltaWeights(layout, on_device(conv), on_device(decay), on_device(padded_norm), norm_eps)
-
-
-def _features_of(heads: range, head_dim: int) -> range:
-    return range(heads.start * head_dim, heads.stop * head_dim)

@@ -33,6 +33,7 @@ from specfleet_runtime.loading.weight_spec import (
     LinearSpec,
     MatrixSpec,
     TensorSplit,
+    features_of,
 )
 
 MAX_HEAD_DIM = 256  # of the part of a query that does not rotate, and of a value
@@ -94,7 +95,7 @@ class LatentAttentionConfig:
             num_outputs=self.hidden_size,
             num_inputs=self.num_heads * self.v_head_dim,
             split_axis=INPUT_AXIS,
-            local_range=range(heads.start * self.v_head_dim, heads.stop * self.v_head_dim),
+            local_range=features_of(heads, self.v_head_dim),
             head_dim=self.v_head_dim,
         )
         return LinearSpec((matrix,))
@@ -141,7 +142,7 @@ class LatentAttentionConfig:
                 num_outputs=self.num_heads * size,
                 num_inputs=num_inputs,
                 split_axis=OUTPUT_AXIS,
-                local_range=range(heads.start * size, heads.stop * size),
+                local_range=features_of(heads, size),
                 head_dim=size,
                 rows=FusedRows(parts, index),
             )

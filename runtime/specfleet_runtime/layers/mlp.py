@@ -1,6 +1,7 @@
 """The gated MLP, split over tensor ranks along its intermediate features."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -30,10 +31,15 @@ class MLPConfig:
     interleaved: bool = False  # In that one tensor, the gate's and the up's rows alternate instead.
     transposed: bool = False  # Stacked experts are published as [experts, inputs, outputs].
     activation: GateActivation = SILU
-    # These name whole tensors, which are laid out like the rows of their matrices.
+    # These names include their suffixes. A bias is fused and stacked as its matrix is.
     gate_bias_name: str | None = None
     up_bias_name: str | None = None
     down_bias_name: str | None = None
+
+    @classmethod
+    def named(cls, name: str, hidden_size: int, intermediate_size: int) -> Self:
+        """An MLP whose matrices have Llama's names within the module `name`."""
+        return cls(hidden_size, intermediate_size, f"{name}.gate_proj", f"{name}.up_proj", f"{name}.down_proj")
 
     def gate_up_proj(self, split: TensorSplit) -> LinearSpec:
         are_stored_together = self.gate_name == self.up_name

@@ -33,7 +33,7 @@ class RouterNormConfig:
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """Names are within a layer, and those of vectors are whole. `RoutingRules` says what the router's settings do."""
+    """Names are relative to a layer, and only a vector's has its suffix. `RoutingRules` explains the routing."""
 
     router_name: str
     expert: MLPConfig  # In its names, `{}` is the expert's number. A name without that stacks all the experts.

@@ -12,7 +12,8 @@ from specfleet_runtime.loading.weight_spec import INPUT_AXIS, LinearSpec, Matrix
 class MtpConfig:
     """A projection of the next token's embedding and the model's output, each after a norm, and then a decoder layer.
 
-    It uses the model's own embedding table and LM head. The names here are whole, but for their suffixes.
+    It uses the model's own embedding table and LM head. The names here are full ones, without suffixes such as
+    `.weight`.
     """
 
     layer: DecoderLayerConfig
@@ -23,7 +24,7 @@ class MtpConfig:
     final_norm: str
 
     @classmethod
-    def numbered_on(cls, layer: DecoderLayerConfig, num_hidden_layers: int) -> Self:
+    def as_extra_layer(cls, layer: DecoderLayerConfig, num_hidden_layers: int) -> Self:
         """DeepSeek-V3's naming, in which it is one more of the model's layers."""
         prefix = f"model.layers.{num_hidden_layers}"
         return cls(
@@ -36,8 +37,8 @@ class MtpConfig:
         )
 
     @classmethod
-    def named_mtp(cls, layer: DecoderLayerConfig) -> Self:
-        """Qwen3-Next's naming."""
+    def under_mtp_prefix(cls, layer: DecoderLayerConfig) -> Self:
+        """Qwen3-Next's naming, in which all its tensors are under `mtp.`."""
         return cls(
             layer,
             layer_prefix="mtp.layers.0",

@@ -13,7 +13,7 @@ from specfleet_runtime.loading.padding import pad, padded_width
 
 
 def read_norm_weight(loader: WeightLoader, name: str, size: int, zero_centered: bool = False) -> Tensor:
-    """What the norm multiplies by. A zero-centred norm stores that less one."""
+    """What the norm multiplies by. A zero-centred norm stores its weight minus 1."""
     weight = loader.read_vector(f"{name}.weight", size)
     return weight + 1 if zero_centered else weight
 

@@ -55,7 +55,7 @@ def is_in_tower(name: str) -> bool:
 
 
 def is_in_prediction_layer(name: str, config: dict[str, Any]) -> bool:
-    """Multi-token prediction layers have a prefix of their own, or are numbered on from the model's last layer."""
+    """Multi-token prediction layers are under `mtp.`, or have the layer numbers that follow the model's own."""
     if name.startswith("mtp."):
         return True
     num_layers = config.get("num_hidden_layers")

@@ -48,6 +48,10 @@ class TensorSplit:
         return layout.head_ranges(self.tp_rank, self.tp_size, num_heads, num_kv_heads)
 
 
+def features_of(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
+
+
 class FusedRows(NamedTuple):
     """The rows of a fused tensor that are one matrix's. The tensor repeats a group of rows, with a part for each.
 
@@ -78,7 +82,7 @@ class MatrixSpec:
     head_elements: tuple[int, ...] | None = None  # If given, the order of each padded head; see `RotaryConfig`.
     rows: FusedRows | None = None  # If given, the tensor holds other matrices too.
     transposed: bool = False  # A stack of experts is published as [experts, inputs, outputs].
-    bias_name: str | None = None  # of the whole tensor, which fuses and stacks as the matrix's does
+    bias_name: str | None = None  # with its suffix; the bias is fused and stacked as the matrix is
     # `for_expert` fills these in.
     num_experts: int | None = None
     expert: int | None = None

@@ -15,9 +15,8 @@ from specfleet_runtime.layers.mtp import MtpConfig
 from specfleet_runtime.layers.rotary import RotaryConfig
 from specfleet_runtime.models.family import ModelFamily
 
-LATENT_NORM_EPS = (
-    1e-6  # DeepSeek's code and transformers use this in attention's two norms, whatever `rms_norm_eps` is.
-)
+# DeepSeek's code and transformers use this in attention's two norms, whatever `rms_norm_eps` is.
+LATENT_NORM_EPS = 1e-6
 LATENT_KEYS = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 MIXTURE_SIZE_KEYS = ("moe_intermediate_size", "n_routed_experts", "num_experts_per_tok")
 MIXTURE_KEYS = (*MIXTURE_SIZE_KEYS, "first_k_dense_replace")
@@ -60,7 +59,7 @@ class DeepseekV3(ModelFamily):
 
     def mtp(self) -> MtpConfig | None:
         num_layers = self.config.num_hidden_layers
-        return MtpConfig.numbered_on(self.layer(num_layers), num_layers) if self.config.num_mtp_layers else None
+        return MtpConfig.as_extra_layer(self.layer(num_layers), num_layers) if self.config.num_mtp_layers else None
 
     def unsupported_features(self) -> list[str]:
         features = super().unsupported_features()
@@ -87,19 +86,15 @@ class DeepseekV3(ModelFamily):
 
 def deepseek_mlp(config: Any, layer_index: int) -> MLPConfig | MoEConfig:
     """GLM-4.5 has the same layers, under the same keys."""
-
-    def gated_mlp(name: str, size: int) -> MLPConfig:
-        return MLPConfig(config.hidden_size, size, f"{name}.gate_proj", f"{name}.up_proj", f"{name}.down_proj")
-
     if layer_index < config.first_k_dense_replace:
-        return gated_mlp("mlp", config.intermediate_size)
+        return MLPConfig.named("mlp", config.hidden_size, config.intermediate_size)
     if config.n_shared_experts < 0:
         raise ValueError(f"n_shared_experts is {config.n_shared_experts}")
 
     shared_size = config.n_shared_experts * config.moe_intermediate_size  # Several are stored as one wide one.
     return MoEConfig(
         router_name="mlp.gate",
-        expert=gated_mlp("mlp.experts.{}", config.moe_intermediate_size),
+        expert=MLPConfig.named("mlp.experts.{}", config.hidden_size, config.moe_intermediate_size),
         num_experts=config.n_routed_experts,
         top_k=config.num_experts_per_tok,
         renormalize=bool(config.norm_topk_prob),
@@ -108,5 +103,5 @@ def deepseek_mlp(config: Any, layer_index: int) -> MLPConfig | MoEConfig:
         correction_bias_name="mlp.gate.e_score_correction_bias",
         num_groups=config.n_group or 1,
         top_k_groups=config.topk_group or 1,
-        shared_expert=gated_mlp("mlp.shared_experts", shared_size) if shared_size else None,
+        shared_expert=MLPConfig.named("mlp.shared_experts", config.hidden_size, shared_size) if shared_size else None,
     )

@@ -29,7 +29,7 @@ class Glm4Moe(Llama):
 
     def mtp(self) -> MtpConfig | None:
         num_layers = self.config.num_hidden_layers
-        return MtpConfig.numbered_on(self.layer(num_layers), num_layers) if self.config.num_mtp_layers else None
+        return MtpConfig.as_extra_layer(self.layer(num_layers), num_layers) if self.config.num_mtp_layers else None
 
     def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
         return super().implied_values(layers) | IMPLIED_ROUTING

@@ -23,10 +23,4 @@ class Llama(ModelFamily):
         return self.dense_mlp()
 
     def dense_mlp(self) -> MLPConfig:
-        return MLPConfig(
-            hidden_size=self.config.hidden_size,
-            intermediate_size=self.config.intermediate_size,
-            gate_name="mlp.gate_proj",
-            up_name="mlp.up_proj",
-            down_name="mlp.down_proj",
-        )
+        return MLPConfig.named("mlp", self.config.hidden_size, self.config.intermediate_size)

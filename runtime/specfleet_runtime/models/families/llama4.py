@@ -43,7 +43,7 @@ class Llama4(Llama):
     def mlp(self, layer_index: int) -> MLPConfig | MoEConfig:
         config = self.config
         if layer_index not in config.moe_layers:
-            return self._mlp_named("feed_forward", config.intermediate_size_mlp)
+            return MLPConfig.named("feed_forward", config.hidden_size, config.intermediate_size_mlp)
 
         expert = MLPConfig(
             hidden_size=config.hidden_size,
@@ -61,17 +61,8 @@ class Llama4(Llama):
             scoring="sigmoid",
             renormalize=False,
             weights_on_inputs=True,
-            shared_expert=self._mlp_named("feed_forward.shared_expert", config.intermediate_size),
+            shared_expert=MLPConfig.named("feed_forward.shared_expert", config.hidden_size, config.intermediate_size),
         )
 
     def _rotates(self, layer_index: int) -> bool:
         return bool(self.config.no_rope_layers[layer_index])  # Despite the key's name, 1 means that it does.
-
-    def _mlp_named(self, name: str, intermediate_size: int) -> MLPConfig:
-        return MLPConfig(
-            hidden_size=self.config.hidden_size,
-            intermediate_size=intermediate_size,
-            gate_name=f"{name}.gate_proj",
-            up_name=f"{name}.up_proj",
-            down_name=f"{name}.down_proj",
-        )

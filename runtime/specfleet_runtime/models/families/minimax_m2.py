@@ -32,7 +32,7 @@ class MiniMaxM2(Mixtral):
         if not getattr(self.config, "num_mtp_modules", 0):
             return None
         num_layers = self.config.num_hidden_layers
-        return MtpConfig.numbered_on(self.layer(num_layers), num_layers)
+        return MtpConfig.as_extra_layer(self.layer(num_layers), num_layers)
 
     def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
         return super().implied_values(layers) | {

@@ -23,13 +23,7 @@ class Qwen3Moe(Qwen3):
         )
 
     def expert(self) -> MLPConfig:
-        return MLPConfig(
-            hidden_size=self.config.hidden_size,
-            intermediate_size=self.config.moe_intermediate_size,
-            gate_name="mlp.experts.{}.gate_proj",
-            up_name="mlp.experts.{}.up_proj",
-            down_name="mlp.experts.{}.down_proj",
-        )
+        return MLPConfig.named("mlp.experts.{}", self.config.hidden_size, self.config.moe_intermediate_size)
 
     def _has_experts(self, layer_index: int) -> bool:
         if self.config.num_experts == 0 or layer_index in self.option("mlp_only_layers", ()):

@@ -51,13 +51,8 @@ class Qwen3Next(Qwen3Moe):
         if not isinstance(mlp, MoEConfig):
             return mlp
 
-        shared_expert = MLPConfig(
-            hidden_size=self.config.hidden_size,
-            intermediate_size=self.config.shared_expert_intermediate_size,
-            gate_name="mlp.shared_expert.gate_proj",
-            up_name="mlp.shared_expert.up_proj",
-            down_name="mlp.shared_expert.down_proj",
-        )
+        config = self.config
+        shared_expert = MLPConfig.named("mlp.shared_expert", config.hidden_size, config.shared_expert_intermediate_size)
         return replace(mlp, shared_expert=shared_expert, shared_expert_gate_name="mlp.shared_expert_gate")
 
     def mtp(self) -> MtpConfig | None:
@@ -66,7 +61,7 @@ class Qwen3Next(Qwen3Moe):
             return None
         if getattr(self.config, "mtp_use_dedicated_embeddings", False):
             return None  # The drafter could only use the model's own table.
-        return MtpConfig.named_mtp(self.layer(self.config.num_hidden_layers))
+        return MtpConfig.under_mtp_prefix(self.layer(self.config.num_hidden_layers))
 
     def implied_values(self, layers: tuple[DecoderLayerConfig, ...]) -> dict[str, list[Any]]:
         gates: dict[str, list[Any]] = {"attn_output_gate": [True], "output_gate_type": [*config_keys.SILU_NAMES]}
