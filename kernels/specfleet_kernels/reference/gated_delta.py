@@ -53,7 +53,7 @@ def host_copy_of_states(
     metadata: AttentionMetadata, state: RecurrentState, layout: StateLayout
 ) -> tuple[AttentionMetadata, RecurrentState]:
     """Copies each state that a pass uses into a page of its own, and gives the pass the tables of those pages."""
-    page_tables, page_of_span = metadata.page_tables.unique(dim=0, return_inverse=True)
+    page_tables, page_of_span = metadata.page_tables.cpu().unique(dim=0, return_inverse=True)
     pages = torch.stack([state.pages[_state_blocks(state, table, layout)].cpu() for table in page_tables])
     return replace(metadata, page_tables=page_of_span[:, None].int()), RecurrentState(pages, first_block=0)
 

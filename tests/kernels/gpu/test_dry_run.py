@@ -1,0 +1,121 @@
+"""Every family, format and drafter starts and serves on a device whose memory the host cannot touch."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+
+import random_heads
+from dry_device import DryKernels
+from engine_harness import Harness
+from family_harness import all_cases
+from four_bit_checkpoints import VARIANTS, write_four_bit_copy
+from fp8_checkpoints import write_fp8_copy
+from random_dflash import RandomDflash
+from random_mtp import RandomMtp
+from specfleet_api.settings import DrafterSettings
+from specfleet_kernels.compared import ComparedKernels
+from specfleet_kernels.compared.comparison import Comparison
+from specfleet_kernels.gpu.numerics import INTERPRETED
+from specfleet_runtime.engine.messages import AddRequest, RuntimeConfig
+from specfleet_runtime.runner.batch_limits import BATCH_LIMITS, BatchLimits
+from specfleet_runtime.runner.self_check.checks import GraphChecker
+from specfleet_runtime.sampling.params import SamplingParams
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="a card shows these faults by itself")
+
+CASES = all_cases()
+LIMITS = BatchLimits(max_num_tokens=32, max_num_seqs=2, max_num_logits=32, max_mixed_prefill_tokens=32)
+SAMPLINGS = [SamplingParams(), SamplingParams(temperature=0.8, seed=1, repetition_penalty=1.1, logprobs=2)]
+QUICK_VARIANTS = ("mxfp4-blocks", "modelopt-nvfp4", "gptq-act-order")
+QUANTIZABLE_SIZES = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
+
+
+def compare_with_reference(checker, num_replays, check_overlap):
+    """In place of the whole self-check. The results are wrong here, and every comparison must still be able to run."""
+    with mock.patch.object(Comparison, "_is_active", property(lambda self: self._comparing)):
+        assert "linear" in checker.compare_with_reference()
+
+
+def serve(model, drafters=(), **settings):
+    """Returns the names of the kernels that were launched. With drafters, the engine is warmed first."""
+    dry = DryKernels()
+    settings |= {"kv_cache_size": 16 << 20, "force_k": True}
+    with (
+        dry.running(),
+        mock.patch.dict(BATCH_LIMITS, cuda=LIMITS),
+        mock.patch.object(GraphChecker, "run", compare_with_reference),
+    ):
+        engine = Harness(ComparedKernels(dry), model, drafters, warm=bool(drafters), **settings).engine
+        num_warm_captures = dry.num_captures
+        engine.handle(RuntimeConfig(3, 0.0))
+        for request_id, sampling in enumerate(SAMPLINGS):
+            engine.handle(AddRequest(request_id, tuple(range(62)), 6, sampling))
+        while not engine.is_idle:
+            assert not any(output.error for output in engine.step())
+    if drafters:
+        assert dry.num_captures == num_warm_captures
+    return dry.launcher.kernel_names
+
+
+def slow_unless(is_quick, value):
+    return pytest.param(value, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("name", [slow_unless(not case.is_variant, name) for name, case in CASES.items()])
+def test_a_family(name, tmp_path):
+    CASES[name].write(tmp_path)
+    assert "_paged_attention_kernel" in serve(tmp_path)
+
+
+@pytest.mark.parametrize("variant", [slow_unless(name in QUICK_VARIANTS, name) for name in VARIANTS])
+def test_a_four_bit_format(variant, tmp_path):
+    CASES["qwen3-moe"].write(tmp_path / "exact", **QUANTIZABLE_SIZES)
+    skip = ["self_attn"] if variant == "mxfp4-blocks" else []
+    assert "_expert_linear_kernel" in serve(write_four_bit_copy(tmp_path / "exact", variant, skip))
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3"])
+def test_fp8_activations(name, tmp_path):
+    CASES[name].write(tmp_path)
+    assert "_quantize_activations_kernel" in serve(tmp_path, weights="fp8", activations="fp8")
+
+
+def test_block_scaled_fp8(tmp_path):
+    CASES["qwen3-moe"].write(tmp_path / "exact", **QUANTIZABLE_SIZES)
+    assert "_expert_linear_kernel" in serve(write_fp8_copy(tmp_path / "exact", "fp8-blocks"))
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3.5"])
+def test_an_mtp_layer(name, tmp_path):
+    assert serve(RandomMtp(name, tmp_path).folder, [DrafterSettings("mtp")])
+
+
+@pytest.mark.parametrize("kind", ["model", "medusa", "eagle3", "dflash"])
+def test_a_drafter_beside_window_pages(kind, tiny, tmp_path):
+    model = tmp_path / "model"
+    head = tmp_path / "head"
+    CASES["mistral-window"].write(model)
+    config = json.loads((model / "config.json").read_text())
+    if kind == "medusa":
+        random_heads.medusa(head, config)
+    elif kind == "eagle3":
+        random_heads.eagle3(head, config, draft_vocab_size=240)
+    elif kind == "dflash":
+        head.mkdir()
+        dflash = RandomDflash(config["hidden_size"], config["vocab_size"], (0, 1), draft_vocab_size=240)
+        dflash.write_as_speculators(head)
+    assert "_copy_slots_kernel" in serve(model, [DrafterSettings(kind, str(tiny if kind == "model" else head))])
+
+
+def test_the_device_refuses_what_cuda_would():
+    dry = DryKernels()
+    on_device = torch.zeros(1, 64, device=dry.device)
+    with dry.running():
+        with pytest.raises(AssertionError, match="x of _soft_cap_kernel is on the host"):
+            dry.soft_cap(torch.zeros(1, 64), 1.0)
+        with pytest.raises(AssertionError, match="on the host and on the device"):
+            on_device.add_(torch.zeros(64))
+        with pytest.raises(AssertionError, match="allocates or waits in a capture"):
+            dry.capture(on_device.sum)
