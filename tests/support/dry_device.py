@@ -61,6 +61,12 @@ class DryKernels(TritonKernels):
         return lambda: None
 
     @contextlib.contextmanager
+    def counting_bytes(self):
+        """Yields a list that gets the size of each new tensor on the device."""
+        with mock.patch.object(self._rules, "allocated_bytes", []) as sizes:
+            yield sizes
+
+    @contextlib.contextmanager
     def running(self):
         get_device_module = torch.get_device_module
         with (
@@ -69,7 +75,7 @@ class DryKernels(TritonKernels):
             mock.patch.object(Tensor, "tolist", lambda tensor: tensor.cpu().numpy().tolist()),
             mock.patch.object(StagingBuffer, "warm"),
             mock.patch.object(build, "_smallest_gpu_bytes", return_value=GPU_BYTES),
-            mock.patch.object(resource_limits, "bytes_free_for_weights", return_value=GPU_BYTES),
+            mock.patch.object(resource_limits, "free_memory", return_value=GPU_BYTES),
             self._rules,
         ):
             yield
@@ -107,6 +113,7 @@ class _CudaRules(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.is_capturing = False
+        self.allocated_bytes = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -126,7 +133,11 @@ class _CudaRules(TorchDispatchMode):
             return torch.ones(args[0].shape).to(kwargs.get("dtype") or args[0].dtype)
         if on_device and operation is aten.copy_.default and not args[0].is_meta:
             return args[0].fill_(1)
-        return operation(*args, **kwargs)
+
+        result = operation(*args, **kwargs)
+        if not (operation.is_view or operation._schema.is_mutable):
+            self.allocated_bytes += [tensor.nbytes for tensor in _tensors_in(result) if tensor.is_meta]
+        return result
 
 
 def _tensors_in(values):

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from specfleet_kernels.interface import MAX_SPAN_ROWS
+from specfleet_runtime.kv_cache.layout import num_token_pages_for
+
 # However few the sequences, there is room for this many logits, so that each can have a large draft tree.
 MIN_NUM_LOGITS = {"cpu": 64, "cuda": 256}
 # A smaller GPU has no KV cache for many sequences, and their logits would take much of what it has.
 MIN_LARGE_GPU_BYTES = 32 << 30
 SMALL_GPU_MAX_NUM_SEQS = 128
+PAGE_TABLE_COPIES = 3  # A graph runner stages, stores and gathers its page tables.
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,10 @@ class BatchLimits:
     # Lengths of page tables, in pages. A batch whose tables all fit in one of these runs a graph of its own, so each
     # adds as many graphs again.
     page_table_buckets: tuple[int, ...] = ()
+
+    @property
+    def max_num_spans(self) -> int:
+        return self.max_num_seqs + self.max_num_tokens // MAX_SPAN_ROWS
 
 
 BATCH_LIMITS = {
@@ -67,3 +75,10 @@ def logits_buffer_bytes(limits: BatchLimits, logits_width: int, num_learned_draf
     num_penalty_rows = 2 * limits.max_num_seqs  # of biases, and of token counts
     bytes_per_row = 4 * logits_width
     return int(num_copies * limits.max_num_logits + num_penalty_rows) * bytes_per_row
+
+
+def page_table_bytes(limits: BatchLimits, max_model_len: int, num_window_groups: int, num_learned_drafters: int) -> int:
+    """An estimate of the page tables, which also come after the KV cache. They can take gigabytes."""
+    num_graph_runners = 1 + 2 * num_learned_drafters  # A DFlash head has two.
+    num_copies = PAGE_TABLE_COPIES * num_graph_runners + num_window_groups
+    return 4 * num_copies * limits.max_num_spans * num_token_pages_for(max_model_len)

@@ -93,7 +93,7 @@ class GraphRunner:
         device = self._kernels.device
         max_num_tokens = self._kernels.padded_size(limits.max_num_tokens)
         max_num_logits = self._kernels.padded_size(limits.max_num_logits)
-        self._max_num_spans = self._kernels.padded_size(limits.max_num_seqs + limits.max_num_tokens // MAX_SPAN_ROWS)
+        self._max_num_spans = self._kernels.padded_size(limits.max_num_spans)
         self._max_page_table_len = cdiv(model.max_model_len + MAX_SPAN_ROWS, PAGE_SIZE)
         shorter_buckets = [length for length in limits.page_table_buckets if length < self._max_page_table_len]
         self._page_table_buckets = [*shorter_buckets, self._max_page_table_len]

@@ -13,7 +13,12 @@ from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
 from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.models.architecture import check_model_can_draft
 from specfleet_runtime.models.partition import ModelPartition
-from specfleet_runtime.runner.batch_limits import BatchLimits, choose_batch_limits, logits_buffer_bytes
+from specfleet_runtime.runner.batch_limits import (
+    BatchLimits,
+    choose_batch_limits,
+    logits_buffer_bytes,
+    page_table_bytes,
+)
 from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.sizing.devices import RESERVED_BYTES, DeviceProfile
 from specfleet_runtime.sizing.planned_model import PlannedModel
@@ -278,6 +283,8 @@ def _free_pages(partitions: list[ModelPartition], cache: CacheLayout, query: Siz
     tp_size = target.split.tp_size
     num_learned_drafters = 1 if query.local_draft_model else len(partitions) - 1
     buffer_bytes = logits_buffer_bytes(query.limits, target.num_local_logits * tp_size, num_learned_drafters, tp_size)
+    max_model_len = query.max_model_len or query.model.architecture.max_model_len
+    buffer_bytes += page_table_bytes(query.limits, max_model_len, cache.num_window_groups, num_learned_drafters)
     buffer_bytes += target.rotary_bytes(query.longest_context)
 
     free_bytes = device.memory_bytes - RESERVED_BYTES - _weight_bytes(partitions) - buffer_bytes

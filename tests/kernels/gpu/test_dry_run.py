@@ -14,13 +14,15 @@ from four_bit_checkpoints import VARIANTS, write_four_bit_copy
 from fp8_checkpoints import write_fp8_copy
 from random_dflash import RandomDflash
 from random_mtp import RandomMtp
-from specfleet_api.settings import DrafterSettings
+from specfleet_api.settings import DrafterSettings, EngineSettings
 from specfleet_kernels.compared import ComparedKernels
 from specfleet_kernels.compared.comparison import Comparison
 from specfleet_kernels.gpu.numerics import INTERPRETED
 from specfleet_runtime.engine.messages import AddRequest, RuntimeConfig
 from specfleet_runtime.runner.batch_limits import BATCH_LIMITS, BatchLimits
 from specfleet_runtime.runner.self_check.checks import GraphChecker
+from specfleet_runtime.runner.startup import build, resource_limits
+from specfleet_runtime.runner.startup.cache_size import plan_cache
 from specfleet_runtime.sampling.params import SamplingParams
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="a card shows these faults by itself")
@@ -119,3 +121,20 @@ def test_the_device_refuses_what_cuda_would():
             on_device.add_(torch.zeros(64))
         with pytest.raises(AssertionError, match="allocates or waits in a capture"):
             dry.capture(on_device.sum)
+
+
+def test_the_cache_leaves_room_for_the_page_tables_of_a_context_of_millions(tmp_path):
+    """They would take all that is kept back for the graphs."""
+    CASES["llama4-scout"].write(tmp_path)
+    dry = DryKernels()
+    budget_bytes = 16 << 30
+    with dry.running(), mock.patch.object(resource_limits, "cache_budget", return_value=budget_bytes):
+        settings = EngineSettings(str(tmp_path), drafters=())
+        target = build._load_target(settings, dry, None)
+        target.model.max_model_len = 10 << 20
+        plan = plan_cache(settings, target.model, target.limits, 0, None)
+        with dry.counting_bytes() as sizes:
+            build._create_graph_runner(target, [], plan, None)
+
+    assert sum(sizes) - plan.num_bytes > 1 << 30
+    assert sum(sizes) == pytest.approx(budget_bytes, abs=64 << 20)

@@ -14,7 +14,7 @@ from specfleet_runtime.kv_cache.layout import CacheLayout, max_tokens_in_flight
 from specfleet_runtime.models.interface import Model
 from specfleet_runtime.models.partition import MtpPartition
 from specfleet_runtime.models.transformer import Transformer
-from specfleet_runtime.runner.batch_limits import BatchLimits, logits_buffer_bytes
+from specfleet_runtime.runner.batch_limits import BatchLimits, logits_buffer_bytes, page_table_bytes
 from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
 
@@ -103,6 +103,9 @@ def _choose_num_pages(
             num_learned_drafters = sum(drafter_class(drafter.type).runs_model for drafter in settings.drafters)
             budget_bytes -= logits_buffer_bytes(
                 limits, model.logits_width, num_learned_drafters, settings.tensor_parallel
+            )
+            budget_bytes -= page_table_bytes(
+                limits, model.max_model_len, layout.num_window_groups, num_learned_drafters
             )
         cache_bytes = min(budget_bytes, max_useful_pages * bytes_per_page)
 
