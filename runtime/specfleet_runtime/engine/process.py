@@ -51,10 +51,14 @@ def loading(settings: EngineSettings) -> Iterator[None]:
     """Wraps the loading of a model, and afterwards tunes the process for running steps."""
     import torch
 
+    from specfleet_kernels.interface import ScratchMemoryError
+
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise StartError(f"Model {settings.model!r} and its KV cache do not fit in the GPU's memory.") from error
+    except ScratchMemoryError as error:
+        raise StartError(f"{error}: lower maxNumBatchedTokens, which is --max-num-batched-tokens.") from error
 
     torch.set_num_threads(1)  # torch does little in a step, and its idle threads would spin on the kernels' cores.
     gc.collect()

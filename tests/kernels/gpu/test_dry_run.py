@@ -14,12 +14,15 @@ from four_bit_checkpoints import VARIANTS, write_four_bit_copy
 from fp8_checkpoints import write_fp8_copy
 from random_dflash import RandomDflash
 from random_mtp import RandomMtp
+from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings, EngineSettings
 from specfleet_kernels.compared import ComparedKernels
 from specfleet_kernels.compared.comparison import Comparison
 from specfleet_kernels.gpu.numerics import INTERPRETED
 from specfleet_runtime.engine.messages import AddRequest, RuntimeConfig
+from specfleet_runtime.engine.process import loading
 from specfleet_runtime.runner.batch_limits import BATCH_LIMITS, BatchLimits
+from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.self_check.checks import GraphChecker
 from specfleet_runtime.runner.startup import build, resource_limits
 from specfleet_runtime.runner.startup.cache_size import plan_cache
@@ -138,3 +141,17 @@ def test_the_cache_leaves_room_for_the_page_tables_of_a_context_of_millions(tmp_
 
     assert sum(sizes) - plan.num_bytes > 1 << 30
     assert sum(sizes) == pytest.approx(budget_bytes, abs=64 << 20)
+
+
+def test_a_step_too_large_for_scratch_memory_is_refused_at_start_by_its_setting(tmp_path):
+    """These are the heads of Qwen3.5-27B."""
+    heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 48}
+    CASES["qwen3.5"].write(tmp_path, **heads, linear_key_head_dim=128, linear_value_head_dim=128)
+    dry = DryKernels()
+    with (
+        dry.running(),
+        mock.patch.object(GraphRunner, "_padded_tokens_and_spans", return_value=[(8192, 512)]),
+        pytest.raises(StartError, match="8192 rows of a gated delta layer, but only 6695: lower maxNumBatchedTokens"),
+        loading(EngineSettings(str(tmp_path))),
+    ):
+        Harness(dry, tmp_path, (), max_num_batched_tokens=8192, kv_cache_size=1 << 30)

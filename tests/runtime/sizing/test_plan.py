@@ -59,12 +59,14 @@ def test_a_cache_that_is_smaller_than_the_models_context_is_pointed_out(tmp_path
     assert "cuts requests short" not in plan(model, "--gpu=h100").stdout
 
 
-def test_the_rotary_table_of_a_long_context_takes_memory_from_the_cache(tmp_path):
+def test_the_rotary_table_and_page_tables_of_a_long_context_take_memory_from_the_cache(tmp_path):
     model = small_config_with(tmp_path, max_position_embeddings=10 * 2**20)  # as in Llama 4 Scout
     whole = layouts(model, "--gpu=h100")[1, 1]["kv_tokens"]
     halved = layouts(model, "--gpu=h100", "--max-context", 5 * 2**20)[1, 1]["kv_tokens"]
     bytes_per_token = 32 * 2 * 8 * (128 + 8)  # FP8 keys and values, with their scales
-    assert (halved - whole) * bytes_per_token == pytest.approx(2.5 * GIB, rel=0.01)
+    rotary_bytes = 2.5 * GIB
+    page_table_bytes = 3 * 640 * 4 * 5 * 2**20 // 64  # three copies of an int32 for each span and page
+    assert (halved - whole) * bytes_per_token == pytest.approx(rotary_bytes + page_table_bytes, rel=0.01)
 
 
 def test_a_local_draft_model_costs_cache_and_time_and_a_pooled_one_misses_steps():
