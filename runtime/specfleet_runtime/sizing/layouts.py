@@ -283,8 +283,7 @@ def _free_pages(partitions: list[ModelPartition], cache: CacheLayout, query: Siz
     tp_size = target.split.tp_size
     num_learned_drafters = 1 if query.local_draft_model else len(partitions) - 1
     buffer_bytes = logits_buffer_bytes(query.limits, target.num_local_logits * tp_size, num_learned_drafters, tp_size)
-    max_model_len = query.max_model_len or query.model.architecture.max_model_len
-    buffer_bytes += page_table_bytes(query.limits, max_model_len, cache.num_window_groups, num_learned_drafters)
+    buffer_bytes += page_table_bytes(query.limits, query.longest_context, cache.num_window_groups, num_learned_drafters)
     buffer_bytes += target.rotary_bytes(query.longest_context)
 
     free_bytes = device.memory_bytes - RESERVED_BYTES - _weight_bytes(partitions) - buffer_bytes
