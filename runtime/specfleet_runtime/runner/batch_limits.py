@@ -36,7 +36,8 @@ BATCH_LIMITS = {
         max_num_seqs=512,
         max_num_logits=2048,
         max_mixed_prefill_tokens=512,
-        page_table_buckets=(64,),
+        # Only a model with a context beyond the second has graphs for it. Its whole tables would slow every step.
+        page_table_buckets=(64, num_token_pages_for(256 << 10)),
     ),
 }
 

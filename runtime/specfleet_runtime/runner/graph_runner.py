@@ -96,7 +96,7 @@ class GraphRunner:
         self._max_num_spans = self._kernels.padded_size(limits.max_num_spans)
         self._max_page_table_len = cdiv(model.max_model_len + MAX_SPAN_ROWS, PAGE_SIZE)
         shorter_buckets = [length for length in limits.page_table_buckets if length < self._max_page_table_len]
-        self._page_table_buckets = [*shorter_buckets, self._max_page_table_len]
+        self.page_table_buckets = [*shorter_buckets, self._max_page_table_len]
 
         self._inputs = self._allocate_inputs(max_num_tokens, max_num_logits)
         self.input_ids = self._inputs.device["input_ids"]
@@ -142,7 +142,7 @@ class GraphRunner:
         sizes = self._padded_tokens_and_spans() if self._pads_batches else [(1, 1)]
         for num_tokens, num_spans in sizes:
             can_be_flat = num_tokens == num_spans
-            for page_table_len in self._page_table_buckets:
+            for page_table_len in self.page_table_buckets:
                 for is_flat in (False, True) if can_be_flat else (False,):
                     self._layers_graph(num_tokens, num_spans, page_table_len, is_flat)
 
@@ -279,7 +279,7 @@ class GraphRunner:
         return PaddedBatchShape(
             num_tokens=padded_size(batch.num_tokens),
             num_spans=padded_size(num_spans),
-            page_table_len=next(length for length in self._page_table_buckets if length >= longest_table),
+            page_table_len=next(length for length in self.page_table_buckets if length >= longest_table),
             is_flat=batch.num_tokens == num_spans,
             num_logits=padded_size(batch.num_logits) if batch.num_logits else 0,
             num_new_tables=num_new_tables,

@@ -23,16 +23,19 @@ from specfleet_runtime.engine.messages import AddRequest, RuntimeConfig
 from specfleet_runtime.engine.process import loading
 from specfleet_runtime.runner.batch_limits import BATCH_LIMITS, BatchLimits
 from specfleet_runtime.runner.graph_runner import GraphRunner
+from specfleet_runtime.runner.input_batch import InputBatch
 from specfleet_runtime.runner.self_check.checks import GraphChecker
 from specfleet_runtime.runner.startup import build, resource_limits
 from specfleet_runtime.runner.startup.cache_size import plan_cache
 from specfleet_runtime.sampling.params import SamplingParams
+from specfleet_runtime.sequence import Sequence
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="a card shows these faults by itself")
 
 CASES = all_cases()
 LIMITS = BatchLimits(max_num_tokens=32, max_num_seqs=2, max_num_logits=32, max_mixed_prefill_tokens=32)
 SAMPLINGS = [SamplingParams(), SamplingParams(temperature=0.8, seed=1, repetition_penalty=1.1, logprobs=2)]
+CACHE_BUDGET_BYTES = 16 << 30
 QUICK_VARIANTS = ("mxfp4-blocks", "modelopt-nvfp4", "gptq-act-order")
 QUANTIZABLE_SIZES = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
 
@@ -126,21 +129,32 @@ def test_the_device_refuses_what_cuda_would():
             dry.capture(on_device.sum)
 
 
-def test_the_cache_leaves_room_for_the_page_tables_of_a_context_of_millions(tmp_path):
-    """They would take all that is kept back for the graphs."""
+@pytest.fixture
+def long_context(tmp_path):
+    """A graph runner with a GPU's limits and Llama 4 Scout's context, and the size of each tensor that it made."""
     CASES["llama4-scout"].write(tmp_path)
     dry = DryKernels()
-    budget_bytes = 16 << 30
-    with dry.running(), mock.patch.object(resource_limits, "cache_budget", return_value=budget_bytes):
+    with dry.running(), mock.patch.object(resource_limits, "cache_budget", return_value=CACHE_BUDGET_BYTES):
         settings = EngineSettings(str(tmp_path), drafters=())
         target = build._load_target(settings, dry, None)
         target.model.max_model_len = 10 << 20
         plan = plan_cache(settings, target.model, target.limits, 0, None)
         with dry.counting_bytes() as sizes:
-            build._create_graph_runner(target, [], plan, None)
+            graph_runner = build._create_graph_runner(target, [], plan, None)
+    return graph_runner, sizes
 
-    assert sum(sizes) - plan.num_bytes > 1 << 30
-    assert sum(sizes) == pytest.approx(budget_bytes, abs=64 << 20)
+
+def test_the_cache_leaves_room_for_the_page_tables_of_a_context_of_millions(long_context):
+    graph_runner, sizes = long_context
+    assert sum(sizes) - graph_runner.cache.memory.nbytes > 1 << 30
+    assert sum(sizes) == pytest.approx(CACHE_BUDGET_BYTES, abs=64 << 20)
+
+
+def test_an_ordinary_request_is_not_padded_to_a_context_of_millions(long_context):
+    graph_runner, _ = long_context
+    batch = InputBatch()
+    batch.add_tokens(Sequence([0], SamplingParams(), page_table=tuple(range(2048))), 0, 1, num_logits=1)
+    assert graph_runner._padded_shape(batch, num_new_tables=1).page_table_len == 4097
 
 
 def test_a_step_too_large_for_scratch_memory_is_refused_at_start_by_its_setting(tmp_path):

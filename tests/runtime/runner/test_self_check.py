@@ -201,7 +201,7 @@ def test_with_a_gpus_limits_the_check_runs_the_graphs_that_serve_in_every_size_c
     assert run_self_check(graph_runner, num_pages=8, will_overlap=True, process_group=None) == SelfCheck()
     assert set(card.captured) == warmed
     assert {rows for rows, _ in card.run} >= {2**power for power in range(8)} | {limits.max_num_tokens}
-    assert {pages for _, pages in card.run} == {*limits.page_table_buckets, 129}
+    assert {pages for _, pages in card.run} == {64, 129}
 
 
 def test_a_draft_head_is_warmed_in_every_bucket_so_that_no_step_captures_a_graph():

@@ -122,7 +122,7 @@ class GraphChecker:
 
     def _check_buckets(self) -> None:
         # A page table one longer than a bucket selects the graphs of the next bucket.
-        min_table_lens = cycle([0, *(bucket + 1 for bucket in self._limits.page_table_buckets)])
+        min_table_lens = cycle([0, *(bucket + 1 for bucket in self._graph_runner.page_table_buckets[:-1])])
         for span_len in SPAN_LENS:
             max_tokens_per_seq = min(span_len, len(self._text))
             max_num_tokens = min(self._limits.max_num_tokens, self._limits.max_num_seqs * max_tokens_per_seq)
