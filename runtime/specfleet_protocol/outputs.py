@@ -28,11 +28,21 @@ class ToolCallDelta:
     name: str = ""
 
 
+class RequestTimings(NamedTuple):
+    """The times of a request with one completion, in seconds. All but the first count from when it left the queue."""
+
+    queue: float
+    first_token: float
+    first_content: float | None  # Only a stream has it, and only if there is text besides reasoning and calls.
+    last_token: float
+
+
 class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # The prompt tokens that were found in the prefix cache.
     reasoning_tokens: int = 0  # The completion tokens that the reasoning took, with its markers.
+    timings: RequestTimings | None = None  # A whole request's usage has them, if the server reports them.
 
 
 class PromptLogprob(Protocol):

@@ -80,6 +80,10 @@ def serve(
             help="Let a request bring its own chat_template. Any client can then stall or crash the server.",
         ),
     ] = False,
+    per_request_metrics: Annotated[
+        bool,
+        typer.Option("--enable-per-request-metrics", help="Add each request's timings to its response, as `metrics`."),
+    ] = False,
     device: engine.Device = "auto",
     weights: engine.Weights = "checkpoint",
     activations: engine.Activations = None,
@@ -232,6 +236,7 @@ def serve(
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,
         access_log=access_log,
+        per_request_metrics=per_request_metrics,
         chat_template=chat_template,
         trust_request_chat_template=trust_request_chat_template,
         allowed_origins=server.allowed_origins(allowed_origins),

@@ -65,7 +65,8 @@ def to_generate_replies(
     """`usage` comes with a request's last deltas."""
     replies = [reply for delta in deltas for reply in _replies_for(delta, token_bytes)]
     if usage:
-        replies[-1].usage.CopyFrom(pb.Usage(**usage._asdict()))
+        counts = {name: getattr(usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name}
+        replies[-1].usage.CopyFrom(pb.Usage(**counts))
     return replies
 
 

@@ -23,11 +23,21 @@ class TokenUsage(TypedDict):
     completion_tokens_details: CompletionTokensDetails
 
 
+class RequestMetrics(TypedDict):
+    queue_time_ms: float
+    time_to_first_token_ms: float
+    time_to_first_content_token_ms: float | None
+    generation_time_ms: float
+    mean_itl_ms: float | None
+    tokens_per_second: float | None
+
+
 class _ResponseBase(TypedDict):
     id: str
     created: int
     model: str
     usage: TokenUsage
+    metrics: NotRequired[RequestMetrics]
 
 
 class _ChoiceBase(TypedDict):

@@ -51,7 +51,7 @@ class _OpenAIEncoder(ABC):
         events = [_event(self._chunk(delta)) for delta in deltas]
         if usage:
             if self._streaming.include_usage:
-                events.append(_event({**self._head, "choices": [], "usage": _usage(usage)}))
+                events.append(_event({**self._head, "choices": [], "usage": _usage(usage), **metrics_field(usage)}))
             events.append(DONE_EVENT)
         return b"".join(events)
 
@@ -60,7 +60,8 @@ class _OpenAIEncoder(ABC):
 
     def _response(self, completions: Sequence[CompletionDelta], usage: Usage) -> Json:
         choices = [self._choice(completion, self._response_content(completion)) for completion in completions]
-        return {**self._head, "object": self.response_object, "choices": choices, "usage": _usage(usage)}
+        response = {**self._head, "object": self.response_object, "choices": choices, "usage": _usage(usage)}
+        return response | metrics_field(usage)
 
     def _chunk(self, delta: CompletionDelta) -> Json:
         chunk: Json = {**self._head, "choices": [self._choice(delta, self._chunk_content(delta))]}
@@ -254,6 +255,25 @@ def _usage(usage: Usage) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def metrics_field(usage: Usage) -> Json:
+    """vLLM's per-request metrics, which stand beside the usage. It is empty if there are no timings."""
+    timings = usage.timings
+    if timings is None:
+        return {}
+
+    num_tokens = usage.completion_tokens
+    generation_ms = (timings.last_token - timings.first_token) * 1000
+    metrics = {
+        "queue_time_ms": timings.queue * 1000,
+        "time_to_first_token_ms": timings.first_token * 1000,
+        "time_to_first_content_token_ms": None if timings.first_content is None else timings.first_content * 1000,
+        "generation_time_ms": generation_ms,
+        "mean_itl_ms": generation_ms / (num_tokens - 1) if num_tokens > 1 else None,
+        "tokens_per_second": num_tokens / timings.last_token if timings.last_token else None,
+    }
+    return {"metrics": metrics}
 
 
 def tokenize_body(result: TokenizationResult) -> Json:

@@ -4,6 +4,8 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12.
 
+from specfleet_protocol.openai.response_shapes import RequestMetrics
+
 
 class OutputPart(TypedDict):
     type: Literal["output_text", "reasoning_text"]
@@ -40,6 +42,7 @@ class Response(TypedDict):
     incomplete_details: dict[str, str] | None
     output: list[OutputItem]
     usage: ResponseUsage
+    metrics: NotRequired[RequestMetrics]
 
 
 class InputTokens(TypedDict):

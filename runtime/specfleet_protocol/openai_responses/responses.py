@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from specfleet_protocol.blocks import Block, BlockEvent, BlockSplitter
 from specfleet_protocol.errors import RequestError
 from specfleet_protocol.http_endpoint import Json, named_event
-from specfleet_protocol.openai.responses import error_body, token_logprobs
+from specfleet_protocol.openai.responses import error_body, metrics_field, token_logprobs
 from specfleet_protocol.openai_responses.items import ID_PREFIXES
 from specfleet_protocol.openai_responses.requests import ResponsesGeneration
 from specfleet_protocol.openai_responses.tools import CUSTOM_INPUT
@@ -74,7 +74,7 @@ class ResponsesEncoder:
         response["usage"] = _usage(usage)
         if self._is_cut_off:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-        return response
+        return response | metrics_field(usage)
 
     def _item_events(self, delta: CompletionDelta) -> Iterator[Json]:
         self._is_cut_off = delta.finish_reason == "length"

@@ -35,6 +35,7 @@ class ServerOptions:
     trace_ratio: float | None = None
     risk_score: bool = True
     access_log: bool = True
+    per_request_metrics: bool = False
     allowed_origins: tuple[str, ...] = ()
     chat_template: str | None = None  # A file's path, or the template itself.
     trust_request_chat_template: bool = False

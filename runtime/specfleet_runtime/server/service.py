@@ -52,6 +52,7 @@ class InferenceService:
         self._queue = FairQueue(self.max_queue)
         self._tokenizer_queue = FairQueue(self.max_queue)  # These requests do not wait for the engine.
         self._engine = engine
+        self._reports_timings = options.per_request_metrics
         self._input_processor = InputProcessor(tokenizer, chat, ready.info, options.risk_score)
         self._running: dict[
             int, tuple[CompletionState, OutputCollector]
@@ -107,6 +108,8 @@ class InferenceService:
             raise RequestError(self._stop_reason, HTTPStatus.SERVICE_UNAVAILABLE)
         record.collector = collector
         record.submitted = time.monotonic()
+        if self._reports_timings:
+            collector.report_timings(record.submitted)
         for completion in collector.completions:
             self._running[completion.engine_request.request_id] = completion, collector
             self._waiting.add(completion.engine_request.request_id)

@@ -27,6 +27,12 @@ class OutputCollector:
         self.started = asyncio.Event()  # It is set by the first output from the engine, or by a failure.
         self._changed = asyncio.Event()
         self._finished = asyncio.Event()
+        self._timed_from: float | None = None
+
+    def report_timings(self, submitted: float) -> None:
+        """Adds timings to the final usage. Several completions have no one set of times, so they get none."""
+        if len(self.completions) == 1:
+            self._timed_from = submitted
 
     def notify(self, completion: CompletionState) -> None:
         """Wakes the handler after a completion has processed an output."""
@@ -44,14 +50,14 @@ class OutputCollector:
 
     async def collect_all(self) -> tuple[list[CompletionDelta], Usage]:
         await self._finished.wait()
-        return self._pop_deltas(), self.usage()
+        return self._pop_deltas(), self._final_usage()
 
     async def __aiter__(self) -> AsyncIterator[tuple[list[CompletionDelta], Usage | None]]:
         """A client that falls behind gets fewer, longer deltas. The usage comes with the last ones."""
         while True:
             await self._changed.wait()
             if self._finished.is_set():
-                yield self._pop_deltas(), self.usage()
+                yield self._pop_deltas(), self._final_usage()
                 return
             yield self._pop_deltas(), None
 
@@ -67,6 +73,11 @@ class OutputCollector:
             cached_tokens=sum(usage.cached_tokens for usage in first_usages),
             reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
         )
+
+    def _final_usage(self) -> Usage:
+        if self._timed_from is None:
+            return self.usage()
+        return self.usage()._replace(timings=self.completions[0].timings(self._timed_from))
 
     def _pop_deltas(self) -> list[CompletionDelta]:
         if self.error:

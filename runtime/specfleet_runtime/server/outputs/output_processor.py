@@ -11,7 +11,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from operator import attrgetter
 
-from specfleet_protocol.outputs import CompletionDelta, FinishReason, OutputToken, PromptReport, Usage
+from specfleet_protocol.outputs import CompletionDelta, FinishReason, OutputToken, PromptReport, RequestTimings, Usage
 from specfleet_protocol.request import GenerationRequest
 from specfleet_runtime.engine.messages import AddRequest, RequestOutput
 from specfleet_runtime.sampling.params import Logprob
@@ -56,6 +56,7 @@ class CompletionState:
         self.queue_seconds = 0.0
         self.first_delivery: float | None = None
         self.last_delivery = arrived
+        self._first_content_delivery: float | None = None
 
         self._request = request
         self._echo = echo
@@ -91,6 +92,18 @@ class CompletionState:
         if self.first_delivery is None or self.num_output_tokens < 2:
             return None
         return (self.last_delivery - self.first_delivery) / (self.num_output_tokens - 1)
+
+    def timings(self, submitted: float) -> RequestTimings:
+        """`submitted` is when it was sent to the engine, which must have delivered tokens since."""
+        assert self.first_delivery is not None
+        scheduled = min(submitted + self.queue_seconds, self.first_delivery)
+        first_content = self._first_content_delivery if self._request.streaming.enabled else None
+        return RequestTimings(
+            queue=self.queue_seconds,
+            first_token=self.first_delivery - scheduled,
+            first_content=None if first_content is None else first_content - scheduled,
+            last_token=self.last_delivery - scheduled,
+        )
 
     def process_output(self, output: RequestOutput) -> int:
         """Returns how many of the output's tokens were kept. Those after a stop string are dropped."""
@@ -129,6 +142,8 @@ class CompletionState:
         """Notes that the engine delivered tokens. Returns the seconds since its previous delivery, if there was one."""
         previous = self.last_delivery
         self.last_delivery = now
+        if self._first_content_delivery is None and self._pending_text:
+            self._first_content_delivery = now
         if self.first_delivery is None:
             self.first_delivery = now
             return None
