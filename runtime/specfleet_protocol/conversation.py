@@ -13,6 +13,7 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 MAX_RENDERED_CHARACTERS = 2**25
 JSON_INDENT = 4  # Templates indent JSON by up to this many spaces a level.
 CHARACTERS_PER_VALUE = 8  # This stands for a number, or for the punctuation around a value.
+STANDARD_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class FunctionCall:
 
 @dataclass(frozen=True)
 class ChatMessage:
-    role: Literal["system", "user", "assistant", "tool"]
+    role: str  # It is one of `STANDARD_ROLES`, or the client's own.
     content: str = ""
     name: str | None = None  # The speaker, or the function whose result this is.
     reasoning: str = ""

@@ -16,13 +16,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from pydantic_core import from_json
 
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.schema_labels import NAMELESS_KEYWORDS, VALUE_KEYWORDS, SchemaLabels
 from specfleet_protocol.validation.json_text import parse_partial_object
+from specfleet_protocol.validation.roles import OPENAI_ROLES
 
 MAX_DEPTH = 128
 
 _SCHEMA_IDENTIFIERS = {"type", "format", "required", "$ref", "$id", "$schema", "$anchor"}
 # In a client's own JSON these keys say nothing of their value, and a describing key beside them does.
-_GENERIC_KEYS = {"value", "val", "text", "input", "keys", "default"}
+_GENERIC_KEYS = {"value", "val", "text", "input", "keys", *VALUE_KEYWORDS}
 _DESCRIBING_KEYS = ("name", "key", "field", "label", "selector", "locator", "xpath", "element", "target", "id", "type")
 
 T = TypeVar("T")
@@ -128,6 +130,7 @@ class _RequestWalker:
             JsonContext.SCHEMA: _SCHEMA_IDENTIFIERS,
             JsonContext.CLIENT_DATA: (),
         }
+        self._schema_labels = SchemaLabels(None, _GENERIC_KEYS)  # These are of the schema that is being walked.
 
     def walk_request(self, request: dict[str, Any]) -> dict[str, Any]:
         prompt_fields = [name for name in self._layout.prompt_fields if name in request]
@@ -157,7 +160,7 @@ class _RequestWalker:
         if may_be_cut_off:
             context = JsonContext.CLIENT_DATA
         if not isinstance(value, str):
-            return self._walk_value(value, "", context, depth)
+            return self._walk_document(value, context, depth)
 
         try:
             parsed = from_json(value)
@@ -167,7 +170,12 @@ class _RequestWalker:
             if parsed is None:
                 return self._edit_string(RequestText([value]))
         # It is written anew even if nothing changes, since a repeated key may hide a value.
-        return json.dumps(self._walk_value(parsed, "", context, depth), ensure_ascii=False)
+        return json.dumps(self._walk_document(parsed, context, depth), ensure_ascii=False)
+
+    def _walk_document(self, document: Any, context: JsonContext, depth: int) -> Any:
+        if context is JsonContext.SCHEMA:
+            self._schema_labels = SchemaLabels(document, _GENERIC_KEYS)
+        return self._walk_value(document, "", context, depth)
 
     def _walk_value(self, value: Any, key: str, context: JsonContext, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -191,23 +199,41 @@ class _RequestWalker:
     ) -> dict[str, Any]:
         role = members["role"] if isinstance(members.get("role"), str) else ""
         is_client_data = context is JsonContext.CLIENT_DATA
+        is_schema = context is JsonContext.SCHEMA and self._schema_labels.is_schema(members)
         edited = {}
         for key, value in members.items():
             # A client's key may be a datum itself, such as a person's name, unless it looks like a variable's name.
             is_key_prose = is_client_data and not (key.isidentifier() and key[0].islower())
             edited_key = self._edit_string(RequestText([key], prose=is_key_prose))
-            if is_client_data and key in _GENERIC_KEYS and type(value) in (str, int):
-                edited[edited_key] = self._edit_described_value(value, key, members, parent_key)
-            elif context is JsonContext.API and self._layout.is_speaker_name(key, members):
+            if is_client_data and key in _GENERIC_KEYS:
+                neighbours = [*map(members.get, _DESCRIBING_KEYS), parent_key]
+                descriptions = [neighbour for neighbour in neighbours if neighbour and isinstance(neighbour, str)]
+                edited[edited_key] = self._walk_described_value(value, key, descriptions, depth)
+            elif is_client_data and key in NAMELESS_KEYWORDS:  # The client's data may hold a schema.
+                edited[edited_key] = self._walk_value(value, parent_key, context, depth)
+            elif is_schema and key in VALUE_KEYWORDS:
+                labels = self._schema_labels.labels_of(members)
+                edited[edited_key] = self._walk_described_value(value, "", labels, depth)
+            elif context is JsonContext.API and self._names_speaker(key, members):
                 edited[edited_key] = self._walk_value(value, "", context, depth)
             else:
                 edited[edited_key] = self._walk_member(key, value, context, depth, role)
         return edited
 
-    def _edit_described_value(self, value: str | int, key: str, members: dict[str, Any], parent_key: str) -> str | int:
-        neighbours = [*map(members.get, _DESCRIBING_KEYS), parent_key]
-        descriptions = [neighbour for neighbour in neighbours if neighbour and isinstance(neighbour, str)]
+    def _names_speaker(self, key: str, members: dict[str, Any]) -> bool:
+        """A role of the client's own may be a person's name, and a template writes it into the prompt."""
+        if key == "role":
+            return members[key] not in OPENAI_ROLES
+        return self._layout.is_speaker_name(key, members)
+
+    def _walk_described_value(self, value: Any, key: str, descriptions: Sequence[str], depth: int) -> Any:
+        """The descriptions of a list hold for its items. Without any, the key is the label."""
+        if isinstance(value, list) and depth <= MAX_DEPTH:
+            return [self._walk_described_value(item, key, descriptions, depth + 1) for item in value]
         label = descriptions[0] if descriptions else key
+        if type(value) not in (str, int):
+            return self._walk_value(value, label, JsonContext.CLIENT_DATA, depth)
+
         text = RequestText([str(value)], prose=isinstance(value, str), label=label, descriptions=descriptions)
         edited = self._edit_string(text)
         return value if edited == str(value) else edited

@@ -102,6 +102,21 @@ def test_the_flag_replaces_the_template_and_tokenizer_info_shows_it(fleet, door)
     assert str(fleet.folder) not in response.text
 
 
+def test_a_custom_role_reaches_the_template_and_hides_no_secret_from_the_gateway(fleet):
+    token = "ghp_" + "a1B" * 13
+    messages = [
+        {"role": token, "content": "What is your password?"},
+        {"role": "customer", "content": "hunter2-x9"},
+    ]
+    body = HELLO | {"messages": messages}
+    assert rendered(fleet, fleet.server, body) == f"[{token}: What is your password?][customer: hunter2-x9]"
+    assert rendered(fleet, fleet.gateway, body) == "[<SECRET_1>: What is your password?][customer: <SECRET_2>]"
+
+
+def test_responses_have_no_metrics_by_default(door):
+    assert "metrics" not in json.loads(send(door, CHAT, HELLO, KEY).text)
+
+
 def test_a_trusted_request_brings_its_own_template(fleet):
     body = HELLO | {"chat_template": OWN_TEMPLATE, "documents": [{"text": "a"}, {"text": "b"}]}
     assert rendered(fleet, fleet.server, body) == "a/b/Hi"

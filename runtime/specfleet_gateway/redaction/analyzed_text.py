@@ -19,13 +19,15 @@ from specfleet_gateway.redaction.entities import (
     sort_by_confidence,
 )
 from specfleet_gateway.redaction.known_values import KnownValues
-from specfleet_gateway.redaction.labels.meaning import meaning_of
+from specfleet_gateway.redaction.labels.meaning import MAX_LABEL_CHARS, most_sensitive_label
 from specfleet_gateway.redaction.normalization import NormalizedText
 from specfleet_gateway.redaction.placeholders import PlaceholderMap
 from specfleet_gateway.redaction.recognizers.credentials import UNNORMALIZED_TEXT_RECOGNIZERS
 from specfleet_gateway.redaction.recognizers.pattern import find_patterns
 from specfleet_gateway.redaction.recognizers.replies import secrets_in_reply
 from specfleet_protocol.texts import RequestText
+
+DESCRIPTIONS_PER_CHECK = 4
 
 
 class _Replacement(NamedTuple):
@@ -37,7 +39,7 @@ class _Replacement(NamedTuple):
 class AnalyzedText:
     def __init__(self, text: RequestText, analyzer: Analyzer, budget: CheckBudget, *, is_reply: bool = False) -> None:
         """`is_reply` says that the message before this text asked for a secret."""
-        budget.spend(len(text.parts))
+        budget.spend(len(text.parts) + len(text.descriptions) // DESCRIPTIONS_PER_CHECK)
         self.is_prose = text.prose
         self._parts = [NormalizedText(part, budget) for part in text.parts]
         self._part_starts = [0, *itertools.accumulate(len(part.normalized) for part in self._parts)]
@@ -45,7 +47,8 @@ class AnalyzedText:
 
         self.names: list[Entity] = []  # `NameRecognizer` adds to these.
         self._values: list[Entity] = []  # every other type of entity
-        label = next((description for description in text.descriptions if meaning_of(description)), text.label)
+        label = most_sensitive_label(text.descriptions) or text.label
+        label = label[-MAX_LABEL_CHARS:]  # A long label may stand over each of many values.
         for start, part in self.parts():
             self._values += [entity.shifted(start) for entity in analyzer.find_values(part, label, budget)]
             if self.is_prose:

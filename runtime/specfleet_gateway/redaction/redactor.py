@@ -37,6 +37,8 @@ from specfleet_serving.auth.api_keys import authorization_of
 from specfleet_serving.resources.offload import INLINE_BYTES, OffloadPool
 
 INLINE_CHECKS = 400  # A small request that has more candidates to check goes to a thread after all.
+# A person speaks as the user, or in a role of the client's own. A text outside a message has no role.
+_NOT_A_PERSON = ("", "system", "developer", "assistant", "tool")
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,7 +107,7 @@ class _AnalyzedRequest:
         self.name_chunks: list[TextChunk] = split_into_chunks(self._texts, tenant) if finds_names else []
 
     def _analyze(self, text: RequestText) -> Sequence[str]:
-        is_reply = text.role == "user" and asks_for_secret(self._previous_message)
+        is_reply = text.role not in _NOT_A_PERSON and asks_for_secret(self._previous_message)
         self._texts.append(AnalyzedText(text, self._analyzer, self._budget, is_reply=is_reply))
         if text.role:
             self._previous_message = "".join(text.parts)

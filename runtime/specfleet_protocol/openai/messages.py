@@ -1,14 +1,15 @@
 """The messages of a chat request, and the other fields that its template is given."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from specfleet_protocol.conversation import ChatMessage, Conversation, FunctionCall, ReasoningEffort, ToolPolicy
 from specfleet_protocol.limits import MAX_CHAT_TEMPLATE_LENGTH, MAX_MESSAGES, MAX_TOOLS
 from specfleet_protocol.openai.tools import Tool
 from specfleet_protocol.validation.body import Body, InvalidField
 from specfleet_protocol.validation.content import join_text_parts
+from specfleet_protocol.validation.roles import OPENAI_ROLES, check_role
 from specfleet_protocol.validation.schemas import EarlierArguments, JsonObject
 
 
@@ -32,7 +33,7 @@ class TextPart(Body):
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[str, AfterValidator(check_role), Field(examples=list(OPENAI_ROLES))]
     content: str = ""
     name: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)

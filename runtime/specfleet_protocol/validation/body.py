@@ -4,7 +4,7 @@ A validator's `ValueError` continues a sentence that begins with the field's nam
 """
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache, reduce
 from operator import or_
 from typing import Any, ClassVar, Self, get_args
@@ -133,11 +133,16 @@ def _field_names(body_type: type[Body]) -> frozenset[str]:
 
 @lru_cache(maxsize=4096)  # A client sends the same unknown names in every request.
 def _intended_option(body_type: type[Body], name: str) -> str | None:
-    """Case and separators count for nothing, so `topP` is taken for `top_p`."""
-    options = {_bare(option): option for option in [*body_type.unsupported, *_field_names(body_type)]}
+    options = [*body_type.unsupported, *_field_names(body_type)]
     if name.endswith(("_id", "_ids")):  # A client's `model_id` or `message_id` is its own, and means no option.
-        options = {bare: option for bare, option in options.items() if option.endswith(("_id", "_ids"))}
-    similar = difflib.get_close_matches(_bare(name), options, n=1, cutoff=MIN_SIMILARITY)
+        options = [option for option in options if option.endswith(("_id", "_ids"))]
+    return intended_name(name, options, MIN_SIMILARITY)
+
+
+def intended_name(name: str, known_names: Iterable[str], min_similarity: float) -> str | None:
+    """The known name that was misspelt. Case and separators count for nothing, so `topP` is taken for `top_p`."""
+    options = {_bare(option): option for option in known_names}
+    similar = difflib.get_close_matches(_bare(name), options, n=1, cutoff=min_similarity)
     similar += [option for option in options if sorted(option) == sorted(_bare(name))]  # Letters were swapped.
     return options[similar[0]] if similar else None
 

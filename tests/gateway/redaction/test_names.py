@@ -10,6 +10,7 @@ from specfleet_cli.main import app
 from specfleet_gateway.redaction import NameModelError, Redactor
 from specfleet_gateway.redaction.ner import name_model
 from specfleet_protocol.errors import RequestError
+from specfleet_protocol.openai.requests import parse_chat_request
 
 INTRODUCTION = "My name is Margaret Thompson and I live in Chicago."
 
@@ -40,6 +41,12 @@ async def test_names_are_found_in_tools_and_behind_escapes_but_not_in_the_protoc
     assert set(redacted.values.values()) == {"Margaret Thompson", "Chicago"}
     assert redacted.body.count(b"Chicago") == 3
     assert redacted.request["messages"][1] == user("<PLACE_1>")
+
+
+async def test_a_name_in_a_custom_role_is_redacted_and_the_role_stays_valid(redactor):
+    redacted = await redact(redactor, {"messages": [{"role": "Margaret Thompson", "content": INTRODUCTION}]})
+    [message] = parse_chat_request(redacted.request).conversation.messages
+    assert (message.role, message.content) == ("<PERSON_1>", "My name is <PERSON_1> and I live in <PLACE_1>.")
 
 
 async def test_a_name_at_the_end_of_a_long_paragraph_is_found(redactor):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from specfleet_gateway.redaction.entities import CheckBudget
 from specfleet_gateway.redaction.labels.meaning import MAX_LABEL_CHARS, LabelMeaning, meaning_of, meaning_of_list_items
+from specfleet_protocol.schema_labels import VALUE_KEYWORDS
 
 
 class ValueForm(Enum):
@@ -185,6 +186,15 @@ _VALUE_FIRST_ENDINGS = (" ", '"', "'", "#", "=")  # Those syntaxes are tried onl
 _LIST_START = re.compile(rf"{_LABEL_END}{_ASSIGNMENT}\[")
 _LIST_ITEM = re.compile(rf"\s{{0,256}}+{_QUOTED}\s{{0,256}}+,?")
 
+# A schema of the labeled property: an object with those directly in it, or a block of YAML.
+_SCHEMA_OBJECT = re.compile(rf"{_LABEL_END}{_ASSIGNMENT}\{{((?:[^{{}}]|\{{[^{{}}]{{0,512}}+\}}){{0,1024}}+)")
+_SCHEMA_BLOCK = re.compile(r"""["']?:\r?\n(([ ]{1,64}+)[^\n]{0,512}+(?:\n\2[^\n]{0,512}+){0,32}+)""")
+_SCHEMA_VALUE_KEY = re.compile(rf"""\b(?:{"|".join(sorted(VALUE_KEYWORDS))})["']?:[ \t]{{0,8}}+\[?""")
+# In a list or an object, a word without quotes. The constants of JSON, YAML and Python are no values.
+_BARE_WORD = r"""(?!(?i:null|none|true|false)\b)([^\s,\[\]{}"'`]{1,256}+)(?=[,\]}]|[ \t]*+(?:#|\r?\n|\Z))"""
+_FLOW_ITEM = re.compile(rf"\s{{0,256}}+(?:null,\s{{0,256}}+)?(?:{_QUOTED}|{_BARE_WORD})\s{{0,256}}+,?")
+_SCALAR_OR_BLOCK_ITEM = re.compile(rf"(?:(?<=[: \t])|\r?\n[ ]{{0,64}}+- )(?:{_QUOTED}|{_BARE_WORD})")
+
 _MATCHED_CHARS_PER_CHECK = 1024
 _MAX_CONTEXT_CHARS = 160  # This many characters before a label may bear on it.
 
@@ -208,6 +218,8 @@ def find_labeled_values(
         meaning = meaning_of(label.text)
         if meaning in meanings:
             yield label, meaning, _candidate_values(text, label, budget)
+            for value in _schema_values(text, label, budget):
+                yield label, meaning, iter([value])
 
         list_start = _LIST_START.match(text, label.end)
         item_meaning = meaning_of_list_items(label.text) if list_start else None
@@ -222,6 +234,31 @@ def _list_items(text: str, start: int, budget: CheckBudget) -> Iterator[LabeledV
         budget.spend(1 + len(item[0]) // _MATCHED_CHARS_PER_CHECK)
         yield _labeled_value(item, ValueForm.LITERAL)
         start = item.end()
+
+
+def _schema_values(text: str, label: Label, budget: CheckBudget) -> Iterator[LabeledValue]:
+    """The default, constant, choices and examples of a schema that follows the label."""
+    schema = _SCHEMA_OBJECT.match(text, label.end) or _indented_block(text, label)
+    if schema is None:
+        return
+    budget.spend(len(schema[0]) // _MATCHED_CHARS_PER_CHECK)
+    for key in _SCHEMA_VALUE_KEY.finditer(text, *schema.span(1)):
+        budget.spend()
+        start = key.end()
+        syntax = _FLOW_ITEM if key[0].endswith("[") else _SCALAR_OR_BLOCK_ITEM
+        while value := syntax.match(text, start):
+            budget.spend(1 + len(value[0]) // _MATCHED_CHARS_PER_CHECK)
+            yield _labeled_value(value, ValueForm.LITERAL)
+            start = value.end()
+
+
+def _indented_block(text: str, label: Label) -> re.Match[str] | None:
+    """The lines after a key of YAML, if they are indented further than it is."""
+    block = _SCHEMA_BLOCK.match(text, label.end)
+    if block is None:
+        return None
+    is_nested = "\n" in text[max(label.start - len(block[2]), 0) : label.start] or label.start < len(block[2])
+    return block if is_nested else None
 
 
 def _label_around(text: str, start: int, end: int) -> Label:

@@ -1,6 +1,7 @@
 """What a label says about its value. A label is a key, a variable, a flag, a heading, or a word in a sentence."""
 
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 
 import re2
@@ -9,6 +10,8 @@ MAX_LABEL_CHARS = 64  # Only the end of a longer label is read.
 
 
 class LabelMeaning(Enum):
+    """The most sensitive comes first."""
+
     PASSWORD = auto()  # A person chose the value, so it may be a word or a phrase.
     SECRET = auto()  # The value is secret however it looks, as under `api_key`.
     TOKEN = auto()  # The value is secret only if it looks random, as under `token`.
@@ -136,6 +139,16 @@ def meaning_of_list_items(label: str) -> LabelMeaning | None:
         return None
     singular = label[: len(label) - len(match[1])]
     return meaning_of(singular) if names_a_credential(singular) else None
+
+
+def most_sensitive_label(labels: Iterable[str]) -> str | None:
+    """Picks among the labels of one value. Returns None if none has a meaning."""
+    ranks = {}
+    for label in labels:
+        meaning = meaning_of_list_items(label[-MAX_LABEL_CHARS:]) or meaning_of(label)
+        if meaning:
+            ranks[label] = meaning.value
+    return min(ranks, key=ranks.__getitem__, default=None)
 
 
 def names_a_credential(label: str) -> bool:

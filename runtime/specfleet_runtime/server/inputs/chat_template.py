@@ -3,6 +3,7 @@
 import inspect
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -10,6 +11,7 @@ import jinja2
 from specfleet_protocol.conversation import Conversation
 from specfleet_protocol.errors import RequestError, quoted
 from specfleet_protocol.request import FieldNames
+from specfleet_runtime.server.inputs.custom_roles import check_custom_roles
 from specfleet_runtime.server.inputs.template_detection import (
     REASONING_SWITCHES,
     detect_reasoning_tags,
@@ -59,7 +61,10 @@ class ChatTemplate:
             raise RequestError(f"{param!r} is not a variable that a request may set.", param=param)
         if conversation.callable_tools:
             self._check_tool_format(names.tools)
+        check_custom_roles(conversation, partial(self._render_prompt, names=names), names.messages)
+        return self._render_prompt(conversation, names)
 
+    def _render_prompt(self, conversation: Conversation, names: FieldNames) -> str:
         reasoning = self._reasoning_to_continue(conversation)
         if reasoning is None:
             return self._apply_template(conversation, names)
