@@ -24,7 +24,7 @@ KEY = {"name": "a", "key": "a"}
 LIMIT = {"limit": "1s"}
 FULL_SPEC = {
     "gpus": 0,
-    "model": {"name": "a", "servedNames": ["a"], "hubTokenSecretRef": KEY},
+    "model": {"name": "a", "adapter": "a", "servedNames": ["a"], "hubTokenSecretRef": KEY},
     "speculation": {"drafters": [{"type": "model", "name": "a"}], "allowedK": [0], "pool": {"model": {"name": "a"}}},
     "slo": {"timePerToken": LIMIT, "timeToFirstToken": LIMIT, "requestLatency": LIMIT},
     "rollout": {"steps": [100], "maxUnavailable": 1, "probes": {"prompts": ["a"]}},

@@ -94,7 +94,7 @@ def test_a_damaged_checkpoint_loads_or_is_refused(models, kernels, family, patte
 
 @pytest.mark.parametrize(
     ("name", "inside", "outside"),
-    [("head_dim", 256, 258), ("num_local_experts", 512, 513), ("max_position_embeddings", 2**24, 2**24 + 1)],
+    [("head_dim", 512, 514), ("num_local_experts", 512, 513), ("max_position_embeddings", 2**24, 2**24 + 1)],
 )
 def test_a_size_is_accepted_up_to_its_limit_and_no_further(models, name, inside, outside):
     checkpoint = Checkpoint(str(models["granitemoe"]))

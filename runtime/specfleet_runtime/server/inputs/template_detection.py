@@ -23,6 +23,7 @@ ARGUMENT = "sample_argument"
 INSTRUCTION = "SampleInstruction"
 
 _USER = {"role": "user", "content": QUESTION}
+_ANSWER = {"role": "assistant", "content": "Yes."}
 _NEXT_USER = {"role": "user", "content": "Go on."}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "A tool.", "parameters": _PARAMETERS}}
@@ -72,6 +73,7 @@ class ToolSupport:
     takes_arguments_as_text: bool = False  # DeepSeek's templates want a call's arguments as JSON text.
     reads_tools_from_system_message: bool = False  # as JSON text, under the message's key `tools`
     result_role: str = "tool"
+    marks_results: bool = True  # SmolLM3's template writes a result as if the user had said it.
 
 
 def detect_tool_support(render: TryRender, source: str) -> ToolSupport:
@@ -89,7 +91,8 @@ def detect_tool_support(render: TryRender, source: str) -> ToolSupport:
 
     # A template that renders no calls may still describe their format, in its instructions to the model.
     tool_format = format_of_template(source) if lists_tools else None
-    return ToolSupport(lists_tools, rendered_call="", tool_format=tool_format)
+    as_result, as_user = (render([_USER, _ANSWER, {"role": role, "content": CONTENT}]) for role in ("tool", "user"))
+    return ToolSupport(lists_tools, rendered_call="", tool_format=tool_format, marks_results=as_result != as_user)
 
 
 def shows_definitions(render: TryRender) -> bool:
@@ -104,10 +107,9 @@ def shows_later_system_messages(render: TryRender) -> bool:
     """Some templates drop or refuse every system message but the first. Some refuse that too, and nothing helps."""
     first = {"role": "system", "content": CONTENT}
     later = {"role": "system", "content": INSTRUCTION}
-    answer = {"role": "assistant", "content": "Yes."}
     if CONTENT not in render([first, _USER]):
         return True
-    samples = [render([first, later, _USER]), render([first, _USER, answer, later, _NEXT_USER])]
+    samples = [render([first, later, _USER]), render([first, _USER, _ANSWER, later, _NEXT_USER])]
     return all(CONTENT in text and INSTRUCTION in text for text in samples)
 
 

@@ -61,7 +61,7 @@ class MessageConverter:
             history = _with_indexed_call_ids(history)
 
         messages = list(map(self._convert_message, history))
-        if not self._supports_tools:
+        if not (self._supports_tools and self._support.marks_results):
             messages = _tool_results_as_user_messages(messages)
 
         tools = [self._convert_tool(tool, was_refused) for tool in conversation.tools]

@@ -50,6 +50,16 @@ def test_a_history_is_made_to_take_turns_only_where_the_template_demands_it(mode
     assert without_tools.endswith("user: <tool_response>\n5\n</tool_response>\nC<|end|>")
 
 
+def test_a_result_is_tagged_only_where_it_would_pass_for_the_users_words(model, tmp_path):
+    def prompt(name, role):
+        source = "{{ tools | tojson if tools }}{% for m in messages %}<{{ " + role + " }}>{{ m.content }}{% endfor %}"
+        template = with_template(model, tmp_path / name, source).template
+        return template.render(conversation(messages=[user("A"), CALL, RESULT]))
+
+    assert prompt("smollm3", "m.role | replace('tool', 'user')").endswith("<user><tool_response>\n5\n</tool_response>")
+    assert prompt("marking", "m.role").endswith("<tool>5")
+
+
 class Place(pydantic.BaseModel):
     city: str
 
