@@ -51,7 +51,7 @@ class _OpenAIEncoder(ABC):
         events = [_event(self._chunk(delta)) for delta in deltas]
         if usage:
             if self._streaming.include_usage:
-                events.append(_event({**self._head, "choices": [], "usage": _usage(usage), **metrics_field(usage)}))
+                events.append(_event(self._usage_chunk(usage)))
             events.append(DONE_EVENT)
         return b"".join(events)
 
@@ -62,6 +62,12 @@ class _OpenAIEncoder(ABC):
         choices = [self._choice(completion, self._response_content(completion)) for completion in completions]
         response = {**self._head, "object": self.response_object, "choices": choices, "usage": _usage(usage)}
         return response | metrics_field(usage)
+
+    def _usage_chunk(self, usage: Usage) -> Json:
+        chunk: Json = {**self._head, "choices": [], "usage": _usage(usage), **metrics_field(usage)}
+        if usage.timings:  # vLLM writes no null in this chunk.
+            chunk["metrics"] = {name: value for name, value in chunk["metrics"].items() if value is not None}
+        return chunk
 
     def _chunk(self, delta: CompletionDelta) -> Json:
         chunk: Json = {**self._head, "choices": [self._choice(delta, self._chunk_content(delta))]}

@@ -62,11 +62,18 @@ def test_a_stream_has_them_only_at_its_end_with_the_time_of_its_first_text(timed
     assert last["response"]["metrics"]["time_to_first_token_ms"] > 0
 
 
-def test_what_a_response_lacks_is_null(timed_server):
+def test_what_a_response_lacks_is_null_and_a_chunk_leaves_it_out(timed_server):
     [end] = json.loads(send(timed_server, "/tokenize", {"prompt": tiny_model.END}).text)["tokens"][-1:]
-    *_, last = events(timed_server, CHAT, HELLO | STREAMED | {"max_tokens": 1, "allowed_token_ids": [end]})
-    assert last["metrics"]["time_to_first_content_token_ms"] is None
-    assert last["metrics"]["mean_itl_ms"] is None
+    body = HELLO | {"max_tokens": 1, "allowed_token_ids": [end]}
+    assert json.loads(send(timed_server, CHAT, body).text)["metrics"]["mean_itl_ms"] is None
+
+    *_, last = events(timed_server, CHAT, body | STREAMED)
+    assert set(last["metrics"]) == {
+        "queue_time_ms",
+        "time_to_first_token_ms",
+        "generation_time_ms",
+        "tokens_per_second",
+    }
 
 
 def test_several_completions_get_none(timed_server):
