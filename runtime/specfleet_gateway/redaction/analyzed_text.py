@@ -19,7 +19,12 @@ from specfleet_gateway.redaction.entities import (
     sort_by_confidence,
 )
 from specfleet_gateway.redaction.known_values import KnownValues
-from specfleet_gateway.redaction.labels.meaning import MAX_LABEL_CHARS, most_sensitive_label
+from specfleet_gateway.redaction.labels.meaning import (
+    MAX_LABEL_CHARS,
+    NAME_MEANINGS,
+    LabelMeaning,
+    most_sensitive_label,
+)
 from specfleet_gateway.redaction.normalization import NormalizedText
 from specfleet_gateway.redaction.placeholders import PlaceholderMap
 from specfleet_gateway.redaction.recognizers.credentials import UNNORMALIZED_TEXT_RECOGNIZERS
@@ -47,12 +52,15 @@ class AnalyzedText:
 
         self.names: list[Entity] = []  # `NameRecognizer` adds to these.
         self._values: list[Entity] = []  # every other type of entity
-        label = most_sensitive_label(text.descriptions) or text.label
-        label = label[-MAX_LABEL_CHARS:]  # A long label may stand over each of many values.
+        # A long label may stand over each of many values, so only its end is read.
+        descriptions = [description[-MAX_LABEL_CHARS:] for description in text.descriptions]
+        label = most_sensitive_label(descriptions, LabelMeaning) or text.label[-MAX_LABEL_CHARS:]
+        # A label such as `auth` finds no secret in a name, and must not hide a `lastName` beside it.
+        name_label = most_sensitive_label(descriptions, NAME_MEANINGS) or label
         for start, part in self.parts():
             self._values += [entity.shifted(start) for entity in analyzer.find_values(part, label, budget)]
             if self.is_prose:
-                self.names += [entity.shifted(start) for entity in analyzer.find_names(part, label, budget)]
+                self.names += [entity.shifted(start) for entity in analyzer.find_names(part, name_label, budget)]
 
         if is_reply:
             self._values += secrets_in_reply(self._text)

@@ -147,3 +147,11 @@ async def test_a_label_tells_people_and_places_from_things(redactor):
         things,
         person.format("<PERSON_1>", "<PLACE_1>"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("parent", "placeholder"), [("auth", "<PERSON_1>"), ("key", "<PERSON_1>"), ("password", "<SECRET_1>")]
+)
+async def test_a_label_for_secrets_does_not_hide_one_for_names(redactor, parent, placeholder):
+    redacted = await redact(redactor, {"metadata": {parent: {"name": "lastName", "value": "Vantross"}}})
+    assert redacted.request["metadata"][parent]["value"] == placeholder

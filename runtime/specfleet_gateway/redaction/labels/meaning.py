@@ -1,7 +1,7 @@
 """What a label says about its value. A label is a key, a variable, a flag, a heading, or a word in a sentence."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum, auto
 
 import re2
@@ -141,12 +141,12 @@ def meaning_of_list_items(label: str) -> LabelMeaning | None:
     return meaning_of(singular) if names_a_credential(singular) else None
 
 
-def most_sensitive_label(labels: Iterable[str]) -> str | None:
-    """Picks among the labels of one value. Returns None if none has a meaning."""
+def most_sensitive_label(labels: Iterable[str], meanings: Collection[LabelMeaning]) -> str | None:
+    """Picks among the labels of one value. Returns None if none has one of these meanings."""
     ranks = {}
     for label in labels:
-        meaning = meaning_of_list_items(label[-MAX_LABEL_CHARS:]) or meaning_of(label)
-        if meaning:
+        meaning = meaning_of_list_items(label) or meaning_of(label)
+        if meaning and meaning in meanings:
             ranks[label] = meaning.value
     return min(ranks, key=ranks.__getitem__, default=None)
 
