@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from specfleet_protocol.errors import RequestError
 
 VALUE_KEYWORDS = {"default", "const", "enum", "examples", "example"}
-MAX_STEPS = 200_000  # References can give each of many values each of many names.
+MAX_STEPS = 200_000  # This is for a whole request. References can give each of many values each of many names.
 
 _NAMING_KEYWORDS = ("title", "format", "name")
 _MAP_KEYWORDS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
@@ -34,13 +34,16 @@ class _Use(NamedTuple):
 class SchemaLabels:
     """Subschemas are told apart by identity, since two that are equal may stand under different names."""
 
-    def __init__(self, root: Any, generic_names: Collection[str]) -> None:
-        """A property with one of `generic_names`, such as "value", also has the names of the object that holds it."""
+    def __init__(self, root: Any, generic_names: Collection[str], num_steps: int = 0) -> None:
+        """A property with one of `generic_names`, such as "value", also has the names of the object that holds it.
+
+        `num_steps` is what the request's earlier schemas took.
+        """
         self._root = root
         self._generic_names = generic_names
         self._schemas: dict[int, Schema] = {}
         self._uses: dict[int, list[_Use]] = defaultdict(list)
-        self._num_steps = 0
+        self.num_steps = num_steps
         self._add(root, _Use({}, ""))
         self._add_references()
 
@@ -108,7 +111,7 @@ class SchemaLabels:
         return target
 
     def _count_step(self) -> None:
-        self._num_steps += 1
-        if self._num_steps > MAX_STEPS:
-            message = f"A schema's references take over {MAX_STEPS} steps to follow, so it cannot be redacted."
+        self.num_steps += 1
+        if self.num_steps > MAX_STEPS:
+            message = f"The schemas' references take over {MAX_STEPS} steps to follow, so they cannot be redacted."
             raise RequestError(message, code="cannot_redact")

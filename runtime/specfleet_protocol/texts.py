@@ -174,7 +174,7 @@ class _RequestWalker:
 
     def _walk_document(self, document: Any, context: JsonContext, depth: int) -> Any:
         if context is JsonContext.SCHEMA:
-            self._schema_labels = SchemaLabels(document, _GENERIC_KEYS)
+            self._schema_labels = SchemaLabels(document, _GENERIC_KEYS, self._schema_labels.num_steps)
         return self._walk_value(document, "", context, depth)
 
     def _walk_value(self, value: Any, key: str, context: JsonContext, depth: int) -> Any:

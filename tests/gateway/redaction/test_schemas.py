@@ -112,3 +112,11 @@ async def test_references_that_take_too_long_to_follow_are_refused(redactor):
     chain = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}", "default": None} for index in range(1000)}
     with pytest.raises(RequestError, match="references take over"):
         await redact(redactor, with_tool({"$defs": chain}))
+
+
+async def test_the_schemas_of_a_request_share_that_limit(redactor):
+    chain = {f"d{index}": {"$ref": f"#/$defs/d{index + 1}", "default": None} for index in range(350)}
+    request = with_tool({"$defs": chain})
+    assert (await redact(redactor, request)).request == request
+    with pytest.raises(RequestError, match="references take over"):
+        await redact(redactor, {"tools": request["tools"] * 2})
