@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 from llguidance import LLTokenizer
-from llguidance.gbnf_to_lark import ASTNode, GbnfToLarkError, GrammarParser, RuleRefNode
+from llguidance.gbnf_to_lark import ASTNode, GbnfToLarkError, GrammarParser, RepetitionNode, RuleRefNode, SequenceNode
 
 from specfleet_protocol.errors import quoted
 from specfleet_runtime.sampling.grammar_compiler import explain_error, new_matcher
@@ -83,7 +83,9 @@ def _gbnf_to_lark(text: str) -> str:
                 if node.name not in rules:
                     raise GrammarError(f"it uses the rule {quoted(node.name)}, and does not define it")
                 node.name = lark_names[node.name]
-            lines.append(f"{lark_names[name]}: {rule.alternatives.simplify().top_str()}")
+            body = rule.alternatives.simplify()
+            _bracket_nested_repetitions(body)
+            lines.append(f"{lark_names[name]}: {body.top_str()}")
     except GbnfToLarkError as error:
         raise GrammarError(f"it is not valid GBNF: {str(error)[:MAX_ERROR_LENGTH]}") from None
     except ValueError:
@@ -109,6 +111,14 @@ def _plain_escape(escape: re.Match[str]) -> str:
     if 0xD800 <= code <= 0xDFFF:
         raise GrammarError(f"{escape[0]} is half of a surrogate pair, and no character")
     return f"\\x{code:02x}" if code < 0x80 else chr(code)
+
+
+def _bracket_nested_repetitions(node: ASTNode) -> None:
+    """llguidance would write `(x+)?` as `x+?`, which its own Lark refuses. It puts brackets round a sequence."""
+    for child in node.children():
+        _bracket_nested_repetitions(child)
+    if isinstance(node, RepetitionNode) and isinstance(node.node, RepetitionNode):
+        node.node = SequenceNode([node.node])
 
 
 def _references(node: ASTNode) -> Iterator[RuleRefNode]:

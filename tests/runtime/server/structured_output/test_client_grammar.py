@@ -33,6 +33,7 @@ def scripted(model):
         ('root ::= "#" [#|.] "." . "|"', ["#..\n|", "#|.é|"], ["#.x.|"]),
         (r'root ::= "\u00e9\u0022\\u0041" [\u0000-\u001f\U0001F600]', ['é"\\u0041\t', 'é"\\u0041😀'], ['é"A\t']),
         ('root ::= start Start\nstart ::= "a"{2,3}\nStart ::= "b"?', ["aa", "aaab"], ["ab", "aaaa"]),
+        ('root ::= ([0-9]+)? ("a"{2})* "b"', ["b", "12aab", "aaaab"], ["ab", "1aaab"]),
         ('start: "x=" value\nvalue: %json {"type": "boolean"}', ["x=true"], ["x=1"]),
     ],
 )
