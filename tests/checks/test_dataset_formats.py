@@ -106,6 +106,19 @@ def test_parallel_calls_each_get_their_result(tmp_path):
     assert [result["tool_call_id"] for result in results] == [call["id"] for call in assistant["tool_calls"]]
 
 
+def test_a_result_does_not_go_to_an_earlier_call_that_had_none(tmp_path):
+    turns = [
+        {"from": "human", "value": "What time is it?"},
+        {"from": "function_call", "value": '{"name": "clock", "arguments": {}}'},
+        {"from": "human", "value": "Never mind. Is it cold?"},
+        {"from": "function_call", "value": '{"name": "weather", "arguments": {}}'},
+        {"from": "observation", "value": "-3"},
+    ]
+    (prompt,) = workload.read(saved(tmp_path, {"conversations": turns}))
+    *_, assistant, result = prompt.content
+    assert result["tool_call_id"] == assistant["tool_calls"][0]["id"]
+
+
 def test_an_old_function_call_and_its_result_become_a_tools(tmp_path):
     call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
     messages = [QUESTION, {"role": "assistant", "function_call": call}, {"role": "function", "content": "-3"}]

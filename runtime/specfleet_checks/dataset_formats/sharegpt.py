@@ -58,6 +58,8 @@ class _History:
             raise _bad_turn(turn_number)
 
     def _add_calls(self, calls: Any) -> None:
+        if self.messages and "tool_calls" not in self.messages[-1]:
+            self._open_call_ids.clear()  # An earlier call that got no result must not take the next one.
         tool_calls = []
         for call in calls if calls and isinstance(calls, list) else [calls]:
             match call:
