@@ -21,6 +21,7 @@ from thread_ranks import read_sharded
 from transformers_reference import divergence, load, read_with
 
 CASES = all_cases()
+SHIPPED_FAMILIES = set(registry.FAMILIES.values())  # The GPU benchmark registers another when its tests run.
 TOKENS = random.Random(0).choices(range(256), k=200)
 # Each prompt ends just short of a page's edge, so that its output needs more pages.
 PROMPTS = [TOKENS[:187], TOKENS[60:119], TOKENS[70:192]]
@@ -108,7 +109,7 @@ def served(request, subjects):
 def test_every_family_has_a_case_that_all_the_quick_checks_run_on(subjects):
     configs = [subjects(name).folder / "config.json" for name, case in CASES.items() if not case.is_variant]
     covered = {registry.FAMILIES[json.loads(config.read_text())["model_type"]] for config in configs}
-    assert covered == set(registry.FAMILIES.values())
+    assert covered == SHIPPED_FAMILIES
 
 
 def test_the_logits_match_transformers(subject):
