@@ -44,8 +44,10 @@ can-run-demo:
 	@$(CHECK_PYTHON)
 	@$(if $(CONTEXT),,PYTHONPATH=operator $(PYTHON) -m specfleet_sandbox.host)
 
+# Two halves share the machine, and then the tests that depend on timing have it to themselves.
 test: lint
-	$(BIN)/pytest
+	$(MAKE) --jobs=2 --output-sync=target --file=tests/halves.mk PYTEST=$(BIN)/pytest
+	$(BIN)/pytest -m alone
 
 # What takes too long for every change: real weights, every GPU tiling, the operator's slow checks, and longer fuzzing.
 test-slow: install

@@ -9,9 +9,12 @@ import pytest
 # Triton reads this when it is first imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
+FOLDERS_RUN_ALONE = ("tests/gateway/", "tests/operator/controller/", "tests/operator/observe/", "tests/sandbox/")
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only under `make test-slow`")
+    config.addinivalue_line("markers", "alone: depends on timing, so `make test` runs nothing beside it")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,6 +25,8 @@ def pytest_collection_modifyitems(items):
         if "can_run_sandbox" in item.fixturenames:
             item.add_marker("cluster")
             item.add_marker(pytest.mark.timeout(1800))  # the first one may download programs and build images
+        if item.get_closest_marker("cluster") or item.nodeid.startswith(FOLDERS_RUN_ALONE):
+            item.add_marker("alone")
     # The shared sandbox runs until the last test, so start it as late as possible.
     items.sort(key=lambda item: "sandbox" in item.fixturenames)
 
