@@ -15,6 +15,7 @@ import urllib.parse
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import yaml
 
 import tiny_model
@@ -278,6 +279,7 @@ def requests():
         yield {"prompt": f"Question {number}", "max_tokens": 4}
 
 
+@pytest.mark.slow
 def test_every_gate_under_traffic(cluster, tmp_path):
     programs.fetch_test_tools()
     with in_the_sandboxs_network(), Collector(NODE_IP) as collector:

@@ -120,6 +120,7 @@ def deployment(sandbox, tmp_path_factory):
         sandbox.kubectl("delete", "specdep", NAME, "--ignore-not-found", "--wait=false")
 
 
+@pytest.mark.slow
 def test_it_goes_through_a_rollout_and_the_killing_of_each_pod_in_turn(deployment):
     deployment.apply()
     old = deployment.wait_until_serving()
