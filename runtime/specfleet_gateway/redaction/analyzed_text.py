@@ -34,6 +34,8 @@ from specfleet_protocol.texts import RequestText
 
 DESCRIPTIONS_PER_CHECK = 4
 
+_ALL_MEANINGS = frozenset(LabelMeaning)
+
 
 class _Replacement(NamedTuple):
     start: int  # in an original part
@@ -54,7 +56,7 @@ class AnalyzedText:
         self._values: list[Entity] = []  # every other type of entity
         # A long label may stand over each of many values, so only its end is read.
         descriptions = [description[-MAX_LABEL_CHARS:] for description in text.descriptions]
-        label = most_sensitive_label(descriptions, LabelMeaning) or text.label[-MAX_LABEL_CHARS:]
+        label = most_sensitive_label(descriptions, _ALL_MEANINGS) or text.label[-MAX_LABEL_CHARS:]
         # A label such as `auth` finds no secret in a name, and must not hide a `lastName` beside it.
         name_label = most_sensitive_label(descriptions, NAME_MEANINGS) or label
         for start, part in self.parts():
