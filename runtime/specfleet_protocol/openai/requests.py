@@ -26,6 +26,7 @@ from specfleet_protocol.request import (
 )
 from specfleet_protocol.validation.body import Body, InvalidField
 from specfleet_protocol.validation.sampling import Priority, SamplingFields, TokenIds
+from specfleet_protocol.validation.tool_choice import parse_tool_choice
 
 DEFAULT_COMPLETION_TOKENS = 16  # This is OpenAI's default for /v1/completions. A chat may fill the context.
 
@@ -223,11 +224,7 @@ class ChatRequest(ConversationFields, GenerationFields):
     @field_validator("tool_choice", mode="plain", json_schema_input_type=ToolChoice)
     @classmethod
     def _parse_tool_choice(cls, choice: Any, info: ValidationInfo) -> Any:
-        if isinstance(choice, dict):
-            return NamedTool.model_validate(choice, context=info.context)
-        if choice not in ("none", "auto", "required"):
-            raise ValueError("must be 'none', 'auto', 'required', or an object that names a function")
-        return choice
+        return parse_tool_choice(choice, NamedTool, info)
 
     @model_validator(mode="after")
     def _check_chat_options(self) -> Self:

@@ -30,6 +30,7 @@ from specfleet_protocol.request import (
 from specfleet_protocol.validation.body import InvalidField
 from specfleet_protocol.validation.sampling import SingleCompletionFields
 from specfleet_protocol.validation.schemas import JsonObject
+from specfleet_protocol.validation.tool_choice import parse_tool_choice
 
 MAX_ITEMS = 4 * MAX_MESSAGES  # A turn's reasoning, text and calls are an item each.
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
@@ -119,11 +120,7 @@ class ResponsesRequest(SingleCompletionFields):
     @field_validator("tool_choice", mode="plain", json_schema_input_type=ResponsesToolChoice)
     @classmethod
     def _parse_tool_choice(cls, choice: Any, info: ValidationInfo) -> Any:
-        if isinstance(choice, dict):
-            return ChosenTool.model_validate(choice, context=info.context)
-        if choice not in ("none", "auto", "required"):
-            raise ValueError("must be 'none', 'auto', 'required', or an object that names a function")
-        return choice
+        return parse_tool_choice(choice, ChosenTool, info)
 
     @model_validator(mode="after")
     def _check_has_input(self) -> Self:
