@@ -14,6 +14,8 @@ CheckpointDrafterType = Literal["model", "medusa", "eagle3", "dflash"]  # These 
 WeightlessDrafterType = Literal["suffix", "mtp"]  # The weights of `mtp` are in the model's own files.
 DrafterType = Literal[CheckpointDrafterType, WeightlessDrafterType]
 Device = Literal["auto", "cpu", "cuda"]
+# With "hold", an engine drafts with a learned drafter but does not train one. With "off", it drops the one it has.
+LearningMode = Literal["off", "hold", "train"]
 
 CHECKPOINT_DRAFTER_TYPES = get_args(CheckpointDrafterType)
 WEIGHTLESS_DRAFTER_TYPES = get_args(WeightlessDrafterType)
@@ -69,6 +71,7 @@ class EngineSettings:
     pipeline_parallel: int = 1  # The number of stages.
     k: int = DEFAULT_K
     force_k: bool = False  # For benchmarks: always draft to depth K, whatever it costs.
+    learning: LearningMode = "off"
     min_acceptance: float = DEFAULT_MIN_ACCEPTANCE
     time_per_token: float = math.inf  # In seconds. Steps are kept shorter than this where they can be.
     time_to_first_token: float = math.inf  # In seconds. A request that others would delay for longer is refused.

@@ -66,6 +66,41 @@ class PoolStats:
 
 
 @dataclass
+class DecodeTimes:
+    """The steps that decoded. The speed-up from speculation is `plain_seconds / seconds`."""
+
+    seconds: float = 0.0  # What they took, with their drafting.
+    plain_seconds: float = 0.0  # What the same tokens would have taken at K = 0, in batches of the same sizes.
+
+
+@dataclass(frozen=True)
+class Improvement:
+    """How a learned drafter compared with the one that it replaced, on traffic that it had not trained on."""
+
+    acceptance_before: float
+    acceptance_after: float
+    num_tokens: int
+
+
+@dataclass
+class LearningStats:
+    """A learned drafter is known by the SHA-256 of its weights, in hexadecimal."""
+
+    mode: str = "off"  # A `LearningMode`.
+    refusal: str = ""  # Why this engine can neither learn a drafter nor use one.
+    drafter: str = ""  # The learned drafter in use, if there is one.
+    improvement: Improvement | None = None  # Only for a drafter that was learned here.
+    rejected: str = ""  # The last drafter that it was given and could not use.
+    rejection: str = ""  # Why not.
+    num_samples: int = 0  # The tokens in the reservoir.
+    reservoir_bytes: int = 0
+    train_seconds: float = 0.0
+    num_candidates: int = 0  # The drafters that were scored beside the one in use.
+    num_improvements: int = 0  # Those that took over.
+    num_reverts: int = 0  # Those that gave way again.
+
+
+@dataclass
 class EngineStats:
     k: int = 0
     running: int = 0
@@ -85,6 +120,8 @@ class EngineStats:
     # up to a power of two. The times leave out drafting, whose cost is in `probes`.
     step_times: dict[str, StepTime] = field(default_factory=dict)
     pool: PoolStats | None = None
+    decode_times: DecodeTimes = field(default_factory=DecodeTimes)
+    learning: LearningStats | None = None  # None from a runtime that cannot learn.
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """What the server and the engine's process send each other, pickled over a `multiprocessing` connection."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
-from specfleet_api.settings import EngineSettings
+from specfleet_api.settings import EngineSettings, LearningMode
 from specfleet_api.stats import EngineInfo, EngineStats
 from specfleet_runtime.sampling.params import Logprob, SamplingParams
 from specfleet_runtime.sequence import FinishReason
@@ -30,6 +30,7 @@ class AddRequest:
     api_key_id: bytes = b""  # The engine is shared fairly between API keys, whatever cache salts they use.
     parent_id: int | None = None  # the first completion of the same client's request, unless this is the first
     priority: int = 0  # Within its own API key, the lowest is admitted and prefilled first.
+    may_learn: bool = True  # Whether a drafter may be trained or scored on it.
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,25 @@ class RuntimeConfig:
     # The two SLOs, in seconds.
     time_per_token: float = math.inf
     time_to_first_token: float = math.inf
+    learning: LearningMode = "off"
 
     @classmethod
     def from_settings(cls, source: "EngineSettings | RuntimeConfig") -> Self:
-        return cls(source.k, source.min_acceptance, source.time_per_token, source.time_to_first_token)
+        return cls(source.k, source.min_acceptance, source.time_per_token, source.time_to_first_token, source.learning)
 
     @property
     def sheds_load(self) -> bool:
         return self.time_to_first_token < math.inf
 
 
-EngineCommand = AddRequest | CommitTokens | AbortRequest | RuntimeConfig
+@dataclass(frozen=True)
+class LearnedDrafter:
+    """An engine sends this when it changes to a drafter of its own training, and installs one that it is sent."""
+
+    weights: bytes = field(repr=False)  # in the safetensors format
+
+
+EngineCommand = AddRequest | CommitTokens | AbortRequest | RuntimeConfig | LearnedDrafter
 
 
 @dataclass(frozen=True)
