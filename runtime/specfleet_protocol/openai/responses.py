@@ -56,7 +56,7 @@ class _OpenAIEncoder(ABC):
         return b"".join(events)
 
     def encode_error_events(self, error: RequestError) -> bytes:
-        return _event(error_body(error)) + DONE_EVENT
+        return error_events(error)
 
     def _response(self, completions: Sequence[CompletionDelta], usage: Usage) -> Json:
         choices = [self._choice(completion, self._response_content(completion)) for completion in completions]
@@ -297,6 +297,10 @@ def detokenize_body(text: str) -> Json:
 
 def model_card(name: str, created: int, max_context: int) -> Json:
     return {"id": name, "object": "model", "created": created, "owned_by": "specfleet", "max_model_len": max_context}
+
+
+def error_events(error: RequestError) -> bytes:
+    return _event(error_body(error)) + DONE_EVENT
 
 
 def error_body(error: RequestError) -> Json:

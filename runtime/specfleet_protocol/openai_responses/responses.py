@@ -51,11 +51,9 @@ class ResponsesEncoder:
 
     def encode_error_events(self, error: RequestError) -> bytes:
         """Some clients look for the error in one of these events, and some in the other."""
-        body = error_body(error)
-        details = {"code": error.code or body["error"]["type"], "message": error.message}
-        failed = self._response("failed") | {"error": details}
-        error_event = {"type": "error", **body, **details, "param": error.param}
-        return self._encode([error_event, {"type": "response.failed", "response": failed}])
+        event = error_event(error)
+        failed = self._response("failed") | {"error": {"code": event["code"], "message": error.message}}
+        return self._encode([event, {"type": "response.failed", "response": failed}])
 
     def _encode(self, events: list[Json]) -> bytes:
         encoded = []
@@ -176,6 +174,13 @@ class _TextLogprobs:
 
     def all_of(self, block: Block) -> list[Json]:
         return list(self._by_block.get(block.index, ()))
+
+
+def error_event(error: RequestError) -> Json:
+    """It has no sequence number yet."""
+    body = error_body(error)
+    code = error.code or body["error"]["type"]
+    return {"type": "error", **body, "code": code, "message": error.message, "param": error.param}
 
 
 def _custom_input(block: Block) -> str:
