@@ -48,3 +48,9 @@ runtime:
   cacheVolume: {}
   # More environment variables, as in a container.
   env: []
+  # The address that pods bind to. auto is :: (both families) where the cluster's first family is IPv6, else 0.0.0.0.
+  listenHost: auto
+  # Whether pods run as user 65532, or as whichever the cluster assigns. auto is false on OpenShift, else true.
+  fixedUser: auto
+  # Set this to istio if the pods get Istio's sidecars.
+  serviceMesh: ""

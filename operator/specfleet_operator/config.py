@@ -1,6 +1,6 @@
 """The settings of the installation, as opposed to those of one resource."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -20,5 +20,8 @@ class OperatorConfig(ApiModel):
     gpu_resource: str = "nvidia.com/gpu"
     cache_volume: dict[str, Any] = Field(default={})
     env: list[dict[str, Any]] = Field(default=[])
+    listen_host: str = "0.0.0.0"  # The address that runtimes, pools and gateways bind to.
+    fixed_user: bool = True  # If not, pods name no user or group, and the cluster assigns them.
+    service_mesh: Literal["", "istio"] = ""
     operator_namespace: str = "specfleet-system"  # Our NetworkPolicies admit the operator from this namespace.
     scrapers: list[dict[str, Any]] = Field(default=[])  # NetworkPolicy peers that may also reach the admin port.

@@ -140,8 +140,6 @@ spec:
       imagePullSecrets: []
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
@@ -149,7 +147,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - operator
-            - --health-host=0.0.0.0
+            - "--health-host=::"
             - --health-port=9090
             - --log-format=json
           env:
@@ -157,8 +155,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: SPECFLEET_IDENTITY
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: SPECFLEET_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: SPECFLEET_RUNTIME
-              value: "{\"cacheVolume\":{},\"cpuImage\":\"placeholder-registry/specfleet-runtime:placeholder-tag-cpu\",\"env\":[],\"gatewayImage\":\"placeholder-registry/specfleet-gateway:placeholder-tag\",\"gpuResource\":\"nvidia.com/gpu\",\"image\":\"placeholder-registry/specfleet-runtime:placeholder-tag\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"operatorImage\":\"placeholder-registry/specfleet-operator:placeholder-tag\",\"runtimeClassName\":\"\"}"
+              value: "{\"cacheVolume\":{},\"cpuImage\":\"placeholder-registry/specfleet-runtime:placeholder-tag-cpu\",\"env\":[],\"gatewayImage\":\"placeholder-registry/specfleet-gateway:placeholder-tag\",\"gpuResource\":\"nvidia.com/gpu\",\"image\":\"placeholder-registry/specfleet-runtime:placeholder-tag\",\"imagePullPolicy\":\"IfNotPresent\",\"imagePullSecrets\":[],\"operatorImage\":\"placeholder-registry/specfleet-operator:placeholder-tag\",\"runtimeClassName\":\"\",\"serviceMesh\":\"\"}"
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:

@@ -1,6 +1,7 @@
 """A real aiohttp server behind a `ConnectionAcceptor`, with its times and its limit made small."""
 
 import asyncio
+import socket
 import ssl
 from contextlib import suppress
 
@@ -86,3 +87,24 @@ async def test_unfinished_headers_count_in_all(connect):
     readers = [await connect(headers) for _ in range(4)]
     await until_closed(readers[0])
     assert await (await connect(REQUEST)).readuntil(b"\r\n\r\nok")
+
+
+@pytest.mark.parametrize(("host", "reachable"), [("::", {"::1", "127.0.0.1"}), ("0.0.0.0", {"127.0.0.1"})])
+async def test_the_ipv6_wildcard_serves_both_families_on_one_port(host, reachable):
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("this machine has no IPv6")
+    acceptor = connections.ConnectionAcceptor("test", is_admin=True)
+    runner = connections.app_runner(web.Application(middlewares=[acceptor.track]), shutdown_seconds=0.1)
+    port = await acceptor.open(runner, host, 0)
+
+    answered = set()
+    for address in ("::1", "127.0.0.1"):
+        with suppress(ConnectionRefusedError):
+            reader, writer = await asyncio.open_connection(address, port)
+            writer.write(REQUEST)
+            assert await reader.readline() == b"HTTP/1.1 404 Not Found\r\n"
+            writer.transport.abort()
+            answered.add(address)
+    acceptor.stop()
+    await runner.cleanup()
+    assert answered == reachable

@@ -11,6 +11,13 @@
 {{- with .Values.monitoring.scrapers }}
 {{- $_ := set $images "scrapers" . }}
 {{- end }}
+{{- /* The operator detects a setting that it is not given. */}}
+{{- $runtime := deepCopy .Values.runtime }}
+{{- range $name := list "listenHost" "fixedUser" }}
+{{- if eq (get $runtime $name | toString) "auto" }}
+{{- $_ := unset $runtime $name }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -43,10 +50,9 @@ spec:
       serviceAccountName: {{ include "specfleet.name" . }}
       enableServiceLinks: false
       imagePullSecrets: {{ toJson $secrets }}
+      {{- /* The image's own user is 65532. Naming none here lets OpenShift assign one. */}}
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
@@ -54,7 +60,7 @@ spec:
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           args:
             - operator
-            - --health-host=0.0.0.0
+            - "--health-host=::"
             - --health-port=9090
             - --log-format={{ .Values.logFormat }}
             {{- range .Values.watchNamespaces }}
@@ -65,8 +71,10 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: SPECFLEET_IDENTITY
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: SPECFLEET_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: SPECFLEET_RUNTIME
-              value: {{ merge $images .Values.runtime | toJson | replace "$" "$$" | quote }}
+              value: {{ merge $images $runtime | toJson | replace "$" "$$" | quote }}
           ports:
             - {name: metrics, containerPort: 9090}
           startupProbe:

@@ -86,7 +86,12 @@ MaxHeld = Annotated[
         help="The memory that all requests in flight may hold, at least 16Mi. Requests past it get 429.",
     ),
 ]
-Host = Annotated[str, typer.Option(parser=_parse_host, metavar="ADDRESS", help="The address that every port binds to.")]
+Host = Annotated[
+    str,
+    typer.Option(
+        parser=_parse_host, metavar="ADDRESS", help="The address that every port binds to. :: is all of IPv6 and IPv4."
+    ),
+]
 TlsCert = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="A PEM certificate chain for HTTP and gRPC. Renewing it needs no restart."),

@@ -67,7 +67,7 @@ def _desired_probe_job(context: ActContext) -> JsonObject | None:
     if not endpoints or live.spec.rollout.probes is None:
         return None
     canary = live.records[live.revision].resolved
-    return probe_job(live.resource, canary, live.spec.rollout.probes, endpoints)
+    return probe_job(live.resource, canary, live.spec.rollout.probes, endpoints, context.config)
 
 
 async def _delete_job(context: ActContext, name: str) -> None:

@@ -6,6 +6,7 @@ from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import gateway_selector, serving_selector
 from specfleet_operator.kube.names import runtime_policy_name
 from specfleet_operator.manifests import network
+from specfleet_operator.manifests.common import istio
 from specfleet_operator.revisions import ResolvedRevision
 
 POLICIES = "networkpolicies"
@@ -29,7 +30,11 @@ async def sync_network_policies(context: ActContext) -> set[str]:
 
 async def sync_services(context: ActContext) -> None:
     pools = context.decision.pools.desired.values()
-    headless = network.headless_services(context.live.resource, _running_revisions(context), pools)
+    headless = network.headless_services(context.live.resource, _running_revisions(context), pools, context.config)
+    spec = context.live.spec
+    has_direct_callers = context.decision.status.gateway or spec.golden or spec.rollout.probes
+    if istio.is_enabled(context.config) and has_direct_callers:
+        headless.append(network.pods_service(context.live.resource))
     keep = _kept_for_terminating_pods(context, "services")
     await context.writer.sync("services", [_client_service(context), *headless], keep=keep)
 

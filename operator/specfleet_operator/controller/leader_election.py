@@ -19,6 +19,8 @@ LEASE_NAME = "specfleet-operator"
 LEASE_PATH = f"leases/{LEASE_NAME}"
 LEASE_DURATION_SECONDS = 15
 RENEW_DEADLINE_SECONDS = 12.0
+# A request that hangs is given up in time for others to renew the Lease before the deadline.
+ATTEMPT_TIMEOUT_SECONDS = 5.0
 RETRY_PERIOD_SECONDS = 1.0  # A takeover takes the Lease's duration and up to two of these periods.
 
 log = logging.getLogger(__name__)
@@ -70,13 +72,14 @@ class LeaderElector:
             "renewTime": format_time(time.time()),
         }
         try:
-            lease = await self._kube.get(LEASE_PATH)
-            if lease is None:
-                await self._kube.create("leases", {"metadata": {"name": LEASE_NAME}, "spec": spec})
-            elif self._is_held_by_another(lease):
-                return False
-            else:
-                await self._kube.replace(LEASE_PATH, lease | {"spec": spec})
+            async with asyncio.timeout(ATTEMPT_TIMEOUT_SECONDS):
+                lease = await self._kube.get(LEASE_PATH)
+                if lease is None:
+                    await self._kube.create("leases", {"metadata": {"name": LEASE_NAME}, "spec": spec})
+                elif self._is_held_by_another(lease):
+                    return False
+                else:
+                    await self._kube.replace(LEASE_PATH, lease | {"spec": spec})
         except API_FAILURES as error:
             log.warning("The Lease could not be claimed: %r", error)
             return False

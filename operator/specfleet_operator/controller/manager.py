@@ -18,9 +18,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics
 from specfleet_operator import metrics
 from specfleet_operator.config import OperatorConfig
 from specfleet_operator.controller.leader_election import LeaderElector
+from specfleet_operator.controller.platform import with_detected_settings
 from specfleet_operator.controller.watches import Watches, list_resources
 from specfleet_operator.controller.work_queue import WorkQueue
-from specfleet_operator.kube.client import KubeApiError, KubeClient, connect
+from specfleet_operator.kube.client import API_FAILURES, KubeApiError, KubeClient, connect
 
 GC_PERIOD_SECONDS = 300.0
 
@@ -46,6 +47,10 @@ async def run(
     # The Lease has its own connections, so that a busy operator cannot starve its renewal.
     async with pod_session, await connect() as api, await connect() as lease_api:
         await _check_access(api, namespaces)  # This comes first, so that a broken installation never looks live.
+        try:
+            config = await with_detected_settings(config, KubeClient(api))
+        except API_FAILURES as error:
+            raise ManagerError(f"The cluster's APIs cannot be listed: {error!r}") from error
         elector = LeaderElector(KubeClient(lease_api, lease_namespace), identity)
 
         async with _serve_health_and_metrics(host, port):
@@ -125,7 +130,8 @@ async def _handle_metrics(_: web.Request) -> web.Response:
 
 async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
     try:
-        await web.TCPSite(runner, host, port).start()
+        # asyncio takes :: to mean IPv6 alone. With no host, it binds whichever families the machine has.
+        await web.TCPSite(runner, None if host == "::" else host, port).start()
     except OSError as error:
         raise ManagerError(f"/live and /metrics cannot be served on {host}:{port}: {error.strerror}.") from error
 

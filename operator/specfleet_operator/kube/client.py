@@ -99,6 +99,11 @@ class KubeClient:
         response = await self._request("GET", plural, headers=headers)
         return [item["metadata"] for item in response["items"] or ()]
 
+    async def list_api_versions(self) -> set[str]:
+        """Each API that the cluster serves, such as `apps/v1`. Every authenticated user may ask for this."""
+        response = await self._send("GET", "/apis", "apis")
+        return {version["groupVersion"] for group in response["groups"] for version in group["versions"]}
+
     async def create(self, plural: str, body: JsonObject) -> JsonObject:
         return await self._request("POST", plural, body, query=WRITE_OPTIONS)
 
@@ -128,9 +133,21 @@ class KubeClient:
         headers: dict[str, str] | None = None,
     ) -> JsonObject:
         plural = path.partition("/")[0]
+        url_path = f"{API_PATHS.get(plural, CORE_API_PATH)}{self._namespace_path}/{path}"
+        return await self._send(method, url_path, plural, body, query, headers)
+
+    async def _send(
+        self,
+        method: str,
+        url_path: str,
+        plural: str,
+        body: JsonObject | None = None,
+        query: dict[str, str] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> JsonObject:
         request = await self._api.param_serialize(
             method,
-            f"{API_PATHS.get(plural, CORE_API_PATH)}{self._namespace_path}/{path}",
+            url_path,
             query_params=list((query or {}).items()),
             header_params=headers or {},
             body=body,

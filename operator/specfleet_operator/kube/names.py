@@ -35,6 +35,10 @@ def ranks_service_name(deployment: str) -> str:
     return dns_label(f"{deployment}.ranks")
 
 
+def pods_service_name(deployment: str) -> str:
+    return dns_label(f"{deployment}.pods")
+
+
 def pool_service_name(deployment: str, pool: str) -> str:
     return dns_label(f"{deployment}.pool.{pool}")
 

@@ -19,7 +19,7 @@ from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import SPEC_HASH_ANNOTATION, gateway_selector
 from specfleet_operator.kube.names import gateway_name
 from specfleet_operator.kube.ownership import owned_metadata
-from specfleet_operator.manifests.common import api_keys
+from specfleet_operator.manifests.common import api_keys, istio
 from specfleet_operator.manifests.common.jobs import PodEndpoint, certificate_volumes
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.manifests.common.pod_spec import (
@@ -32,6 +32,7 @@ from specfleet_operator.manifests.common.pod_spec import (
     secret_env_var,
     server_container,
     server_pod_spec,
+    with_dead_node_tolerations,
 )
 from specfleet_operator.manifests.common.telemetry import telemetry_env, telemetry_flags
 from specfleet_operator.revisions import ResolvedRevision, RevisionRecord, digest
@@ -77,7 +78,7 @@ def pod_template(
 
     # Keys from `envFrom`, and all keys in an older image, are read only at start. Naming the revision in the template
     # makes a promotion restart the gateway, which reads them again.
-    annotations = {}
+    annotations = istio.pod_annotations(config)
     if any(api_keys.key_environment(stable).values()):
         annotations[KEYS_REVISION_ANNOTATION] = stable_revision
     annotations[SPEC_HASH_ANNOTATION] = digest([pod_spec, annotations])
@@ -92,6 +93,7 @@ def _pod_spec(
         _container(spec, gateway, config, stable),
         config,
         spread_labels=gateway_selector(name),
+        version_labels=["pod-template-hash"],
         podinfo_file={"path": "routes", "fieldRef": {"fieldPath": routes_field}},
         tls_secret=stable.tls_secret,
     )
@@ -99,16 +101,17 @@ def _pod_spec(
     for variable, secret in _fallback_secrets_by_variable(gateway).items():
         pod_spec = api_keys.mount_keys(pod_spec, GATEWAY_CONTAINER, variable, api_keys.KeyVolume.from_secret(secret))
 
-    return pod_spec | {
+    pod_spec = pod_spec | {
         "terminationGracePeriodSeconds": grace_period_seconds(spec.rollout.drain_timeout),
         "nodeSelector": gateway.node_selector,
         "tolerations": [toleration.model_dump(exclude_none=True) for toleration in gateway.tolerations],
     }
+    return with_dead_node_tolerations(pod_spec)
 
 
 def _container(spec: Spec, gateway: GatewaySpec, config: OperatorConfig, stable: ResolvedRevision) -> JsonObject:
     flags = [
-        ("host", "0.0.0.0"),
+        ("host", config.listen_host),
         ("admin-port", ADMIN_PORT),
         *listener_flags(uses_tls=stable.tls_secret is not None),
         *_redaction_flags(gateway),

@@ -102,7 +102,7 @@ class GoldenJobBuilder:
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
         endpoints = [pod.endpoint, baseline.endpoint] if baseline else [pod.endpoint]
-        template = job_pod_template(self._deployment, pod.resolved, container, endpoints)
+        template = job_pod_template(self._deployment, pod.resolved, container, endpoints, self.config)
         patch = {"metadata": {"labels": golden_selector(self._deployment)}, "spec": self._pod_spec_patch(baseline)}
         return strategic_merge(template, patch)
 

@@ -23,12 +23,14 @@ from specfleet_operator.kube.labels import (
 )
 from specfleet_operator.kube.names import (
     dns_label,
+    pods_service_name,
     pool_policy_name,
     pool_service_name,
     ranks_service_name,
     runtime_policy_name,
 )
 from specfleet_operator.kube.ownership import owned_metadata
+from specfleet_operator.manifests.common import istio
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.revisions import ResolvedPool, ResolvedRevision
 
@@ -65,7 +67,7 @@ def _client_port(name: str, port: int, app_protocol: str) -> JsonObject:
 
 
 def headless_services(
-    resource: JsonObject, revisions: Iterable[ResolvedRevision], pools: Iterable[ResolvedPool]
+    resource: JsonObject, revisions: Iterable[ResolvedRevision], pools: Iterable[ResolvedPool], config: OperatorConfig
 ) -> list[JsonObject]:
     """One Service gives the first stage of every pipeline group a DNS name, and each draft pool has another."""
     deployment = resource["metadata"]["name"]
@@ -75,13 +77,26 @@ def headless_services(
         spec: JsonObject = {"publishNotReadyAddresses": True}
         services.append(_headless_service(resource, ranks_service_name(deployment), FIRST_STAGE_LABELS, spec))
 
+    # Istio routes HTTP by its Host header, and so would not recognize a call to a pod's address.
+    pool_protocol = "tcp" if istio.is_enabled(config) else H2C
     for pool in pools:
         labels = {POOL_LABEL: pool.name}
         if pool.stages > 1:
             labels |= FIRST_STAGE_LABELS
-        spec = {"ports": [{"name": "pool", "port": POOL_PORT, "protocol": "TCP", "appProtocol": H2C}]}
+        spec = {"ports": [{"name": "pool", "port": POOL_PORT, "protocol": "TCP", "appProtocol": pool_protocol}]}
         services.append(_headless_service(resource, pool_service_name(deployment, pool.name), labels, spec))
     return services
+
+
+def pods_service(resource: JsonObject) -> JsonObject:
+    """Makes the runtime pods' addresses known to Istio, so that the gateway and Jobs call them with mutual TLS.
+
+    Nothing looks up its name. Its ports name no protocol, because Istio routes a port that is declared as HTTP by the
+    Host header alone. Where it selects the same pod as the clients' Service, the older of the two sets the protocol.
+    """
+    ports = [{"name": f"port{port}", "port": port, "protocol": "TCP"} for port in (HTTP_PORT, GRPC_PORT)]
+    spec = {"publishNotReadyAddresses": True, "ports": ports}
+    return _headless_service(resource, pods_service_name(resource["metadata"]["name"]), {}, spec)
 
 
 def _has_pipeline(resolved: ResolvedRevision) -> bool:

@@ -15,7 +15,7 @@ from specfleet_operator.kube.names import dns_label, pool_service_name
 from specfleet_operator.kube.ownership import owned_metadata
 from specfleet_operator.manifests.common import api_keys
 from specfleet_operator.manifests.common.merge import strategic_merge
-from specfleet_operator.manifests.common.pod_spec import grace_period_seconds
+from specfleet_operator.manifests.common.pod_spec import grace_period_seconds, with_dead_node_tolerations
 from specfleet_operator.revisions import ResolvedPool, RevisionRecord
 from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
 
@@ -79,6 +79,7 @@ def _pod_from_template(
     pod = strategic_merge({"apiVersion": "v1", "kind": "Pod", "spec": default_spec}, template)
     pod = strategic_merge(pod, {"metadata": owned_metadata(resource)})
     pod = copy.deepcopy(pod)  # The edits below must not reach the record's template.
+    pod["spec"] = with_dead_node_tolerations(pod["spec"])
 
     metadata = pod["metadata"]
     metadata["generateName"] = generate_name

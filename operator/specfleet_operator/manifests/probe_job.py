@@ -1,6 +1,7 @@
 """The Job that sends synthetic probes to a canary that gets no traffic. It runs `synthetic_traffic.py`."""
 
 from specfleet_api.resource import SyntheticProbesSpec
+from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.names import dns_label
 from specfleet_operator.kube.ownership import owned_metadata
@@ -13,7 +14,11 @@ MAX_NAME_PREFIX_LENGTH = 42
 
 
 def probe_job(
-    resource: JsonObject, canary: ResolvedRevision, probes: SyntheticProbesSpec, endpoints: list[PodEndpoint]
+    resource: JsonObject,
+    canary: ResolvedRevision,
+    probes: SyntheticProbesSpec,
+    endpoints: list[PodEndpoint],
+    config: OperatorConfig,
 ) -> JsonObject:
     """Its name holds a hash of its pod, so that other endpoints or prompts make another Job."""
     metadata = resource["metadata"]
@@ -26,7 +31,7 @@ def probe_job(
         "imagePullPolicy": canary.runtime["imagePullPolicy"],
         "args": ["probe", *endpoint_arguments, f"--max-tokens={probes.max_tokens}", *prompt_arguments],
     }
-    template = job_pod_template(metadata["name"], canary, container, endpoints)
+    template = job_pod_template(metadata["name"], canary, container, endpoints, config)
     template["spec"]["restartPolicy"] = "OnFailure"
 
     prefix = dns_label(metadata["name"])[:MAX_NAME_PREFIX_LENGTH]

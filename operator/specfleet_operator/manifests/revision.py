@@ -55,7 +55,7 @@ def _resolve_pool(deployment: str, spec: Spec, pool: DraftPoolSpec, config: Oper
     template = runtime_template(deployment, pool_spec, config)
 
     container = runtime_container(template)
-    flags = [*model_flags(pool_spec), ("grpc-port", POOL_PORT)]
+    flags = [*model_flags(pool_spec, config), ("grpc-port", POOL_PORT)]
     container["args"] = ["pool", pool_spec.model.name, *format_flags(flags)]
     container["ports"] = [{"name": "pool", "containerPort": POOL_PORT}, {"name": "admin", "containerPort": ADMIN_PORT}]
     return ResolvedPool(name=digest(template), template=template, stages=pool.pipeline_parallel, replicas=pool.replicas)

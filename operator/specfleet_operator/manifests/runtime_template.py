@@ -1,10 +1,11 @@
 """The pod template of a revision, with every default resolved and the user's `podTemplate` merged in."""
 
-from specfleet_api.pod import ADMIN_PORT
+from specfleet_api.pod import ADMIN_PORT, REVISION_LABEL
 from specfleet_api.resource import RUNTIME_CONTAINER, DrafterSpec, Spec
 from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import JsonObject
-from specfleet_operator.kube.labels import deployment_selector
+from specfleet_operator.kube.labels import POOL_LABEL, deployment_selector
+from specfleet_operator.manifests.common import istio
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.manifests.common.pod_spec import (
     PODINFO_DIR,
@@ -33,6 +34,7 @@ def runtime_template(deployment: str, spec: Spec, config: OperatorConfig) -> Jso
         _container(deployment, spec, config),
         config,
         spread_labels=deployment_selector(deployment),
+        version_labels=[REVISION_LABEL, POOL_LABEL],
         podinfo_file={"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}},
         tls_secret=spec.tls_secret_ref.name if spec.tls_secret_ref else None,
     )
@@ -40,7 +42,9 @@ def runtime_template(deployment: str, spec: Spec, config: OperatorConfig) -> Jso
     if spec.gpus and config.runtime_class_name:
         pod_spec["runtimeClassName"] = config.runtime_class_name
 
-    template = strategic_merge({"metadata": {}, "spec": pod_spec}, spec.pod_template)
+    annotations = istio.pod_annotations(config, is_pipeline_stage=spec.pipeline_parallel > 1)
+    metadata = {"annotations": annotations} if annotations else {}
+    template = strategic_merge({"metadata": metadata, "spec": pod_spec}, spec.pod_template)
 
     # This comes after the merge, in which the user's own tolerations would have replaced it.
     if spec.gpus:
@@ -53,12 +57,12 @@ def chart_image(spec: Spec, config: OperatorConfig) -> str:
     return config.image if spec.gpus else config.cpu_image
 
 
-def model_flags(spec: Spec) -> Flags:
+def model_flags(spec: Spec, config: OperatorConfig) -> Flags:
     """`specfleet serve` and `specfleet pool` both take these."""
     model = spec.model
     flags: Flags = [
         ("revision", model.revision),
-        ("host", "0.0.0.0"),
+        ("host", config.listen_host),
         ("admin-port", ADMIN_PORT),
         ("device", "cuda" if spec.gpus else "cpu"),
         ("weights", model.weights),
@@ -86,7 +90,7 @@ def _container(deployment: str, spec: Spec, config: OperatorConfig) -> JsonObjec
     container: JsonObject = server_container(config) | {
         "name": RUNTIME_CONTAINER,
         "image": spec.image or chart_image(spec, config),
-        "args": _serve_arguments(deployment, spec),
+        "args": _serve_arguments(deployment, spec, config),
         "env": _env(spec, config),
         "resources": resources,
     }
@@ -94,10 +98,10 @@ def _container(deployment: str, spec: Spec, config: OperatorConfig) -> JsonObjec
     return container
 
 
-def _serve_arguments(deployment: str, spec: Spec) -> list[str]:
+def _serve_arguments(deployment: str, spec: Spec, config: OperatorConfig) -> list[str]:
     unique_names = dict.fromkeys([deployment, *spec.model.served_names])
 
-    flags = model_flags(spec) + listener_flags(uses_tls=spec.tls_secret_ref is not None)
+    flags = model_flags(spec, config) + listener_flags(uses_tls=spec.tls_secret_ref is not None)
     flags += [("adapter", spec.model.adapter), ("adapter-revision", spec.model.adapter_revision)]
     flags += [("served-model-name", name) for name in unique_names]
     flags += [("swap-size", spec.model.kv_cache.swap_size), ("max-queue", spec.max_queue)]

@@ -152,7 +152,7 @@ async def _list_kinds_in_use(
     has_probes = spec.rollout.probes or (status.rollout and status.rollout.probing)
     has_ranks_or_pool = any(record.resolved.sharded or record.resolved.pool for record in records.values())
     in_use = {
-        "services": has_ranks_or_pool,
+        "services": has_ranks_or_pool or has_gateway or has_golden or has_probes,
         "networkpolicies": has_ranks_or_pool or has_gateway,
         "deployments": has_gateway,
         "poddisruptionbudgets": has_gateway,

@@ -45,6 +45,11 @@ def raise_descriptor_limit() -> int:
     return wanted
 
 
+def bind_host(host: str) -> str | None:
+    """The host to give asyncio, for which `::` is IPv6 alone. For us, as for gRPC, it is every address there is."""
+    return None if host in ("", "::") else host
+
+
 def app_runner(app: web.Application, shutdown_seconds: float) -> web.AppRunner:
     return web.AppRunner(
         app,
@@ -84,8 +89,10 @@ class ConnectionAcceptor:
         self._server = runner.server
         self._tls = tls
         loop = asyncio.get_running_loop()
-        addresses = await loop.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        addresses = await loop.getaddrinfo(bind_host(host), port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         for number, (family, _, _, _, address) in enumerate(dict.fromkeys(addresses), 1):
+            if self._sockets:  # If the system chose the first port, the other family gets the same one.
+                address = (address[0], self._sockets[0].getsockname()[1], *address[2:])
             try:
                 listener = socket.create_server(address, family=family, backlog=BACKLOG)
             except OSError as error:

@@ -43,7 +43,7 @@ def released_operator(plane):
     ]
     plane.kubeconfig("released", plane.kubectl("create", "token", pod["serviceAccountName"], "-n", HOME).strip())
     (container,) = pod["containers"]
-    fields = {"metadata.namespace": HOME, "metadata.name": "the-pod"}
+    fields = {"metadata.namespace": HOME, "metadata.name": "the-pod", "status.podIP": "127.0.0.1"}
     env = {name: value for name, value in os.environ.items() if not name.startswith(("KUBERNETES_", "SPECFLEET_"))}
     env |= {v["name"]: v.get("value") or fields[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in container["env"]}
     env |= {"KUBECONFIG": str(plane.folder / "released"), "no_proxy": "*"}

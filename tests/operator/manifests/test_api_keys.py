@@ -37,7 +37,9 @@ def pods(**fields):
     return {
         "runtime": runtime_pod(RESOURCE, "r", record, {}, 60)["spec"],
         "gateway": gateway.pod_template("chat", spec, Status(stable_revision="r"), {"r": record}, CONFIG)["spec"],
-        "probe": probe_job(RESOURCE, record.resolved, spec.rollout.probes, [ENDPOINT])["spec"]["template"]["spec"],
+        "probe": probe_job(RESOURCE, record.resolved, spec.rollout.probes, [ENDPOINT], CONFIG)["spec"]["template"][
+            "spec"
+        ],
         "golden": check["spec"]["template"]["spec"],
     }
 

@@ -74,7 +74,8 @@ def test_a_cpu_pod_asks_for_nothing_of_a_gpu():
     built = pod({"gpus": 0, "resources": {"limits": {"cpu": 1}}}, runtime_class_name="nvidia")
     (container,) = built["spec"]["containers"]
     assert (container["image"], container["resources"]) == ("runtime:1-cpu", {"limits": {"cpu": 1}})
-    assert not {"runtimeClassName", "tolerations"} & set(built["spec"])
+    assert "runtimeClassName" not in built["spec"]
+    assert "nvidia.com/gpu" not in [toleration["key"] for toleration in built["spec"]["tolerations"]]
     assert "--device=cpu" in flags(built)
 
 

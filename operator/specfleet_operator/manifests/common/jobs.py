@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from yarl import URL
 
 from specfleet_api.pod import HTTP_PORT
+from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import job_pod_selector
-from specfleet_operator.manifests.common import api_keys
+from specfleet_operator.manifests.common import api_keys, istio
 from specfleet_operator.manifests.common.pod_spec import (
     CONTAINER_SECURITY_CONTEXT,
-    POD_SECURITY_CONTEXT,
     TLS_CERTIFICATE,
+    pod_security_context,
     secret_volume,
+    with_dead_node_tolerations,
 )
 from specfleet_operator.revisions import ResolvedRevision
 from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
@@ -56,7 +58,11 @@ def certificate_volumes(tls_secrets: Iterable[str | None]) -> tuple[list[JsonObj
 
 
 def job_pod_template(
-    deployment: str, resolved: ResolvedRevision, container: JsonObject, endpoints: list[PodEndpoint]
+    deployment: str,
+    resolved: ResolvedRevision,
+    container: JsonObject,
+    endpoints: list[PodEndpoint],
+    config: OperatorConfig,
 ) -> JsonObject:
     """A pod that runs `container` with the revision's API keys, and with the certificates of the endpoints."""
     volumes, mounts = certificate_volumes(endpoint.tls_secret for endpoint in endpoints)
@@ -74,7 +80,8 @@ def job_pod_template(
         "terminationGracePeriodSeconds": 1,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": POD_SECURITY_CONTEXT,
+        "securityContext": pod_security_context(config),
     }
     pod_spec = api_keys.mount_keys(pod_spec, container["name"], API_KEY_VARIABLE, api_keys.key_volume(resolved))
-    return {"metadata": {"labels": job_pod_selector(deployment)}, "spec": pod_spec}
+    metadata = {"labels": job_pod_selector(deployment), "annotations": istio.pod_annotations(config)}
+    return {"metadata": metadata, "spec": with_dead_node_tolerations(pod_spec)}

@@ -10,14 +10,6 @@ from specfleet_operator.kube.client import JsonObject
 Flags = list[tuple[str, object]]  # Each flag's name, without its dashes, and its value.
 
 NONROOT_UID = 65532
-POD_SECURITY_CONTEXT = {
-    "runAsNonRoot": True,
-    "runAsUser": NONROOT_UID,
-    "runAsGroup": NONROOT_UID,
-    "fsGroup": NONROOT_UID,
-    "fsGroupChangePolicy": "OnRootMismatch",
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 CONTAINER_SECURITY_CONTEXT = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -27,6 +19,10 @@ CONTAINER_SECURITY_CONTEXT = {
 PRE_STOP_SECONDS = 3  # An evicted pod serves on for this long, until every kube-proxy has dropped its endpoint.
 SHUTDOWN_SECONDS = 7  # A server needs this long to exit after its last request.
 
+DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+# Kubernetes' own default is 300 s. Either comes on top of the 40 or 50 s after which a silent node is tainted.
+DEAD_NODE_SECONDS = 20
+
 PODINFO_DIR = "/etc/specfleet"  # The downward API's files are here.
 TLS_DIR = "/etc/specfleet-tls"
 TERMINATION_LOG = "/dev/termination-log"
@@ -34,6 +30,32 @@ TERMINATION_LOG = "/dev/termination-log"
 # These are the entries of a kubernetes.io/tls Secret.
 TLS_CERTIFICATE = "tls.crt"
 TLS_PRIVATE_KEY = "tls.key"
+
+
+def pod_security_context(config: OperatorConfig) -> JsonObject:
+    context = {
+        "runAsNonRoot": True,
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    if config.fixed_user:
+        context |= {"runAsUser": NONROOT_UID, "runAsGroup": NONROOT_UID, "fsGroup": NONROOT_UID}
+    return context
+
+
+def with_dead_node_tolerations(pod_spec: JsonObject) -> JsonObject:
+    """Has Kubernetes evict the pod soon after its node is lost. A toleration that it already has for that is kept."""
+    tolerations = list(pod_spec.get("tolerations", ()))
+    for taint in DEAD_NODE_TAINTS:
+        if not any(_tolerates_eviction(toleration, taint) for toleration in tolerations):
+            toleration = {"key": taint, "operator": "Exists", "effect": "NoExecute"}
+            tolerations.append(toleration | {"tolerationSeconds": DEAD_NODE_SECONDS})
+    return pod_spec | {"tolerations": tolerations}
+
+
+def _tolerates_eviction(toleration: JsonObject, taint: str) -> bool:
+    """An empty key or effect matches any."""
+    return toleration.get("key") in (None, "", taint) and toleration.get("effect") in (None, "", "NoExecute")
 
 
 def grace_period_seconds(drain_seconds: float) -> int:
@@ -110,6 +132,7 @@ def server_pod_spec(
     config: OperatorConfig,
     *,
     spread_labels: dict[str, str],
+    version_labels: list[str],
     podinfo_file: JsonObject,
     tls_secret: str | None,
 ) -> JsonObject:
@@ -130,13 +153,15 @@ def server_pod_spec(
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "imagePullSecrets": config.image_pull_secrets,
-        "securityContext": POD_SECURITY_CONTEXT,
+        "securityContext": pod_security_context(config),
         "topologySpreadConstraints": [
             {
                 "maxSkew": 1,
                 "topologyKey": "kubernetes.io/hostname",
                 "whenUnsatisfiable": "ScheduleAnyway",
                 "labelSelector": {"matchLabels": spread_labels},
+                # Each version spreads by itself. Otherwise the pods that it replaces could crowd it onto one node.
+                "matchLabelKeys": version_labels,
             }
         ],
         "volumes": volumes,

@@ -25,6 +25,7 @@ from specfleet_runtime.server.processes import handshake
 from specfleet_runtime.server.processes.stage_link import StageLink, StageMessage, read_message, write_message
 from specfleet_serving.auth import peer_keys
 from specfleet_serving.process import cannot_listen, format_address
+from specfleet_serving.transport.connections import bind_host
 
 # Every stage must have the same values of these.
 SHARED_SETTINGS = (
@@ -147,7 +148,7 @@ class StageListener:
         """Returns them by stage, once it has told them to start."""
         host = self._placement.host
         try:
-            server = await asyncio.start_server(self._accept, host, self._placement.port)
+            server = await asyncio.start_server(self._accept, bind_host(host), self._placement.port)
         except OSError as error:
             raise cannot_listen(host, self._placement.port, "the other stages", "--group-port", error) from None
 
