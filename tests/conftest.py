@@ -65,3 +65,15 @@ def cluster(sandbox):
         cluster.kubectl("wait", "--for=create", "serviceaccount/default")
         yield cluster
         print(cluster.kubectl("get", "specdep,pods,events", "--output=wide"))  # pytest shows it if the test failed
+
+
+@pytest.fixture
+def add_node(sandbox):
+    """`nodes.add`, for nodes that go when the test ends."""
+    from specfleet_sandbox import nodes
+
+    before = nodes.names()
+    yield nodes.add
+    for name in nodes.names():
+        if name not in before:
+            nodes.remove(name)

@@ -41,9 +41,10 @@ def _kind_of(process: psutil.Process) -> str | None:
 
 
 def running() -> Iterator[tuple[str, psutil.Process]]:
-    """Looks only at descendants of the sandbox's node, so that nothing else on the machine can be taken for one."""
-    node = psutil.Process(int(supervisor.NODE_PID.read_text()))
-    for process in node.children(recursive=True):
+    """Looks only at descendants of the sandbox's nodes, so that nothing else on the machine can be taken for one."""
+    supervisor_pid = supervisor.pid()
+    assert supervisor_pid, "The sandbox has stopped."
+    for process in psutil.Process(supervisor_pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             kind = _kind_of(process)
             if kind:

@@ -1,8 +1,11 @@
 """Checks that the host can run the sandbox, and names the one folder in which the sandbox keeps everything."""
 
+import fcntl
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from specfleet_sandbox.shell import SandboxError, succeeds
@@ -45,6 +48,17 @@ def require() -> None:
     reason = unsupported_reason()
     if reason:
         raise SandboxError(f"{reason}\n{ALTERNATIVES}")
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    """Locks the sandbox's folder, so that only one command at a time changes it. Others wait."""
+    require()
+    os.umask(0o022)  # Pods are not root, and must be able to read images and models.
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 if __name__ == "__main__":  # The Makefile runs this before anything is installed.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from specfleet_sandbox import images, programs, sandbox, source
+from specfleet_sandbox import host, images, programs, source
 from specfleet_sandbox.display import Display
 from specfleet_sandbox.shell import SandboxError, run
 
@@ -55,7 +55,7 @@ def _open_engine(program: str | None, display: Display) -> Iterator[images.Conta
     if program:
         yield images.ContainerEngine(program)
         return
-    with sandbox.exclusive():
+    with host.exclusive():
         with display.step("Fetching the builder"):
             programs.fetch()
         yield images.Buildah()

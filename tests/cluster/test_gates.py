@@ -28,8 +28,8 @@ from specfleet_operator.kube.labels import GATEWAY_LABEL
 from specfleet_sandbox import programs
 from specfleet_sandbox.demo import traffic, workload
 from specfleet_sandbox.demo.watch import DeploymentWatch, is_condition_true
-from specfleet_sandbox.node import supervisor
-from specfleet_sandbox.node.network import NODE_IP
+from specfleet_sandbox.node.layout import FIRST_NODE
+from specfleet_sandbox.node.network import node_ip
 from specfleet_sandbox.shell import wait_for
 
 TIMEOUT_SECONDS = 600
@@ -51,7 +51,7 @@ def in_the_sandboxs_network():
     libc = ctypes.CDLL(None)
     with (
         Path("/proc/thread-self/ns/net").open() as own,
-        Path(f"/proc/{int(supervisor.NODE_PID.read_text())}/ns/net").open() as node,
+        Path(f"/proc/{FIRST_NODE.pid}/ns/net").open() as node,
     ):
         assert libc.setns(node.fileno(), 0) == 0
         try:
@@ -282,7 +282,7 @@ def requests():
 @pytest.mark.slow
 def test_every_gate_under_traffic(cluster, tmp_path):
     programs.fetch_test_tools()
-    with in_the_sandboxs_network(), Collector(NODE_IP) as collector:
+    with in_the_sandboxs_network(), Collector(node_ip()) as collector:
         scenario = GatesScenario(cluster, tmp_path, collector)
         scenario.start()
         with traffic.to_service(cluster, "chat") as user, user.sending(requests()):

@@ -11,7 +11,7 @@ from specfleet_sandbox import images, source
 from specfleet_sandbox import sandbox as sandbox_module
 from specfleet_sandbox.demo.workload import MODEL
 from specfleet_sandbox.host import POD_CACHE
-from specfleet_sandbox.node.network import NODE_IP
+from specfleet_sandbox.node.network import node_ip
 from specfleet_sandbox.shell import SandboxError, succeeds, wait_for
 
 SPECFLEET = Path(sys.executable).with_name("specfleet")
@@ -46,7 +46,7 @@ def test_a_service_is_reached_by_name_from_a_pod_and_from_exec(cluster):
 
 @pytest.mark.parametrize(("port", "path"), [(6443, "/api"), (10250, "/pods")])
 def test_the_api_server_and_the_kubelet_refuse_a_client_with_no_credentials(sandbox, port, path):
-    assert sandbox.run(sys.executable, "-c", STATUS_OF, f"{NODE_IP}:{port}", path).strip() == "401"
+    assert sandbox.run(sys.executable, "-c", STATUS_OF, f"{node_ip()}:{port}", path).strip() == "401"
 
 
 def test_exec_passes_on_arguments_input_and_exit_status(sandbox):

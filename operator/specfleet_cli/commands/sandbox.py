@@ -1,4 +1,4 @@
-"""Commands for the one-node cluster, the images and the demo."""
+"""Commands for the sandbox, the images and the demo."""
 
 import os
 import signal
@@ -8,14 +8,16 @@ from typing import Annotated
 
 import typer
 
+from specfleet_cli.options import parsers
 from specfleet_sandbox import host
+from specfleet_sandbox.node.layout import MAX_NODES
 from specfleet_sandbox.shell import SandboxError
 
 app = typer.Typer()
-sandbox_app = typer.Typer(
-    no_args_is_help=True, help="A real one-node Kubernetes on this machine. Needs Linux and root."
-)
+sandbox_app = typer.Typer(no_args_is_help=True, help="A real Kubernetes on this machine. Needs Linux and root.")
 app.add_typer(sandbox_app, name="sandbox")
+node_app = typer.Typer(no_args_is_help=True, help="Add the sandbox's nodes, and make them fail.")
+sandbox_app.add_typer(node_app, name="node")
 images_app = typer.Typer(no_args_is_help=True, help="Build and publish the images and the chart.")
 app.add_typer(images_app, name="images")
 
@@ -27,6 +29,19 @@ Targets = Annotated[
 Engine = Annotated[
     str | None,
     typer.Option(metavar="PROGRAM", help="The container engine: docker or podman. Default: the sandbox's own builder."),
+]
+Worker = Annotated[str, typer.Argument(metavar="NODE", help="Any node but the first, such as sandbox-2.")]
+Gpus = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=0, help="Advertise this many nvidia.com/gpu on a node. No device is behind them."),
+]
+Disk = Annotated[
+    int | None,
+    typer.Option(
+        metavar="SIZE",
+        parser=parsers.size,
+        help="Give a node a disk of this size for its pods' emptyDirs, such as 2Gi. Default: the host's disk.",
+    ),
 ]
 
 
@@ -93,13 +108,22 @@ def up(
             metavar="NAME", help="A model on the hub to download for pods, which have no network. Repeatable."
         ),
     ] = None,
+    nodes: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=1, max=MAX_NODES, help="Run at least this many nodes. The first has the control plane."
+        ),
+    ] = 1,
+    ipv6: Annotated[bool, typer.Option("--ipv6", help="Give nodes, pods and Services only IPv6 addresses.")] = False,
+    gpus: Gpus = None,
+    disk: Disk = None,
 ) -> None:
-    """Start the cluster with the chart installed. If it is up, update its images, chart and models."""
+    """Start the cluster with the chart installed. If it is up, update its images, chart and models, and add nodes."""
     with _exit_on_sandbox_error():
         from specfleet_sandbox import sandbox
         from specfleet_sandbox.display import Display
 
-        sandbox.up(model or [], Display())
+        sandbox.up(model or [], Display(), sandbox.Topology(nodes, ipv6, gpus, disk))
     typer.echo("The sandbox is up. Try `specfleet sandbox exec -- kubectl get specdep`.")
     typer.echo("It runs until `specfleet sandbox down`.")
 
@@ -126,6 +150,60 @@ def down(
 
         sandbox.down(purge=purge)
     typer.echo("The sandbox is down.")
+
+
+@node_app.command()
+def add(gpus: Gpus = None, disk: Disk = None) -> None:
+    """Add a node that has the images, wait until it is ready, and print its name."""
+    with _exit_on_sandbox_error():
+        from specfleet_sandbox import nodes
+
+        typer.echo(nodes.add(gpus or 0, disk))
+
+
+@node_app.command()
+def stop(node: Worker) -> None:
+    """Stop a node as a power cut would. Its pods get no notice, and their connections are not closed."""
+    with _exit_on_sandbox_error():
+        from specfleet_sandbox import nodes
+
+        nodes.stop(node)
+
+
+@node_app.command()
+def start(node: Worker) -> None:
+    """Boot a stopped node, and wait until it is ready."""
+    with _exit_on_sandbox_error():
+        from specfleet_sandbox import nodes
+
+        nodes.start(node)
+
+
+@node_app.command()
+def cut_off(node: Worker) -> None:
+    """Drop every packet to and from a node. Its pods go on running."""
+    with _exit_on_sandbox_error():
+        from specfleet_sandbox import nodes
+
+        nodes.cut_off(node)
+
+
+@node_app.command()
+def reconnect(node: Worker) -> None:
+    """End a node's cut-off."""
+    with _exit_on_sandbox_error():
+        from specfleet_sandbox import nodes
+
+        nodes.reconnect(node)
+
+
+@node_app.command()
+def remove(node: Worker) -> None:
+    """Stop a node as a power cut would, discard its disk, and delete it from the cluster."""
+    with _exit_on_sandbox_error():
+        from specfleet_sandbox import nodes
+
+        nodes.remove(node)
 
 
 @images_app.command()

@@ -2,11 +2,11 @@
 
 import json
 
-from specfleet_sandbox.host import CONTAINERD, STATE
 from specfleet_sandbox.images import PAUSE_IMAGE
 from specfleet_sandbox.node import network
 from specfleet_sandbox.node.credentials import CONTEXT, certificate, key, kubeconfig
-from specfleet_sandbox.node.network import DOMAIN, NODE_IP
+from specfleet_sandbox.node.layout import FIRST_NODE, Node
+from specfleet_sandbox.node.network import DOMAIN
 from specfleet_sandbox.programs import CONDA_ROOT
 
 Commands = dict[str, list[str]]  # Each program's arguments, by its name.
@@ -14,15 +14,17 @@ Commands = dict[str, list[str]]  # Each program's arguments, by its name.
 VOLUME_PLUGINS = "/var/lib/kubelet/volume-plugins"  # The default would be made in the host's /usr.
 
 
-def base_services() -> Commands:
-    """The programs that start first, before there is an API to talk to."""
+def container_runtime(node: Node) -> Commands:
+    return {"containerd": [f"--config={_write_config(node, 'containerd.toml', _containerd_config(node))}"]}
+
+
+def api_server() -> Commands:
     return {
-        "containerd": [f"--config={_write_config('containerd.toml', _containerd_config())}"],
         "etcd": ["--data-dir=/var/lib/etcd", "--unsafe-no-fsync", "--logger=zap"],
         "kube-apiserver": [
             "--etcd-servers=http://127.0.0.1:2379",
-            f"--advertise-address={NODE_IP}",
-            f"--service-cluster-ip-range={network.SERVICE_CIDR}",
+            f"--advertise-address={network.node_ip()}",
+            f"--service-cluster-ip-range={network.addresses().service_cidr}",
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
             "--anonymous-auth=false",
@@ -40,15 +42,10 @@ def base_services() -> Commands:
     }
 
 
-def api_clients() -> Commands:
-    """The programs that start once the API server is ready."""
+def controllers() -> Commands:
+    """The rest of the control plane, which starts once the API server is ready."""
     single_instance = ["--leader-elect=false", "--secure-port=0"]
     return {
-        "kubelet": [
-            f"--kubeconfig={kubeconfig('kubelet')}",
-            f"--config={_write_config('kubelet.json', json.dumps(_kubelet_config()))}",
-            f"--node-ip={NODE_IP}",
-        ],
         "kube-controller-manager": [
             f"--kubeconfig={kubeconfig('controllers')}",
             "--use-service-account-credentials",
@@ -58,62 +55,75 @@ def api_clients() -> Commands:
             *single_instance,
         ],
         "kube-scheduler": [f"--kubeconfig={kubeconfig('scheduler')}", *single_instance],
-        "kube-proxy": [
-            f"--kubeconfig={kubeconfig('proxy')}",
-            "--proxy-mode=nftables",
-            f"--cluster-cidr={network.POD_CIDR}",
-            "--conntrack-max-per-core=0",  # Leave this limit alone, since it is the host's.
-        ],
-        "coredns": [f"-conf={_write_config('Corefile', _coredns_config())}"],
+        "coredns": [f"-conf={_write_config(FIRST_NODE, 'Corefile', _coredns_config())}"],
     }
 
 
-def _write_config(name: str, text: str) -> str:
-    (STATE / name).parent.mkdir(exist_ok=True)
-    (STATE / name).write_text(text)
-    return str(STATE / name)
+def node_agents(node: Node) -> Commands:
+    return {
+        "kubelet": [
+            f"--kubeconfig={kubeconfig(node.name)}",
+            f"--config={_write_config(node, 'kubelet.json', json.dumps(_kubelet_config(node)))}",
+            f"--node-ip={network.node_ip(node)}",
+        ],
+        "kube-proxy": [
+            f"--kubeconfig={kubeconfig('proxy')}",
+            "--proxy-mode=nftables",
+            f"--bind-address={network.node_ip(node)}",
+            f"--cluster-cidr={network.addresses().cluster_cidr}",
+            "--conntrack-max-per-core=0",  # Leave this limit alone, since it is the host's.
+        ],
+    }
 
 
-def _containerd_config() -> str:
-    _write_config("cni/pods.conflist", json.dumps(network.CNI))
+def _write_config(node: Node, name: str, text: str) -> str:
+    path = node.folder / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return str(path)
+
+
+def _containerd_config(node: Node) -> str:
+    _write_config(node, "cni/pods.conflist", json.dumps(network.cni_config(node)))
     return f"""
 version = 2
-root = "{CONTAINERD}"
+root = "{node.containerd_root}"
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{PAUSE_IMAGE}"
 restrict_oom_score_adj = true
 disable_apparmor = true
 disable_hugetlb_controller = true
-cni = {{ bin_dir = "{CONDA_ROOT}/lib/cni", conf_dir = "{STATE}/cni" }}
+cni = {{ bin_dir = "{CONDA_ROOT}/lib/cni", conf_dir = "{node.folder}/cni" }}
 """
 
 
-def _kubelet_config() -> dict[str, object]:
+def _kubelet_config(node: Node) -> dict[str, object]:
+    # No pod is evicted for space on the host's disk. A disk of the node's own has the kubelet's usual threshold.
+    min_free_disk = "10%" if node.hardware.disk_bytes else "0%"
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "authentication": {"x509": {"clientCAFile": str(certificate("ca"))}},
-        "tlsCertFile": str(certificate("kubelet")),
-        "tlsPrivateKeyFile": str(key("kubelet")),
-        "clusterDNS": [NODE_IP],
+        "tlsCertFile": str(certificate(node.name)),
+        "tlsPrivateKeyFile": str(key(node.name)),
+        "clusterDNS": [network.node_ip()],
         "clusterDomain": DOMAIN,
         "resolvConf": "",
         "volumePluginDir": VOLUME_PLUGINS,
         "failSwapOn": False,
         "featureGates": {"KubeletInUserNamespace": True},  # Carry on where a host-wide setting cannot be changed.
-        # Nothing is collected or evicted for disk space: the disk is the host's, and no image can be pulled again.
-        "imageGCHighThresholdPercent": 100,
-        "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
+        "imageGCHighThresholdPercent": 100,  # No image can be pulled again.
+        "evictionHard": {"nodefs.available": min_free_disk, "imagefs.available": "0%"},
     }
 
 
 def _coredns_config() -> str:
     return f"""
 .:53 {{
-    bind {NODE_IP}
+    bind {network.node_ip()}
     errors
-    kubernetes {DOMAIN} in-addr.arpa {{
+    kubernetes {DOMAIN} in-addr.arpa ip6.arpa {{
         kubeconfig {kubeconfig("dns")} {CONTEXT}
     }}
 }}

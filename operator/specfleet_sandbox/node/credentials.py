@@ -6,7 +6,8 @@ from pathlib import Path
 import yaml
 
 from specfleet_sandbox.host import STATE
-from specfleet_sandbox.node.network import API_ADDRESS, API_SERVICE_IP, NODE_IP, NODE_NAME
+from specfleet_sandbox.node import network
+from specfleet_sandbox.node.layout import Node
 from specfleet_sandbox.shell import run
 
 FOLDER = STATE / "credentials"
@@ -18,10 +19,8 @@ CLIENT_SUBJECTS = {
     "scheduler": "/CN=system:kube-scheduler",
     "proxy": "/CN=system:kube-proxy",
     "dns": "/CN=coredns",
-    "kubelet": f"/O=system:nodes/CN=system:node:{NODE_NAME}",
 }
-API_SERVER_ALT_NAMES = (
-    f"IP:{NODE_IP},IP:{API_SERVICE_IP},"
+API_SERVER_DNS_NAMES = (
     "DNS:kubernetes,DNS:kubernetes.default,DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local"
 )
 
@@ -38,17 +37,22 @@ def kubeconfig(identity: str) -> Path:
     return FOLDER / f"{identity}.kubeconfig"
 
 
-def issue_all() -> None:
+def issue_for_control_plane() -> None:
     FOLDER.mkdir(mode=0o700)
     _issue("ca", "/CN=specfleet-sandbox", "basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign")
     _issue("service-accounts", "/CN=service-accounts")
     # The API server is also the kubelet's client, for logs and exec.
-    _issue("api", "/O=system:masters/CN=kube-apiserver", f"subjectAltName={API_SERVER_ALT_NAMES}")
+    alt_names = f"IP:{network.node_ip()},IP:{network.addresses().api_service_ip},{API_SERVER_DNS_NAMES}"
+    _issue("api", "/O=system:masters/CN=kube-apiserver", f"subjectAltName={alt_names}")
     for identity, subject in CLIENT_SUBJECTS.items():
-        # The kubelet is also a server, so its certificate names its address.
-        extensions = [f"subjectAltName=IP:{NODE_IP}"] if identity == "kubelet" else []
-        _issue(identity, subject, *extensions)
+        _issue(identity, subject)
         _write_kubeconfig(identity)
+
+
+def issue_for_kubelet(node: Node) -> None:
+    """The identity is the node's name. The kubelet is also a server, so its certificate names its address."""
+    _issue(node.name, f"/O=system:nodes/CN=system:node:{node.name}", f"subjectAltName=IP:{network.node_ip(node)}")
+    _write_kubeconfig(node.name)
 
 
 def _issue(identity: str, subject: str, *extensions: str) -> None:
@@ -66,7 +70,7 @@ def _write_kubeconfig(identity: str) -> None:
     def base64_of(path: Path) -> str:
         return base64.b64encode(path.read_bytes()).decode()
 
-    cluster = {"server": API_ADDRESS, "certificate-authority-data": base64_of(certificate("ca"))}
+    cluster = {"server": network.addresses().api_url, "certificate-authority-data": base64_of(certificate("ca"))}
     user = {"client-certificate-data": base64_of(certificate(identity)), "client-key-data": base64_of(key(identity))}
     config = {
         "apiVersion": "v1",

@@ -1,15 +1,15 @@
 """One GPU and one replica, with the real scheduler and kubelet. The node only advertises it, so the pod runs on CPU."""
 
 import contextlib
-import json
 from dataclasses import replace
 
 import pytest
 
+from specfleet_sandbox import nodes
 from specfleet_sandbox import sandbox as the_sandbox
 from specfleet_sandbox.demo import workload
 from specfleet_sandbox.demo.watch import DeploymentWatch, is_condition_true, ready_summary
-from specfleet_sandbox.node.network import NODE_NAME
+from specfleet_sandbox.node.layout import FIRST_NODE
 from specfleet_sandbox.shell import wait_for
 
 pytestmark = pytest.mark.slow
@@ -22,16 +22,12 @@ ON_CPU = {
 
 
 @contextlib.contextmanager
-def one_gpu(cluster):
-    def advertise(count):
-        status = {"status": {"capacity": {GPU: count}, "allocatable": {GPU: count}}}
-        cluster.kubectl("patch", "node", NODE_NAME, "--subresource=status", "--type=merge", "-p", json.dumps(status))
-
-    advertise("1")
+def one_gpu():
+    nodes.set_gpus(FIRST_NODE.name, 1)
     try:
         yield
     finally:
-        advertise(None)
+        nodes.set_gpus(FIRST_NODE.name, 0)
 
 
 @contextlib.contextmanager
@@ -54,7 +50,7 @@ def lone(image, **spec):
 
 def test_an_upgrade_restarts_nothing_and_a_new_image_is_reported_stuck_until_it_may_replace_in_place(cluster):
     watch = DeploymentWatch(cluster, NAME)
-    with one_gpu(cluster), cluster.applied(lone(the_sandbox.RUNTIME_IMAGE)):
+    with one_gpu(), cluster.applied(lone(the_sandbox.RUNTIME_IMAGE)):
         first = watch.until("it was Ready", lambda status: is_condition_true(status, "Ready")).stable_revision
         running = watch.container_ids()
         (pod,) = watch.pods()
