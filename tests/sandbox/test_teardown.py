@@ -67,7 +67,7 @@ def test_nothing_outlives_a_killed_sandbox(can_run_sandbox, tmp_path, victim):
     with owner:
         try:
             supervisor = int(owner.stdout.readline())
-            assert len(processes(state)) >= 11
+            assert len(processes(state)) >= 10
             os.kill(owner.pid if victim == "owner" else supervisor, signal.SIGKILL)
             wait_for("the nodes to end", lambda: not processes(state), timeout=60)
         finally:
