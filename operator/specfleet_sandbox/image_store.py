@@ -89,10 +89,11 @@ def _link_layers(worker: Node, chain_ids: list[str]) -> None:
     present = _ctr(worker, "snapshots", "list").split()
     if chain_ids[-1] in present:
         return
+    # The mounts of an empty snapshot on top of the image name all of its layers.
     key = f"link-{secrets.token_hex(4)}"
-    view = _ctr(FIRST_NODE, "snapshots", "view", "--mounts", key, chain_ids[-1])
+    mounts = _ctr(FIRST_NODE, "snapshots", "prepare", "--mounts", key, chain_ids[-1])
     _ctr(FIRST_NODE, "snapshots", "remove", key)
-    originals = reversed(_layer_folders(FIRST_NODE, view))
+    originals = reversed(_layer_folders(FIRST_NODE, mounts)[1:])
 
     parent: list[str] = []
     for chain_id, original in zip(chain_ids, originals, strict=True):

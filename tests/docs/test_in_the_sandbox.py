@@ -28,8 +28,9 @@ def down(folder):
     sandbox.down()
 
 
-def test_the_sandboxs_own_page(down, folder):
-    (block,) = labelled("slow", "sandbox")
+@pytest.mark.parametrize("place", ["sandbox", "nodes"])
+def test_the_sandboxs_own_page(down, folder, place):
+    (block,) = labelled("slow", place)
     Terminal(folder, dict(os.environ)).follow(block)
     assert not sandbox.is_up()
 
