@@ -28,6 +28,7 @@ PLACES = {
         "alone": "As above",
         "wheel": "In a new virtual environment",
         "sandbox": "As root, with the sandbox down",
+        "nodes": "As above",
         "registry": "In the sandbox, with a registry, and without the chart",
         "demo": "With the sandbox as the named context",
         "outside": "With that registry and the hub",
