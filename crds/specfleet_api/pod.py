@@ -10,6 +10,8 @@ GROUP_PORT = 8002  # A pipeline's first stage waits here for the others. Their r
 
 # /health responds with this header, as in "8000 9000", so that a gateway that has only a URL finds the gRPC port.
 PORTS_HEADER = "x-specfleet-ports"
+# /health and /stats respond with this header while the engine's process does not run. It may yet go on.
+STALLED_HEADER = "x-specfleet-stalled"
 
 GROUP_KEY_VARIABLE = "SPECFLEET_GROUP_KEY"  # The stages of one pipeline share this key.
 POOL_KEY_VARIABLE = "SPECFLEET_POOL_KEY"  # A draft pool shares this key with the runtime pods that it drafts for.
@@ -23,6 +25,8 @@ MIN_ACCEPTANCE_ANNOTATION = "specfleet.dev/min-acceptance"
 TIME_PER_TOKEN_ANNOTATION = "specfleet.dev/time-per-token"  # The SLO's limit, in seconds.
 FIRST_TOKEN_ANNOTATION = "specfleet.dev/time-to-first-token"  # In seconds. It turns admission control on.
 DRAIN_ANNOTATION = "specfleet.dev/drain"  # With "true", the pod serves on but asks its clients to reconnect.
+# With "true", only a gateway can reach the pod. A stream that it brings from another pod then goes before new requests.
+BEHIND_GATEWAY_ANNOTATION = "specfleet.dev/behind-gateway"
 
 
 class Exit(IntEnum):

@@ -152,6 +152,7 @@ class EngineInfo:
     self_check: SelfCheck | None = None  # None on a CPU, and from a runtime that has no such check.
     max_num_seqs: int = 0  # In one step. It is 0 from a runtime that does not report it.
     activations: str = "bf16"  # The inputs of matrix products. A runtime that does not report them has only BF16.
+    fingerprint: str = ""  # Engines that have the same one give the same bits.
 
 
 @dataclass

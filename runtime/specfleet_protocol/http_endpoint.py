@@ -32,6 +32,9 @@ class ResponseEncoder(Protocol):
     def encode_events(self, deltas: Sequence[CompletionDelta], usage: Usage | None) -> bytes:
         """Returns server-sent events. `usage` comes with the last deltas, whose events end the stream."""
 
+    def skip_events(self, deltas: Sequence[CompletionDelta]) -> None:
+        """Goes on as if it had encoded these deltas, whose events another pod has sent."""
+
     def encode_error_events(self, error: RequestError) -> bytes:
         """Returns the events that end a stream which has failed."""
 

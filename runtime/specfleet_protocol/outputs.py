@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from specfleet_protocol.resume.checkpoints import Progress
+
 TOKEN_IDS_PER_LOGPROB = 32
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -81,6 +83,7 @@ class CompletionDelta(NamedTuple):
     reasoning: str = ""  # All of the reasoning comes before the text and the tool calls.
     token_ids: Sequence[int] | None = None  # If they were asked for. They include those that have no text to show.
     prompt: PromptReport | None = None  # Only a completion's first delta has it, and only if a part was asked for.
+    progress: Progress | None = None  # For the checkpoint that follows it, if the stream has those.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from specfleet_protocol.conversation import Conversation
+from specfleet_protocol.resume.checkpoints import ResumeOptions
 
 # Text, token ids, or a conversation for the chat template to render.
 PromptInput = str | list[int] | Conversation
@@ -81,6 +82,7 @@ class OutputOptions:
     num_top_logprobs: int | None = None  # With 0 only the chosen token's is reported, and with None nothing.
     logprob_token_ids: Sequence[int] = ()  # These are reported in place of the likeliest tokens.
     num_prompt_logprobs: int | None = None  # Like `num_top_logprobs`, for a report on the prompt apart from the text.
+    repeats_logprobs: bool = False  # A stream's later events report log-probabilities again that earlier ones have.
     return_token_ids: bool = False  # Those of the prompt and of the completion.
     return_tokens_as_token_ids: bool = False  # Log-probabilities name a token by its id, and not by its text.
     return_prompt_text: bool = False  # What the chat template wrote.
@@ -114,6 +116,7 @@ class GenerationRequest:
     # The fields of `SamplingOptions`, and "stream", that the client set. The model's generation config sets the rest.
     explicit_options: frozenset[str] = frozenset()
     field_names: FieldNames = FieldNames()
+    resume: ResumeOptions = field(default_factory=ResumeOptions, compare=False)  # It comes from headers, in any API.
 
     @property
     def conversation(self) -> Conversation | None:

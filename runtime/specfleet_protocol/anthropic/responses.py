@@ -1,6 +1,5 @@
 """Encodes a completion as one of Anthropic's messages, or as the events that build one up."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 
@@ -33,7 +32,7 @@ _ERROR_TYPES = {
 
 class MessagesEncoder:
     def __init__(self, request: GenerationRequest, model: str, token_bytes: TokenBytes) -> None:
-        self.response_id = f"msg_{uuid.uuid4().hex}"
+        self.response_id = f"msg_{request.resume.random_digits('response')}"
         self._head = {"id": self.response_id, "type": "message", "role": "assistant", "model": model}
         self._splitter = BlockSplitter()
         self._has_started = False
@@ -47,6 +46,9 @@ class MessagesEncoder:
     def encode_events(self, deltas: Sequence[CompletionDelta], usage: Usage | None) -> bytes:
         """Nothing is sent before the first token, so that a gateway can still try another pod until then."""
         return b"".join(named_event(event) for delta in deltas for event in self._events(delta))
+
+    def skip_events(self, deltas: Sequence[CompletionDelta]) -> None:
+        self.encode_events(deltas, usage=None)
 
     def encode_error_events(self, error: RequestError) -> bytes:
         return named_event(error_body(error))

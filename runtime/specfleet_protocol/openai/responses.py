@@ -4,8 +4,6 @@ Bodies are plain dicts, since one is built for every step of every stream. Lists
 which `to_json` takes an entry at a time. As dicts, all at once, they would need five times the memory of their JSON.
 """
 
-import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
@@ -38,11 +36,12 @@ class _OpenAIEncoder(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, request: GenerationRequest, model: str, token_bytes: TokenBytes) -> None:
-        self.response_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.response_id = f"{self.id_prefix}-{request.resume.random_digits('response')}"
         self._streaming = request.streaming
         self._output = request.output
         self._token_bytes = token_bytes
-        self._head = {"id": self.response_id, "object": self.chunk_object, "created": int(time.time()), "model": model}
+        created = request.resume.created
+        self._head = {"id": self.response_id, "object": self.chunk_object, "created": created, "model": model}
 
     def encode_response(self, completions: Sequence[CompletionDelta], usage: Usage) -> bytes:
         return to_json(self._response(completions, usage))
@@ -129,6 +128,9 @@ class CompletionEncoder(_OpenAIEncoder):
     response_object = "text_completion"
     chunk_object = "text_completion"
 
+    def skip_events(self, deltas: Sequence[CompletionDelta]) -> None:
+        """No chunk depends on an earlier one."""
+
     def _response_content(self, completion: CompletionDelta) -> Json:
         return {"text": completion.text, **self._prompt_fields(completion.prompt)}
 
@@ -181,6 +183,9 @@ class ChatEncoder(_OpenAIEncoder):
             next_choice = max(next_choice, delta.choice + 1)
             ordered.append(delta)
         return super().encode_events(ordered, usage)
+
+    def skip_events(self, deltas: Sequence[CompletionDelta]) -> None:
+        self._num_started = max(self._num_started, deltas[-1].choice + 1)
 
     def _response(self, completions: Sequence[CompletionDelta], usage: Usage) -> Json:
         return super()._response(completions, usage) | self._prompt_fields(completions[0].prompt)

@@ -66,7 +66,7 @@ def parse_responses_request(fields: dict[str, Any]) -> ResponsesGeneration:
         model=body.model,
         sampling=body.to_sampling_options(),
         constraint=body.text.format.to_constraint(),
-        output=OutputOptions(num_top_logprobs=body.top_logprobs if wants_logprobs else None),
+        output=OutputOptions(num_top_logprobs=body.top_logprobs if wants_logprobs else None, repeats_logprobs=True),
         streaming=StreamingOptions(enabled=body.stream),
         add_special_tokens=False,
         priority=body.priority,

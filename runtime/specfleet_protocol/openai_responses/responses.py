@@ -1,7 +1,5 @@
 """Encodes a completion as a response of the Responses API, or as the events that build one up."""
 
-import time
-import uuid
 from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_json
@@ -21,10 +19,11 @@ class ResponsesEncoder:
     """Each block of the completion is one item of the response's `output`."""
 
     def __init__(self, request: ResponsesGeneration, model: str, token_bytes: TokenBytes) -> None:
-        self._id_digits = uuid.uuid4().hex
+        self._id_digits = request.resume.random_digits("response")
         self.response_id = f"resp_{self._id_digits}"
         self._tools = request.tools
-        self._head = {"id": self.response_id, "object": "response", "created_at": int(time.time()), "model": model}
+        created = request.resume.created
+        self._head = {"id": self.response_id, "object": "response", "created_at": created, "model": model}
         self._echoed_fields = request.echoed_fields
         self._splitter = BlockSplitter()
         self._logprobs = _TextLogprobs(token_bytes)
@@ -48,6 +47,9 @@ class ResponsesEncoder:
             response = self._finished_response(usage)
             events.append({"type": f"response.{response['status']}", "response": response})
         return self._encode(events)
+
+    def skip_events(self, deltas: Sequence[CompletionDelta]) -> None:
+        self.encode_events(deltas, usage=None)
 
     def encode_error_events(self, error: RequestError) -> bytes:
         """Some clients look for the error in one of these events, and some in the other."""

@@ -4,7 +4,6 @@ A mark is a line: a prefix, its kind, and a checkpoint. It is a comment among se
 message of its own. docs/architecture.md describes the exchange.
 """
 
-import secrets
 from collections.abc import Iterator
 from enum import Enum
 
@@ -18,6 +17,7 @@ from specfleet_protocol.limits import MAX_BODY_BYTES
 from specfleet_protocol.openai.responses import error_events
 from specfleet_protocol.openai_responses import RESPONSES_PATH
 from specfleet_protocol.openai_responses.responses import error_event
+from specfleet_protocol.resume.checkpoints import new_nonce as new_nonce
 
 NONCE_HEADER = "x-specfleet-nonce"  # It is the same in every attempt of one request.
 CHECKPOINTS_HEADER = "x-specfleet-checkpoints"  # With "1", a stream has marks.
@@ -26,7 +26,6 @@ CONTINUATION_HEADER = "x-specfleet-continuation"  # The number of bytes of check
 FINGERPRINT_HEADER = "x-specfleet-fingerprint"
 PRIVATE_REQUEST_HEADERS = (NONCE_HEADER, CHECKPOINTS_HEADER, CONTINUATION_HEADER)
 
-NONCE_BYTES = 16
 MAX_CHECKPOINT_BYTES = MAX_BODY_BYTES  # They must fit in one gRPC message.
 
 _EVENT_END = b"\n\n"
@@ -38,10 +37,6 @@ class MarkKind(Enum):
     MORE = b"more"
     LEAVING = b"leaving"  # More follows, but the pod has been told to stop.
     LAST = b"last"  # The answer is whole, or has ended with an error that any pod would give.
-
-
-def new_nonce() -> str:
-    return secrets.token_hex(NONCE_BYTES)
 
 
 def event_mark(kind: MarkKind, checkpoint: bytes = b"") -> bytes:

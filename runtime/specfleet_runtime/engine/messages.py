@@ -30,6 +30,8 @@ class AddRequest:
     api_key_id: bytes = b""  # The engine is shared fairly between API keys, whatever cache salts they use.
     parent_id: int | None = None  # the first completion of the same client's request, unless this is the first
     priority: int = 0  # Within its own API key, the lowest is admitted and prefilled first.
+    # The output that another engine has begun. It counts towards `max_tokens`, and has not reached its end.
+    output_tokens: tuple[int, ...] = ()
     may_learn: bool = True  # Whether a drafter may be trained or scored on it.
 
 

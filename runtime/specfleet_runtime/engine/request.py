@@ -18,9 +18,10 @@ class Request(PagedRequest):
 
     def __init__(self, command: AddRequest, group: RequestGroup, arrival_order: int) -> None:
         owner_ref_counts = (group.page_ref_counts, group.api_key.page_ref_counts)
-        super().__init__(list(command.prompt), command.tenant, owner_ref_counts)
+        super().__init__([*command.prompt, *command.output_tokens], command.tenant, owner_ref_counts)
         self.command = command
         self.request_id = command.request_id
+        self.num_initial_tokens = len(self.tokens)
         self.max_length = len(command.prompt) + command.max_tokens
         self.group = group
         self.api_key = group.api_key
@@ -44,7 +45,8 @@ class Request(PagedRequest):
 
     @property
     def has_output(self) -> bool:
-        return len(self.tokens) > len(self.command.prompt)
+        """Whether this engine has generated any."""
+        return len(self.tokens) > self.num_initial_tokens
 
     @property
     def is_paused(self) -> bool:

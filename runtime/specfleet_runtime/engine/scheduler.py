@@ -328,7 +328,7 @@ class Scheduler:
         if not is_first_output:
             return output
 
-        self._stats.prefix_queries += len(request.command.prompt)
+        self._stats.prefix_queries += request.num_initial_tokens
         self._stats.prefix_hits += request.num_cached_tokens
         return replace(
             output,

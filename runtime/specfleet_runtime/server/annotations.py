@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specfleet_api.pod import (
+    BEHIND_GATEWAY_ANNOTATION,
     DRAIN_ANNOTATION,
     FIRST_TOKEN_ANNOTATION,
     K_ANNOTATION,
@@ -28,6 +29,7 @@ class AnnotatedConfig(RuntimeConfig):
     """The settings that annotations can change while the pod runs."""
 
     drain: bool = False
+    behind_gateway: bool = False
 
 
 class _AnnotationRule(NamedTuple):
@@ -50,6 +52,9 @@ _RULES = {
         "time_to_first_token", float, lambda seconds: seconds > 0, "seconds, above 0"
     ),
     DRAIN_ANNOTATION: _AnnotationRule("drain", _BOOLEANS.get, lambda drain: drain is not None, "true or false"),
+    BEHIND_GATEWAY_ANNOTATION: _AnnotationRule(
+        "behind_gateway", _BOOLEANS.get, lambda value: value is not None, "true or false"
+    ),
 }
 
 

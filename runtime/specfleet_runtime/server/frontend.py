@@ -131,4 +131,6 @@ class ApiFrontend:
 
     def _apply(self, config: AnnotatedConfig) -> None:
         self._state.draining = config.drain
-        self._state.require_service().configure(RuntimeConfig.from_settings(config))
+        service = self._state.require_service()
+        service.is_behind_gateway = config.behind_gateway
+        service.configure(RuntimeConfig.from_settings(config))

@@ -4,6 +4,7 @@ A request takes a place in the queue, is tokenised, and is submitted as one engi
 engine's outputs arrive in a callback on the event loop, which never waits for a client.
 """
 
+import hashlib
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
@@ -12,6 +13,7 @@ from http import HTTPStatus
 from specfleet_protocol.errors import RequestError, UnknownModel, quoted
 from specfleet_protocol.outputs import TokenizationResult
 from specfleet_protocol.request import DetokenizationRequest, GenerationRequest, TokenizationRequest
+from specfleet_protocol.resume.checkpoints import cannot_continue
 from specfleet_runtime.engine.messages import AbortRequest, EngineOutputs, EngineReady, RequestOutput, RuntimeConfig
 from specfleet_runtime.server.fair_queue import FairQueue, QueueDemand, generation_demand, tokenizer_demand
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
@@ -21,6 +23,7 @@ from specfleet_runtime.server.inputs.tokenizer_info import tokenizer_info
 from specfleet_runtime.server.options import ServerOptions
 from specfleet_runtime.server.outputs.collector import BudgetedOutputCollector, OutputCollector
 from specfleet_runtime.server.outputs.output_processor import CompletionState
+from specfleet_runtime.server.outputs.replay import Replay, SkipDeltas, request_digest
 from specfleet_runtime.server.processes.engine_process import EngineProcess
 from specfleet_runtime.server.telemetry.metrics import ServerMetrics
 from specfleet_runtime.server.telemetry.recorder import Recorder
@@ -44,6 +47,8 @@ class InferenceService:
         self.names = options.names
         self.info = ready.info
         self.created = int(time.time())
+        self.fingerprint = _fingerprint(ready, options.names[0], tokenizer)
+        self.is_behind_gateway = False
         self.metrics = ServerMetrics(options.names[0], ready)
         self.recorder = Recorder(options.names[0], self.metrics.registry, telemetry)
         self.token_bytes = tokenizer.token_bytes
@@ -86,21 +91,38 @@ class InferenceService:
 
     @asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, caller: bytes, record: RequestRecord
+        self, request: GenerationRequest, caller: bytes, record: RequestRecord, skip_deltas: SkipDeltas
     ) -> AsyncIterator[OutputCollector]:
-        """Leaving the block early, as when a client disconnects, cancels the request and frees its pages."""
+        """Leaving the block early, as when a client disconnects, cancels the request and frees its pages.
+
+        For a continuation, `skip_deltas` is first given the deltas that the client has had from other pods.
+        """
         record.model = self.resolve_model(request.model)
         record.request = request
         if request.model:
             self.metrics.record_model_name(request.model, record.arrived)
 
         demand = generation_demand(request)
-        with self._hold_place(self._queue, caller, demand, self._backlog):
+        # Another pod has admitted a continuation. But a client could forge one, wherever it can reach the pod itself.
+        goes_first = bool(request.resume.checkpoints) and self.is_behind_gateway
+        with self._hold_place(self._queue, caller, demand, 0 if goes_first else self._backlog):
             with self._count_as_preparing(demand):
                 completions = await self._input_processor.process(request, caller, record.arrived)
+                if request.resume.checkpoints:
+                    await self._replay(request, completions, skip_deltas, goes_first)
                 collector = BudgetedOutputCollector(completions, request)
             async with self._run_on_engine(collector, record):
                 yield collector
+
+    async def _replay(
+        self, request: GenerationRequest, completions: list[CompletionState], skip_deltas: SkipDeltas, goes_first: bool
+    ) -> None:
+        checkpoints = request.resume.checkpoints
+        origin = checkpoints[0].origin
+        if not origin or origin.request_digest != request_digest(completions, request.resume.nonce):
+            raise cannot_continue("the request's prompt, seed or token limit is not as it was")
+        await Replay(completions, self.info.vocab_size, skip_deltas).run(checkpoints, goes_first)
+        self.metrics.continued.inc()
 
     @asynccontextmanager
     async def _run_on_engine(self, collector: OutputCollector, record: RequestRecord) -> AsyncIterator[None]:
@@ -110,14 +132,15 @@ class InferenceService:
         record.submitted = time.monotonic()
         if self._reports_timings:
             collector.report_timings(record.submitted)
-        for completion in collector.completions:
+        unfinished = [completion for completion in collector.completions if not completion.finish_reason]
+        for completion in unfinished:
             self._running[completion.engine_request.request_id] = completion, collector
             self._waiting.add(completion.engine_request.request_id)
             self._engine.send(completion.engine_request)
         self.metrics.record_submission()
         try:
-            if self._sheds_load:  # A stream's status line must wait, since it may have to be a 429.
-                await collector.started.wait()
+            if self._sheds_load and unfinished[0].engine_request.is_sheddable:
+                await collector.started.wait()  # A stream's status line must wait, since it may have to be a 429.
             if collector.error:
                 raise collector.error
             yield
@@ -211,3 +234,9 @@ class InferenceService:
             self._waiting.discard(request_id)
             self._engine.send(AbortRequest(request_id))
         return bool(unfinished)
+
+
+def _fingerprint(ready: EngineReady, model: str, tokenizer: ModelTokenizer) -> str:
+    """Adds to the engine's fingerprint what the server's own flags change in a response."""
+    parts = (ready.info.fingerprint, model, tokenizer.hf_tokenizer.chat_template)
+    return hashlib.blake2s(repr(parts).encode(), digest_size=8).hexdigest()

@@ -3,6 +3,7 @@ import grpc
 import openai
 import pytest
 
+import thinking_model
 import tiny_model
 from serving import Server, until
 
@@ -17,6 +18,18 @@ def shared_server(tmp_path_factory, model):
     names = ["--served-model-name", "tiny", "--served-model-name", "org/alias"]
     flags = "--kv-cache-size", "32Mi", "--max-queue", 16, "--force-k"  # or a slow machine might not draft
     with Server(tmp_path_factory.mktemp("server"), model, *names, *flags) as server:
+        yield server.ready()
+
+
+@pytest.fixture(scope="session")
+def thinking_folder(tmp_path_factory):
+    return thinking_model.write(tmp_path_factory.mktemp("taught"))
+
+
+@pytest.fixture(scope="session")
+def thinking_server(tmp_path_factory, thinking_folder):
+    flags = "--served-model-name", "taught", "--kv-cache-size", "8Mi", "--force-k"
+    with Server(tmp_path_factory.mktemp("server"), thinking_folder, *flags) as server:
         yield server.ready()
 
 

@@ -7,47 +7,10 @@ import jsonschema
 import openai
 import pytest
 
-import taught_model
-from serving import Server, fetch
+from serving import fetch
 from specfleet_protocol.v1 import inference_pb2 as pb
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
-
-TEMPLATE = (
-    "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join }}{% endif %}"
-    "{% for m in messages %}<|start|>{{ m.content.split('</think>')[-1] }}{% for c in m.tool_calls %}"
-    "<tool_call>\n<function={{ c.function.name }}>\n{% for key, value in c.function.arguments.items() %}"
-    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
-    "{% endfor %}<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>{% endif %}"
-)
-PLACE = {"type": "object", "properties": {"days": {"type": "integer"}, "zip": {"type": "string"}}, "required": ["zip"]}
-TOOLS = [{"type": "function", "function": {"name": "sky", "parameters": PLACE}}]
-SUM = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required": ["sum"]}
-
-DRAFT = "<tool_call>\n<function=sky>\n<parameter=zip>\n99\n</parameter>\n</function>\n</tool_call>"
-CALL = DRAFT.replace("99\n</parameter>", "10\n</parameter>\n<parameter=days>\n3\n</parameter>")
-# For each question: its tools, the thought, and what follows that.
-LESSONS = {
-    "Rain?": (TOOLS, f"{DRAFT} No.", CALL),
-    "Hi": (TOOLS, "No <tool_call> here.", "Hello!"),
-    "6+7": (None, 'So {"sum": 12}? No.', '{"sum": 13}'),
-}
-
-
-def asking(question):
-    return [{"role": "user", "content": question}]
-
-
-@pytest.fixture(scope="module")
-def thinking_server(tmp_path_factory):
-    lessons = [
-        ({"conversation": asking(question), "tools": tools}, f"<think>\n{thought}\n</think>\n\n{answer}")
-        for question, (tools, thought, answer) in LESSONS.items()
-    ]
-    added = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    model = taught_model.write(tmp_path_factory.mktemp("taught"), TEMPLATE, added, lessons)
-    flags = "--served-model-name", "taught", "--kv-cache-size", "8Mi", "--force-k"
-    with Server(tmp_path_factory.mktemp("server"), model, *flags) as server:
-        yield server.ready()
+from thinking_model import LESSONS, SUM, asking
 
 
 @pytest.fixture

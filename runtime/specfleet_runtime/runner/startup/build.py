@@ -34,6 +34,7 @@ from specfleet_runtime.runner.overlap import OverlapPolicy
 from specfleet_runtime.runner.self_check.fallback import run_self_check
 from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.runner.startup.cache_size import CachePlan, choose_swap_bytes, plan_cache
+from specfleet_runtime.runner.startup.fingerprint import engine_fingerprint
 from specfleet_runtime.runner.startup.mtp import load_mtp
 from specfleet_runtime.runner.token_buffer import DeviceTokenBuffer
 from specfleet_runtime.sampling.grammar_manager import GrammarManager
@@ -53,6 +54,7 @@ def build_model_runner(
 ) -> tuple[ModelRunner, EngineInfo]:
     """With a `process_group`, this is the driver, and every other rank must be in `build_worker` meanwhile."""
     target = _load_target(settings, kernels, process_group)
+    fingerprint = engine_fingerprint(settings, target, process_group)
     settings = _without_unused_mtp(settings, target)
     drafters = _load_drafters(settings, target, stats, extra_drafters)
 
@@ -88,12 +90,13 @@ def build_model_runner(
         stats=stats,
     )
     runner.warm()
-    return runner, _engine_info(target, drafters, plan, self_check)
+    return runner, _engine_info(target, drafters, plan, self_check, fingerprint)
 
 
 def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple[WorkerGraphRunner, SwapSpace]:
     """A worker holds only its shard of the target model, of any MTP layer and of the KV cache. The driver drafts."""
     target = _load_target(settings, process_group.kernels, process_group)
+    engine_fingerprint(settings, target, process_group)
     settings = _without_unused_mtp(settings, target)
     model = target.model
 
@@ -279,7 +282,7 @@ def _create_swap(
 
 
 def _engine_info(
-    target: TargetModel, drafters: list[Drafter], plan: CachePlan, self_check: SelfCheck | None
+    target: TargetModel, drafters: list[Drafter], plan: CachePlan, self_check: SelfCheck | None, fingerprint: str
 ) -> EngineInfo:
     model = target.model
     is_gpu = model.load_config.kernels.device.type == "cuda"
@@ -297,6 +300,7 @@ def _engine_info(
         tokenizer=target.checkpoint.vocab_digest,
         self_check=self_check,
         max_num_seqs=target.limits.max_num_seqs,
+        fingerprint=fingerprint,
     )
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import secrets
 from dataclasses import replace
 
 from specfleet_api.stats import EngineInfo
@@ -69,10 +68,10 @@ class InputProcessor:
                 shared_sampling = await add_token_bans(shared_sampling, request, stop_token_ids, self.renderer)
 
         completions: list[CompletionState] = []
-        for prompt, max_tokens in zip(prompts, token_limits, strict=True):
+        for prompt_index, (prompt, max_tokens) in enumerate(zip(prompts, token_limits, strict=True)):
             sampling = shared_sampling
-            if completions and request.sampling.seed is None:  # Each prompt draws a seed of its own.
-                sampling = replace(sampling, seed=secrets.randbits(SEED_BITS))
+            if prompt_index:
+                sampling = replace(sampling, seed=_seed(request, prompt_index))
             for choice_index in range(request.sampling.n):
                 engine_request = AddRequest(
                     request_id=next(self._request_ids),
@@ -88,7 +87,8 @@ class InputProcessor:
                     # The first completion stands for the whole request when the engine sheds load.
                     parent_id = completions[0].engine_request.request_id
                     engine_request = replace(engine_request, parent_id=parent_id, is_sheddable=False)
-                completions.append(self._new_completion(request, engine_request, prompt, reasoning, arrived))
+                choice = len(completions)
+                completions.append(self._new_completion(request, engine_request, choice, prompt, reasoning, arrived))
         return completions
 
     def _resolve_max_tokens(self, request: GenerationRequest, num_prompt_tokens: int) -> int:
@@ -135,7 +135,7 @@ class InputProcessor:
             top_p=1.0 if is_greedy else options.top_p,
             top_k=options.top_k if uses_top_k else 0,
             min_p=0.0 if is_greedy else options.min_p,
-            seed=secrets.randbits(SEED_BITS) if options.seed is None else options.seed,
+            seed=_seed(request, prompt_index=0),
             grammar=grammar,
             min_tokens=options.min_tokens,
             logit_bias=tuple(options.logit_bias.items()),
@@ -151,6 +151,7 @@ class InputProcessor:
         self,
         request: GenerationRequest,
         engine_request: AddRequest,
+        choice: int,
         prompt: TokenizedPrompt,
         reasoning: ReasoningBlock | None,
         arrived: float,
@@ -158,7 +159,12 @@ class InputProcessor:
         tool_parser = None
         if request.conversation and request.conversation.callable_tools:
             schemas = {tool.name: tool.parameters for tool in request.conversation.callable_tools}
-            tool_parser = ToolParser(self._template.tool_format, schemas, calls_at_start_only=wants_json(request))
+            tool_parser = ToolParser(
+                self._template.tool_format,
+                schemas,
+                calls_at_start_only=wants_json(request),
+                id_digits=lambda index: request.resume.random_digits(f"call {choice} {index}"),
+            )
 
         detokenizer = IncrementalDetokenizer(
             self._tokenizer.backend,
@@ -175,6 +181,13 @@ class InputProcessor:
         return CompletionState(
             request, engine_request, detokenizer, arrived, prompt.echo, tool_parser, reasoning_parser, report
         )
+
+
+def _seed(request: GenerationRequest, prompt_index: int) -> int:
+    """Unless the client has chosen a seed, each prompt has one of its own."""
+    if request.sampling.seed is not None:
+        return request.sampling.seed
+    return int(request.resume.random_digits(f"seed {prompt_index}"), 16) % 2**SEED_BITS
 
 
 def _num_prompt_logprobs(request: GenerationRequest) -> int | None:

@@ -30,8 +30,8 @@ class OutputCollector:
         self._timed_from: float | None = None
 
     def report_timings(self, submitted: float) -> None:
-        """Adds timings to the final usage. Several completions have no one set of times, so they get none."""
-        if len(self.completions) == 1:
+        """Adds timings to the final usage. Several completions, or several pods, have no one set of times."""
+        if len(self.completions) == 1 and not self.completions[0].is_continued:
             self._timed_from = submitted
 
     def notify(self, completion: CompletionState) -> None:
@@ -112,7 +112,9 @@ class BudgetedOutputCollector(OutputCollector):
         )
         if output.return_token_ids:
             self._bytes_per_token += TOKEN_ID_BYTES
-        self._num_counted_tokens: dict[CompletionState, int] = {}
+        self._num_counted_tokens = {
+            completion: completion.num_output_tokens for completion in completions if completion.num_output_tokens
+        }
         self._unsent_bytes = 0
 
     def notify(self, completion: CompletionState) -> None:
@@ -153,7 +155,7 @@ def _reported_prompt_bytes(request: GenerationRequest, completion: CompletionSta
 
 def _engine_request_bytes(request: AddRequest) -> int:
     """The engine's process has a copy of the prompt and of the options for each completion."""
-    prompt_bytes = TOKEN_ID_BYTES * len(request.prompt)
+    prompt_bytes = TOKEN_ID_BYTES * (len(request.prompt) + len(request.output_tokens))
     listed_bytes = LISTED_TOKEN_BYTES * (len(request.sampling.logit_bias) + len(request.stop_tokens))
     num_filter_ids = len(request.sampling.allowed_token_ids or ()) + sum(map(len, request.sampling.bad_words_token_ids))
     grammar_bytes = len(request.sampling.grammar or "")

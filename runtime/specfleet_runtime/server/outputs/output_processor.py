@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from specfleet_protocol.outputs import CompletionDelta, FinishReason, OutputToken, PromptReport, RequestTimings, Usage
 from specfleet_protocol.request import GenerationRequest
+from specfleet_protocol.resume.checkpoints import Progress, SavedLogprob
 from specfleet_runtime.engine.messages import AddRequest, RequestOutput
 from specfleet_runtime.sampling.params import Logprob
 from specfleet_runtime.server.outputs.detokenizer import IncrementalDetokenizer
@@ -77,6 +78,19 @@ class CompletionState:
         self._pending_token_ids: list[int] | None = [] if request.output.return_token_ids else None
         self._prompt_report = prompt_report  # It goes with the first delta.
 
+        # A checkpoint has the tokens that have come since the previous delta.
+        self._unsaved_token_ids: list[int] | None = [] if request.resume.writes_checkpoints else None
+        self._num_held_tokens = 0  # The first this many of `_pending_tokens` are older than that.
+
+    @property
+    def wants_tokens(self) -> bool:
+        return self._request.sampling.max_tokens != 0
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether its request began on another pod. Its times then tell only a part of the story."""
+        return bool(self._request.resume.checkpoints)
+
     @property
     def usage(self) -> Usage:
         return Usage(
@@ -89,9 +103,10 @@ class CompletionState:
     @property
     def seconds_per_token(self) -> float | None:
         """The mean over the tokens after the first."""
-        if self.first_delivery is None or self.num_output_tokens < 2:
+        num_generated = self.num_output_tokens - len(self.engine_request.output_tokens)
+        if self.first_delivery is None or num_generated < 2:
             return None
-        return (self.last_delivery - self.first_delivery) / (self.num_output_tokens - 1)
+        return (self.last_delivery - self.first_delivery) / (num_generated - 1)
 
     def timings(self, submitted: float) -> RequestTimings:
         """`submitted` is when it was sent to the engine, which must have delivered tokens since."""
@@ -108,9 +123,11 @@ class CompletionState:
     def process_output(self, output: RequestOutput) -> int:
         """Returns how many of the output's tokens were kept. Those after a stop string are dropped."""
         num_before = self.num_output_tokens
+        if output.queue_seconds is not None:
+            self.queue_seconds = output.queue_seconds
         if num_before == 0:
             self._process_prompt(output)
-        if self._request.sampling.max_tokens == 0:
+        if not self.wants_tokens:
             # The engine was asked for one token only so that it would prefill the prompt.
             self._finish("length")
             return 0
@@ -131,6 +148,8 @@ class CompletionState:
         if self._pending_token_ids is not None:
             self._pending_token_ids += output.tokens[:num_kept]
             self.has_delta = True
+        if self._unsaved_token_ids is not None:
+            self._unsaved_token_ids += output.tokens[:num_kept]
         self.risk.add(logprob.value for logprob in output.logprobs[:num_kept])
         if self._stop_checker.matched:
             self._finish("stop")
@@ -151,17 +170,20 @@ class CompletionState:
 
     def pop_delta(self, choice: int) -> CompletionDelta:
         """Returns all that has accumulated since the previous delta."""
+        new_tokens = self._pending_tokens[self._num_held_tokens :] if self._pending_tokens else []
+        tokens = self._pop_tokens()
         delta = CompletionDelta(
             choice=choice,
             text=self._pending_text,
             tool_calls=self._tool_parser.pop_deltas() if self._tool_parser else (),
-            tokens=self._pop_tokens(),
+            tokens=tokens,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             usage=self.usage,
             reasoning=self._reasoning_parser.reasoning.pop() if self._reasoning_parser else "",
             token_ids=self._pending_token_ids,
             prompt=self._prompt_report,
+            progress=self._pop_progress(choice, new_tokens),
         )
         self._pending_text = ""
         if self._pending_token_ids is not None:
@@ -169,6 +191,30 @@ class CompletionState:
         self._prompt_report = None
         self.has_delta = False
         return delta
+
+    def pop_replayed_delta(self, progress: Progress) -> CompletionDelta:
+        """Ends a delta whose tokens came from a checkpoint, and so without their log-probabilities."""
+        pending = self._pending_tokens or []
+        start = len(pending) - len(progress.logprobs)
+        if start < self._num_held_tokens:
+            raise ValueError("more log-probabilities than tokens")
+        for index, saved in enumerate(progress.logprobs, start):
+            pending[index] = pending[index]._replace(logprob=saved.value, top_logprobs=saved.top_logprobs)
+        self.risk = RiskScore()  # It covers only the tokens that this pod generates.
+        return self.pop_delta(progress.choice)
+
+    def _pop_progress(self, choice: int, new_tokens: list[OutputToken]) -> Progress | None:
+        """Saves the log-probabilities of those of the `new_tokens` that are still to be reported."""
+        if self._unsaved_token_ids is None:
+            return None
+        token_ids = tuple(self._unsaved_token_ids)
+        self._unsaved_token_ids.clear()
+
+        if not self._request.output.repeats_logprobs:
+            new_tokens = new_tokens[max(len(new_tokens) - self._num_held_tokens, 0) :]
+        logprobs = tuple(SavedLogprob(token.logprob, tuple(token.top_logprobs)) for token in new_tokens)
+        is_first = len(token_ids) == self.num_output_tokens
+        return Progress(choice, token_ids, self._num_cached_tokens if is_first else 0, logprobs)
 
     @property
     def _is_reasoning(self) -> bool:
@@ -194,12 +240,12 @@ class CompletionState:
             num_reasoning = max(self._num_reasoning_tokens - self._num_popped_tokens, 0)
             num_ready = bisect_left(pending, self._num_released_chars, lo=num_reasoning, key=attrgetter("offset"))
         self._pending_tokens = pending[num_ready:]
+        self._num_held_tokens = len(self._pending_tokens)
         self._num_popped_tokens += num_ready
         return pending[:num_ready]
 
     def _process_prompt(self, first_output: RequestOutput) -> None:
         self._num_cached_tokens = first_output.num_cached_tokens
-        self.queue_seconds = first_output.queue_seconds or 0
         # The engine gives as many alternatives as the echo or the report needs, whichever is more.
         num_top = self._request.output.num_prompt_logprobs
         if self._prompt_report and self._prompt_report.logprobs is not None:

@@ -1,6 +1,6 @@
 """Gives each request on the public ports its id and its line in the access log, before anything can refuse it."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 from http import HTTPStatus
 
@@ -71,12 +71,12 @@ class GrpcAccess(grpc.aio.ServerInterceptor):
                     entry.error = entry.error or str(int(entry.status))
 
 
-async def begin_grpc_response(context: grpc.aio.ServicerContext) -> None:
+async def begin_grpc_response(context: grpc.aio.ServicerContext, headers: Mapping[str, str]) -> None:
     """Sends the headers, once. They wait for the first reply, since a client retries no call that has had them."""
     entry = current_access.get()
     if entry.status is None:
         entry.status = HTTPStatus.OK
-        await context.send_initial_metadata(_id_metadata(entry))
+        await context.send_initial_metadata((*_id_metadata(entry), *headers.items()))
 
 
 def _id_metadata(entry: AccessEntry) -> tuple[tuple[str, str], ...]:

@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.stats import PodStats
+from specfleet_protocol.resume.wire import FINGERPRINT_HEADER
 from specfleet_runtime.server.state import ServerState
 
 _STATS = TypeAdapter(PodStats)
@@ -32,6 +33,8 @@ class Admin:
         response = _status_response("ok")
         if "HTTP" in self._state.ports:
             response.headers[PORTS_HEADER] = "{HTTP} {gRPC}".format_map(self._state.ports)
+        if self._state.service:
+            response.headers[FINGERPRINT_HEADER] = self._state.service.fingerprint
         return response
 
     async def _metrics(self, _: web.Request) -> web.Response:

@@ -6,7 +6,7 @@ which fails calls that are just arriving. So a pod is drained by age, and stops 
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
@@ -27,11 +27,14 @@ from specfleet_protocol.grpc.requests import (
     to_tokenization_request,
 )
 from specfleet_protocol.request import GenerationRequest
+from specfleet_protocol.resume.wire import grpc_mark
 from specfleet_protocol.v1 import inference_pb2 as pb
+from specfleet_runtime.server.outputs.collector import OutputCollector
 from specfleet_runtime.server.ports import DRAIN_POLL_SECONDS, QUIET_SECONDS
 from specfleet_runtime.server.ports.access import GrpcAccess, begin_grpc_response
 from specfleet_runtime.server.ports.encoding import encode_outputs
 from specfleet_runtime.server.ports.grpc_port import GrpcPort, port_options
+from specfleet_runtime.server.ports.resuming import StreamMarker, num_checkpoint_bytes, with_resume_options
 from specfleet_runtime.server.state import ServerState
 from specfleet_runtime.server.telemetry.access import note_error
 from specfleet_serving.observability.access_log import CANCELLED, AccessLog
@@ -73,10 +76,11 @@ class GrpcListener(GrpcPort):
     async def _generate(self, _: object, context: grpc.aio.ServicerContext) -> None:
         async with self._report_errors(context, is_generation=True), self._lease(context) as lease:
             data = await self._read_message(context, lease)
+            metadata = dict(context.invocation_metadata())
+            # A continuation's checkpoints are a second message.
+            checkpoint_data = await self._read_message(context, lease) if num_checkpoint_bytes(metadata) else b""
             arrived = time.monotonic()
             service = self._state.require_service()
-            metadata = dict(context.invocation_metadata())
-            encode = partial(to_generate_replies, token_bytes=service.token_bytes)
             with service.recorder.track(metadata, arrived, is_chat=False) as record:
 
                 def convert(message: pb.GenerateRequest) -> GenerationRequest:
@@ -84,10 +88,25 @@ class GrpcListener(GrpcPort):
                     return to_generation_request(message)
 
                 request = await _parse(data, pb.GenerateRequest, convert, lease)
-                async with service.generate(request, self._caller(context), record) as collector:
-                    async for deltas, usage in collector:
-                        for reply in await encode_outputs(encode, deltas, usage):
-                            await self._write(context, reply.SerializeToString(), lease)
+                request = await with_resume_options(
+                    request, metadata, checkpoint_data, service.fingerprint, lease, is_stream=True
+                )
+                caller = self._caller(context)
+                # No reply depends on an earlier one, so nothing has to follow the deltas that are skipped.
+                async with service.generate(request, caller, record, skip_deltas=lambda _: None) as collector:
+                    marker = StreamMarker(self._state, request, collector, grpc_mark)
+                    await self._stream(context, collector, marker, lease)
+
+    async def _stream(
+        self, context: grpc.aio.ServicerContext, collector: OutputCollector, marker: StreamMarker, lease: MemoryLease
+    ) -> None:
+        encode = partial(to_generate_replies, token_bytes=self._state.require_service().token_bytes)
+        async for deltas, usage in collector:
+            for reply in await encode_outputs(encode, deltas, usage):
+                await self._write(context, reply.SerializeToString(), lease, marker.headers)
+            mark = marker.after_deltas(deltas, usage)
+            if mark:
+                await self._write(context, mark, lease, marker.headers)
 
     async def _tokenize(self, _: object, context: grpc.aio.ServicerContext) -> None:
         async with self._report_errors(context), self._lease(context) as lease:
@@ -108,7 +127,7 @@ class GrpcListener(GrpcPort):
     async def _write_only_reply(self, context: grpc.aio.ServicerContext, reply: Message, lease: MemoryLease) -> None:
         data = reply.SerializeToString()
         lease.grow(len(data))
-        await self._write(context, data, lease)
+        await self._write(context, data, lease, headers={})
 
     async def _read_message(self, context: grpc.aio.ServicerContext, lease: MemoryLease) -> bytes:
         data = await self._reader.receive(context, lease)
@@ -147,11 +166,14 @@ class GrpcListener(GrpcPort):
         finally:
             self._num_active -= 1
 
-    async def _write(self, context: grpc.aio.ServicerContext, reply: bytes, lease: MemoryLease) -> None:
+    async def _write(
+        self, context: grpc.aio.ServicerContext, reply: bytes, lease: MemoryLease, headers: Mapping[str, str]
+    ) -> None:
+        """The `headers` go with the first reply."""
         try:
             with lease.waiting():
                 async with asyncio.timeout(self._state.send_timeout):
-                    await begin_grpc_response(context)
+                    await begin_grpc_response(context, headers)
                     await context.write(reply)
         except TimeoutError:
             message = f"The client read nothing for {self._state.send_timeout:g} seconds."

@@ -21,9 +21,11 @@ from specfleet_protocol.openai import DETOKENIZE_PATH, MODELS_PATH, TOKENIZER_IN
 from specfleet_protocol.openai.requests import parse_detokenize_request
 from specfleet_protocol.openai.responses import detokenize_body, model_card
 from specfleet_protocol.openapi import openapi_document
+from specfleet_protocol.resume.wire import event_mark
 from specfleet_runtime.server.outputs.collector import OutputCollector
 from specfleet_runtime.server.ports.encoding import encode_outputs
 from specfleet_runtime.server.ports.http_body import parse_body, read_body
+from specfleet_runtime.server.ports.resuming import StreamMarker, num_checkpoint_bytes, with_resume_options
 from specfleet_runtime.server.state import ServerState
 from specfleet_runtime.server.telemetry.access import note_error
 from specfleet_serving.auth.api_keys import authorization_of
@@ -91,16 +93,27 @@ class HttpApi:
         return self._state.caller(authorization_of(http.headers))
 
     async def _generate(self, endpoint: HttpEndpoint[Any], http: web.Request, lease: MemoryLease) -> web.StreamResponse:
-        body = await read_body(http, lease)
+        json_start = num_checkpoint_bytes(http.headers)  # A continuation's body begins with its checkpoints.
+        body = await read_body(http, lease, extra_bytes=json_start)
         arrived = time.monotonic()  # The upload does not count, since its pace is the client's.
         service = self._state.require_service()
         with service.recorder.track(http.headers, arrived, is_chat=endpoint.is_chat) as record:
-            request = await parse_body(body, endpoint.parse_request, lease)
-            async with service.generate(request, self._caller(http), record) as collector:
-                encoder = endpoint.make_encoder(request, record.model, service.token_bytes)
+            request = await parse_body(body[json_start:], endpoint.parse_request, lease)
+            request = await with_resume_options(
+                request,
+                http.headers,
+                body[:json_start],
+                service.fingerprint,
+                lease,
+                is_stream=request.streaming.enabled,
+            )
+            caller = self._caller(http)
+            encoder = endpoint.make_encoder(request, service.resolve_model(request.model), service.token_bytes)
+            async with service.generate(request, caller, record, encoder.skip_events) as collector:
                 record.response_id = encoder.response_id
                 if request.streaming.enabled:
-                    return await self._stream(http, collector, encoder, lease)
+                    marker = StreamMarker(self._state, request, collector, event_mark)
+                    return await self._stream(http, collector, encoder, marker, lease)
                 completions, usage = await collector.collect_all()
                 return await self._send(http, await encode_outputs(encoder.encode_response, completions, usage), lease)
 
@@ -144,22 +157,29 @@ class HttpApi:
         return web.Response(body=self._openapi_json, content_type="application/json")
 
     async def _stream(
-        self, http: web.Request, collector: OutputCollector, encoder: ResponseEncoder, lease: MemoryLease
+        self,
+        http: web.Request,
+        collector: OutputCollector,
+        encoder: ResponseEncoder,
+        marker: StreamMarker,
+        lease: MemoryLease,
     ) -> web.StreamResponse:
-        response = web.StreamResponse(headers=STREAM_HEADERS)
+        response = web.StreamResponse(headers=STREAM_HEADERS | marker.headers)
         with _until_client_leaves():
             await response.prepare(http)
             try:
                 async with lease.evictable():
                     async for deltas, usage in collector:
                         events = await encode_outputs(encoder.encode_events, deltas, usage)
+                        events += marker.after_deltas(deltas, usage)
                         await self._write(http, response, events, lease, is_last=usage is not None)
             except ConnectionError:
                 raise
             except Exception as fault:
                 # The status line has been sent, so the error must be an event.
                 error = self._state.record_error(fault, is_generation=True)
-                await self._write(http, response, encoder.encode_error_events(error), lease, is_last=True)
+                events = encoder.encode_error_events(error) + marker.after_error(error)
+                await self._write(http, response, events, lease, is_last=True)
         return response
 
     async def _send(self, http: web.Request, body: bytes, lease: MemoryLease) -> web.StreamResponse:

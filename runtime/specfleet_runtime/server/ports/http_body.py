@@ -18,14 +18,15 @@ from specfleet_serving.transport.connections import mark_consumed, waiting_for_c
 T = TypeVar("T")
 
 
-async def read_body(http: web.Request, lease: MemoryLease) -> bytes:
-    """Returns the body, decompressed."""
-    if (http.content_length or 0) > MAX_BODY_BYTES:
+async def read_body(http: web.Request, lease: MemoryLease, extra_bytes: int = 0) -> bytes:
+    """Returns the body, decompressed. As it is sent, it may be over the limit by `extra_bytes`."""
+    max_bytes = MAX_BODY_BYTES + extra_bytes
+    if (http.content_length or 0) > max_bytes:
         raise body_too_large()
     try:
         with lease.waiting(), waiting_for_client(http):
             async with asyncio.timeout(UPLOAD_SECONDS):
-                body = await _upload(http, lease)
+                body = await _upload(http, lease, max_bytes)
     except TimeoutError:
         raise upload_too_slow() from None
     except (web.RequestPayloadError, ConnectionError):
@@ -37,14 +38,14 @@ async def read_body(http: web.Request, lease: MemoryLease) -> bytes:
     return body
 
 
-async def _upload(http: web.Request, lease: MemoryLease) -> bytes:
+async def _upload(http: web.Request, lease: MemoryLease, max_bytes: int) -> bytes:
     chunks: list[bytes] = []
     size = 0
     try:
         async for chunk in http.content.iter_any():
             mark_consumed(http, len(chunk))
             size += len(chunk)
-            if size > MAX_BODY_BYTES:
+            if size > max_bytes:
                 raise body_too_large()
             lease.grow(sys.getsizeof(chunk))
             chunks.append(chunk)

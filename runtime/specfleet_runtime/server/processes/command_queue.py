@@ -45,4 +45,4 @@ class CommandQueue:
 def _is_long(request: AddRequest) -> bool:
     if request.lookahead:
         return False  # It is a draft pool's request, which its `CommitTokens` must not overtake.
-    return len(request.prompt) + len(request.sampling.grammar or "") > LONG_REQUEST_SIZE
+    return len(request.prompt) + len(request.output_tokens) + len(request.sampling.grammar or "") > LONG_REQUEST_SIZE

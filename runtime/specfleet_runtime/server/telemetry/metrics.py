@@ -34,6 +34,7 @@ class ServerMetrics:
         self.refusals: RefusalCounter | None = None  # A draft pool has none.
         self.cancelled = self._counter("specfleet_requests_cancelled", "Requests whose client left.")
         self.shed = self._counter("specfleet_requests_shed", "Requests refused because the queue was full or too slow.")
+        self.continued = self._counter("specfleet_requests_continued", "Streams taken over from another pod.")
         self._prompt_tokens = self._counter("vllm:prompt_tokens", "Prompt tokens processed.")
         self._generated_tokens = self._counter("vllm:generation_tokens", "Tokens generated.")
         self._time_to_first_token = self._histogram(
@@ -91,16 +92,18 @@ class ServerMetrics:
         if gap_seconds is None:
             self._queue_time.observe(completion.queue_seconds)
             self._prompt_tokens.inc(len(completion.engine_request.prompt))
-            self._time_to_first_token.observe(elapsed)
-            self._stats.time_to_first_token.observe(elapsed)
+            if not completion.is_continued:
+                self._time_to_first_token.observe(elapsed)
+                self._stats.time_to_first_token.observe(elapsed)
         elif num_kept:
             self._stats.time_per_token.observe(gap_seconds / len(output.tokens), num_kept)
         self._generated_tokens.inc(num_kept)
         if completion.finish_reason:
             self._stats.succeeded += 1
             self._finished["length" if completion.finish_reason == "length" else "stop"].inc()
-            self._latency.observe(elapsed)
-            self._stats.request_latency.observe(elapsed)
+            if not completion.is_continued:
+                self._latency.observe(elapsed)
+                self._stats.request_latency.observe(elapsed)
             if completion.seconds_per_token is not None:
                 self._mean_time_per_token.observe(completion.seconds_per_token)
 

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily
 
 from specfleet_api.refusals import RefusalCause, Refusals, digest_of
 from specfleet_protocol.errors import ContextTooLong, RequestError, UnknownModel
+from specfleet_protocol.resume.checkpoints import CANNOT_CONTINUE
 from specfleet_serving.auth.api_keys import ApiKeys
 from specfleet_serving.auth.digest_counter import DigestCounter
 
@@ -55,6 +56,8 @@ class RefusalCounter:
     def count(self, error: RequestError, is_generation: bool) -> None:
         if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return
+        if error.code == CANNOT_CONTINUE:
+            return  # No client sees this, and it says nothing about the revision.
         if error.status == HTTPStatus.UNAUTHORIZED:
             return  # ApiKeys has counted it, because over gRPC it never reaches a handler.
         self._by_cause[_cause_of(error) if is_generation else RefusalCause.OTHER_ENDPOINT] += 1

@@ -181,7 +181,7 @@ ARGUMENTS = st.dictionaries(MARKS, MARKS | st.dictionaries(MARKS, st.none(), max
 
 
 def read(tool_format, pieces, at_start_only=False):
-    reader = ToolParser(tool_format, {name: {} for name in NAMES}, at_start_only)
+    reader = ToolParser(tool_format, {name: {} for name in NAMES}, at_start_only, "{:032x}".format)
     text = ""
     calls = []
     for piece in pieces:

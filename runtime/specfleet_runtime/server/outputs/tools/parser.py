@@ -1,8 +1,7 @@
 """Splits a completion into its content and its tool calls as it arrives. The grammar keeps the calls well formed."""
 
 import re
-import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from specfleet_protocol.outputs import ToolCallDelta
 from specfleet_runtime.server.outputs.stop_checker import StopChecker
@@ -12,18 +11,28 @@ from specfleet_runtime.server.outputs.tools.gemma_arguments import GemmaArgument
 from specfleet_runtime.server.outputs.tools.syntax import GemmaSyntax, JsonSyntax, XmlSyntax
 from specfleet_runtime.server.outputs.tools.xml_parameters import JsonSchema
 
+ID_LENGTH = 24
+
 
 class ToolParser:
     """A state machine that reads content until calls begin, and then the header and the arguments of each call."""
 
-    def __init__(self, tool_format: ToolFormat, schemas: Mapping[str, JsonSchema], calls_at_start_only: bool) -> None:
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        schemas: Mapping[str, JsonSchema],
+        calls_at_start_only: bool,
+        id_digits: Callable[[int], str],
+    ) -> None:
         """`schemas` has the parameters of each function by its name. They give the values of an XML call their types.
 
         `calls_at_start_only` is for a completion that is either calls or JSON, whose strings may hold anything.
+        `id_digits` gives the hex digits for the id of the call with some index.
         """
         self.num_calls = 0
         self._format = tool_format
         self._schemas = schemas
+        self._id_digits = id_digits
         self._names = list(schemas)
         # The pattern has a group for each function, in that order.
         self._header_pattern = re.compile("|".join(f"({_header_pattern(tool_format, name)})" for name in schemas))
@@ -112,7 +121,7 @@ class ToolParser:
         return self._arguments_parser.remainder
 
     def _begin_call(self, name: str) -> None:
-        random_digits = secrets.token_hex(12)
+        random_digits = self._id_digits(self.num_calls)[:ID_LENGTH]
         call_id = random_digits[:SHORT_ID_LENGTH] if self._format.call_ids == "short" else f"call_{random_digits}"
         self._deltas.append(ToolCallDelta(index=self.num_calls, id=call_id, name=name))
         self.num_calls += 1
