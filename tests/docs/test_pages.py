@@ -100,8 +100,8 @@ def is_flag_of(command, flag):
 def test_every_command_and_flag_that_is_named_exists():
     for name, *words in mentions("specfleet"):
         command = COMMANDS[name]
-        if words and hasattr(command, "commands"):
-            command = command.commands[words[0]]
+        while words and hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
         flags = re.findall(r"(?<!\S)--[a-z-]+", " ".join(words))
         assert [flag for flag in flags if flag != "--help" and not is_flag_of(command, flag)] == [], name
 
