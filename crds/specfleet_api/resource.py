@@ -32,6 +32,7 @@ from specfleet_api.origins import ORIGIN_PATTERN
 from specfleet_api.sections.draft_pool import DraftPoolSpec
 from specfleet_api.sections.gateway import GatewaySpec
 from specfleet_api.sections.golden import GoldenSpec
+from specfleet_api.sections.learning import LearningSpec
 from specfleet_api.settings import (
     CHECKPOINT_DRAFTER_TYPES,
     DEFAULT_MIN_ACCEPTANCE,
@@ -163,6 +164,9 @@ class SpeculationSpec(ApiModel):
     pool: DraftPoolSpec | None = None
     """A draft model on pods of its own, used as well as `drafters`. While it is down, the target model goes on serving
     the same responses."""
+    learning: LearningSpec | None = None
+    """With `{}`, one replica learns a drafter from live traffic whenever that pays, and all replicas use it. The
+    drafter holds traces of users' text. Adding or removing this restarts no pod, and changes no response."""
 
 
 class LatencyObjective(ApiModel):

@@ -163,6 +163,15 @@ class NameUse:
     idle: float = 0.0  # Seconds since the last request, so that a reader needs no earlier reading.
 
 
+@dataclass(frozen=True)
+class DrafterSharing:
+    """What the operator needs to have pods pass a learned drafter to each other."""
+
+    public_key: str  # A drafter that is sent to this pod is encrypted to this X25519 key, in hexadecimal.
+    lineage: str  # As in its `LearningConfig`.
+    drafter: str  # The digest of the one that it uses and can pass on, if any.
+
+
 @dataclass
 class PodStats:
     boot: str  # It identifies one run of the process. The counters start again when it changes.
@@ -176,3 +185,4 @@ class PodStats:
     longest_wait: float = 0.0  # The seconds for which the engine has had work and finished no step.
     requests_by_name: dict[str, NameUse] = field(default_factory=dict)  # By served model name.
     refusals: Refusals | None = None  # None from an earlier runtime, whose refusals are unknown.
+    sharing: DrafterSharing | None = None  # None until the pod has followed its learning annotation.

@@ -13,6 +13,7 @@ from specfleet_api.commands import CommandVerb
 from specfleet_api.sections.draft_pool import PoolStatus
 from specfleet_api.sections.gateway import GatewayStatus
 from specfleet_api.sections.golden import GoldenStatus
+from specfleet_api.sections.learning import LearningStatus
 from specfleet_api.units import Timestamp
 
 Phase = Literal["Waiting", "Analysing", "Paused", "Watching"]
@@ -246,6 +247,14 @@ class Status(VersionedObject):
     """How often a draft's first token was right, when there was last enough traffic to tell."""
     acceptance_probes: int | None = None
     """How many sampled drafts that figure rests on."""
+    speedup: float | None = None
+    """How many times as fast as at K = 0 the stable revision decoded, over the last five minutes that had traffic."""
+    device_hours_saved: float | None = None
+    """The time that speculation has saved this deployment's GPUs, or its pods if they have none."""
+    speedup_measured_at: Timestamp | None = None
+    """When those two figures were last brought up to date."""
+    learning: LearningStatus | None = None
+    """The learned drafter, for as long as `speculation.learning` is set."""
     precision: PrecisionStatus | None = None
     """The device and data types that the stable revision's pods run with."""
     stable_revision: str | None = None

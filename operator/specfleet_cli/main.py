@@ -2,12 +2,26 @@
 
 import typer
 
-from specfleet_cli.commands import bench, evaluate, gateway, models, operator, plan, pool, probe, sandbox, serve, train
+from specfleet_cli.commands import (
+    bench,
+    evaluate,
+    fingerprint,
+    gateway,
+    models,
+    operator,
+    plan,
+    pool,
+    probe,
+    sandbox,
+    serve,
+    train,
+)
 from specfleet_cli.plugin import commands as plugin
 
 # Rich's formatting would double the time that `--help` takes.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (sandbox, serve, bench, pool, gateway, evaluate, plan, models, train, operator, plugin, probe):
+MODULES = (sandbox, serve, bench, pool, gateway, evaluate, plan, models, train, fingerprint, operator, plugin, probe)
+for module in MODULES:
     app.add_typer(module.app)
 
 

@@ -65,6 +65,9 @@ class DeploymentCollector(Collector):
         conditions = _deployment_gauge("condition", "1 if a condition is True, 0 if it is False.", "type", "reason")
         k = _deployment_gauge("k", "The stable revision's maximum draft depth.")
         acceptance = _deployment_gauge("acceptance_rate", "The stable revision's acceptance rate, as in status.")
+        speedup = _deployment_gauge("speedup", "The stable revision's decoding speed over that at K = 0.")
+        hours_saved = _deployment_gauge("device_hours_saved", "The device time that speculation has saved.")
+        learning = _deployment_gauge("learning", "1 while a replica learns a drafter.")
         canary = _deployment_gauge("canary_traffic_ratio", "The canary's share of the traffic.")
         replicas = _deployment_gauge("replicas", "Replicas that are desired, ready, and scraped.", "state")
         event_labels = ("namespace", "deployment", "reason")
@@ -81,6 +84,11 @@ class DeploymentCollector(Collector):
                 k.add_metric(key, status.k)
             if status.acceptance_rate is not None:
                 acceptance.add_metric(key, status.acceptance_rate)
+            if status.speedup is not None:
+                speedup.add_metric(key, status.speedup)
+                hours_saved.add_metric(key, status.device_hours_saved or 0)
+            if status.learning:
+                learning.add_metric(key, status.learning.phase == "Learning")
             canary.add_metric(key, _canary_traffic_ratio(status))
             replicas.add_metric((*key, "desired"), deployment.desired_replicas)
             replicas.add_metric((*key, "ready"), status.ready_replicas)
@@ -90,7 +98,7 @@ class DeploymentCollector(Collector):
 
         num_deployments = len(self.deployments)
         yield GaugeMetricFamily(f"{PREFIX}_resources", "Deployments that this replica reconciles.", num_deployments)
-        yield from (conditions, k, acceptance, canary, replicas, events)
+        yield from (conditions, k, acceptance, speedup, hours_saved, learning, canary, replicas, events)
 
 
 DEPLOYMENT_COLLECTOR = DeploymentCollector()

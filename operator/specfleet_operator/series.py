@@ -118,6 +118,8 @@ class StatsInterval:
     steps: dict[str, int] = field(default_factory=dict)
     step_seconds: dict[str, float] = field(default_factory=dict)
     refused: RefusedRequests = NONE_REFUSED
+    decode_seconds: float = 0.0
+    plain_seconds: float = 0.0  # What the same decoding would have taken at K = 0.
 
     @property
     def num_completed(self) -> int:
@@ -141,6 +143,8 @@ def merge_intervals(parts: Sequence[StatsInterval]) -> StatsInterval:
         steps=_sum_by_key(part.steps for part in parts),
         step_seconds=_sum_by_key(part.step_seconds for part in parts),
         refused=_sum_refused([part.refused for part in parts]),
+        decode_seconds=sum(part.decode_seconds for part in parts),
+        plain_seconds=sum(part.plain_seconds for part in parts),
     )
 
 
@@ -173,6 +177,8 @@ def interval_between(old: PodStats, new: PodStats, start: float, end: float) -> 
         steps=steps,
         step_seconds=step_seconds,
         refused=_refused_between(old.refusals, new.refusals),
+        decode_seconds=new.engine.decode_times.seconds - old.engine.decode_times.seconds,
+        plain_seconds=new.engine.decode_times.plain_seconds - old.engine.decode_times.plain_seconds,
     )
 
 

@@ -57,6 +57,7 @@ class Replica:
     restarts: int = 0  # For a group, this is the most crashes that one stage has caused.
     last_exit: ContainerExit | None = None  # Of the runtime container.
     series: StatsSeries = field(default_factory=StatsSeries)
+    address: str | None = None  # The IP address of the pod that takes requests.
     node: str | None = None
     avoided_nodes: frozenset[str] = frozenset()  # The faulty nodes that its affinity excludes.
     memory_limit: str | None = None  # Of the runtime container, as a Kubernetes quantity.

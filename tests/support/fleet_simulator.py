@@ -145,11 +145,14 @@ class Fleet:
         for pod in self.pods.values():
             self._advance_pod(pod)
 
-        self.apply_decision(decide(self.snapshot(), self.now))
+        self.apply_decision(self.decide())
 
         self.max_pods = max(self.max_pods, len(self.pods))
         if self.min_serving is not None:
             self.min_serving = min(self.min_serving, len(self.serving()))
+
+    def decide(self):
+        return decide(self.snapshot(), self.now)
 
     def snapshot(self):
         return Snapshot(
@@ -263,6 +266,7 @@ class Fleet:
         model = self.records[revision].resolved.model
         name = f"{model}-{number}"
         replica = Replica(name, revision, ready_changed_at=self.now, avoided_nodes=decision.faulty_nodes(revision))
+        replica = replace(replica, address=f"10.0.{number // 256}.{number % 256}")
         nodes = [node for node in self.nodes if node not in decision.avoided_nodes(revision)]
         node = nodes[number % len(nodes)] if nodes else None
         self.pods[name] = SimulatedPod(replica, model, PodModel(seed=number), node)

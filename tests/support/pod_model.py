@@ -22,6 +22,7 @@ class Behaviour:
     acceptance: float = 0.7
     probes_per_second: float = 50
     draft_cost: float = 0.1  # For each draft token, as a share of a plain step.
+    speedup: float | None = None  # The runtime of an earlier release does not measure it.
     break_even: float = 0.1
     error_share: float = 0.0
     kv_tokens: int = 8192
@@ -142,6 +143,9 @@ class PodModel:
             step_time = stats.engine.step_times.setdefault(f"{behaviour.num_seqs}/256", StepTime())
             step_time.count += num_steps
             step_time.seconds += num_steps * step_seconds
+        if behaviour.speedup:
+            stats.engine.decode_times.seconds += seconds
+            stats.engine.decode_times.plain_seconds += seconds * behaviour.speedup
 
         for _ in range(self._num_due("requests", REQUESTS_PER_SECOND * seconds)):
             if self.random.random() < behaviour.error_share:

@@ -24,6 +24,7 @@ spec:
     - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status', priority: 0}
     - {name: K, type: integer, jsonPath: .status.k, priority: 0}
     - {name: Acceptance, type: number, jsonPath: .status.acceptanceRate, priority: 0}
+    - {name: Speedup, type: number, jsonPath: .status.speedup, priority: 0}
     - {name: Revision, type: string, jsonPath: .status.stableRevision, priority: 0}
     - {name: Canary, type: string, jsonPath: .status.canaryRevision, priority: 1}
     - {name: Replicas, type: integer, jsonPath: .status.readyReplicas, priority: 1}
@@ -253,6 +254,19 @@ spec:
                         >= self.maxNumSeqs'}
                     description: A draft model on pods of its own, used as well as `drafters`. While it is down, the target
                       model goes on serving the same responses.
+                  learning:
+                    properties:
+                      excludedKeys:
+                        default: []
+                        description: The fingerprints of API keys whose requests are never learned from, as `specfleet fingerprint`
+                          prints them. A change to this list discards the learned drafter.
+                        items: {maxLength: 8, pattern: '^[0-9a-f]{8}$', type: string}
+                        maxItems: 256
+                        type: array
+                    type: object
+                    description: With `{}`, one replica learns a drafter from live traffic whenever that pays, and all replicas
+                      use it. The drafter holds traces of users' text. Adding or removing this restarts no pod, and changes
+                      no response.
                 type: object
                 default: {}
                 description: The settings of speculative decoding.
@@ -2310,6 +2324,35 @@ spec:
               acceptanceRate: {type: number, description: 'How often a draft''s first token was right, when there was last
                   enough traffic to tell.'}
               acceptanceProbes: {type: integer, description: How many sampled drafts that figure rests on.}
+              speedup: {type: number, description: 'How many times as fast as at K = 0 the stable revision decoded, over the
+                  last five minutes that had traffic.'}
+              deviceHoursSaved: {type: number, description: 'The time that speculation has saved this deployment''s GPUs,
+                  or its pods if they have none.'}
+              speedupMeasuredAt: {format: date-time, type: string, description: When those two figures were last brought up
+                  to date.}
+              learning:
+                properties:
+                  phase:
+                    description: Whether a replica is learning, or none is able to.
+                    enum: [Idle, Learning, Unsupported]
+                    type: string
+                  message: {description: Why., type: string}
+                  since: {description: 'When the phase began or, while learning, when acceptance had last gained a point.',
+                    format: date-time, type: string}
+                  lineage: {description: A digest of the model and the excluded keys. Only pods that agree in it share a drafter.,
+                    type: string}
+                  drafter: {type: string, description: The SHA-256 of the learned drafter that every replica is given. It
+                      is empty if the last one was withdrawn.}
+                  replicas: {description: How many of the serving replicas use that drafter., type: integer}
+                  learner: {type: string, description: The pod that is learning.}
+                  acceptanceRate: {type: number, description: The acceptance that learning had reached when it stopped. It
+                      starts again when acceptance falls below this.}
+                  gain: {description: The acceptance that new drafters have added in the time from `since`., type: number}
+                  candidates: {description: How many drafters the learner had scored at `since`., type: integer}
+                  reverts: {description: How many drafters the learner has withdrawn., type: integer}
+                required: [since, lineage]
+                type: object
+                description: The learned drafter, for as long as `speculation.learning` is set.
               precision:
                 properties:
                   device: {description: '`cpu`, or the GPU''s name.', type: string}

@@ -14,6 +14,7 @@ PRINTER_COLUMNS = [
     {"name": "Ready", "type": "string", "jsonPath": f"{READY_CONDITION}.status", "priority": 0},
     {"name": "K", "type": "integer", "jsonPath": ".status.k", "priority": 0},
     {"name": "Acceptance", "type": "number", "jsonPath": ".status.acceptanceRate", "priority": 0},
+    {"name": "Speedup", "type": "number", "jsonPath": ".status.speedup", "priority": 0},
     {"name": "Revision", "type": "string", "jsonPath": ".status.stableRevision", "priority": 0},
     {"name": "Canary", "type": "string", "jsonPath": ".status.canaryRevision", "priority": 1},
     {"name": "Replicas", "type": "integer", "jsonPath": ".status.readyReplicas", "priority": 1},

@@ -196,6 +196,22 @@ def _revisions_table(status: Status, revisions: "list[RevisionStats]") -> Table:
     return _table(rows, "", *(roles.get(stats.revision, "leaving") for stats in revisions))
 
 
+def _describe_speedup(status: Status) -> str | None:
+    if status.speedup is None:
+        return None
+    measured = _ago(status.speedup_measured_at or 0)
+    return f"{status.speedup:.2f}x over K = 0 ({measured}); {status.device_hours_saved or 0:.2f} device-hours saved"
+
+
+def _describe_learning(status: Status) -> str | None:
+    learning = status.learning
+    if learning is None:
+        return None
+    phase = f"On pod {learning.learner}" if learning.learner else learning.phase
+    drafter = f" Replicas with drafter {learning.drafter[:12]}: {learning.replicas}." if learning.drafter else ""
+    return f"{phase}. {learning.message}{drafter}"
+
+
 def status_view(deployment: StoredDeployment, revisions: "list[RevisionStats]", warning: str | None) -> RenderableType:
     status = deployment.status
     acceptance = status.acceptance_probes and f"{status.acceptance_rate:.2f}, from {status.acceptance_probes} drafts"
@@ -206,6 +222,8 @@ def status_view(deployment: StoredDeployment, revisions: "list[RevisionStats]", 
         "Canary": status.canary_revision,
         "K": status.k,
         "Acceptance": acceptance,
+        "Speed-up": _describe_speedup(status),
+        "Learning": _describe_learning(status),
     }
     rows = [(name, str(value)) for name, value in facts.items() if value is not None]
     rows += [*_upcoming_rows(deployment), *_condition_rows(status)]

@@ -47,7 +47,8 @@ def _desired_policies(context: ActContext) -> list[JsonObject]:
     policies = []
     gateway_status = context.decision.status.gateway
     if gateway_status and gateway_status.sealed:
-        policies.append(network.runtime_policy(live.resource, context.config))
+        shares_drafter = live.spec.speculation.learning is not None
+        policies.append(network.runtime_policy(live.resource, context.config, shares_drafter=shares_drafter))
     if context.decision.pools.desired or any(resolved.pool for resolved in _running_revisions(context)):
         policies.append(network.pool_policy(live.resource, context.config))
     return policies

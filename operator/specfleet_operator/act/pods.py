@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from specfleet_api.learning import LEARNING_ANNOTATION
 from specfleet_api.pod import (
     DRAIN_ANNOTATION,
     FIRST_TOKEN_ANNOTATION,
@@ -42,9 +43,10 @@ async def sync_labels_and_annotations(context: ActContext) -> None:
     # Pods join the Service before any leaves it, so that it is never empty.
     for replica_name in serving + not_serving:
         for pod in context.live.replicas[replica_name]:
-            # An SLO that was removed from the spec must be removed from the pod too.
+            # What was removed from the spec must be removed from the pod too.
             annotations: JsonObject = {TIME_PER_TOKEN_ANNOTATION: None, FIRST_TOKEN_ANNOTATION: None}
-            annotations |= _runtime_settings(context, pod["metadata"]["labels"].get(REVISION_LABEL, ""))
+            annotations[LEARNING_ANNOTATION] = None
+            annotations |= _runtime_settings(context, pod["metadata"]["labels"].get(REVISION_LABEL, ""), replica_name)
             annotations[DRAIN_ANNOTATION] = "true" if replica_name in placement.draining else None
             labels = {SERVING_LABEL: _serving_label(pod, replica_name, is_serving=replica_name in placement.serving)}
             await context.writer.update_pod(pod, annotations, labels)
@@ -58,7 +60,7 @@ def _serving_label(pod: JsonObject, replica_name: str, *, is_serving: bool) -> s
     return "false" if has_served else None
 
 
-def _runtime_settings(context: ActContext, revision: str) -> dict[str, str]:
+def _runtime_settings(context: ActContext, revision: str, replica_name: str = "") -> dict[str, str]:
     """The settings that a running pod follows, as annotations."""
     spec = context.live.spec
     annotations = {MIN_ACCEPTANCE_ANNOTATION: f"{spec.speculation.min_acceptance:g}"}
@@ -70,6 +72,11 @@ def _runtime_settings(context: ActContext, revision: str) -> dict[str, str]:
     k = context.decision.k_by_revision.get(revision)
     if k is not None:
         annotations[K_ANNOTATION] = str(k)
+
+    decision = context.decision
+    learning = decision.learning_by_replica.get(replica_name) or decision.learning_by_revision.get(revision)
+    if learning:
+        annotations[LEARNING_ANNOTATION] = learning.model_dump_json(exclude_defaults=True)
     return annotations
 
 

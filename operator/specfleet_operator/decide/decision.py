@@ -10,7 +10,8 @@ only the fields listed for it. Any stage may record events, which also sets `las
     3. gateway        gateway
     4. golden check   golden
     5. stable's SLO   nothing
-    6. speculation    k, kChangedAt, pin, rollout.k, rollout.kChangedAt, acceptanceRate, acceptanceProbes
+    6. speculation    k, kChangedAt, pin, rollout.k, rollout.kChangedAt, acceptanceRate, acceptanceProbes;
+                      then speedup, deviceHoursSaved, speedupMeasuredAt; then learning
     7. placement      nothing: it returns the pods to create, delete and route to
     8. counts         replicas, readyReplicas, scrapedReplicas, pools, precision, and three figures that follow from
                       placement: gateway.weights, rollout.trafficPercent and history[0].secondsToRecover
@@ -22,6 +23,7 @@ so the rollout calls `speculation.fleet_k` to do that.
 
 from dataclasses import dataclass
 
+from specfleet_api.learning import LearningConfig
 from specfleet_api.status import Status
 from specfleet_operator.decide import gateway, golden, records
 from specfleet_operator.decide.health import faulty_nodes
@@ -31,7 +33,7 @@ from specfleet_operator.decide.placement.replicas import Placement, place_replic
 from specfleet_operator.decide.progress import gets_synthetic_traffic
 from specfleet_operator.decide.reconcile_state import DecisionEvent, ReconcileState
 from specfleet_operator.decide.rollout.reconcile import reconcile_rollout, report_stable_breach
-from specfleet_operator.decide.speculation import fleet_k
+from specfleet_operator.decide.speculation import fleet_k, learning, sharing, speedup
 from specfleet_operator.decide.status.conditions import update_conditions
 from specfleet_operator.decide.status.counts import update_counts
 from specfleet_operator.revisions import RevisionFindings, StatusBackup
@@ -53,6 +55,8 @@ class Decision:
     placement: Placement
     pools: PoolPlacement
     k_by_revision: dict[str, int]
+    learning_by_revision: dict[str, LearningConfig]
+    learning_by_replica: dict[str, LearningConfig]  # For those that differ from their revision's.
     num_desired_serving: int
     has_terminating_pods: bool  # Their Services, NetworkPolicies and records stay until they are gone.
 
@@ -91,6 +95,8 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     golden.update_stable_result(state)
     report_stable_breach(state)
     fleet_k.reconcile_k(state)
+    speedup.update_speedup(state)
+    learning.reconcile_learning(state)
 
     desired = desired_state(snapshot, status, now)
     placement = place_replicas(snapshot, desired, now)
@@ -110,6 +116,8 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
         placement=placement,
         pools=pools,
         k_by_revision=fleet_k.k_by_revision(status),
+        learning_by_revision=sharing.configs_by_revision(snapshot),
+        learning_by_replica=sharing.configs_by_replica(snapshot, status, now),
         num_desired_serving=desired.num_serving,
         has_terminating_pods=has_terminating_pods,
         findings=record_changes.findings,

@@ -113,7 +113,7 @@ def _headless_service(resource: JsonObject, name: str, pod_labels: dict[str, str
     }
 
 
-def runtime_policy(resource: JsonObject, config: OperatorConfig) -> JsonObject:
+def runtime_policy(resource: JsonObject, config: OperatorConfig, *, shares_drafter: bool = False) -> JsonObject:
     """Keeps clients from bypassing the gateway."""
     deployment = resource["metadata"]["name"]
     gateway = {"podSelector": {"matchLabels": gateway_selector(deployment)}}
@@ -126,6 +126,8 @@ def runtime_policy(resource: JsonObject, config: OperatorConfig) -> JsonObject:
         _ingress_rule([gateway, jobs], HTTP_PORT, GRPC_PORT),
         _ingress_rule([gateway, operator, *config.scrapers], ADMIN_PORT),
     ]
+    if shares_drafter:
+        rules.append(_ingress_rule([{"podSelector": _pods_with_labels(resource, REVISION_LABEL)}], ADMIN_PORT))
     return _policy(resource, runtime_policy_name(deployment), REVISION_LABEL, rules)
 
 

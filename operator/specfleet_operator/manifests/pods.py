@@ -6,6 +6,7 @@ What may change during a revision's life is added here: annotations, the drain t
 import copy
 from typing import get_args
 
+from specfleet_api.learning import DRAFTER_DIR_VARIABLE
 from specfleet_api.pod import REVISION_LABEL
 from specfleet_api.resource import RUNTIME_CONTAINER
 from specfleet_api.settings import DrafterType
@@ -15,7 +16,7 @@ from specfleet_operator.kube.names import dns_label, pool_service_name
 from specfleet_operator.kube.ownership import owned_metadata
 from specfleet_operator.manifests.common import api_keys
 from specfleet_operator.manifests.common.merge import strategic_merge
-from specfleet_operator.manifests.common.pod_spec import grace_period_seconds, with_dead_node_tolerations
+from specfleet_operator.manifests.common.pod_spec import find_env_var, grace_period_seconds, with_dead_node_tolerations
 from specfleet_operator.revisions import ResolvedPool, RevisionRecord
 from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
 
@@ -24,6 +25,7 @@ RESERVED_LABELS = (SERVING_LABEL, REVISION_LABEL, POOL_LABEL, GROUP_LABEL, STAGE
 # The API server cuts `generateName` at 58 characters, which must include a hash of ten and two dashes.
 MAX_NAME_PREFIX_LENGTH = 46
 POOL_NAME_SUFFIX = "-pool"
+DRAFTERS_DIR = "/cache/drafters"  # Several deployments may share the volume.
 REQUIRED_AFFINITY = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
@@ -41,6 +43,13 @@ def runtime_pod(
     )
     container = {"name": RUNTIME_CONTAINER, "args": _runtime_arguments(resource, record, drain_seconds)}
     pod = strategic_merge(pod, {"metadata": {"annotations": annotations}, "spec": {"containers": [container]}})
+
+    # Every pod gets this, since learning may be turned on while it runs.
+    if not find_env_var(resolved.runtime, DRAFTER_DIR_VARIABLE):
+        metadata = resource["metadata"]
+        folder = f"{DRAFTERS_DIR}/{metadata['namespace']}/{metadata['name']}"
+        container = {"name": RUNTIME_CONTAINER, "env": [{"name": DRAFTER_DIR_VARIABLE, "value": folder}]}
+        pod = strategic_merge(pod, {"spec": {"containers": [container]}})
 
     # A sidecar may write the user's own key file, and a second copy of its volume would not hold what it writes.
     if not api_keys.has_user_key_file(resolved):

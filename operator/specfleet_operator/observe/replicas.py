@@ -82,6 +82,7 @@ def _read_pod(pod: JsonObject, series: StatsSeries, left_service_at: float | Non
         restarts=runtime.get("restartCount", 0),
         last_exit=last_exit(name, runtime, node) or last_exit(name, failed_init_container(pod), node),
         series=series,
+        address=pod["status"].get("podIP"),
         node=node,
         avoided_nodes=frozenset(metadata.get("annotations", {}).get(AVOIDED_NODES_ANNOTATION, "").split()),
         memory_limit=_memory_limit(pod),

@@ -7,6 +7,7 @@ or compressed body, or report numbers that would make a decision raise, since th
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -17,10 +18,12 @@ import aiohttp
 from pydantic import AfterValidator, TypeAdapter, ValidationError
 from yarl import URL
 
+from specfleet_api.learning import DIGEST_PATTERN, PUBLIC_KEY_PATTERN
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.refusals import FINGERPRINT_BYTES, KeyStats, Refusals
-from specfleet_api.stats import PodStats
+from specfleet_api.stats import DrafterSharing, LearningStats, PodStats
 from specfleet_operator.metrics import SCRAPES
+from specfleet_operator.observe.pods import MAX_POD_MESSAGE_LENGTH
 from specfleet_operator.revisions import MAX_STAT_VALUE, validate_step_times
 from specfleet_operator.series import LATENCIES, StatsSeries
 
@@ -57,7 +60,24 @@ def _validate_refusals(refusals: Refusals) -> None:
         raise ValueError("a fingerprint has the wrong length")
 
 
+def _validate_learning(learning: LearningStats, sharing: DrafterSharing | None) -> None:
+    _check_in_range([learning.num_candidates, learning.num_improvements, learning.num_reverts])
+    improvement = learning.improvement
+    if improvement:
+        _check_in_range([improvement.acceptance_before, improvement.acceptance_after, improvement.num_tokens])
+
+    # These are copied into status and into other pods' annotations.
+    if len(learning.refusal) > MAX_POD_MESSAGE_LENGTH:
+        raise ValueError("the refusal is too long")
+    if sharing and not re.fullmatch(DIGEST_PATTERN, sharing.drafter):
+        raise ValueError("a drafter's digest is malformed")
+    if sharing and not re.fullmatch(PUBLIC_KEY_PATTERN, sharing.public_key):
+        raise ValueError("a public key is malformed")
+
+
 def _validate_stats(stats: PodStats) -> PodStats:
+    _check_in_range([stats.engine.decode_times.seconds, stats.engine.decode_times.plain_seconds])
+    _validate_learning(stats.engine.learning or LearningStats(), stats.sharing)
     _check_in_range([stats.succeeded, stats.failed, stats.longest_wait])
     _check_in_range([stats.info.kv_tokens, stats.info.max_context, stats.engine.break_even])
     validate_step_times(stats.engine.step_times)

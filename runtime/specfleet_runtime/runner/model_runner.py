@@ -21,6 +21,7 @@ from specfleet_runtime.runner.overlap import OverlapPolicy, PendingTokens
 from specfleet_runtime.runner.pending_step import PendingStep
 from specfleet_runtime.runner.result_unpacker import ResultUnpacker
 from specfleet_runtime.runner.scheduler_output import ModelRunnerOutput, NewRequest, PageUpdates, SchedulerOutput
+from specfleet_runtime.runner.speedup import SpeedupMeter
 from specfleet_runtime.runner.step_timer import StepTimer
 from specfleet_runtime.sampling.grammar_manager import GrammarManager
 from specfleet_runtime.sampling.logits_processor import LogitsProcessor
@@ -62,6 +63,7 @@ class ModelRunner:
         self._unpacker = ResultUnpacker(speculator, self._stalls, stats)
         self._timer = StepTimer(self.token_buffer, stats)
         self.cost_correction = self._timer.cost_correction
+        self.speedup_meter = SpeedupMeter(self.cost_model, stats.decode_times)
 
     @property
     def can_overlap(self) -> bool:
@@ -97,6 +99,7 @@ class ModelRunner:
         self._timer.stop(step, self.cost_model)
         outputs = self._unpacker.unpack(step, entries)
         self._logits_processor.record_commit()
+        self.speedup_meter.record(step, outputs)
         return outputs
 
     def _follow_last_step(self, scheduler_output: SchedulerOutput) -> None:
@@ -172,16 +175,17 @@ class ModelRunner:
             num_tokens=len(sequences) + num_prefill_tokens,
             num_context_tokens=sum(request.prefix_len for request in requests),
         )
+        max_draft_tokens = 0 if self.speedup_meter.take_control_step() else scheduler_output.max_draft_tokens
         trees = self._speculator.draft(
             requests,
             load,
-            scheduler_output.max_draft_tokens,
+            max_draft_tokens,
             scheduler_output.min_acceptance,
             scheduler_output.max_step_seconds,
             skipped=self._sequences_without_drafts(step, sequences),
             is_overlapped=step.is_overlapped,
         )
-        self.overlap.record_step(requests if scheduler_output.max_draft_tokens else [], trees, load)
+        self.overlap.record_step(requests if max_draft_tokens else [], trees, load)
         return trees
 
     def _sequences_without_drafts(self, step: PendingStep, sequences: list[Sequence]) -> set[Sequence]:

@@ -54,9 +54,10 @@ class PendingStep:
     unmasked_rows: set[int] = field(default_factory=set)  # Their masks were late or empty, so their tokens are invalid.
 
     # These belong to `StepTimer`.
-    start_time: float = 0.0
+    submit_time: float = 0.0
+    start_time: float = 0.0  # of the target model's part
     launch_seconds: float = 0.0  # the host's, for an overlapped step
-    drafting_seconds: float = 0.0  # the device's, for an overlapped step
+    drafting_seconds: float = 0.0  # On a GPU, this is the drafters' own estimate.
 
     @property
     def is_empty(self) -> bool:

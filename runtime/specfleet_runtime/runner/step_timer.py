@@ -20,17 +20,19 @@ class StepTimer:
         self._last_end_time = 0.0
 
     def start(self, step: PendingStep) -> None:
-        step.start_time = time.perf_counter()
+        step.submit_time = time.perf_counter()
+        step.start_time = step.submit_time
 
     def exclude_drafting(self, step: PendingStep, drafting_seconds: float) -> None:
+        step.drafting_seconds = drafting_seconds
         if step.is_overlapped:
-            step.drafting_seconds = drafting_seconds
             step.start_time = time.perf_counter()
         elif self._token_buffer.async_output:
             # The drafters' work may still be queued on the device, so their own estimate of it has to serve.
             step.start_time += drafting_seconds
         else:
             step.start_time = time.perf_counter()
+            step.drafting_seconds = step.start_time - step.submit_time
 
     def mark_launched(self, step: PendingStep) -> None:
         if step.is_overlapped:

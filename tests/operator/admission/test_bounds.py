@@ -25,7 +25,12 @@ LIMIT = {"limit": "1s"}
 FULL_SPEC = {
     "gpus": 0,
     "model": {"name": "a", "adapter": "a", "servedNames": ["a"], "hubTokenSecretRef": KEY},
-    "speculation": {"drafters": [{"type": "model", "name": "a"}], "allowedK": [0], "pool": {"model": {"name": "a"}}},
+    "speculation": {
+        "drafters": [{"type": "model", "name": "a"}],
+        "allowedK": [0],
+        "pool": {"model": {"name": "a"}},
+        "learning": {"excludedKeys": ["0123abcd"]},
+    },
     "slo": {"timePerToken": LIMIT, "timeToFirstToken": LIMIT, "requestLatency": LIMIT},
     "rollout": {"steps": [100], "maxUnavailable": 1, "probes": {"prompts": ["a"]}},
     "disruptionBudget": {},

@@ -42,7 +42,7 @@ async def test_a_resource_becomes_restricted_gpu_pods_and_a_service_and_then_not
     assert all(service["spec"]["selector"].items() <= pod["metadata"]["labels"].items() for pod in pods)
     assert {port["name"]: port["port"] for port in service["spec"]["ports"]} == {"http": 8000, "grpc": 9000}
     header, row = (line.split() for line in (await tenant.kubectl("get", "specdep")).splitlines())
-    assert header == ["NAME", "READY", "K", "ACCEPTANCE", "REVISION", "AGE"]
+    assert header == ["NAME", "READY", "K", "ACCEPTANCE", "SPEEDUP", "REVISION", "AGE"]
     assert row[:4] == ["chat", "True", "5", status.stable_revision]
     assert "finalizers" not in (await tenant.kube.get(f"{PLURAL}/chat"))["metadata"]
 

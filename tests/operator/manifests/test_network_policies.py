@@ -38,9 +38,9 @@ TO_RUNTIME = {"gateway": {8000, 9000, 8001}, "job": {8000, 9000}, "operator": {8
 TO_POOL = {"runtime": {9001}, "stage": {9001}}
 
 
-def policies(denies, scrapers=()):
+def policies(denies, scrapers=(), **options):
     config = OperatorConfig(image="i", cpu_image="c", operator_namespace="fleet", scrapers=list(scrapers))
-    ours = [network.runtime_policy(RESOURCE, config), network.pool_policy(RESOURCE, config)]
+    ours = [network.runtime_policy(RESOURCE, config, **options), network.pool_policy(RESOURCE, config)]
     for policy in ours:
         policy["metadata"]["namespace"] = HOME
     return [*ours, default_deny(HOME)] if denies else ours
@@ -61,6 +61,10 @@ def test_only_the_deployments_own_pods_and_the_operator_reach_a_runtime_or_a_poo
 def test_the_charts_scrapers_reach_the_admin_port_alone(denies):
     assert reach(policies(denies, SCRAPERS), "runtime") == TO_RUNTIME | {"prometheus": {8001}}
     assert reach(policies(denies, SCRAPERS), "pool") == TO_POOL | {"prometheus": {8001}}
+
+
+def test_with_learning_the_runtimes_also_reach_each_others_admin_port():
+    assert reach(policies(denies=True, shares_drafter=True), "runtime") == TO_RUNTIME | {"runtime": {8001}}
 
 
 def test_the_namespace_alone_decides_who_reaches_the_gateway():

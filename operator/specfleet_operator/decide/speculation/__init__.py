@@ -1,1 +1,1 @@
-"""Chooses K, the most tokens that a draft may look ahead, from the acceptance that pods measure."""
+"""Chooses K, the most tokens that a draft may look ahead, and when to learn a drafter, from what pods measure."""

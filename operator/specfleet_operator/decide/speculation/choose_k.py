@@ -75,7 +75,7 @@ def probe_windows(all_series: list[StatsSeries], since: float, now: float) -> It
                 yield window
 
 
-def _wilson_bound(window: Probes, z: float) -> float:
+def wilson_bound(window: Probes, z: float) -> float:
     """One end of the Wilson score interval of the acceptance rate: the upper one if z is positive."""
     n = window.count
     p = min(window.matched / n, 1)
@@ -128,7 +128,8 @@ def _explain(window: Probes, speculation: SpeculationSpec, break_even: float, ol
         effect = f" {drafting} cuts the time per token by only {saving:.1%} on this traffic."
     else:
         effect = f" {drafting} does not make this traffic any faster."
-    return f"{evidence}.{effect} Outputs are the same at every K, so no action is needed."
+    advice = " speculation.learning may win the speed back." if new_k < old_k and not speculation.learning else ""
+    return f"{evidence}.{effect} Outputs are the same at every K.{advice}"
 
 
 def next_k(
@@ -150,14 +151,14 @@ def next_k(
             window,
             speculation,
             break_even=break_even,
-            acceptance=_wilson_bound(window, Z_TO_LOWER),
+            acceptance=wilson_bound(window, Z_TO_LOWER),
             min_saving=MIN_SAVING,
         )
         min_k = _k_for(
             window,
             speculation,
             break_even=break_even,
-            acceptance=_wilson_bound(window, -Z_TO_RAISE) - RAISE_MARGIN,
+            acceptance=wilson_bound(window, -Z_TO_RAISE) - RAISE_MARGIN,
             min_saving=MIN_SAVING + SAVING_NOISE / math.sqrt(window.count),
         )
         if not min_k <= k <= max_k:
@@ -182,8 +183,8 @@ def estimate_acceptance(
         rate = window.matched / window.count
         if estimate and not lower_bound - STATUS_TOLERANCE <= rate <= upper_bound + STATUS_TOLERANCE:
             break
-        lower_bound = max(lower_bound, _wilson_bound(window, -Z_FOR_STATUS))
-        upper_bound = min(upper_bound, _wilson_bound(window, Z_FOR_STATUS))
+        lower_bound = max(lower_bound, wilson_bound(window, -Z_FOR_STATUS))
+        upper_bound = min(upper_bound, wilson_bound(window, Z_FOR_STATUS))
         estimate = AcceptanceEstimate(round(rate, 2), window.count)
     if estimate is None or reported is None:
         return estimate or reported

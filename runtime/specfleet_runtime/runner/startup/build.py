@@ -89,6 +89,7 @@ def build_model_runner(
         grammars=GrammarManager(target.checkpoint.tokenizer),
         stats=stats,
     )
+    runner.speedup_meter.makes_control_steps = not settings.force_k
     runner.warm()
     return runner, _engine_info(target, drafters, plan, self_check, fingerprint)
 

@@ -209,5 +209,7 @@ def _counters(stats: PodStats) -> list[MetricReading]:
         ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.", sum(engine.accepted_by_depth)),
         ("specfleet_probes", "Sampled drafts scored, whatever K is.", engine.probes.count),
         ("specfleet_probes_matched", "Sampled drafts whose first token was right.", engine.probes.matched),
+        ("specfleet_decode_seconds", "Time in steps that decoded, with drafting.", engine.decode_times.seconds),
+        ("specfleet_decode_plain_seconds", "What their tokens would take at K = 0.", engine.decode_times.plain_seconds),
         ("specfleet_requests_failed", "Requests that failed through the server's own fault.", stats.failed),
     ]
