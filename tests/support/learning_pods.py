@@ -36,7 +36,7 @@ class LearningFleet(Fleet):
     def restart(self, name):
         stats = self.pods[name].counters.stats
         stats.boot += "+"
-        stats.engine.learning = None
+        stats.engine.learning = LearningStats()
         stats.sharing = None
 
     def behaviour_of(self, pod):
@@ -44,6 +44,11 @@ class LearningFleet(Fleet):
         learning = pod.counters.stats.engine.learning
         task, acceptance = self.drafters.get(learning and learning.drafter, (None, 0))
         return replace(behaviour, acceptance=max(acceptance, behaviour.acceptance)) if task == self.task else behaviour
+
+    def _create_pod(self, revision, decision):
+        super()._create_pod(revision, decision)
+        if not self.has_old_runtime:
+            self.learning_stats(list(self.pods)[-1])
 
     def apply_decision(self, decision):
         super().apply_decision(decision)

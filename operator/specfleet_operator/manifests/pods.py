@@ -47,7 +47,7 @@ def runtime_pod(
     # Every pod gets this, since learning may be turned on while it runs.
     if not find_env_var(resolved.runtime, DRAFTER_DIR_VARIABLE):
         metadata = resource["metadata"]
-        folder = f"{DRAFTERS_DIR}/{metadata['namespace']}/{metadata['name']}"
+        folder = f"{DRAFTERS_DIR}/{metadata.get('namespace', 'default')}/{metadata['name']}"
         container = {"name": RUNTIME_CONTAINER, "env": [{"name": DRAFTER_DIR_VARIABLE, "value": folder}]}
         pod = strategic_merge(pod, {"spec": {"containers": [container]}})
 

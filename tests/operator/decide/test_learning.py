@@ -123,6 +123,7 @@ def test_the_drafter_survives_the_loss_of_all_pods_only_on_a_volume(volume):
 
 def test_a_new_leader_goes_on_with_the_same_learner_and_drafter():
     fleet = with_drafter()
+    fleet.tick()
     before = fleet.status.learning
     fleet.events.clear()
     fleet.change_leader()
