@@ -342,13 +342,13 @@ spec:
               rollout:
                 properties:
                   steps:
-                    default: [10, 50, 100]
-                    description: The canary's percentage of the traffic at each step. Without a gateway, it is rounded to
-                      whole pods.
-                    items: {maximum: 100, minimum: 1, type: integer}
+                    items: {maximum: 100, minimum: 0, type: integer}
                     maxItems: 20
                     minItems: 1
                     type: array
+                    description: The canary's percentage of the traffic at each step. Without a gateway, it is rounded to
+                      whole pods. At a step of 0, which needs a gateway, it gets only copies of requests. Defaults to `[0,
+                      10, 50, 100]` with a gateway, and to `[10, 50, 100]` without.
                     x-kubernetes-validations:
                     - {message: steps must not decrease, rule: self.isSorted()}
                   stepDuration: {default: 60s, description: 'How long each step is analysed, from the time that its pods are
@@ -2292,6 +2292,8 @@ spec:
             - {message: 'mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1', rule: 'self.?pipelineParallel.orValue(1)
                 == 1 || !has(self.speculation) || !has(self.speculation.drafters) || self.speculation.drafters.all(d, !(d.type
                 in [''medusa'', ''eagle3'', ''mtp'', ''dflash'']))'}
+            - {message: 'a step of 0 in rollout.steps needs a gateway, which mirrors the requests', rule: has(self.gateway)
+                || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)}
             - {message: 'maxNumBatchedTokens must be at least maxNumSeqs, since each sequence takes a token in every step',
               rule: '!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumBatchedTokens >= self.maxNumSeqs'}
           status:
@@ -2377,7 +2379,17 @@ spec:
                     enum: [Waiting, Analysing, Paused, Watching]
                     type: string
                   since: {description: When the phase's clock started., format: date-time, type: string}
-                  step: {description: An index into `spec.rollout.steps`., type: integer}
+                  step: {description: 'An index into `spec.rollout.steps`, or into their default.', type: integer}
+                  beganMirrored: {description: 'Whether its first step was 0. The default steps follow this, so that they
+                      stay the same throughout.', type: boolean}
+                  mirroredAnswers:
+                    properties:
+                      compared: {description: The mirrored requests that both revisions answered., minimum: 1, type: integer}
+                      different: {description: Those whose answers differed., type: integer}
+                    required: [compared, different]
+                    type: object
+                    description: How its answers compared with the stable revision's at a step of 0. It is set when that step
+                      ends.
                   readyReplicas: {description: The most replicas that have been ready at once., type: integer}
                   trafficPercent: {description: 'The revision''s real share of the Service''s pods or, behind a gateway, of
                       the requests.', type: integer}

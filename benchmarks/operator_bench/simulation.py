@@ -17,11 +17,10 @@ from specfleet_operator.series import StatsSeries
 
 LIMIT_SECONDS = 0.12
 SAMPLES_PER_SECOND = 2
-STEPS_SECONDS = 180  # the default three steps of a minute
+STEPS_SECONDS = 180  # three steps of a minute
 WATCH_SECONDS = 3600
-(OBJECTIVE,) = slo_objectives(
-    SloSpec.model_validate({"timePerToken": {"percentile": 99, "limit": f"{LIMIT_SECONDS}s"}})
-)
+SLO = {"timePerToken": {"percentile": 99, "limit": f"{LIMIT_SECONDS}s"}}
+(OBJECTIVE,) = slo_objectives(SloSpec.model_validate(SLO))
 INFO = EngineInfo("cpu", "fp8", "fp8", 1, 1, 1, {})
 ENGINE = EngineStats()
 
@@ -55,12 +54,17 @@ SWEEP = (
 )
 
 
-def sample_latencies(rng: np.random.Generator, case: LatencyCase, seconds: int) -> np.ndarray:
-    """Their logarithm is a stationary AR(1) process, shifted so that the latencies have the case's P99."""
-    rho = math.exp(-1 / (SAMPLES_PER_SECOND * case.correlation_seconds))
-    shocks = rng.standard_normal(seconds * SAMPLES_PER_SECOND)
+def sample_drift(rng: np.random.Generator, num_samples: int, correlation_seconds: float) -> np.ndarray:
+    """A stationary AR(1) process whose samples are standard normal."""
+    rho = math.exp(-1 / (SAMPLES_PER_SECOND * correlation_seconds))
+    shocks = rng.standard_normal(num_samples)
     shocks[1:] *= math.sqrt(1 - rho**2)
-    standard_normal = lfilter([1], [1, -rho], shocks)
+    return np.asarray(lfilter([1], [1, -rho], shocks))
+
+
+def sample_latencies(rng: np.random.Generator, case: LatencyCase, seconds: int) -> np.ndarray:
+    """Their logarithm drifts, and is shifted so that the latencies have the case's P99."""
+    standard_normal = sample_drift(rng, seconds * SAMPLES_PER_SECOND, case.correlation_seconds)
     return LIMIT_SECONDS * case.p99 * np.exp(case.sigma * (standard_normal - norm.ppf(0.99)))
 
 

@@ -216,13 +216,15 @@ class RolloutSpec(ApiModel):
         )
     )
 
-    steps: list[Annotated[int, Field(ge=1, le=100)]] = Field(
-        default=[10, 50, 100],
+    steps: list[Annotated[int, Field(ge=0, le=100)]] | None = Field(
+        default=None,
         min_length=1,
         max_length=20,
         json_schema_extra=cel_rules(("self.isSorted()", "steps must not decrease")),
     )
-    """The canary's percentage of the traffic at each step. Without a gateway, it is rounded to whole pods."""
+    """The canary's percentage of the traffic at each step. Without a gateway, it is rounded to whole pods. At a step
+    of 0, which needs a gateway, it gets only copies of requests. Defaults to `[0, 10, 50, 100]` with a gateway, and to
+    `[10, 50, 100]` without."""
     step_duration: Duration = parsed_default("60s")
     """How long each step is analysed, from the time that its pods are ready."""
     max_surge: int = Field(default=1, ge=0, le=1000)
@@ -282,6 +284,10 @@ class Spec(ApiModel):
                 "self.?pipelineParallel.orValue(1) == 1 || !has(self.speculation) || !has(self.speculation.drafters)"
                 " || self.speculation.drafters.all(d, !(d.type in ['medusa', 'eagle3', 'mtp', 'dflash']))",
                 "mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1",
+            ),
+            (
+                "has(self.gateway) || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)",
+                "a step of 0 in rollout.steps needs a gateway, which mirrors the requests",
             ),
             TOKENS_COVER_SEQS,
         )

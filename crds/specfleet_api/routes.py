@@ -31,6 +31,7 @@ def _validate_header_value(name: str) -> str:
 
 Url = Annotated[str, AfterValidator(checked_url)]
 Port = Annotated[int, Field(ge=1, le=65535)]
+RevisionName = Annotated[str, Field(min_length=1, max_length=253), AfterValidator(_validate_header_value)]
 
 
 class _RouteModel(BaseModel):
@@ -45,7 +46,7 @@ class Backend(_RouteModel):
 
 
 class Revision(_RouteModel):
-    name: Annotated[str, Field(min_length=1, max_length=253), AfterValidator(_validate_header_value)]
+    name: RevisionName
     weight: float = Field(ge=0, le=MAX_WEIGHT)  # Relative to the other revisions'. With 0 it gets no requests.
     backends: tuple[Backend, ...] = ()
     certificate: str | None = None  # The file of the certificate to pin, since none names a pod's IP address.
@@ -58,8 +59,18 @@ class Fallback(_RouteModel):
     key_variable: str | None = None  # The environment variable that holds its API key.
 
 
+class Mirror(_RouteModel):
+    """A pod that gets copies of requests. No client gets its responses."""
+
+    revision: RevisionName
+    backend: Backend
+    certificate: str | None = None
+    source: Url | None = None  # The backend whose requests are copied. While it has none, any backend's are.
+
+
 class Routes(_RouteModel):
     revisions: tuple[Revision, ...] = ()
+    mirror: Mirror | None = None
     fallbacks: tuple[Fallback, ...] = ()  # In order of preference.
     latency_limit: float = Field(DEFAULT_LATENCY_LIMIT, gt=0, allow_inf_nan=False)
 

@@ -165,6 +165,13 @@ class RefusalBaseline(ApiModel):
     """The fingerprints of its API keys."""
 
 
+class MirroredAnswers(ApiModel):
+    compared: int = Field(ge=1)
+    """The mirrored requests that both revisions answered."""
+    different: int
+    """Those whose answers differed."""
+
+
 class RolloutProgress(ApiModel):
     # The operator's decision reads and writes the six flags (unchecked, probing, paused, forced, breach_accepted and
     # lockout_accepted) only through specfleet_operator.decide.progress, which names their combinations.
@@ -178,7 +185,11 @@ class RolloutProgress(ApiModel):
     since: Timestamp
     """When the phase's clock started."""
     step: int = 0
-    """An index into `spec.rollout.steps`."""
+    """An index into `spec.rollout.steps`, or into their default."""
+    began_mirrored: bool = False
+    """Whether its first step was 0. The default steps follow this, so that they stay the same throughout."""
+    mirrored_answers: MirroredAnswers | None = None
+    """How its answers compared with the stable revision's at a step of 0. It is set when that step ends."""
     ready_replicas: int = 0
     """The most replicas that have been ready at once."""
     traffic_percent: int = 0

@@ -9,6 +9,7 @@ from specfleet_api.golden import GoldenSummary
 from specfleet_api.resource import Spec
 from specfleet_api.stats import PodStats
 from specfleet_api.status import Cause, Status
+from specfleet_operator.mirror_series import MirrorSeries
 from specfleet_operator.revisions import ResolvedPool, RevisionRecord, digest
 from specfleet_operator.series import StatsSeries
 
@@ -90,6 +91,7 @@ class ObservedGateway:
     start_error: str | None = None  # Why a pod cannot be created or started.
     # Refused requests by the key's fingerprint, since its pods started. Only a watch window that needs them has them.
     refused_keys: dict[str, int] = field(default_factory=dict)
+    mirror: MirrorSeries = field(default_factory=MirrorSeries)  # It is empty unless a canary is at a step of 0.
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,18 @@ from dataclasses import dataclass, field
 
 from gated_fleet import GatedFleet
 from pod_model import SimulatedRequest
+from specfleet_api.mirror import PairOutcome
 
 MIN_WEIGHT = 1e-9  # `random.choices` refuses weights that are all zero.
+# By the cause for which the canary refused a request that stable answered. Any other cause is REFUSED.
+OUTCOME_BY_CAUSE = {
+    None: PairOutcome.SAME,
+    "api_key": PairOutcome.UNCOMPARED,
+    "unknown_model": PairOutcome.NOT_FOUND,
+    "other_endpoint": PairOutcome.NOT_FOUND,
+    "queue_full": PairOutcome.SHED,
+    "overloaded": PairOutcome.SHED,
+}
 
 
 @dataclass
@@ -62,6 +72,12 @@ class ServedFleet(GatedFleet):
         refusal_cause = pod.counters.handle(client.request, self.behaviour_of(pod))
         if refusal_cause:
             client.refused[refusal_cause] += 1
+
+        canary = self.mirrored_pod()
+        if canary and client.pod == self.mirror.source_pod:
+            canary_cause = canary.counters.handle(client.request, self.behaviour_of(canary))
+            outcome = OUTCOME_BY_CAUSE.get(canary_cause, PairOutcome.REFUSED)
+            self.count_pair(PairOutcome.UNCOMPARED if refusal_cause else outcome)
 
     def _route(self, serving):
         if not self.gateway.is_selected:

@@ -171,6 +171,9 @@ class Fleet:
     def behaviour_of(self, pod):
         return pod.behaviour or self.node_behaviours.get(pod.node) or self.behaviours[pod.model]
 
+    def gets_requests(self, replica):
+        return replica.in_service
+
     def apply_decision(self, decision):
         if decision.status != self.status:
             self.num_status_writes += 1
@@ -224,7 +227,7 @@ class Fleet:
 
     def _serve_and_scrape(self, pod):
         replica = pod.replica
-        has_clients = self.traffic and replica.in_service
+        has_clients = self.traffic and self.gets_requests(replica)
         has_synthetic_traffic = self.synthetic_traffic_arrives and replica.name in self.synthetic_traffic_pods
         pod.counters.run(self.tick_seconds, self.behaviour_of(pod), traffic=has_clients or has_synthetic_traffic)
 

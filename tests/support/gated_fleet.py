@@ -1,9 +1,13 @@
 """The simulated cluster, with a gateway's pods and golden Jobs."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from fleet_simulator import Fleet
 from specfleet_api.golden import GoldenSummary
+from specfleet_api.mirror import MirrorStats, PairOutcome
+from specfleet_operator.decide.progress import is_at_mirror_step
+from specfleet_operator.mirror_series import MirrorSeries
 from specfleet_operator.snapshot import GoldenCheck, GoldenRun, ObservedGateway
 
 NUM_CASES = 20
@@ -24,6 +28,9 @@ class GatedFleet(Fleet):
     # By model: how many of the golden cases it fails or, as a string, why it cannot be reached.
     failures: dict = field(default_factory=dict)
     gateway_start_error: str | None = None
+    gateway_can_mirror: bool = True  # That of an earlier release cannot.
+    # By model: the outcomes of its pairs, which repeat. With none, it leaves the copies unanswered.
+    pair_outcomes: dict = field(default_factory=dict)
 
     def __post_init__(self):
         super().__post_init__()
@@ -31,6 +38,9 @@ class GatedFleet(Fleet):
         self.gateway_created_at = None
         self.gateway_spec = None
         self.num_outdated_gateways = 0
+        self.mirror = None
+        self.mirror_stats = None
+        self.mirror_series = MirrorSeries()
 
         self.jobs = {}
         self.nightly = None
@@ -41,10 +51,37 @@ class GatedFleet(Fleet):
         self._start_job(self.nightly, key=None)
         self.run(JOB_SECONDS + 1)
 
+    def change_leader(self):
+        super().change_leader()
+        self.mirror_series = MirrorSeries()
+
+    def tick(self):
+        if self.traffic and self.mirrored_pod():
+            outcomes = self.pair_outcomes.get(self.mirrored_pod().model, [PairOutcome.SAME])
+            self.count_pair(outcomes[self.mirror_stats.started % len(outcomes)] if outcomes else None)
+        super().tick()
+
+    def mirrored_pod(self):
+        """The pod that gets copies of requests, while there are any to copy."""
+        if self.mirror and self.mirror.source_pod and self.gateway.is_selected:
+            return self.pods.get(self.mirror.canary_pod)
+        return None
+
+    def count_pair(self, outcome):
+        self.mirror_stats.started += 1
+        if outcome:
+            self.mirror_stats.outcomes[outcome] += 1
+        self.mirror_stats.silent_seconds = 0 if outcome else self.mirror_stats.silent_seconds + self.tick_seconds
+
+    def gets_requests(self, replica):
+        mirrored = self.mirrored_pod()
+        return replica.in_service or (mirrored is not None and mirrored.replica.name == replica.name)
+
     def snapshot(self):
+        self._scrape_mirror()
         return replace(
             super().snapshot(),
-            gateway=self._advance_gateway(),
+            gateway=replace(self._advance_gateway(), mirror=self.mirror_series),
             golden_runs=tuple(self._observe_job(name, job) for name, job in self.jobs.items()),
             golden_edition=self.spec.golden.model_dump_json() if self.spec.golden else "",
             golden_scheduled=self.nightly is not None,
@@ -61,6 +98,12 @@ class GatedFleet(Fleet):
         if decision.should_delete_gateway:
             self.gateway_created_at = None
 
+        self.mirror = decision.mirror if self.gateway_can_mirror else None
+        if self.mirror is None:
+            self.mirror_stats = None
+        elif self.mirror_stats is None or self.mirror_stats.revision != self.mirror.revision:
+            self.mirror_stats = MirrorStats(self.mirror.revision, run=str(self.now), outcomes=Counter())
+
         for name in decision.golden_jobs.stop:
             del self.jobs[name]
         for check in decision.golden_jobs.start:
@@ -69,6 +112,13 @@ class GatedFleet(Fleet):
 
         super().apply_decision(decision)
         self.served_models |= set(self.serving())
+
+    def _scrape_mirror(self):
+        if not (self.status.rollout and is_at_mirror_step(self.spec, self.status.rollout)):
+            self.mirror_series = MirrorSeries()
+            return
+        readings = [replace(self.mirror_stats, outcomes=dict(self.mirror_stats.outcomes))] if self.mirror_stats else []
+        self.mirror_series = self.mirror_series.after_reading(readings, self.now)
 
     def _create_gateway_pods(self):
         self.gateway_created_at = self.now

@@ -15,6 +15,7 @@ from rich.text import Text
 from specfleet_api.status import CommandReceipt, RolloutResult, Status
 from specfleet_api.units import format_duration, format_time
 from specfleet_cli.plugin.session import StoredDeployment
+from specfleet_operator.decide.progress import rollout_steps
 
 if TYPE_CHECKING:
     from specfleet_cli.plugin.live import RevisionStats, SloMeasurement
@@ -146,7 +147,8 @@ def _upcoming_rows(deployment: StoredDeployment) -> Iterator[tuple[str, str]]:
         elapsed_seconds = (progress.stopped_at or time.time()) - progress.since
         remaining_seconds = rollout_spec.step_duration - elapsed_seconds
         next_step = progress.step + 1
-        what = "promotion" if next_step >= len(rollout_spec.steps) else f"the step to {rollout_spec.steps[next_step]}%"
+        steps = rollout_steps(deployment.spec, progress)
+        what = "promotion" if next_step >= len(steps) else f"the step to {steps[next_step]}%"
         when = f"in {_format_remaining(remaining_seconds)}" if remaining_seconds > 0 else "is due"
         stopped = "; the clock is stopped" if progress.stopped_at else ""
         yield "Next", f"{what} {when}{stopped}"

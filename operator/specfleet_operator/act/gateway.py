@@ -16,19 +16,34 @@ async def sync_routes(context: ActContext) -> None:
         return
 
     backends = _backends_by_revision(context)
+    mirror = _mirror_endpoints(context)
     for pod in context.live.gateway_pods:
-        routes = gateway.routes_annotation(pod, context.live.spec, gateway_status.weights, backends)
+        routes = gateway.routes_annotation(pod, context.live.spec, gateway_status.weights, backends, mirror)
         await context.writer.update_pod(pod, {ROUTES_ANNOTATION: routes})
 
 
 def _backends_by_revision(context: ActContext) -> dict[str, list[PodEndpoint]]:
     backends = defaultdict(list)
     for name in sorted(context.decision.placement.serving):
-        pod = context.live.pods.get(name)
-        # A pod that has ended still shows its IP address, though another pod may have it by now.
-        if pod and "podIP" in pod["status"] and not has_ended(pod):
+        if _has_address(context, name):
             backends[context.live.revision_of_pod(name)].append(context.endpoint_of(name))
     return backends
+
+
+def _mirror_endpoints(context: ActContext) -> gateway.MirrorEndpoints | None:
+    plan = context.decision.mirror
+    if plan is None or not _has_address(context, plan.canary_pod):
+        return None
+    source = None
+    if plan.source_pod and _has_address(context, plan.source_pod):
+        source = context.endpoint_of(plan.source_pod)
+    return gateway.MirrorEndpoints(plan.revision, context.endpoint_of(plan.canary_pod), source)
+
+
+def _has_address(context: ActContext, pod_name: str) -> bool:
+    """A pod that has ended still shows its IP address, though another pod may have it by now."""
+    pod = context.live.pods.get(pod_name)
+    return pod is not None and "podIP" in pod["status"] and not has_ended(pod)
 
 
 async def sync_deployment(context: ActContext) -> None:

@@ -32,6 +32,7 @@ from specfleet_operator.decide.placement.pools import PoolPlacement, place_pools
 from specfleet_operator.decide.placement.replicas import Placement, place_replicas, with_revision_deleted
 from specfleet_operator.decide.progress import gets_synthetic_traffic
 from specfleet_operator.decide.reconcile_state import DecisionEvent, ReconcileState
+from specfleet_operator.decide.rollout.mirroring import MirrorPlan, plan_mirror
 from specfleet_operator.decide.rollout.reconcile import reconcile_rollout, report_stable_breach
 from specfleet_operator.decide.speculation import fleet_k, learning, sharing, speedup
 from specfleet_operator.decide.status.conditions import update_conditions
@@ -65,6 +66,7 @@ class Decision:
     status_backups: dict[str, StatusBackup | None]
     records_to_delete: set[str]
 
+    mirror: MirrorPlan | None
     synthetic_traffic_pods: tuple[str, ...]
     golden_jobs: golden.GoldenJobs
     should_delete_gateway: bool
@@ -103,6 +105,7 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     if records.must_recreate_record(snapshot, status):
         placement = with_revision_deleted(placement, snapshot)
     pools = place_pools(snapshot, status, placement, now)
+    mirror = plan_mirror(snapshot, status, placement)
 
     update_counts(state, desired, placement, pools)
     update_conditions(state, desired, placement)
@@ -123,13 +126,14 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
         findings=record_changes.findings,
         status_backups=record_changes.status_backups,
         records_to_delete=record_changes.delete,
-        synthetic_traffic_pods=_synthetic_traffic_pods(state, placement),
+        mirror=mirror,
+        synthetic_traffic_pods=_synthetic_traffic_pods(state, placement, mirror),
         golden_jobs=golden.plan_jobs(state),
         should_delete_gateway=gateway.should_delete(snapshot, status, now),
     )
 
 
-def _synthetic_traffic_pods(state: ReconcileState, placement: Placement) -> tuple[str, ...]:
+def _synthetic_traffic_pods(state: ReconcileState, placement: Placement, mirror: MirrorPlan | None) -> tuple[str, ...]:
     """The canary's pods, and one stable pod so that there are step times to compare theirs with."""
     progress = state.status.rollout
     if not (progress and gets_synthetic_traffic(progress)):
@@ -139,7 +143,7 @@ def _synthetic_traffic_pods(state: ReconcileState, placement: Placement) -> tupl
         replicas = state.snapshot.replicas_of(revision)
         return sorted(replica.name for replica in replicas if replica.ready and replica.name in placement.serving)
 
-    canary_pods = serving_pods(progress.revision)
+    canary_pods = [mirror.canary_pod] if mirror else serving_pods(progress.revision)
     if not canary_pods:
         return ()
     stable_pods = serving_pods(state.status.stable_revision)

@@ -22,7 +22,10 @@ API_KEY_IN_USE = "ApiKeyInUse"
 GOLDEN_NOT_RUN = "GoldenNotRun"
 METRICS_UNAVAILABLE = "MetricsUnavailable"
 POOL_UNAVAILABLE = "PoolUnavailable"
+MIRROR_UNAVAILABLE = "MirrorUnavailable"
 CLIENT_HOLDS = (MODEL_NAME_IN_USE, PROTOCOL_IN_USE, API_KEY_IN_USE)
+
+DEFAULT_STEPS = (10, 50, 100)  # Behind a gateway, a step of 0 comes before these.
 
 
 class UserControl(Enum):
@@ -35,6 +38,23 @@ class TrafficSource(Enum):
     GOLDEN_CHECK = auto()  # The canary gets no other requests until it has passed the golden check.
     SYNTHETIC = auto()  # No client has reached the canary, so a Job sends it the prompts of `rollout.probes`.
     CLIENTS = auto()
+
+
+def rollout_steps(spec: Spec, progress: RolloutProgress) -> list[int]:
+    if spec.rollout.steps:
+        return spec.rollout.steps
+    return [0, *DEFAULT_STEPS] if progress.began_mirrored else [*DEFAULT_STEPS]
+
+
+def step_weight(spec: Spec, progress: RolloutProgress) -> int:
+    """The canary's percentage of the traffic. An edit may have shortened the steps."""
+    steps = rollout_steps(spec, progress)
+    return steps[min(progress.step, len(steps) - 1)]
+
+
+def is_at_mirror_step(spec: Spec, progress: RolloutProgress) -> bool:
+    """Whether the revision is a canary at a step of 0, so that no client may be answered by it."""
+    return progress.phase != "Watching" and step_weight(spec, progress) == 0
 
 
 def user_control(progress: RolloutProgress) -> UserControl:

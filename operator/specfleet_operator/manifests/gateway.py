@@ -5,6 +5,7 @@ backends, is therefore in the routes, which a running pod follows.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -41,6 +42,12 @@ from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
 GATEWAY_CONTAINER = "gateway"
 KEYS_REVISION_ANNOTATION = "specfleet.dev/keys-of"
 REDACT_FLAG_VALUES = {"Secrets": "secrets", "PersonalData": "personal-data", "None": "none"}
+
+
+class MirrorEndpoints(NamedTuple):
+    revision: str
+    canary: PodEndpoint
+    source: PodEndpoint | None
 
 
 def deployment(resource: JsonObject, gateway: GatewaySpec, template: JsonObject) -> JsonObject:
@@ -160,26 +167,47 @@ def _fallback_secrets_by_variable(gateway: GatewaySpec) -> dict[str, SecretKeyRe
 
 
 def routes_annotation(
-    pod: JsonObject, spec: Spec, weights: dict[str, int], backends_by_revision: Mapping[str, Sequence[PodEndpoint]]
+    pod: JsonObject,
+    spec: Spec,
+    weights: dict[str, int],
+    backends_by_revision: Mapping[str, Sequence[PodEndpoint]],
+    mirror: MirrorEndpoints | None,
 ) -> str:
     """The routes of one gateway pod. A revision is left out if the pod is too old to have its certificate mounted."""
-    mounted_secrets = {volume.get("secret", {}).get("secretName") for volume in pod["spec"].get("volumes", ())}
-    revisions = []
-    for revision, endpoints in sorted(backends_by_revision.items()):
-        tls_secret = endpoints[0].tls_secret
-        if tls_secret is None or tls_secret in mounted_secrets:
-            revisions.append(_revision_route(revision, weights.get(revision, 0), endpoints))
-
+    revisions = [
+        _revision_route(revision, weights.get(revision, 0), endpoints)
+        for revision, endpoints in sorted(backends_by_revision.items())
+        if _can_verify(pod, endpoints[0])
+    ]
     first_token_slo = spec.slo.time_to_first_token
     return routes.Routes(
         revisions=tuple(revisions),
+        mirror=_mirror_route(mirror) if mirror and _can_verify(pod, mirror.canary) else None,
         fallbacks=_fallback_routes(pod, spec.gateway) if spec.gateway else (),
         latency_limit=first_token_slo.limit if first_token_slo else routes.DEFAULT_LATENCY_LIMIT,
     ).model_dump_json(exclude_defaults=True)
 
 
+def _can_verify(pod: JsonObject, endpoint: PodEndpoint) -> bool:
+    mounted_secrets = {volume.get("secret", {}).get("secretName") for volume in pod["spec"].get("volumes", ())}
+    return endpoint.tls_secret is None or endpoint.tls_secret in mounted_secrets
+
+
+def _backend(endpoint: PodEndpoint) -> routes.Backend:
+    return routes.Backend(url=endpoint.url, grpc_port=GRPC_PORT, admin_port=ADMIN_PORT)
+
+
+def _mirror_route(mirror: MirrorEndpoints) -> routes.Mirror:
+    return routes.Mirror(
+        revision=mirror.revision,
+        backend=_backend(mirror.canary),
+        certificate=mirror.canary.certificate_path,
+        source=mirror.source.url if mirror.source else None,
+    )
+
+
 def _revision_route(revision: str, weight: int, endpoints: Sequence[PodEndpoint]) -> routes.Revision:
-    backends = [routes.Backend(url=endpoint.url, grpc_port=GRPC_PORT, admin_port=ADMIN_PORT) for endpoint in endpoints]
+    backends = [_backend(endpoint) for endpoint in endpoints]
     certificate = endpoints[0].certificate_path
     return routes.Revision(name=revision, weight=weight, backends=tuple(backends), certificate=certificate)
 

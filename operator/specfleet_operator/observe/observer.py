@@ -1,14 +1,18 @@
 """Builds the snapshots of one deployment from its live objects and its pods' statistics."""
 
+import time
+from collections import Counter
 from dataclasses import replace
 
 from specfleet_api.commands import COMMAND_ANNOTATIONS
 from specfleet_api.status import Cause
 from specfleet_operator.config import OperatorConfig
+from specfleet_operator.decide.progress import is_at_mirror_step
 from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import SERVING_LABEL, SPEC_HASH_ANNOTATION
 from specfleet_operator.manifests.gateway import pod_template as gateway_pod_template
 from specfleet_operator.manifests.golden_jobs import settings_hash
+from specfleet_operator.mirror_series import MirrorSeries
 from specfleet_operator.observe.gateway import read_gateway
 from specfleet_operator.observe.golden_jobs import read_golden_run
 from specfleet_operator.observe.live_objects import LiveObjects
@@ -27,7 +31,9 @@ class Observer:
         self._scraper = scraper
         # By pod name. A new leader starts these timers again, which only makes a drain longer.
         self._left_service_at: dict[str, float] = {}
-        self._gateway_refused_keys: dict[str, int] = {}
+        self._gateway_refused_keys: Counter[str] = Counter()
+        self._mirrored_revision: str | None = None
+        self._mirror_series = MirrorSeries()
 
     async def scrape(self, live: LiveObjects) -> None:
         # In a pipeline group, only the pod that the replica is named after has statistics.
@@ -37,7 +43,7 @@ class Observer:
             if name in live.replicas and _can_be_scraped(pod)
         }
         await self._scraper.scrape(addresses)
-        self._gateway_refused_keys = await self._scraper.scrape_refused_keys(_gateway_addresses_to_scrape(live))
+        await self._scrape_gateways(live)
 
     def snapshot(self, live: LiveObjects, api_errors: dict[str, str], now: float) -> Snapshot:
         self._scraper.retain(set(live.pods))
@@ -76,6 +82,17 @@ class Observer:
         """Cancels the scrapes that are in flight."""
         self._scraper.retain(set())
 
+    async def _scrape_gateways(self, live: LiveObjects) -> None:
+        readings = await self._scraper.scrape_gateways(_gateway_addresses_to_scrape(live))
+        self._gateway_refused_keys = sum((Counter(stats.refused) for stats in readings), Counter())
+
+        revision = _mirrored_revision(live)
+        if revision != self._mirrored_revision:
+            self._mirrored_revision = revision
+            self._mirror_series = MirrorSeries()
+        mirrors = [stats.mirror for stats in readings if stats.mirror and stats.mirror.revision == revision]
+        self._mirror_series = self._mirror_series.after_reading(mirrors, time.time())
+
     def _update_drain_timers(self, live: LiveObjects, now: float) -> None:
         left = [name for name, pod in live.pods.items() if pod["metadata"]["labels"].get(SERVING_LABEL) == "false"]
         self._left_service_at = {name: self._left_service_at.get(name, now) for name in left}
@@ -99,20 +116,25 @@ class Observer:
             pods=live.gateway_pods,
             desired_spec_hash=template["metadata"]["annotations"][SPEC_HASH_ANNOTATION] if template else None,
         )
-        return replace(gateway, refused_keys=self._gateway_refused_keys)
+        return replace(gateway, refused_keys=self._gateway_refused_keys, mirror=self._mirror_series)
 
 
 def _can_be_scraped(pod: JsonObject) -> bool:
     return is_ready(pod) and "podIP" in pod["status"]
 
 
+def _mirrored_revision(live: LiveObjects) -> str | None:
+    rollout = live.status.rollout
+    return rollout.revision if rollout and is_at_mirror_step(live.spec, rollout) else None
+
+
 def _gateway_addresses_to_scrape(live: LiveObjects) -> list[str]:
-    """The gateway is scraped only in the watch window of a revision that dropped an API key.
+    """The gateway is scraped only at a step of 0, and in the watch window of a revision that dropped an API key.
 
     After the promotion the gateway has the new keys, so it refuses a dropped key before any runtime pod can count it.
     """
     rollout = live.status.rollout
-    if rollout and rollout.phase == "Watching" and rollout.dropped_keys:
+    if _mirrored_revision(live) or (rollout and rollout.phase == "Watching" and rollout.dropped_keys):
         return [pod["status"]["podIP"] for pod in live.gateway_pods if _can_be_scraped(pod)]
     return []
 

@@ -9,7 +9,6 @@ import contextlib
 import logging
 import re
 import time
-from collections import Counter
 from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Annotated, TypeVar
@@ -19,6 +18,7 @@ from pydantic import AfterValidator, TypeAdapter, ValidationError
 from yarl import URL
 
 from specfleet_api.learning import DIGEST_PATTERN, PUBLIC_KEY_PATTERN
+from specfleet_api.mirror import GatewayStats, PairOutcome
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.refusals import FINGERPRINT_BYTES, KeyStats, Refusals
 from specfleet_api.stats import DrafterSharing, LearningStats, PodStats
@@ -32,6 +32,7 @@ MAX_WAIT_SECONDS = 0.25  # A slower pod delays no decision. Its scrape goes on, 
 GATEWAY_TIMEOUT_SECONDS = 1.0  # A gateway that does not respond may delay a decision by this long.
 MAX_RESPONSE_BYTES = 2**20
 MAX_NAMES_LENGTH = 2**15
+MAX_RUN_LENGTH = 64
 MAX_LATENCY_BUCKET = 1024  # This stands for millions of years.
 
 Stats = TypeVar("Stats")
@@ -100,8 +101,20 @@ def _validate_stats(stats: PodStats) -> PodStats:
     return stats
 
 
+def _validate_gateway_stats(stats: GatewayStats) -> GatewayStats:
+    mirror = stats.mirror
+    if mirror:
+        # A later release may know more outcomes.
+        mirror.outcomes = {outcome: mirror.outcomes[outcome] for outcome in PairOutcome if outcome in mirror.outcomes}
+        figures = [mirror.started, mirror.silent_seconds, *mirror.outcomes.values()]
+        _check_in_range(figures)
+        if min(figures) < 0 or len(mirror.run) > MAX_RUN_LENGTH:
+            raise ValueError("the mirror's statistics are malformed")
+    return stats
+
+
 POD_STATS: TypeAdapter[PodStats] = TypeAdapter(Annotated[PodStats, AfterValidator(_validate_stats)])
-GATEWAY_STATS = TypeAdapter(KeyStats)
+GATEWAY_STATS: TypeAdapter[GatewayStats] = TypeAdapter(Annotated[GatewayStats, AfterValidator(_validate_gateway_stats)])
 
 
 class StatsScraper:
@@ -132,19 +145,17 @@ class StatsScraper:
         if started:
             await asyncio.wait(started, timeout=MAX_WAIT_SECONDS)
 
-    async def scrape_refused_keys(self, gateway_addresses: Iterable[str]) -> dict[str, int]:
-        """The refused requests by key fingerprint, summed over the gateway pods that respond in time."""
-        refused: Counter[str] = Counter()
+    async def scrape_gateways(self, addresses: Iterable[str]) -> list[GatewayStats]:
+        """The statistics of the gateway pods that respond in time."""
 
-        async def add_counts_of(address: str) -> None:
+        async def scrape_one(address: str) -> GatewayStats | None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(GATEWAY_TIMEOUT_SECONDS):
-                    stats = await self._get_stats(address, address, GATEWAY_STATS)
-                if stats:
-                    refused.update(stats.refused)
+                    return await self._get_stats(address, address, GATEWAY_STATS)
+            return None
 
-        await asyncio.gather(*(add_counts_of(address) for address in gateway_addresses))
-        return refused
+        readings = await asyncio.gather(*map(scrape_one, addresses))
+        return [stats for stats in readings if stats]
 
     async def _scrape_pod(self, pod_name: str, address: str) -> None:
         stats = await self._get_stats(pod_name, address, POD_STATS)

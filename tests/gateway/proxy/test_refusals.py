@@ -27,5 +27,5 @@ async def test_the_operator_reads_which_keys_the_gateway_refused(start, pod):
     ]
     assert statuses == [200, 401, 401]
     async with aiohttp.ClientSession() as session:
-        refused = await StatsScraper(session, urlsplit(gateway.admin).port).scrape_refused_keys(["127.0.0.1"])
-    assert refused == {fingerprint(digest_of("sk-gone")): 2}
+        (stats,) = await StatsScraper(session, urlsplit(gateway.admin).port).scrape_gateways(["127.0.0.1"])
+    assert stats.refused == {fingerprint(digest_of("sk-gone")): 2}

@@ -81,6 +81,7 @@ def runtime(**fields):
         ({"slo": {"timePerToken": {"limit": "0ms"}}}, "longer than zero"),
         ({"slo": {"timePerToken": {"limit": "1s", "percentile": 100}}}, "less than 100"),
         ({"rollout": {"steps": [50, 10]}}, "must not decrease"),
+        ({"rollout": {"steps": [0, 10]}}, "a step of 0 in rollout.steps needs a gateway"),
         ({"rollout": {"maxSurge": 0}}, "cannot both be 0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -94,7 +95,8 @@ def test_kubectl_names_the_mistake(plane, spec, message):
 def test_defaulting_marks_a_resource_unseen_and_leaves_its_revision_alone(plane):
     stored = admit(plane, manifest())
     assert stored["status"] == {"observedGeneration": -1}
-    assert stored["spec"]["rollout"]["steps"] == [10, 50, 100]
+    assert stored["spec"]["rollout"]["maxSurge"] == 1
+    assert "steps" not in stored["spec"]["rollout"]  # Its default depends on the gateway.
     assert revision_of(stored["spec"]) == revision_of(resource()["spec"])
 
 

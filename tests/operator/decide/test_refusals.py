@@ -15,7 +15,8 @@ TEAMS = ("red", "blue")
 LAYOUTS = {
     "one replica": {"replicas": 1},
     "four replicas": {"replicas": 4},
-    "a gateway": {"replicas": 2} | GATEWAY,
+    "a gateway": {"replicas": 2, "rollout": {"steps": [10, 50, 100]}} | GATEWAY,
+    "a gateway that mirrors": {"replicas": 2} | GATEWAY,
     "one GPU": {"replicas": 1, "rollout": ONE_GPU},
 }
 
@@ -73,7 +74,10 @@ def test_any_other_cause_is_compared_with_stable_even_beside_a_bad_client(fleet,
     fleet.apply("picky", image="newer", **layout)
     ending = outcome(fleet)
     assert (ending.reason, fleet.event_messages("Promoted")) == ("RequestsRefused", [])
-    assert f"as {cause}, where the stable revision refused" in ending.message
+    if layout is LAYOUTS["a gateway that mirrors"]:
+        assert "mirrored requests" in ending.message and fleet.served_models == {"good"}
+    else:
+        assert f"as {cause}, where the stable revision refused" in ending.message
 
 
 def test_a_cause_that_no_change_explains_is_still_found_beside_stable(fleet):

@@ -5,7 +5,7 @@ revision with stable, and may turn out to be due to load, to a missing draft poo
 
 `objectives` counts the samples that are over each limit, `sequential` decides when they amount to a breach, and
 `step_times` makes the comparison. `rollout.transitions.fail` acts on a breach, and may try another node before it rolls
-the revision back.
+the revision back. At a step of 0, `paired_times` and `paired_outcomes` also compare the two on the same requests.
 """
 
 from collections import Counter
@@ -13,6 +13,8 @@ from collections import Counter
 from specfleet_api.status import Cause, RolloutProgress
 from specfleet_operator.decide.analysis import objectives
 from specfleet_operator.decide.analysis.objectives import ObjectiveViolation
+from specfleet_operator.decide.analysis.paired_outcomes import analyze_pairs
+from specfleet_operator.decide.analysis.paired_times import find_paired_violations
 from specfleet_operator.decide.analysis.refusals import analyze_refusals
 from specfleet_operator.decide.analysis.result import (
     CLEAR,
@@ -45,8 +47,17 @@ def analyze(context: AnalysisContext) -> AnalysisResult:
     return (
         find_pod_failure(context.snapshot, context.progress, context.now)
         or _find_unreadable(context, replicas)
-        or most_severe([_check_objectives_across_nodes(context, replicas), analyze_refusals(context)])
+        or _analyze_traffic(context, replicas)
     )
+
+
+def _analyze_traffic(context: AnalysisContext, replicas: list[Replica]) -> AnalysisResult:
+    results = [_check_objectives_across_nodes(context, replicas), analyze_refusals(context)]
+    if context.is_mirrored:
+        for violation in find_paired_violations(context, replicas):
+            results.append(_attribute_breach(context, violation) if violation.evidence.is_breach else SUSPECT)
+        results.append(analyze_pairs(context))
+    return most_severe(results)
 
 
 def analyzed_replicas(snapshot: Snapshot, progress: RolloutProgress) -> list[Replica]:
@@ -113,6 +124,7 @@ def _check_objectives(context: AnalysisContext, replicas: list[Replica]) -> Anal
         stable_step_times=step_time_baseline(context.snapshot, context.stable, since),
         stable_traffic=context.total_traffic(context.stable, since),
         is_promoted=context.is_promoted,
+        has_pairs=context.has_pairs,
     )
     all_series = [replica.series for replica in replicas]
     violations = objectives.find_violations(canary_objectives, all_series, context.progress.evidence_since, context.now)

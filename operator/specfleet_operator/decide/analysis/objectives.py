@@ -1,7 +1,7 @@
 """The objectives that a revision must meet: those of `spec.slo`, or else a comparison with the stable revision."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal
 
@@ -10,7 +10,13 @@ from pydantic.alias_generators import to_camel, to_pascal
 from specfleet_api.resource import LatencyObjective, SloSpec
 from specfleet_api.stats import bucket_of, upper_bound
 from specfleet_api.units import format_duration
-from specfleet_operator.decide.analysis.sequential import FAR_OVER_RATIO, BreachEvidence, SampleCounts, sequential_test
+from specfleet_operator.decide.analysis.sequential import (
+    BREACH_SCORE,
+    FAR_OVER_RATIO,
+    BreachEvidence,
+    SampleCounts,
+    sequential_test,
+)
 from specfleet_operator.decide.analysis.step_times import StepTimeBaseline
 from specfleet_operator.series import LATENCIES, StatsInterval, StatsSeries, total_since
 
@@ -26,6 +32,10 @@ MIN_DEFAULT_ERROR_RATE = 0.01
 MAX_DEFAULT_ERROR_RATE = 0.99
 MIN_ALLOWED_SHARE = 1e-6  # The sequential test needs some tolerance, even for `errorRate: 0%`.
 
+# Pairs show whether a mirrored revision is slower. If they did not, a slow spell is most likely drift, so a breach of a
+# latency objective takes this much evidence.
+BREACH_SCORE_BESIDE_PAIRS = 20.0
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -34,6 +44,7 @@ class Objective:
     allowed_share: float  # The share of samples that may be over the limit.
     count_samples: Callable[[StatsInterval], SampleCounts]
     describe_breach: Callable[[StatsInterval], str]
+    breach_score: float = BREACH_SCORE
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def _counts(interval: StatsInterval, num_samples: int, num_over: int, num_far_ov
     return SampleCounts(interval.start, interval.end, interval.busy_seconds, num_samples, num_over, num_far_over)
 
 
-def _latency_objective(name: str, slo: LatencyObjective) -> Objective:
+def latency_objective(name: str, slo: LatencyObjective) -> Objective:
     # The bucket that holds the limit counts as within it.
     limit_bucket = bucket_of(slo.limit)
     far_over_bucket = bucket_of(slo.limit * FAR_OVER_RATIO)
@@ -113,18 +124,28 @@ def _speed_objective(stable_step_times: StepTimeBaseline, max_slowdown: float) -
 
 
 def slo_objectives(slo: SloSpec) -> list[Objective]:
-    objectives = [_latency_objective(name, getattr(slo, name)) for name in LATENCIES if getattr(slo, name)]
+    objectives = [latency_objective(name, getattr(slo, name)) for name in LATENCIES if getattr(slo, name)]
     if slo.error_rate is not None:
         objectives.append(_error_objective(slo.error_rate))
     return objectives
 
 
 def canary_objectives(
-    slo: SloSpec, *, stable_step_times: StepTimeBaseline, stable_traffic: StatsInterval, is_promoted: bool
+    slo: SloSpec,
+    *,
+    stable_step_times: StepTimeBaseline,
+    stable_traffic: StatsInterval,
+    is_promoted: bool,
+    has_pairs: bool,
 ) -> list[Objective]:
     """The SLO's objectives, and defaults in place of what it leaves out."""
     objectives = slo_objectives(slo)
     has_slo = bool(objectives)
+    if has_pairs:
+        objectives = [
+            replace(objective, breach_score=BREACH_SCORE_BESIDE_PAIRS) if objective.kind == "latency" else objective
+            for objective in objectives
+        ]
 
     if slo.error_rate is None:
         stable_error_rate = stable_traffic.failed / max(stable_traffic.num_completed, 1)
@@ -144,7 +165,8 @@ def check_objective(
     for series in all_series:
         intervals = [objective.count_samples(interval) for interval in series.traffic_since(since)]
         if any(interval.num_samples for interval in intervals):
-            results.append((sequential_test(intervals, objective.allowed_share, now), series))
+            evidence = sequential_test(intervals, objective.allowed_share, now, breach_score=objective.breach_score)
+            results.append((evidence, series))
     if not results:
         return None
 

@@ -8,6 +8,8 @@ A refusal is usually the client's fault, so a count alone says nothing. There ar
    its traffic, and a bad revision's do not.
 3. The baseline in status, once stable has no traffic. A new bad client then looks just like a bad revision, so a cause
    counts only if the revision changed something that could explain it.
+
+At a step of 0, `paired_outcomes` takes the place of the last two.
 """
 
 import math
@@ -44,7 +46,7 @@ COMPARED_CAUSES: list[RefusalCause] = [
     cause for cause in RefusalCause if cause not in (RefusalCause.API_KEY, RefusalCause.UNKNOWN_MODEL)
 ]
 LOOKBACK_SECONDS = 600.0
-MAX_TOO_LONG_SHARE = 0.001  # This share of requests may fit stable's context and not the new one.
+MAX_PROVEN_SHARE = 0.001  # A revision may refuse this share of requests that stable is proven to accept.
 MIN_TOLERATED_EXCESS = 0.01  # A revision may always refuse this share of requests more than stable.
 MAX_TOLERATED_SHARE = 0.9999
 
@@ -100,7 +102,7 @@ def analyze_refusals(context: AnalysisContext) -> AnalysisResult:
     results = [_check_context_length(context, baseline), _check_lockouts(context)]
 
     causes = _recent_causes(context)
-    if causes:
+    if causes and not context.is_mirrored:
         changes = find_revision_changes(context, baseline)
         if context.is_promoted or context.progress.traffic_percent > 100 * MAX_TRAFFIC_SHARE:
             results += [_compare_with_baseline(context, baseline, cause, changes) for cause in causes]
@@ -145,7 +147,7 @@ def _check_context_length(context: AnalysisContext, baseline: RefusalBaseline) -
             num_refused += num_fitting_stable
 
     count = RefusalCount(num_refused, num_refused + sum(interval.num_completed for interval in intervals))
-    if count.share <= MAX_TOO_LONG_SHARE:
+    if count.share <= MAX_PROVEN_SHARE:
         return None
     if num_refused < MIN_INCIDENTS:
         is_recent = any(interval.end > context.now - RECENT_SECONDS for interval in refusing_intervals)

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from specfleet_api.status import Cause, RolloutProgress
+from specfleet_operator.decide.progress import is_at_mirror_step
 from specfleet_operator.series import StatsInterval, total_since
 from specfleet_operator.snapshot import Snapshot
 
 SMALLER_CACHE_RATIO = 0.9  # A KV cache below this share of stable's counts as smaller.
+MIN_PAIRS = 10  # A step of 0 with fewer answers than this says too little about the revision.
 
 
 class AnalysisVerdict(IntEnum):
@@ -57,6 +59,18 @@ class AnalysisContext:
     @property
     def is_promoted(self) -> bool:
         return self.progress.phase == "Watching"
+
+    @property
+    def is_mirrored(self) -> bool:
+        return is_at_mirror_step(self.snapshot.spec, self.progress)
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the canary is being compared with stable on the same requests, or has passed that comparison."""
+        if self.is_mirrored:
+            return self.snapshot.gateway.mirror.num_started > 0
+        answers = self.progress.mirrored_answers
+        return answers is not None and answers.compared >= MIN_PAIRS
 
     def total_traffic(self, revision: str, since: float) -> StatsInterval:
         return total_since(self.snapshot.series_of(revision), since)

@@ -18,7 +18,7 @@ CORRELATION_SECONDS = 2.5
 FAR_OVER_RATIO = 1.25  # A sample this many times the limit weighs double.
 BREACH_SCORE = 7.0
 SUSPECT_SCORE = 2.0
-MAX_SCORE = 2 * BREACH_SCORE  # The cap lets the score fall soon after a long breach has ended.
+MAX_EXCESS_SCORE = 7.0  # The score stops this far above a breach, so that it falls soon after a long one has ended.
 MIN_INCIDENTS = 3  # One stall is one incident, however long it lasts and however many requests it hits.
 RECENT_SECONDS = 60.0
 
@@ -53,7 +53,11 @@ def log_likelihood_ratios(share: float, odds_ratio: float) -> tuple[float, float
 
 
 def _cusum(
-    intervals: Sequence[SampleCounts], allowed_share: float, odds_ratio: float, correlation_seconds: float
+    intervals: Sequence[SampleCounts],
+    allowed_share: float,
+    odds_ratio: float,
+    correlation_seconds: float,
+    max_score: float,
 ) -> tuple[float, int]:
     """Returns the score, and the index of the interval in which it last left zero."""
     evidence_if_over, evidence_if_within = log_likelihood_ratios(allowed_share, odds_ratio)
@@ -69,7 +73,7 @@ def _cusum(
         weight = min(interval.num_samples, seconds / correlation_seconds)
         num_within = interval.num_samples - interval.num_over
         evidence = (interval.num_over + interval.num_far_over) * evidence_if_over + num_within * evidence_if_within
-        score = min(max(score + weight * evidence / interval.num_samples, 0.0), MAX_SCORE)
+        score = min(max(score + weight * evidence / interval.num_samples, 0.0), max_score)
         previous_end = interval.end
     return score, onset_index
 
@@ -86,6 +90,7 @@ def sequential_test(
     allowed_share: float,
     now: float,
     correlation_seconds: float = CORRELATION_SECONDS,
+    breach_score: float = BREACH_SCORE,
 ) -> BreachEvidence:
     intervals = [interval for interval in intervals if interval.num_samples]
 
@@ -96,14 +101,15 @@ def sequential_test(
         return BreachEvidence()
 
     signs = [_as_sign(interval, allowed_share) for interval in intervals]
-    scores = [_cusum(signs, 0.5, SIGN_TEST_ODDS_RATIO, correlation_seconds)]
-    scores += [_cusum(intervals, allowed_share, odds_ratio, correlation_seconds) for odds_ratio in ODDS_RATIOS]
+    max_score = breach_score + MAX_EXCESS_SCORE
+    scores = [_cusum(signs, 0.5, SIGN_TEST_ODDS_RATIO, correlation_seconds, max_score)]
+    scores += [_cusum(intervals, allowed_share, ratio, correlation_seconds, max_score) for ratio in ODDS_RATIOS]
     score, onset_index = max(scores)
 
     since_onset = intervals[onset_index:]
     num_incidents = sum(interval.num_over > 0 for interval in since_onset)
     return BreachEvidence(
-        is_breach=score >= BREACH_SCORE and num_incidents >= MIN_INCIDENTS,
+        is_breach=score >= breach_score and num_incidents >= MIN_INCIDENTS,
         is_suspect=score >= SUSPECT_SCORE,
         onset=since_onset[0].start,
         num_samples=sum(interval.num_samples for interval in since_onset),

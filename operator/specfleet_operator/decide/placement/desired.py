@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from specfleet_api.resource import Spec
 from specfleet_api.status import FaultyNode, RolloutProgress, Status
-from specfleet_operator.decide.progress import awaits_golden_check, is_out_of_traffic, is_past_deadline
+from specfleet_operator.decide.progress import (
+    awaits_golden_check,
+    is_at_mirror_step,
+    is_out_of_traffic,
+    is_past_deadline,
+    step_weight,
+)
 from specfleet_operator.snapshot import Replica, Snapshot
 
 
@@ -31,7 +37,7 @@ class DesiredState:
     # These serve only if too few other pods are ready.
     last_resort_revisions: frozenset[str] = frozenset()  # Rejected, or held out of traffic.
     unscraped_pods: frozenset[str] = frozenset()  # Canary pods whose statistics cannot be analysed.
-    # These never serve, because they have not passed the golden check.
+    # These never serve, because they have not passed the golden check or a step of 0.
     unchecked_revisions: frozenset[str] = frozenset()
 
     excluded_node: str | None = None  # During a node retry, the primary's pods leave this node.
@@ -42,6 +48,8 @@ def num_canary_pods(spec: Spec, weight: int) -> int:
     replicas = spec.replicas
     if weight == 100 or replicas <= 1:
         return replicas
+    if weight == 0:
+        return 1  # It gets copies of one stable pod's requests.
     proportional = replicas * weight / 100
 
     if spec.gateway:
@@ -92,8 +100,7 @@ def _with_canary(
     snapshot: Snapshot, status: Status, progress: RolloutProgress, stable: str, now: float
 ) -> DesiredState:
     spec = snapshot.spec
-    steps = spec.rollout.steps
-    weight = steps[min(progress.step, len(steps) - 1)]
+    weight = step_weight(spec, progress)
     canaries = snapshot.replicas_of(progress.revision)
 
     # A canary that is held or overdue does not grow, and gives back the capacity that it borrowed from stable.
@@ -109,6 +116,8 @@ def _with_canary(
 
     # A held scale-down applies at the step of 100%, which shows whether the new revision can cope with fewer pods.
     size = _stable_size(snapshot, status)
+    if weight == 0:
+        max_unavailable = min(max_unavailable, max(size - 1, 0))  # The canary answers nobody, so stable keeps a pod.
     unscraped = _unscraped_pods(canaries, now)
     num_usable = sum(replica.ready and replica.name not in unscraped for replica in canaries)
     serves_alone = weight == 100 and not awaits_golden_check(progress) and num_usable >= spec.replicas > 0
@@ -146,17 +155,18 @@ def _unscraped_pods(canaries: list[Replica], now: float) -> frozenset[str]:
     )
 
 
-def _unchecked_revisions(snapshot: Snapshot, status: Status) -> frozenset[str]:
-    """Status does not say whether a superseded canary had passed, but one that has been in the Service must have."""
-    if snapshot.spec.golden is None:
-        return frozenset()
+def _awaits_check(spec: Spec, progress: RolloutProgress) -> bool:
+    return awaits_golden_check(progress) or is_at_mirror_step(spec, progress)
 
+
+def _unchecked_revisions(snapshot: Snapshot, status: Status) -> frozenset[str]:
+    """Status does not say whether an earlier canary had passed, but one that has been in the Service must have."""
     passed = {status.stable_revision, status.previous_revision}
     for replica in snapshot.replicas:
         if replica.in_service or replica.left_service_at is not None:
             passed.add(replica.revision)
     progress = status.rollout
-    if progress and awaits_golden_check(progress):
+    if progress and status.stable_revision and _awaits_check(snapshot.spec, progress):
         passed.discard(progress.revision)
     elif progress:
         passed.add(progress.revision)

@@ -7,6 +7,7 @@ ready. After that it retires: it leaves the Service, drains, and is deleted.
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from specfleet_operator.decide.health.faulty_nodes import needs_rescheduling
@@ -46,7 +47,7 @@ def place_replicas(snapshot: Snapshot, desired: DesiredState, now: float) -> Pla
     # If the cluster has no room for a surge, parked pods give way and `maxUnavailable` is used. A terminating pod is
     # about to make room, so it spares the pods that exist. Even then, nothing is created that could take that room.
     max_pods_to_fill = desired.max_pods
-    if _is_cluster_full(snapshot, desired, usable):
+    if has_no_room(snapshot, desired.primary.revision, usable):
         max_pods_to_fill = min(desired.max_pods, desired.num_serving)
     max_pods_to_keep = desired.max_pods if snapshot.num_terminating else max_pods_to_fill
 
@@ -99,8 +100,7 @@ def _must_be_replaced(replica: Replica, desired: DesiredState, now: float) -> bo
     return is_due_for_replacement(replica, now) or seconds_without_step(replica, now) >= REPLACE_HUNG_SECONDS
 
 
-def _is_cluster_full(snapshot: Snapshot, desired: DesiredState, replicas: list[Replica]) -> bool:
-    revision = desired.primary.revision
+def has_no_room(snapshot: Snapshot, revision: str, replicas: Iterable[Replica]) -> bool:
     if "exceeded quota" in snapshot.api_errors.get(revision, ""):
         return True
     return any(replica.revision == revision and replica.is_unschedulable for replica in replicas)
@@ -161,7 +161,7 @@ def _service_members(desired: DesiredState, kept: list[Replica], surplus: list[R
     members = [replica for replica in kept if _can_serve_as_primary(replica, desired)]
     secondary = desired.secondary
     if secondary and secondary.weight:
-        num_secondary = max(round(len(members) * secondary.weight / desired.primary.weight), 1)
+        num_secondary = max(round(len(members) * secondary.weight / max(desired.primary.weight, 1)), 1)
         members += [replica for replica in eligible(kept) if replica.revision == secondary.revision][:num_secondary]
 
     spare = [replica for replica in eligible(kept + surplus) if replica not in members]

@@ -6,6 +6,7 @@ from specfleet_operator.decide.progress import (
     API_KEY_IN_USE,
     CLIENT_HOLDS,
     METRICS_UNAVAILABLE,
+    MIRROR_UNAVAILABLE,
     enter_phase,
     is_held_for,
 )
@@ -32,7 +33,7 @@ def report_breach_without_hold(state: ReconcileState, progress: RolloutProgress,
 def note_suspicion(state: ReconcileState, progress: RolloutProgress) -> None:
     """A hold for a breach lasts until not even a suspicion is left, so that it cannot flap. Other holds have ended."""
     state.is_breach_suspected = True
-    if is_held_for(progress, *CLIENT_HOLDS, METRICS_UNAVAILABLE):
+    if is_held_for(progress, *CLIENT_HOLDS, METRICS_UNAVAILABLE, MIRROR_UNAVAILABLE):
         _release(state, progress)
 
 

@@ -46,6 +46,12 @@ def _take_action(state: ReconcileState, progress: RolloutProgress) -> None:
         case states.CutsOffClients(cause):
             holds.hold_for_clients(state, progress, cause)
 
+        case states.CannotMirror(cause, should_skip):
+            if should_skip:
+                steps.skip_mirror_step(state, progress, cause)
+            else:
+                holds.hold(progress, cause)
+
         case states.AwaitingGoldenCheck(golden, observed_breach):
             if observed_breach:
                 holds.report_breach_without_hold(state, progress, observed_breach)

@@ -1,7 +1,7 @@
 """Starts and supersedes rollouts as the spec changes, and recovers a status that a restore has lost."""
 
 from specfleet_api.status import Cause, RolloutProgress, Status
-from specfleet_operator.decide.progress import TrafficSource, set_traffic_source
+from specfleet_operator.decide.progress import TrafficSource, rollout_steps, set_traffic_source
 from specfleet_operator.decide.reconcile_state import ReconcileState
 from specfleet_operator.decide.rollout.transitions import add_to_history
 from specfleet_operator.decide.speculation import fleet_k
@@ -105,10 +105,12 @@ def _start_rollout(state: ReconcileState) -> None:
         state.record_decision("RolloutStarted", f"Revision {snapshot.revision} starts as the first revision")
         return
 
+    steps = snapshot.spec.rollout.steps
+    progress.began_mirrored = steps[0] == 0 if steps else snapshot.spec.gateway is not None
     if snapshot.spec.golden:
         set_traffic_source(progress, TrafficSource.GOLDEN_CHECK)
     if stable in snapshot.records:
         progress.changed_fields = changed_fields(snapshot.records[stable].resolved, snapshot.spec_fields) or None
-    steps = ", ".join(f"{step}%" for step in snapshot.spec.rollout.steps)
-    message = f"Revision {snapshot.revision} starts to replace {stable}, in steps of {steps}"
+    weights = ", ".join(f"{weight}%" for weight in rollout_steps(snapshot.spec, progress))
+    message = f"Revision {snapshot.revision} starts to replace {stable}, in steps of {weights}"
     state.record_decision("RolloutStarted", with_changes(message, progress.changed_fields))

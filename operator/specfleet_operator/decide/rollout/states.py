@@ -22,8 +22,10 @@ from specfleet_operator.decide.progress import (
     UserControl,
     awaits_golden_check,
     is_held_for,
+    is_paused_by_user,
     user_control,
 )
+from specfleet_operator.decide.rollout import mirroring
 from specfleet_operator.snapshot import Snapshot
 
 
@@ -47,6 +49,14 @@ class CutsOffClients:
     """The canary drops a model name or an API key that is in use, or turns TLS on or off."""
 
     cause: Cause
+
+
+@dataclass(frozen=True)
+class CannotMirror:
+    """A step of 0 cannot work. The rollout is held if the spec names that step, and skips it if it is the default."""
+
+    cause: Cause
+    should_skip: bool
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,7 @@ RolloutState = (
     | PausedOnBreach
     | PromotionRequested
     | CutsOffClients
+    | CannotMirror
     | AwaitingGoldenCheck
     | GoldenCheckRemoved
     | DraftPoolRestored
@@ -159,6 +170,10 @@ def determine_rollout_state(snapshot: Snapshot, status: Status, progress: Rollou
     cutoff = None if is_promoted else find_client_cutoff(snapshot, progress, now)
     if cutoff:
         return CutsOffClients(cutoff)
+
+    obstacle = mirroring.find_obstacle(snapshot, progress, now)
+    if obstacle and not find_pod_failure(snapshot, progress, now):
+        return CannotMirror(obstacle, should_skip=spec.rollout.steps is None and not is_paused_by_user(progress))
 
     if awaits_golden_check(progress):
         if spec.golden is None:

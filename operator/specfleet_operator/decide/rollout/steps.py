@@ -11,12 +11,17 @@ from specfleet_operator.decide.progress import (
     TrafficSource,
     enter_phase,
     gets_synthetic_traffic,
+    is_at_mirror_step,
     is_paused_by_user,
+    rollout_steps,
     set_traffic_source,
+    step_weight,
     update_clock,
 )
 from specfleet_operator.decide.reconcile_state import ReconcileState
+from specfleet_operator.decide.rollout import mirroring
 from specfleet_operator.decide.rollout.transitions import promote
+from specfleet_operator.snapshot import Replica, Snapshot
 
 MIN_OBSERVED_SECONDS = 10.0  # A new leader scrapes a canary for this long itself before it advances it.
 WATCH_CHECKPOINT_SECONDS = 60.0  # The watch window's clock is written to status after this much traffic.
@@ -28,17 +33,17 @@ def advance_canary(state: ReconcileState, progress: RolloutProgress) -> None:
     update_clock(progress, now)  # A hold may just have ended.
 
     # `rollout.steps` and `rollout.probes` can be edited during a rollout.
-    progress.step = min(progress.step, len(spec.rollout.steps) - 1)
+    progress.step = min(progress.step, len(rollout_steps(spec, progress)) - 1)
     if spec.rollout.probes is None:
         set_traffic_source(progress, TrafficSource.CLIENTS)
 
     replicas = analyzed_replicas(state.snapshot, progress)
-    num_serving = sum(replica.is_serving for replica in replicas)
+    num_serving = _num_with_traffic(state.snapshot, progress, replicas)
     had_traffic_before = progress.had_traffic
     if any(replica.series.traffic_since(progress.evidence_since) for replica in replicas):
         progress.had_traffic = True
 
-    if num_serving < num_canary_pods(spec, spec.rollout.steps[progress.step]):
+    if num_serving < num_canary_pods(spec, step_weight(spec, progress)):
         # Each additional pod restarts the clock of the progress deadline.
         if progress.phase != "Waiting" or num_serving > progress.ready_replicas:
             enter_phase(progress, "Waiting", now)
@@ -55,10 +60,27 @@ def advance_canary(state: ReconcileState, progress: RolloutProgress) -> None:
     progress.ready_replicas = max(progress.ready_replicas, num_serving)
 
 
+def _num_with_traffic(snapshot: Snapshot, progress: RolloutProgress, replicas: list[Replica]) -> int:
+    """The canary's pods that requests can reach. At a step of 0 those are copies."""
+    if not is_at_mirror_step(snapshot.spec, progress):
+        return sum(replica.is_serving for replica in replicas)
+    return sum(map(mirroring.can_take_copies, replicas)) if mirroring.can_mirror(snapshot) else 0
+
+
+def skip_mirror_step(state: ReconcileState, progress: RolloutProgress, obstacle: Cause) -> None:
+    message = f"Revision {progress.revision} skips the step of 0, so clients will meet it: {obstacle.message}"
+    state.record_decision("MirrorSkipped", message, is_warning=True)
+    progress.hold = None
+    _finish_step(state, progress)
+
+
 def _is_step_complete(state: ReconcileState, progress: RolloutProgress) -> bool:
     """The step must have lasted its time, and this leader must have recent statistics from within it."""
     step_duration = state.snapshot.spec.rollout.step_duration
     if state.now - progress.since < step_duration:
+        return False
+    is_mirrored = is_at_mirror_step(state.snapshot.spec, progress)
+    if is_mirrored and mirroring.seconds_without_copy(state.snapshot, progress, state.now) is not None:
         return False
     return any(
         series.fresh_stats(state.now)
@@ -69,7 +91,8 @@ def _is_step_complete(state: ReconcileState, progress: RolloutProgress) -> bool:
 
 
 def _finish_step(state: ReconcileState, progress: RolloutProgress) -> None:
-    if progress.step + 1 == len(state.snapshot.spec.rollout.steps):
+    mirroring.record_answers(state.snapshot, progress)
+    if progress.step + 1 == len(rollout_steps(state.snapshot.spec, progress)):
         promote(state, progress, _promotion_cause(state, progress))
         return
     progress.step += 1

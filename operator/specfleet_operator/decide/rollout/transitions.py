@@ -12,6 +12,7 @@ from specfleet_operator.decide.progress import (
     set_user_control,
 )
 from specfleet_operator.decide.reconcile_state import ReconcileState
+from specfleet_operator.decide.rollout import mirroring
 from specfleet_operator.decide.speculation import fleet_k
 from specfleet_operator.decide.speculation.choose_k import KChange, highest_allowed_k
 from specfleet_operator.revision_diff import with_changes
@@ -64,6 +65,8 @@ def promote(state: ReconcileState, progress: RolloutProgress, cause: Cause) -> N
     if not has_watch_window:
         status.rollout = None
 
+    mirroring.record_answers(state.snapshot, progress)
+    cause = mirroring.with_answers(cause, progress)
     add_to_history(state, progress.revision, "Promoted", cause, progress.changed_fields)
     message = f"Revision {progress.revision} is stable: {cause.message}"
     state.record_decision("Promoted", with_changes(message, progress.changed_fields))
@@ -127,6 +130,7 @@ def _pause_on_breach(state: ReconcileState, progress: RolloutProgress, cause: Ca
         make_stable(state, state.status.previous_revision)
     enter_phase(progress, "Paused", state.now)
     progress.hold = cause
+    mirroring.record_answers(state.snapshot, progress)
     progress.node_retry = None
     set_user_control(progress, UserControl.NONE)
     if gets_synthetic_traffic(progress):
@@ -136,7 +140,8 @@ def _pause_on_breach(state: ReconcileState, progress: RolloutProgress, cause: Ca
 def roll_back(state: ReconcileState, progress: RolloutProgress, cause: Cause, onset: float | None = None) -> None:
     if progress.phase == "Watching":
         make_stable(state, state.status.previous_revision)
-    result = reject(state, progress.revision, cause, progress.changed_fields)
+    mirroring.record_answers(state.snapshot, progress)
+    result = reject(state, progress.revision, mirroring.with_answers(cause, progress), progress.changed_fields)
     if onset is not None:
         result.seconds_to_decide = round(max(state.now - onset, 0), 1)
 

@@ -7,10 +7,13 @@ from specfleet_operator.decide.progress import (
     CLIENT_HOLDS,
     awaits_golden_check,
     gets_synthetic_traffic,
+    is_at_mirror_step,
     is_held_for,
     is_paused_by_user,
+    rollout_steps,
 )
 from specfleet_operator.decide.reconcile_state import ReconcileState
+from specfleet_operator.decide.rollout import mirroring
 from specfleet_operator.decide.status.components import find_gateway_transition
 
 
@@ -39,13 +42,16 @@ def find_reconciling_cause(state: ReconcileState, desired: DesiredState) -> Caus
 
 
 def _traffic_share(state: ReconcileState, progress: RolloutProgress) -> str:
+    if is_at_mirror_step(state.snapshot.spec, progress):
+        return "mirrored requests only"
     unit = "requests" if gateway.is_in_front(state.status) else "pods"
     return f"{progress.traffic_percent}% of the {unit}"
 
 
 def _describe_canary(state: ReconcileState, progress: RolloutProgress) -> Cause:
     rollout_spec = state.snapshot.spec.rollout
-    position = f"Revision {progress.revision} is at step {progress.step + 1} of {len(rollout_spec.steps)}"
+    num_steps = len(rollout_steps(state.snapshot.spec, progress))
+    position = f"Revision {progress.revision} is at step {progress.step + 1} of {num_steps}"
 
     if progress.hold:
         message = f"{position}, held: {progress.hold.message}"
@@ -63,6 +69,8 @@ def _describe_canary(state: ReconcileState, progress: RolloutProgress) -> Cause:
     if progress.phase == "Waiting":
         retry = progress.node_retry
         awaited = f"a pod on a node other than {retry.node}" if retry else "its pods"
+        if is_at_mirror_step(state.snapshot.spec, progress) and not mirroring.can_mirror(state.snapshot):
+            awaited = "a gateway and a stable pod whose requests it can mirror"
         return Cause(reason="Loading", message=f"{position}, waiting for {awaited}.")
     if gets_synthetic_traffic(progress):
         return Cause(reason="Probing", message=f"{position}. It had no traffic, so it is sent synthetic probes.")

@@ -9,6 +9,7 @@ from specfleet_operator.decide.placement.replicas import Placement
 from specfleet_operator.decide.progress import (
     GOLDEN_NOT_RUN,
     METRICS_UNAVAILABLE,
+    MIRROR_UNAVAILABLE,
     UserControl,
     gets_synthetic_traffic,
     is_held_for,
@@ -36,6 +37,7 @@ def find_stalled_cause(state: ReconcileState, desired: DesiredState, placement: 
         or _rolled_back(state)
         or _paused_on_breach(state)
         or snapshot.service_conflict
+        or _mirror_unavailable(state)
         or _no_working_node(state, primary)
         or _pod_cannot_start(state, primary, placement)
         or _pod_refused(snapshot, primary.revision, placement)
@@ -165,6 +167,17 @@ def _synthetic_traffic_failed(state: ReconcileState) -> Cause | None:
         return Cause(reason="ProbesFailed", message=message)
     error = state.snapshot.api_errors.get(PROBE_JOB)
     return Cause(reason="ProbesFailed", message=f"The probe Job cannot be created: {error}") if error else None
+
+
+def _mirror_unavailable(state: ReconcileState) -> Cause | None:
+    progress = state.status.rollout
+    if not (progress and progress.hold and is_held_for(progress, MIRROR_UNAVAILABLE)):
+        return None
+    message = (
+        f"Revision {progress.revision} cannot be judged on mirrored requests: {progress.hold.message}. "
+        "To go on without that, take 0 out of rollout.steps."
+    )
+    return Cause(reason=MIRROR_UNAVAILABLE, message=message)
 
 
 def _golden_check_not_run(state: ReconcileState) -> Cause | None:
