@@ -12,12 +12,16 @@ GROUP_PORT = 8002  # A pipeline's first stage waits here for the others. Their r
 PORTS_HEADER = "x-specfleet-ports"
 # /health and /stats respond with this header while the engine's process does not run. It may yet go on.
 STALLED_HEADER = "x-specfleet-stalled"
+# Kubernetes does not tell a pod how long its grace period is, so the operator posts a short one to this path of the
+# admin port, as in "?seconds=8". Its bearer token is the value of `OWNER_ANNOTATION`, which clients cannot read.
+NOTICE_PATH = "/notice"
 
 GROUP_KEY_VARIABLE = "SPECFLEET_GROUP_KEY"  # The stages of one pipeline share this key.
 POOL_KEY_VARIABLE = "SPECFLEET_POOL_KEY"  # A draft pool shares this key with the runtime pods that it drafts for.
 
 DEPLOYMENT_LABEL = "specfleet.dev/deployment"
 REVISION_LABEL = "specfleet.dev/revision"
+OWNER_ANNOTATION = "specfleet.dev/owner"  # The resource's uid, which survives a backup that drops owner references.
 
 # Annotations that a running pod follows. It reads them from a downward-API file that holds all of its annotations.
 K_ANNOTATION = "specfleet.dev/k"

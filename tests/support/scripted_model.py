@@ -45,7 +45,7 @@ class ScriptedModel:
     def __init__(self, folder):
         self.model_tokenizer = ModelTokenizer("scripted", folder)
         self.template = ChatTemplate(self.model_tokenizer.hf_tokenizer)
-        self._input_processor = InputProcessor(self.model_tokenizer, self.template, INFO)
+        self.input_processor = InputProcessor(self.model_tokenizer, self.template, INFO)
 
     def tokens(self, text):
         encode = self.model_tokenizer.backend.encode
@@ -53,7 +53,7 @@ class ScriptedModel:
 
     async def begin(self, **options):
         request = chat_request(**{"messages": [{"role": "user", "content": "Go"}]} | options)
-        [completion] = await self._input_processor.process(request, b"", 0.0)
+        [completion] = await self.input_processor.process(request, b"", 0.0)
         grammar = completion.engine_request.sampling.grammar
         return completion, grammar and new_matcher(self.model_tokenizer.ll_tokenizer, grammar)
 

@@ -24,7 +24,6 @@ GOLDEN_LABEL = "specfleet.dev/golden"
 CRASHES_ANNOTATION = "specfleet.dev/crashes"  # A pipeline group's CrashHistory.
 AVOIDED_NODES_ANNOTATION = "specfleet.dev/avoided-nodes"  # The faulty nodes that a pod's affinity excludes.
 REPEATED_ANNOTATION = "specfleet.dev/repeated"  # When the kubelet was last made to copy a pod's annotations again.
-OWNER_ANNOTATION = "specfleet.dev/owner"  # The resource's uid, which survives a backup that drops owner references.
 SPEC_HASH_ANNOTATION = "specfleet.dev/edition"  # A digest of the spec that the operator wrote.
 
 # A golden Job has the subject and the key of the check that it runs.

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specfleet_api.pod import DEPLOYMENT_LABEL
+from specfleet_api.pod import DEPLOYMENT_LABEL, OWNER_ANNOTATION
 from specfleet_api.resource import GROUP, KIND, VERSION
 from specfleet_operator.kube.client import JsonObject
-from specfleet_operator.kube.labels import OWNER_ANNOTATION, deployment_selector
+from specfleet_operator.kube.labels import deployment_selector
 from specfleet_operator.kube.names import label_value
 
 

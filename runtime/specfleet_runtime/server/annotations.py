@@ -14,6 +14,7 @@ from specfleet_api.pod import (
     FIRST_TOKEN_ANNOTATION,
     K_ANNOTATION,
     MIN_ACCEPTANCE_ANNOTATION,
+    OWNER_ANNOTATION,
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_api.settings import MAX_K
@@ -30,6 +31,7 @@ class AnnotatedConfig(RuntimeConfig):
 
     drain: bool = False
     behind_gateway: bool = False
+    owner: str = ""
 
 
 class _AnnotationRule(NamedTuple):
@@ -52,6 +54,7 @@ _RULES = {
         "time_to_first_token", float, lambda seconds: seconds > 0, "seconds, above 0"
     ),
     DRAIN_ANNOTATION: _AnnotationRule("drain", _BOOLEANS.get, lambda drain: drain is not None, "true or false"),
+    OWNER_ANNOTATION: _AnnotationRule("owner", str, bool, "the resource's uid"),
     BEHIND_GATEWAY_ANNOTATION: _AnnotationRule(
         "behind_gateway", _BOOLEANS.get, lambda value: value is not None, "true or false"
     ),

@@ -30,7 +30,7 @@ from specfleet_runtime.server.telemetry.metrics import ServerMetrics
 from specfleet_runtime.server.telemetry.refusals import RefusalCounter
 from specfleet_serving.observability.access_log import AccessLog
 from specfleet_serving.observability.otlp import Telemetry
-from specfleet_serving.process import run_in_daemon_thread
+from specfleet_serving.process import first_completed, run_in_daemon_thread
 from specfleet_serving.resources.memory_budget import MemoryBudget
 
 Listener = HttpListener | GrpcPort
@@ -109,6 +109,9 @@ class ApiFrontend:
         return service.metrics
 
     async def watch(self) -> None:
+        await first_completed(self._follow_annotations(), self._state.require_service().watch_engine())
+
+    async def _follow_annotations(self) -> None:
         async for config in self._annotations.changes():
             log.info(
                 "Annotations: K=%d, minimum acceptance %g, drain %s", config.k, config.min_acceptance, config.drain
@@ -131,6 +134,7 @@ class ApiFrontend:
 
     def _apply(self, config: AnnotatedConfig) -> None:
         self._state.draining = config.drain
+        self._state.owner = config.owner
         service = self._state.require_service()
         service.is_behind_gateway = config.behind_gateway
         service.configure(RuntimeConfig.from_settings(config))

@@ -175,7 +175,8 @@ class _FirstStage(_Stage):
         received = await self._signals.get()
         self.state.stopping = True
         self._supervisor.broadcast("stopping")
-        await self._signals.drain(received, frontend.drain, self._options.drain_timeout)
+        drain = self._signals.drain(received, frontend.drain, self._options.drain_timeout)
+        await first_completed(drain, self.state.is_out_of_time.wait())
         frontend.fail_requests("The server stopped before the completion was finished.", HTTPStatus.SERVICE_UNAVAILABLE)
 
 

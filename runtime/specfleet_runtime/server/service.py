@@ -4,11 +4,14 @@ A request takes a place in the queue, is tokenised, and is submitted as one engi
 engine's outputs arrive in a callback on the event loop, which never waits for a client.
 """
 
+import asyncio
 import hashlib
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from http import HTTPStatus
+from typing import NoReturn
 
 from specfleet_protocol.errors import RequestError, UnknownModel, quoted
 from specfleet_protocol.outputs import TokenizationResult
@@ -25,6 +28,7 @@ from specfleet_runtime.server.outputs.collector import BudgetedOutputCollector, 
 from specfleet_runtime.server.outputs.output_processor import CompletionState
 from specfleet_runtime.server.outputs.replay import Replay, SkipDeltas, request_digest
 from specfleet_runtime.server.processes.engine_process import EngineProcess
+from specfleet_runtime.server.processes.watchdog import CHECK_SECONDS, EngineHealth
 from specfleet_runtime.server.telemetry.metrics import ServerMetrics
 from specfleet_runtime.server.telemetry.recorder import Recorder
 from specfleet_runtime.server.telemetry.request_record import RequestRecord
@@ -32,6 +36,9 @@ from specfleet_serving.observability.faults import internal_error
 from specfleet_serving.observability.otlp import Telemetry
 
 MAX_GRAMMAR_ERROR_LENGTH = 500
+FROZEN_MESSAGE = "The engine has stopped responding."
+
+log = logging.getLogger(__name__)
 
 
 class InferenceService:
@@ -49,6 +56,7 @@ class InferenceService:
         self.created = int(time.time())
         self.fingerprint = _fingerprint(ready, options.names[0], tokenizer)
         self.is_behind_gateway = False
+        self.engine_health = EngineHealth.RUNNING
         self.metrics = ServerMetrics(options.names[0], ready)
         self.recorder = Recorder(options.names[0], self.metrics.registry, telemetry)
         self.token_bytes = tokenizer.token_bytes
@@ -72,6 +80,19 @@ class InferenceService:
     def configure(self, config: RuntimeConfig) -> None:
         self._sheds_load = config.sheds_load
         self._engine.send(config)
+
+    async def watch_engine(self) -> NoReturn:
+        """Ends the requests of a frozen engine. Restarting it is left to whoever probes /live."""
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            was_frozen = self.engine_health is EngineHealth.FROZEN
+            self.engine_health = self._engine.watchdog.check(self.metrics.engine_has_work)
+            is_frozen = self.engine_health is EngineHealth.FROZEN
+            if is_frozen and not was_frozen:
+                log.error("The engine has stopped responding, so its requests are ended")
+                self._fail_running(FROZEN_MESSAGE, HTTPStatus.SERVICE_UNAVAILABLE)
+            elif was_frozen and not is_frozen:
+                log.warning("The engine responds again")
 
     def resolve_model(self, model: str) -> str:
         if model and model not in self.names:
@@ -128,6 +149,9 @@ class InferenceService:
     async def _run_on_engine(self, collector: OutputCollector, record: RequestRecord) -> AsyncIterator[None]:
         if self._stop_reason:
             raise RequestError(self._stop_reason, HTTPStatus.SERVICE_UNAVAILABLE)
+        if self.engine_health is EngineHealth.FROZEN:
+            self.metrics.record_failure()
+            raise RequestError(FROZEN_MESSAGE, HTTPStatus.SERVICE_UNAVAILABLE)
         record.collector = collector
         record.submitted = time.monotonic()
         if self._reports_timings:
@@ -217,6 +241,9 @@ class InferenceService:
     def fail_requests(self, reason: str, status: HTTPStatus) -> None:
         """Fails every request in flight, and any that comes later."""
         self._stop_reason = reason
+        self._fail_running(reason, status)
+
+    def _fail_running(self, reason: str, status: HTTPStatus) -> None:
         for collector in {collector for _, collector in self._running.values()}:
             self._fail(collector, RequestError(reason, status))
 

@@ -1,9 +1,11 @@
 """The state of the server's process, which every listener shares."""
 
+import asyncio
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from specfleet_protocol.errors import RequestError
+from specfleet_runtime.server.processes.watchdog import EngineHealth
 from specfleet_runtime.server.service import InferenceService
 from specfleet_runtime.server.telemetry.access import note_error
 from specfleet_runtime.server.telemetry.metrics import ServerMetrics
@@ -21,7 +23,13 @@ class ServerState:
     draining: bool = False  # An annotation sets this. The server stays healthy, but asks clients to reconnect.
     stopping: bool = False
     dead: bool = False
+    owner: str = ""  # An annotation sets this. Only a caller who knows it may give notice.
+    is_out_of_time: asyncio.Event = field(default_factory=asyncio.Event)  # It is set just before a notice runs out.
     ports: dict[str, int] = field(default_factory=dict)  # The ports that are bound so far, by name.
+
+    @property
+    def engine_health(self) -> EngineHealth:
+        return self.service.engine_health if self.service else EngineHealth.RUNNING
 
     def require_service(self) -> InferenceService:
         if self.service is None:

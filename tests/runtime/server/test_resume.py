@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import shutil
 
@@ -9,10 +10,11 @@ import aiohttp
 import grpc
 import pytest
 
-from resuming import ResumableRequest
-from serving import Server, until
+from resuming import Cut, ResumableRequest
+from serving import Server, fetch, until
+from specfleet_api.pod import NOTICE_PATH, STALLED_HEADER
 from specfleet_protocol.grpc import GENERATE_PATH
-from specfleet_protocol.resume.wire import CONTINUATION_HEADER, FINGERPRINT_HEADER, NONCE_HEADER
+from specfleet_protocol.resume.wire import CONTINUATION_HEADER, FINGERPRINT_HEADER, NONCE_HEADER, CheckpointReader
 from thinking_model import PLACE, SUM, TOOLS, asking
 
 CHAT = "/v1/chat/completions"
@@ -68,6 +70,8 @@ REQUESTS = {
         {"prompt": "Once", "n": 2, "logprobs": 1, "prompt_logprobs": 1} | WILD | PENALTIES,
     ),
 }
+LONG = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True, "n": 8}
+SMALL_BATCH = "--max-num-seqs", 3  # With this, three requests for `LONG` take thousands of steps.
 STORY = ResumableRequest(COMPLETIONS, {"prompt": "Once", "max_tokens": 60, "ignore_eos": True}, "0" * 32)
 
 
@@ -217,3 +221,91 @@ async def test_a_continuation_passes_a_full_queue_only_behind_a_gateway(pods, ht
     assert STORY.answer((await continued)[-1].sent) == STORY.answer(whole.sent)
     for response in await asyncio.gather(*queued):
         response.release()
+
+
+async def is_stalled(http, server):
+    async with http.get(server.admin + "/stats") as stats, http.get(server.url + "/health") as health:
+        assert health.status == 200
+        return STALLED_HEADER in stats.headers and STALLED_HEADER in health.headers
+
+
+async def test_a_stopped_engine_shows_at_once_and_keeps_its_streams(pods, http):
+    first, second = pods
+    *_, whole = await STORY.cuts(http, first)
+    with second.engine_hung():
+        stream = asyncio.create_task(STORY.cuts(http, second))
+        while not await is_stalled(http, second):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    assert STORY.answer((await stream)[-1].sent)["choices"] == STORY.answer(whole.sent)["choices"]
+    while await is_stalled(http, second):  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+
+
+async def read_until_cut(request, http, server, reader):
+    sent = b""
+    try:
+        async for part in request.parts(http, server):
+            sent += reader.feed(part)
+    except grpc.RpcError as error:
+        assert error.code() == grpc.StatusCode.UNAVAILABLE
+    return sent
+
+
+async def begin_long_streams(http, server):
+    """Returns over HTTP and over gRPC: the request, its reader, and the task that reads it."""
+    streams = []
+    for path in (COMPLETIONS, GENERATE_PATH):
+        request = ResumableRequest(path, LONG, "3" * 32)
+        reader = CheckpointReader(request.is_grpc)
+        streams.append((request, reader, asyncio.create_task(read_until_cut(request, http, server, reader))))
+    await asyncio.to_thread(until, lambda: all(reader.checkpoints for _, reader, _ in streams))
+    return streams
+
+
+async def assert_handed_over(streams, http, other_server, reason):
+    for request, reader, reading in streams:
+        sent = await reading
+        assert not reader.is_complete
+        assert request.is_grpc or reason in reader.restart()
+        *_, continued = await request.cuts(http, other_server, after=Cut(sent, bytes(reader.checkpoints)))
+        *_, whole = await request.cuts(http, other_server)
+        any_time = {"created": 0}  # The two began at different times.
+        assert request.answer(continued.sent) | any_time == request.answer(whole.sent) | any_time
+
+
+async def test_a_pod_with_short_notice_hands_its_streams_over_before_it_is_killed(
+    pods, http, thinking_folder, tmp_path
+):
+    with Server(tmp_path, thinking_folder, *FLAGS, *SMALL_BATCH) as leaving:
+        leaving.annotate(owner="uid", k=0)
+        until(lambda: leaving.ready().stats().engine.k == 0)
+
+        async def give_notice(token, seconds):
+            url = f"{leaving.admin}{NOTICE_PATH}?seconds={seconds}"
+            async with http.post(url, headers={"Authorization": f"Bearer {token}"}) as response:
+                return response.status
+
+        assert [await give_notice(*notice) for notice in [("other", 0), ("uid", "nan")]] == [403, 400]
+        direct = await http.post(leaving.url + COMPLETIONS, json=LONG | {"stream": True})
+        streams = await begin_long_streams(http, leaving)
+        leaving.process.terminate()
+        await asyncio.to_thread(until, lambda: all(reader.is_leaving for _, reader, _ in streams))
+        with leaving.engine_hung():  # Otherwise the streams might end by themselves.
+            assert await give_notice("uid", 1) == 204
+            assert "stopped before the completion was finished" in await direct.text()
+        await assert_handed_over(streams, http, pods[0], b"stopped before")
+        assert leaving.process.wait(60) == 0
+
+
+@pytest.mark.skipif(not os.environ.get("SPECFLEET_SLOW_TESTS"), reason="`make test-slow` runs it")
+async def test_a_frozen_engine_fails_its_probes_and_its_requests_until_it_thaws(pods, http, thinking_folder, tmp_path):
+    with Server(tmp_path, thinking_folder, *FLAGS, *SMALL_BATCH) as frozen:
+        streams = await begin_long_streams(http, frozen.ready())
+        with frozen.engine_hung():
+            await assert_handed_over(streams, http, pods[0], b"stopped responding")
+            assert [fetch(frozen.admin + path)[0] for path in ("/live", "/health")] == [503, 503]
+            assert fetch(frozen.url + COMPLETIONS, STORY.fields)[0] == 503
+            assert frozen.metric("specfleet_requests_failed_total") == 3
+        until(lambda: fetch(frozen.admin + "/health")[0] == 200)
+        assert fetch(frozen.url + COMPLETIONS, STORY.fields)[0] == 200
+        until(frozen.idle)

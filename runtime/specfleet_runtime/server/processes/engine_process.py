@@ -21,6 +21,7 @@ from specfleet_runtime.distributed.liveness import Heartbeat, RankFailure
 from specfleet_runtime.engine.messages import EngineCommand, EngineOutputs, EngineReady
 from specfleet_runtime.server.processes.child import spawn, wait_for_exit
 from specfleet_runtime.server.processes.command_queue import CommandQueue
+from specfleet_runtime.server.processes.watchdog import EngineWatchdog
 from specfleet_serving.process import first_completed
 
 EngineMain = Callable[[EngineSettings, Connection], None]  # what the engine's process runs
@@ -53,6 +54,9 @@ class EngineProcess(asyncio.Protocol):
         with server_end, engine_end:
             self._socket = socket.socket(fileno=os.dup(server_end.fileno()))
             self._process = spawn("engine", main, settings, engine_end)
+        assert self._process.pid
+        is_sharded = settings.tensor_parallel * settings.pipeline_parallel > 1
+        self.watchdog = EngineWatchdog(self._process.pid, waits_for_ranks=is_sharded)
         self._connecting = asyncio.create_task(self._connect())
         log.info("Started the engine as process %s", self._process.pid)
 
@@ -113,6 +117,7 @@ class EngineProcess(asyncio.Protocol):
     def _dispatch(self, message: object) -> None:
         match message:
             case EngineOutputs():
+                self.watchdog.record_report()
                 self._on_outputs(message)
             case Heartbeat() | RankFailure():
                 self._on_rank_status(message)

@@ -71,6 +71,10 @@ class ServerMetrics:
         self._requests_by_name[name] += 1
         self._last_request_by_name[name] = arrived
 
+    @property
+    def engine_has_work(self) -> bool:
+        return self._busy_since is not None
+
     def record_submission(self) -> None:
         self._busy_since = self._busy_since or time.monotonic()
 
