@@ -498,7 +498,10 @@ class Kernels(Protocol):
         """As `copy_slots`."""
 
     def process_logits(self, logits: Tensor, vocab_size: int, rules: LogitsRules, out: Tensor) -> None:
-        """Applies the rules to the first `vocab_size` columns of float32 logits. Excluded tokens get -inf."""
+        """Applies the rules to the first `vocab_size` columns of float32 logits. Excluded tokens get -inf.
+
+        `out` may be `logits` itself.
+        """
 
     def compute_logprobs(self, logits: Tensor, vocab_size: int, sampled_ids: Tensor, buffers: LogprobBuffers) -> None:
         """Fills `buffers` from the first `vocab_size` columns of float32 logits. `sampled_ids` is int32 [num_rows]."""

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n specfleet_protocol/v1/pool.proto\x12\x0cspecfleet.v1\"{\n\nPoolUpdate\x12\x11\n\ttokenizer\x18\x01 \x01(\t\x12(\n\x08progress\x18\x02 \x03(\x0b\x32\x16.specfleet.v1.Progress\x12\x0e\n\x06\x63losed\x18\x03 \x03(\x04\x12\x11\n\tchallenge\x18\x04 \x01(\x0c\x12\r\n\x05proof\x18\x05 \x01(\x0c\"]\n\x08Progress\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\r\n\x05\x61head\x18\x03 \x01(\r\x12&\n\x07opening\x18\x04 \x01(\x0b\x32\x15.specfleet.v1.Opening\"j\n\x07Opening\x12\x0e\n\x06tenant\x18\x01 \x01(\x0c\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x12\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\x11\"S\n\tPoolReply\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\r\x12&\n\x07guesses\x18\x02 \x03(\x0b\x32\x15.specfleet.v1.Guesses\x12\r\n\x05proof\x18\x03 \x01(\x0c\"I\n\x07Guesses\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x62\x61sis\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x32L\n\tDraftPool\x12?\n\x06\x46ollow\x12\x18.specfleet.v1.PoolUpdate\x1a\x17.specfleet.v1.PoolReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n specfleet_protocol/v1/pool.proto\x12\x0cspecfleet.v1\"{\n\nPoolUpdate\x12\x11\n\ttokenizer\x18\x01 \x01(\t\x12(\n\x08progress\x18\x02 \x03(\x0b\x32\x16.specfleet.v1.Progress\x12\x0e\n\x06\x63losed\x18\x03 \x03(\x04\x12\x11\n\tchallenge\x18\x04 \x01(\x0c\x12\r\n\x05proof\x18\x05 \x01(\x0c\"]\n\x08Progress\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\r\n\x05\x61head\x18\x03 \x01(\r\x12&\n\x07opening\x18\x04 \x01(\x0b\x32\x15.specfleet.v1.Opening\"\x88\x01\n\x07Opening\x12\x0e\n\x06tenant\x18\x01 \x01(\x0c\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x12\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\x11\x12\r\n\x05top_k\x18\x07 \x01(\r\x12\r\n\x05min_p\x18\x08 \x01(\x01\"S\n\tPoolReply\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\r\x12&\n\x07guesses\x18\x02 \x03(\x0b\x32\x15.specfleet.v1.Guesses\x12\r\n\x05proof\x18\x03 \x01(\x0c\"I\n\x07Guesses\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x62\x61sis\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x32L\n\tDraftPool\x12?\n\x06\x46ollow\x12\x18.specfleet.v1.PoolUpdate\x1a\x17.specfleet.v1.PoolReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POOLUPDATE']._serialized_end=173
   _globals['_PROGRESS']._serialized_start=175
   _globals['_PROGRESS']._serialized_end=268
-  _globals['_OPENING']._serialized_start=270
-  _globals['_OPENING']._serialized_end=376
-  _globals['_POOLREPLY']._serialized_start=378
-  _globals['_POOLREPLY']._serialized_end=461
-  _globals['_GUESSES']._serialized_start=463
-  _globals['_GUESSES']._serialized_end=536
-  _globals['_DRAFTPOOL']._serialized_start=538
-  _globals['_DRAFTPOOL']._serialized_end=614
+  _globals['_OPENING']._serialized_start=271
+  _globals['_OPENING']._serialized_end=407
+  _globals['_POOLREPLY']._serialized_start=409
+  _globals['_POOLREPLY']._serialized_end=492
+  _globals['_GUESSES']._serialized_start=494
+  _globals['_GUESSES']._serialized_end=567
+  _globals['_DRAFTPOOL']._serialized_start=569
+  _globals['_DRAFTPOOL']._serialized_end=645
 # @@protoc_insertion_point(module_scope)

@@ -33,20 +33,24 @@ class Progress(_message.Message):
     def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., ahead: _Optional[int] = ..., opening: _Optional[_Union[Opening, _Mapping]] = ...) -> None: ...
 
 class Opening(_message.Message):
-    __slots__ = ("tenant", "limit", "temperature", "top_p", "seed", "choice")
+    __slots__ = ("tenant", "limit", "temperature", "top_p", "seed", "choice", "top_k", "min_p")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
     tenant: bytes
     limit: int
     temperature: float
     top_p: float
     seed: int
     choice: int
-    def __init__(self, tenant: _Optional[bytes] = ..., limit: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
+    top_k: int
+    min_p: float
+    def __init__(self, tenant: _Optional[bytes] = ..., limit: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ...) -> None: ...
 
 class PoolReply(_message.Message):
     __slots__ = ("context", "guesses", "proof")

@@ -34,6 +34,7 @@ from specfleet_runtime.sampling.metadata import (
     staging_sizes,
     write_sampling_metadata,
 )
+from specfleet_runtime.sampling.truncation import DraftTruncation
 
 # A back end that pads nothing has too many sizes to capture at start. It keeps this many graphs of the layers, and as
 # many again of the LM head.
@@ -120,6 +121,12 @@ class GraphRunner:
         self.sampled_buffer = torch.zeros(max_num_logits, num_candidates, dtype=torch.int32, device=device)
         self.sampled_tokens = self.sampled_buffer
         self._probs_buffer = torch.zeros(max_num_logits, num_candidates, device=device) if num_candidates > 1 else None
+        # Only a drafter has several candidates. The target's logits are left to the `LogitsProcessor`.
+        self._truncation: DraftTruncation | None = None
+        if num_candidates > 1 and model.logits_width:
+            self._truncation = DraftTruncation(
+                self._kernels, self.logits, vocab_size, lambda num_rows: self.sample(self.logits[:num_rows], vocab_size)
+            )
 
         # Each of these returns the graph for a size, and captures it on first use.
         self._pads_batches = len(self.bucket_sizes(limits.max_num_tokens)) < limits.max_num_tokens
@@ -149,6 +156,8 @@ class GraphRunner:
         if self.model.logits_width:
             for num_logits in self.bucket_sizes(self.limits.max_num_logits):
                 self._head_graph(num_logits)
+        if self._truncation:
+            self._truncation.warm()
 
     def recapture(self) -> None:
         """Replaces every graph, after the back end has changed how it launches kernels."""
@@ -168,6 +177,8 @@ class GraphRunner:
         self._noise_shifter.apply(batch.sample_positions, batch.sample_shifts)
 
         self._replay(shape)
+        if self._truncation:
+            self._truncation.sample_if_needed(batch.sample_positions)
         if batch.state_copies:
             self._copy_states_after_pass(batch.state_copies)
 

@@ -176,10 +176,9 @@ class LogitsProcessor:
         sampling = sampled.sequence.sampling
         rows = slice(sampled.first_row, sampled.first_row + len(sampled.tree.tokens))
 
-        if not sampling.is_greedy:
+        if sampling.truncates:
             host["top_ks"][rows] = min(sampling.top_k, self._graph_runner.vocab_size)
-            if sampling.min_p:  # A token passes `min_p` exactly when its logit is this close to the highest.
-                host["max_logit_gaps"].view(np.float32)[rows] = -sampling.temperature * math.log(sampling.min_p)
+            host["max_logit_gaps"].view(np.float32)[rows] = sampling.max_logit_gap
 
         if sampling.has_bias_or_penalty:
             penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)

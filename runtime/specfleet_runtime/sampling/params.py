@@ -1,6 +1,8 @@
 """How a request's tokens are sampled, and what is reported about them."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 MAX_GREEDY_TEMPERATURE = 1e-5  # Dividing by a lower temperature could overflow, so those count as 0.
@@ -32,6 +34,16 @@ class SamplingParams:
     @property
     def is_greedy(self) -> bool:
         return self.temperature <= MAX_GREEDY_TEMPERATURE
+
+    @cached_property
+    def truncates(self) -> bool:
+        """Whether `top_k` or `min_p` can change which token is sampled."""
+        return bool(self.top_k or self.min_p) and not self.is_greedy
+
+    @property
+    def max_logit_gap(self) -> float:
+        """A token passes `min_p` exactly when its logit is this close to the highest."""
+        return -self.temperature * math.log(self.min_p) if self.min_p else math.inf
 
     @property
     def bans_tokens(self) -> bool:

@@ -24,6 +24,7 @@ from specfleet_runtime.spec_decode.drafters import tree_drafter
 from specfleet_runtime.spec_decode.drafters.heads.ops import DraftVocabSampler
 from specfleet_runtime.spec_decode.drafters.interface import ROOT, TargetModel
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
+from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN
 from transformers_reference import load
 
 PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (1, 59, 140)]
@@ -276,3 +277,23 @@ def test_a_plain_model_or_a_later_format_is_refused(tiny, config, tmp_path):
     (tmp_path / "config.json").write_text('{"specfleet_format": 2}')
     with pytest.raises(StartError, match="from a later release"):
         start(tiny, "medusa", tmp_path)
+
+
+def test_a_head_proposes_only_what_top_k_leaves_and_no_bit_changes(tiny, config, tmp_path):
+    random_heads.eagle3(tmp_path, config, draft_vocab_size=100)
+    harness = start(tiny, "eagle3", tmp_path)
+    sampling = SamplingParams(temperature=5.0, seed=4, top_k=NUM_CHILDREN)
+    sample = DraftVocabSampler.sample
+    checked = []
+
+    def sample_and_check(sampler, draft_logits, positions, shifts):
+        logits = draft_logits[: len(positions), : len(sampler._target_ids)]
+        likeliest = sampler._target_ids[logits.topk(NUM_CHILDREN).indices]
+        tokens, probs = sample(sampler, draft_logits, positions, shifts)
+        checked.append(torch.equal(tokens.sort().values.long(), likeliest.sort().values))
+        return tokens, probs
+
+    with mock.patch.object(DraftVocabSampler, "sample", sample_and_check):
+        outputs = harness.generate(PROMPTS[:2], 12, 3, sampling)
+    assert checked and all(checked)
+    assert_same_bits(outputs, harness.generate(PROMPTS[:2], 12, 0, sampling))

@@ -6,7 +6,7 @@ import pytest
 
 import tiny_model
 from draft_trees import chain
-from engine_harness import GREEDY, SUFFIX, Harness
+from engine_harness import GREEDY, SUFFIX, Harness, assert_same_bits
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.math_utils import cdiv
@@ -16,6 +16,7 @@ from specfleet_runtime.runner.batch_limits import BATCH_LIMITS
 from specfleet_runtime.runner.cost_model import CostCorrection, CostModel
 from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.sampling.params import SamplingParams
+from specfleet_runtime.sampling.truncation import DraftTruncation
 from specfleet_runtime.spec_decode.drafters.interface import Drafter, DraftProposal
 from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN
 from specfleet_runtime.spec_decode.scoring import Draft
@@ -178,3 +179,23 @@ def test_it_does_not_run_while_a_cheaper_drafter_is_sure_of_a_whole_branch(tiny,
     set_draft_model_costs(harness, fixed_seconds=0.1)
     harness.generate([[7] * 20], 60, 5)
     assert (harness.accepted > 10) == should_draft
+
+
+@pytest.mark.parametrize(
+    ("cut", "async_output"), [({"top_k": 1}, False), ({"top_k": 5, "top_p": 0.7}, True), ({"min_p": 0.6}, False)]
+)
+def test_drafts_follow_top_k_top_p_and_min_p_and_no_bit_changes(harness, cut, async_output):
+    harness.engine.runner.token_buffer.async_output = async_output
+    stats = harness.engine.stats()
+    prompts = [[5, 6, 7], [8, 9]]
+    sampling = [SamplingParams(temperature=2.0, seed=seed, **cut) for seed in range(2)]
+    plain = harness.generate(prompts, 40, k=0, sampling=sampling)
+
+    def first_token_acceptance():
+        drafts, accepted = stats.drafts, stats.accepted_by_depth[0]
+        assert_same_bits(harness.generate(prompts, 40, k=3, sampling=sampling), plain)
+        return (stats.accepted_by_depth[0] - accepted) / (stats.drafts - drafts)
+
+    assert first_token_acceptance() == 1
+    with mock.patch.object(DraftTruncation, "sample_if_needed", return_value=False):
+        assert first_token_acceptance() < 0.7

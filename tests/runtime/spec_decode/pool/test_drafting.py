@@ -9,7 +9,7 @@ from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.spec_decode.pool.client.probe_sampler import BURST_STEPS, REST_STEPS_PER_WORK_STEP
 
 PROMPTS = [list(range(60)), [7, 8, 9], list(range(100, 230))]
-HOT = SamplingParams(temperature=1.5, top_p=0.9, seed=-5, choice_index=2)
+HOT = SamplingParams(temperature=1.5, top_p=0.9, top_k=20, min_p=0.2, seed=-5, choice_index=2)
 PENALISED = SamplingParams(temperature=0.7, seed=3, repetition_penalty=3)  # which the pool knows nothing of
 RECEIVED = "specfleet_pool_tokens_received_total"
 DRAFTED = "specfleet_pool_tokens_guessed_total"

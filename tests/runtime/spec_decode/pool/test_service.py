@@ -90,6 +90,7 @@ def test_an_id_beyond_the_draft_models_vocabulary_is_read_as_its_last(pool, mode
         ({}, {"limit": 401}, "context is 400"),
         ({}, {"temperature": float("nan")}, "temperature"),
         ({}, {"top_p": 0}, "top_p"),
+        ({}, {"min_p": -1}, "min_p"),
     ],
 )
 def test_a_bad_update_ends_only_its_own_stream_and_names_the_cause(pool, model, progress, opening, cause):

@@ -19,6 +19,7 @@ from specfleet_runtime.sampling.metadata import (
     staging_sizes,
     write_sampling_metadata,
 )
+from specfleet_runtime.sampling.truncation import DraftTruncation
 from specfleet_runtime.sequence import PositionShift, Sequence
 from specfleet_runtime.spec_decode.drafters.interface import TargetModel
 from specfleet_runtime.spec_decode.drafters.tree_group import NUM_CHILDREN
@@ -87,9 +88,11 @@ class DraftVocabSampler:
         self._tokens = torch.zeros(max_num_logits, NUM_CHILDREN, dtype=torch.int32, device=device)
         self._probs = torch.zeros(max_num_logits, NUM_CHILDREN, device=device)
         self._graphs = BucketedGraphs(self._kernels, self._launch, max_num_logits)
+        self._truncation = DraftTruncation(self._kernels, self.logits, self._vocab_size, self._launch)
 
     def warm(self) -> None:
         self._graphs.warm()
+        self._truncation.warm()
 
     def sample(
         self, draft_logits: Tensor, positions: list[tuple[Sequence, int]], shifts: dict[int, PositionShift]
@@ -100,7 +103,8 @@ class DraftVocabSampler:
         write_sampling_metadata(self._staging, positions)
         self._staging.send()
         self._noise_shifter.apply(positions, shifts)
-        self._graphs(num_rows)
+        if not self._truncation.sample_if_needed(positions):
+            self._graphs(num_rows)
         return self._tokens[:num_rows], self._probs[:num_rows]
 
     def _launch(self, num_rows: int) -> None:

@@ -75,6 +75,8 @@ class RemoteSequence:
             limit=min(self.sequence.max_length, self.stream.max_context),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            min_p=sampling.min_p,
             seed=sampling.seed,
             choice=sampling.choice_index,
         )

@@ -100,11 +100,14 @@ class TargetSession:
         _require(len(self._requests) < MAX_REQUESTS, f"a stream carries at most {MAX_REQUESTS} requests")
         _require(0 <= opening.temperature <= MAX_TEMPERATURE, f"temperature is from 0 to {MAX_TEMPERATURE}")
         _require(MIN_TOP_P <= opening.top_p <= 1, f"top_p is from {MIN_TOP_P} to 1")
+        _require(0 <= opening.min_p <= 1, "min_p is from 0 to 1")
         self._requests[progress.id] = request
 
         sampling = SamplingParams(
             temperature=opening.temperature,
             top_p=opening.top_p,
+            top_k=opening.top_k,
+            min_p=opening.min_p,
             seed=opening.seed,
             choice_index=opening.choice,
             logprobs=0,  # A token's own log-probability becomes its confidence.
