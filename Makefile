@@ -79,6 +79,9 @@ bench: install
 bench-models: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm model_bench $(SECTIONS)
 
+bench-learning: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm learning_bench $(SECTIONS) $(call option,minutes,$(MINUTES)) $(OPTIONS)
+
 bench-serving: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uPm serving_bench $(SECTIONS)
 

@@ -1,6 +1,7 @@
 """The server under test, which has one command line for all kinds of traffic. Linux only."""
 
 import asyncio
+import json
 import re
 import secrets
 import tempfile
@@ -66,11 +67,16 @@ class CpuServer:
         with urllib.request.urlopen(f"{self.admin_url}/stats") as response:
             return STATS.validate_json(response.read())
 
+    def annotate(self, key: str, value: str) -> None:
+        """Sets one annotation, in the format of the downward API's file."""
+        others = [line for line in self.annotations_file.read_text().splitlines() if not line.startswith(f"{key}=")]
+        new_file = self.annotations_file.with_suffix(".new")
+        new_file.write_text("\n".join([*others, f"{key}={json.dumps(value)}"]))
+        new_file.replace(self.annotations_file)
+
     async def set_k(self, k: int) -> None:
         """Sets K through the annotations file, as the operator does, and waits for the engine to use it."""
-        new_file = self.annotations_file.with_suffix(".new")
-        new_file.write_text(f'{K_ANNOTATION}="{k}"\n')
-        new_file.replace(self.annotations_file)
+        self.annotate(K_ANNOTATION, str(k))
         while self.stats().engine.k != k:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
