@@ -23,7 +23,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-models bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-host bench-redaction bench-plan bench-timing bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-models bench-learning bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-host bench-redaction bench-plan bench-timing bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
