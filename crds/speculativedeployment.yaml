@@ -359,7 +359,7 @@ spec:
                     maximum: 1000, minimum: 0, type: integer}
                   progressDeadline:
                     default: 30m
-                    description: How long to wait for the next pod to become ready before reporting `Stalled`.
+                    description: How long to wait for the next pod to get a node and become ready before reporting `Stalled`.
                     maxLength: 48
                     pattern: ^([0-9]{1,5}(\.[0-9]{1,6})?(ms|s|m|h)){1,3}$
                     type: string
@@ -581,7 +581,7 @@ spec:
                     type: object
                 type: object
                 description: The runtime container's resources. `gpus` sets the GPU limit. On CPU, the `cpu` limit sets the
-                  thread count.
+                  thread count. Unless they are given, `memory` and `ephemeral-storage` are requested as the model needs them.
               podTemplate:
                 description: A pod template that is applied last, as a strategic merge patch. Specfleet's container is named
                   `runtime`.
@@ -2306,7 +2306,7 @@ spec:
                 items:
                   properties:
                     type: {description: '`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `PoolReady`,
-                        `GatewayReady`, `GoldenPassed` or `GpuDegraded`.', type: string}
+                        `GatewayReady`, `GoldenPassed`, `GpuDegraded` or `Unprotected`.', type: string}
                     status:
                       description: Whether the condition is true.
                       enum: ['True', 'False', Unknown]
@@ -2488,14 +2488,27 @@ spec:
                 description: Nodes that new pods avoid, newest first.
                 items:
                   properties:
-                    node: {description: The node whose GPU or driver kept a pod from starting., type: string}
+                    node: {description: 'The node whose GPU, driver, disk or memory failed a pod.', type: string}
                     revision: {description: The revision or draft pool whose pods avoid it., type: string}
                     message: {description: The pod's error message., type: string}
                     time: {description: When it last failed. The entry is removed an hour later., format: date-time, type: string}
+                    since: {format: date-time, type: string, description: When it first failed.}
                     failures: {description: How often it has failed., type: integer}
                     barred: {description: 'Whether new pods avoid it. False while it is tried again, because no other node
                         has room.', type: boolean}
                   required: [node, revision, message, time]
+                  type: object
+                type: array
+              needs:
+                description: What the models need that do not fit in the smallest pod.
+                items:
+                  properties:
+                    revision: {description: The revision or draft pool whose pod reported this., type: string}
+                    memoryGib: {description: 'The memory that its pods request, in GiB, unless `resources` says otherwise.',
+                      type: integer}
+                    diskGib: {description: 'The ephemeral storage that its pods request, in GiB, if the cache is an `emptyDir`.',
+                      type: integer}
+                  required: [revision, memoryGib, diskGib]
                   type: object
                 type: array
               gateway:

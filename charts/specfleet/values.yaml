@@ -52,5 +52,7 @@ runtime:
   listenHost: auto
   # Whether pods run as user 65532, or as whichever the cluster assigns. auto is false on OpenShift, else true.
   fixedUser: auto
+  # Whether a pod leaves its Service by turning unready, and not by losing its label. auto is true with Cilium.
+  drainByReadiness: auto
   # Set this to istio if the pods get Istio's sidecars.
   serviceMesh: ""

@@ -1,5 +1,7 @@
 """The contract between the operator and a runtime pod."""
 
+import re
+from dataclasses import dataclass
 from enum import IntEnum
 
 HTTP_PORT = 8000
@@ -18,6 +20,10 @@ NOTICE_PATH = "/notice"
 
 GROUP_KEY_VARIABLE = "SPECFLEET_GROUP_KEY"  # The stages of one pipeline share this key.
 POOL_KEY_VARIABLE = "SPECFLEET_POOL_KEY"  # A draft pool shares this key with the runtime pods that it drafts for.
+
+# The requests that the operator chose for the pod, in GiB. A variable is empty if that request is not its to choose.
+MEMORY_REQUEST_VARIABLE = "SPECFLEET_MEMORY_REQUEST_GIB"
+DISK_REQUEST_VARIABLE = "SPECFLEET_DISK_REQUEST_GIB"
 
 DEPLOYMENT_LABEL = "specfleet.dev/deployment"
 REVISION_LABEL = "specfleet.dev/revision"
@@ -39,7 +45,29 @@ class Exit(IntEnum):
     CRASHED = 1
     UNAVAILABLE = 69  # The hub could not be reached. The revision is not at fault, so a retry may help.
     NODE_FAULT = 71  # The node's GPU or driver is missing, busy or broken. The pod may run on another node.
+    DISK_FULL = 73  # The cache has no room for the model.
+    NEEDS_LARGER_POD = 75  # The pod's requests are too small for the model. The message is that of `PodSize`.
     MISCONFIGURED = 78  # A retry cannot help, as with an unknown model, a mismatched drafter or the wrong image.
+
+
+@dataclass(frozen=True)
+class PodSize:
+    """The host memory and the disk that a pod should request."""
+
+    memory_gib: int = 1
+    disk_gib: int = 1
+
+    @property
+    def message(self) -> str:
+        return f"The model needs {self.memory_gib}Gi of memory and {self.disk_gib}Gi of disk."
+
+    @classmethod
+    def from_message(cls, message: str) -> "PodSize | None":
+        match = re.fullmatch(r"The model needs ([0-9]{1,6})Gi of memory and ([0-9]{1,6})Gi of disk\.", message)
+        return cls(int(match[1]), int(match[2])) if match else None
+
+    def at_least(self, other: "PodSize") -> "PodSize":
+        return PodSize(max(self.memory_gib, other.memory_gib), max(self.disk_gib, other.disk_gib))
 
 
 class StartError(Exception):

@@ -232,7 +232,7 @@ class RolloutSpec(ApiModel):
     max_unavailable: int = Field(default=0, ge=0, le=1000)
     """How many replicas fewer than `replicas` may serve during a rollout."""
     progress_deadline: Duration = parsed_default("30m", json_schema_extra=POSITIVE_DURATION)
-    """How long to wait for the next pod to become ready before reporting `Stalled`."""
+    """How long to wait for the next pod to get a node and become ready before reporting `Stalled`."""
     keep_warm: Duration = parsed_default("10m")
     """How long the previous revision's pods stay loaded, without traffic, after a promotion."""
     watch_window: Duration = parsed_default("1h")
@@ -341,7 +341,8 @@ class Spec(ApiModel):
     golden: GoldenSpec | None = None
     """Checks the model's responses before a canary gets traffic, and nightly. `{}` uses the starter set of cases."""
     resources: ResourceRequirements = parsed_default({})
-    """The runtime container's resources. `gpus` sets the GPU limit. On CPU, the `cpu` limit sets the thread count."""
+    """The runtime container's resources. `gpus` sets the GPU limit. On CPU, the `cpu` limit sets the thread count.
+    Unless they are given, `memory` and `ephemeral-storage` are requested as the model needs them."""
     pod_template: dict[str, Any] = Field(default={})
     """A pod template that is applied last, as a strategic merge patch. Specfleet's container is named `runtime`."""
 

@@ -58,7 +58,7 @@ class VersionedObject(ApiModel):
 class Condition(ApiModel):
     type: str
     """`Ready`, `Reconciling`, `Stalled`, `Available`, `SLOMet`, `Outdated`, `PoolReady`,
-    `GatewayReady`, `GoldenPassed` or `GpuDegraded`."""
+    `GatewayReady`, `GoldenPassed`, `GpuDegraded` or `Unprotected`."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition is true."""
     reason: str = ""
@@ -131,17 +131,28 @@ class NodeRetry(Cause):
 
 class FaultyNode(ApiModel):
     node: str
-    """The node whose GPU or driver kept a pod from starting."""
+    """The node whose GPU, driver, disk or memory failed a pod."""
     revision: str
     """The revision or draft pool whose pods avoid it."""
     message: str
     """The pod's error message."""
     time: Timestamp
     """When it last failed. The entry is removed an hour later."""
+    since: Timestamp | None = None
+    """When it first failed."""
     failures: int = 1
     """How often it has failed."""
     barred: bool = True
     """Whether new pods avoid it. False while it is tried again, because no other node has room."""
+
+
+class ModelNeeds(ApiModel):
+    revision: str
+    """The revision or draft pool whose pod reported this."""
+    memory_gib: int
+    """The memory that its pods request, in GiB, unless `resources` says otherwise."""
+    disk_gib: int
+    """The ephemeral storage that its pods request, in GiB, if the cache is an `emptyDir`."""
 
 
 class RefusalBaseline(ApiModel):
@@ -298,6 +309,8 @@ class Status(VersionedObject):
     """The draft pools. There are two during a rollout that changes the pool."""
     faulty_nodes: list[FaultyNode] = Field(default=[])
     """Nodes that new pods avoid, newest first."""
+    needs: list[ModelNeeds] = Field(default=[])
+    """What the models need that do not fit in the smallest pod."""
     gateway: GatewayStatus | None = None
     """The gateway, for as long as any of it exists."""
     golden: GoldenStatus | None = None

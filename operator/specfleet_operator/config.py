@@ -22,6 +22,7 @@ class OperatorConfig(ApiModel):
     env: list[dict[str, Any]] = Field(default=[])
     listen_host: str = "0.0.0.0"  # The address that runtimes, pools and gateways bind to.
     fixed_user: bool = True  # If not, pods name no user or group, and the cluster assigns them.
+    drain_by_readiness: bool = False  # Pods get the readiness gate `labels.IN_SERVICE_GATE`.
     service_mesh: Literal["", "istio"] = ""
     operator_namespace: str = "specfleet-system"  # Our NetworkPolicies admit the operator from this namespace.
     scrapers: list[dict[str, Any]] = Field(default=[])  # NetworkPolicy peers that may also reach the admin port.

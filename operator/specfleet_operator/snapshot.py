@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from specfleet_api.commands import CommandVerb
 from specfleet_api.golden import GoldenSummary
+from specfleet_api.pod import PodSize
 from specfleet_api.resource import Spec
 from specfleet_api.stats import PodStats
 from specfleet_api.status import Cause, Status
@@ -26,6 +27,7 @@ class ContainerExit:
     time: float = 0.0
     pod: str | None = None
     node: str | None = None
+    run_seconds: float = 0.0  # How long the container had run.
 
     @property
     def description(self) -> str:
@@ -56,12 +58,15 @@ class Replica:
     finished: bool = False  # It will never run again, as after an eviction.
     obstacle: Cause | None = None  # What keeps it from being scheduled, pulled or created.
     restarts: int = 0  # For a group, this is the most crashes that one stage has caused.
-    last_exit: ContainerExit | None = None  # Of the runtime container.
+    last_exit: ContainerExit | None = None  # Of the runtime container, unless that has been ready since.
+    running_since: float | None = None  # When that container started, if it runs now.
     series: StatsSeries = field(default_factory=StatsSeries)
     address: str | None = None  # The IP address of the pod that takes requests.
     node: str | None = None
     avoided_nodes: frozenset[str] = frozenset()  # The faulty nodes that its affinity excludes.
     memory_limit: str | None = None  # Of the runtime container, as a Kubernetes quantity.
+    sized_for: PodSize = field(default_factory=PodSize)  # What the model was known to need when it was created.
+    has_shared_cache: bool = False  # Its cache is a volume that would be the same on another node.
 
     # The remaining fields describe a pipeline group.
     num_stages: int = 1
@@ -89,6 +94,8 @@ class ObservedGateway:
     num_up_to_date: int = 0  # Ready pods that run the spec's settings.
     num_outdated: int = 0  # Pods that run earlier settings, including those that are only finishing their streams.
     start_error: str | None = None  # Why a pod cannot be created or started.
+    scheduling_error: str | None = None  # Why a pod has no node yet.
+    unschedulable_since: float = 0.0  # When that pod was created.
     # Refused requests by the key's fingerprint, since its pods started. Only a watch window that needs them has them.
     refused_keys: dict[str, int] = field(default_factory=dict)
     mirror: MirrorSeries = field(default_factory=MirrorSeries)  # It is empty unless a canary is at a step of 0.
@@ -133,7 +140,7 @@ class Snapshot:
     name: str = ""
     spec_fields: dict[str, str] = field(default_factory=dict)  # See `revision_diff.flatten_spec`.
 
-    num_terminating: int = 0  # These pods may still hold a GPU.
+    num_terminating: int = 0  # These pods may still hold a GPU. Those that will never end are left out.
     pool_replicas: tuple[Replica, ...] = ()  # Of every draft pool.
     has_service: bool = True
     service_conflict: Cause | None = None  # Something else owns a Service of this name.

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 
 from pod_model import Behaviour, PodModel
 from specfleet_api.commands import UserCommand
+from specfleet_api.pod import Exit, PodSize
 from specfleet_api.resource import Spec
 from specfleet_api.status import Cause, Status
 from specfleet_operator.decide.decision import decide
+from specfleet_operator.decide.health.pod_sizes import pod_size
 from specfleet_operator.revision_diff import flatten_spec
 from specfleet_operator.revisions import ResolvedPool, ResolvedRevision, RevisionRecord, revision_of
 from specfleet_operator.series import StatsSeries
@@ -28,6 +30,7 @@ class PodStartup:
     seconds: float = 5.0
     exited: ContainerExit | None = None
     obstacle: Cause | None = None
+    needs: PodSize = field(default_factory=PodSize)  # A smaller pod exits, and asks for this.
 
 
 @dataclass
@@ -98,6 +101,12 @@ class Fleet:
         self.commands[verb] = UserCommand(**defaults | fields).model_dump_json(by_alias=True, exclude_none=True)
         self.tick()
         return self.status.receipt(verb)
+
+    def add_node(self, node):
+        """The pods that have no node get this one."""
+        self.nodes += (node,)
+        for pod in self.pods.values():
+            pod.node = pod.node or node
 
     def change_leader(self):
         """Forgets all that an operator holds only in memory."""
@@ -214,6 +223,8 @@ class Fleet:
         startup = self.node_startups.get(pod.node) or self.startups[pod.model]
         is_loaded = self.now - pod.scheduled_at >= startup.seconds
         last_exit = startup.exited if is_loaded else None
+        if startup.needs.at_least(replica.sized_for) != replica.sized_for:
+            last_exit = ContainerExit(Exit.NEEDS_LARGER_POD, "Error", startup.needs.message)
         ready = is_loaded and not (last_exit or startup.obstacle)
         pod.replica = replace(
             replica,
@@ -270,6 +281,7 @@ class Fleet:
         name = f"{model}-{number}"
         replica = Replica(name, revision, ready_changed_at=self.now, avoided_nodes=decision.faulty_nodes(revision))
         replica = replace(replica, address=f"10.0.{number // 256}.{number % 256}")
+        replica = replace(replica, sized_for=pod_size(decision.status.needs, revision))
         nodes = [node for node in self.nodes if node not in decision.avoided_nodes(revision)]
         node = nodes[number % len(nodes)] if nodes else None
         self.pods[name] = SimulatedPod(replica, model, PodModel(seed=number), node)

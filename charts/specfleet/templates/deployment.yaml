@@ -13,7 +13,7 @@
 {{- end }}
 {{- /* The operator detects a setting that it is not given. */}}
 {{- $runtime := deepCopy .Values.runtime }}
-{{- range $name := list "listenHost" "fixedUser" }}
+{{- range $name := list "listenHost" "fixedUser" "drainByReadiness" }}
 {{- if eq (get $runtime $name | toString) "auto" }}
 {{- $_ := unset $runtime $name }}
 {{- end }}

@@ -2,13 +2,18 @@
 
 import hashlib
 import inspect
+import logging
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
 from specfleet_kernels import math_utils
@@ -19,6 +24,11 @@ _SOURCES = sorted([*Path(__file__).parent.rglob("*.py"), *Path(__file__).parent.
 _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 KernelArgument = Tensor | int | float | None
+
+# numba raises these for a cache that is full, unwritable or damaged. RuntimeError is for having no writable folder.
+CACHE_ERRORS = (OSError, EOFError, pickle.UnpicklingError, RuntimeError)
+
+log = logging.getLogger(__name__)
 
 
 class CpuKernel:
@@ -40,7 +50,14 @@ class CpuKernel:
         if self._compiled is None:
             annotations = [parameter.annotation for parameter in self._parameters.values()]
             signature = types.void(*(types.int64 if kind is int else get_args(kind)[1] for kind in annotations))
-            self._compiled = numba.cfunc(signature, cache=True, error_model="numpy", _nrt=False)(self._function)
+            cfunc = partial(numba.cfunc, signature, error_model="numpy", _nrt=False)
+            try:
+                self._compiled = cfunc(cache=True)(self._function)
+            except CACHE_ERRORS as error:
+                self._compiled = cfunc(cache=False)(self._function)
+                _warn_of_unusable_cache(getattr(error, "strerror", None) or type(error).__name__)
+                with suppress(*CACHE_ERRORS):
+                    FunctionCache(self._function).flush()  # The next start then writes a damaged entry again.
         return self._compiled
 
     def bind(self, grid: int, scratch_floats: int = 0, **arguments: KernelArgument) -> "KernelLaunch":
@@ -57,6 +74,12 @@ class KernelLaunch:
     num_tasks: int
     arguments: tuple[KernelArgument, ...]
     scratch_floats: int  # that each thread needs
+
+
+@cache
+def _warn_of_unusable_cache(cause: str) -> None:
+    """It is cached so that each cause is logged once, and not for every kernel."""
+    log.warning("Kernels are compiled anew, because their cache cannot be used (%s). See NUMBA_CACHE_DIR.", cause)
 
 
 def jit(function: Callable[..., Any]) -> Any:

@@ -16,9 +16,9 @@ from specfleet_api.resource import SloSpec
 from specfleet_cli.plugin.session import DeploymentSession
 from specfleet_operator.decide.analysis.objectives import percentile_of
 from specfleet_operator.kube.client import API_FAILURES, JsonObject
-from specfleet_operator.kube.labels import SERVING_LABEL
 from specfleet_operator.kube.names import label_value
 from specfleet_operator.kube.ownership import is_terminating
+from specfleet_operator.observe.pods import is_in_service
 from specfleet_operator.observe.replicas import group_by_replica, is_replica_ready
 from specfleet_operator.observe.scraper import POD_STATS
 from specfleet_operator.series import LATENCIES, StatsInterval, StatsSeries, total_since
@@ -111,12 +111,12 @@ class PodStatsReader:
         series = [self.series[name] for name in replicas if name in self.series]
         window = total_since(series, now - WINDOW_SECONDS)
         fresh_stats = [pod_series.fresh_stats(now) for pod_series in series]
-        ready_labels = [replicas[name][0]["metadata"]["labels"] for name in _ready_names(replicas)]
+        ready_pods = [replicas[name][0] for name in _ready_names(replicas)]
         return RevisionStats(
             revision=revision,
             pods=sum(map(len, replicas.values())),
             replicas=len(replicas),
-            serving=sum(labels.get(SERVING_LABEL) == "true" for labels in ready_labels),
+            serving=sum(is_in_service(pod) for pod in ready_pods),
             k=sorted({stats.engine.k for stats in fresh_stats if stats}),
             acceptance=window.probes.matched / window.probes.count if window.probes.count else None,
             measures=_measure_slos(window, slo),

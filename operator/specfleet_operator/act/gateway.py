@@ -6,6 +6,7 @@ from specfleet_api.routes import ROUTES_ANNOTATION
 from specfleet_operator.act.context import ActContext
 from specfleet_operator.act.diff import with_spec_hash
 from specfleet_operator.manifests import gateway
+from specfleet_operator.manifests.common.autoscalers import eviction_annotations
 from specfleet_operator.manifests.common.jobs import PodEndpoint
 from specfleet_operator.observe.pods import has_ended
 
@@ -17,9 +18,10 @@ async def sync_routes(context: ActContext) -> None:
 
     backends = _backends_by_revision(context)
     mirror = _mirror_endpoints(context)
+    is_alone = context.live.spec.gateway is not None and context.live.spec.gateway.replicas == 1
     for pod in context.live.gateway_pods:
         routes = gateway.routes_annotation(pod, context.live.spec, gateway_status.weights, backends, mirror)
-        await context.writer.update_pod(pod, {ROUTES_ANNOTATION: routes})
+        await context.writer.update_pod(pod, {ROUTES_ANNOTATION: routes} | eviction_annotations(is_protected=is_alone))
 
 
 def _backends_by_revision(context: ActContext) -> dict[str, list[PodEndpoint]]:

@@ -14,9 +14,10 @@ from typing import Any
 from specfleet_api.units import format_time
 from specfleet_operator.act import diff
 from specfleet_operator.kube.client import JsonObject, KubeApiError, KubeClient, without_object_name
-from specfleet_operator.kube.labels import REPEATED_ANNOTATION
+from specfleet_operator.kube.labels import IN_SERVICE_GATE, REPEATED_ANNOTATION
 from specfleet_operator.kube.ownership import is_terminating
 from specfleet_operator.observe.live_objects import LiveObjects
+from specfleet_operator.observe.pods import find_condition, has_gate
 
 # An invalid pod template, a quota and an admission policy all give one of these.
 REJECTION_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -118,6 +119,14 @@ class ObjectWriter:
             await self._patch_pod_metadata(pod, {"annotations": annotations, "labels": labels})
         if annotations_differ:
             self.history.annotated_at[pod["metadata"]["uid"]] = self.now
+
+    async def set_gate(self, pod: JsonObject, *, is_open: bool) -> None:
+        """Sets the condition of our readiness gate, if the pod has that gate."""
+        status = "True" if is_open else "False"
+        if has_gate(pod) and find_condition(pod, IN_SERVICE_GATE).get("status") != status:
+            self.has_written = True
+            patch = {"status": {"conditions": [{"type": IN_SERVICE_GATE, "status": status}]}}
+            await self.kube.strategic_patch(f"pods/{pod['metadata']['name']}/status", patch)
 
     async def repeat_annotation_writes(self) -> None:
         """Writes once more to each pod whose annotations changed a moment ago.

@@ -13,6 +13,7 @@ from specfleet_api.pod import (
     TIME_PER_TOKEN_ANNOTATION,
 )
 from specfleet_operator.act.context import ActContext
+from specfleet_operator.decide.health.pod_sizes import pod_size
 from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import (
     AVOIDED_NODES_ANNOTATION,
@@ -23,9 +24,12 @@ from specfleet_operator.kube.labels import (
 )
 from specfleet_operator.manifests import disruption_budgets, pods
 from specfleet_operator.manifests.common import peer_keys
+from specfleet_operator.manifests.common.autoscalers import eviction_annotations
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.manifests.common.pod_spec import grace_period_seconds
 from specfleet_operator.manifests.pipeline_groups import replica_pods
+from specfleet_operator.manifests.pod_requests import with_requests
+from specfleet_operator.observe.pods import has_gate, is_held_by_gate
 from specfleet_operator.observe.replicas import num_stages
 from specfleet_operator.snapshot import Replica
 
@@ -40,16 +44,45 @@ async def sync_labels_and_annotations(context: ActContext) -> None:
     serving = [name for name in staying if name in placement.serving]
     not_serving = [name for name in staying if name not in placement.serving]
 
-    # Pods join the Service before any leaves it, so that it is never empty.
+    # Pods join the Service before any leaves it, so that it is never empty. One whose gate opens joins only once its
+    # kubelet has noticed, and the event for that causes another reconcile.
+    is_joining = any(is_held_by_gate(pod) for name in serving for pod in context.live.replicas[name])
     for replica_name in serving + not_serving:
         for pod in context.live.replicas[replica_name]:
-            # What was removed from the spec must be removed from the pod too.
-            annotations: JsonObject = {TIME_PER_TOKEN_ANNOTATION: None, FIRST_TOKEN_ANNOTATION: None}
-            annotations[LEARNING_ANNOTATION] = None
-            annotations |= _runtime_settings(context, pod["metadata"]["labels"].get(REVISION_LABEL, ""), replica_name)
-            annotations[DRAIN_ANNOTATION] = "true" if replica_name in placement.draining else None
-            labels = {SERVING_LABEL: _serving_label(pod, replica_name, is_serving=replica_name in placement.serving)}
-            await context.writer.update_pod(pod, annotations, labels)
+            if not _is_leaving_by_gate(context, pod, replica_name):
+                label = _serving_label(pod, replica_name, is_serving=replica_name in placement.serving)
+                await context.writer.update_pod(pod, _annotations(context, pod, replica_name), {SERVING_LABEL: label})
+                await context.writer.set_gate(pod, is_open=True)
+            elif not is_joining:
+                await context.writer.update_pod(pod, _annotations(context, pod, replica_name))
+                await context.writer.set_gate(pod, is_open=False)
+
+    for replica in context.live.pool_replicas.values():
+        for pod in replica:
+            await context.writer.set_gate(pod, is_open=True)
+
+
+def _is_leaving_by_gate(context: ActContext, pod: JsonObject, replica_name: str) -> bool:
+    """Such a pod stays selected, as an unready endpoint, until its requests are done. Cilium then lets them finish."""
+    is_selected = (
+        pod["metadata"]["labels"].get(SERVING_LABEL) == "true" and not context.decision.service_selects_gateway
+    )
+    return has_gate(pod) and is_selected and replica_name in context.decision.placement.finishing
+
+
+def _annotations(context: ActContext, pod: JsonObject, replica_name: str) -> JsonObject:
+    revision = pod["metadata"]["labels"].get(REVISION_LABEL, "")
+    # What was removed from the spec must be removed from the pod too.
+    annotations: JsonObject = {TIME_PER_TOKEN_ANNOTATION: None, FIRST_TOKEN_ANNOTATION: None}
+    annotations[LEARNING_ANNOTATION] = None
+    annotations |= _runtime_settings(context, revision, replica_name)
+    annotations[DRAIN_ANNOTATION] = "true" if replica_name in context.decision.placement.draining else None
+
+    record = context.live.records.get(revision)
+    if record:
+        is_protected = replica_name in context.decision.protected_replicas
+        annotations |= eviction_annotations(record.resolved.template, is_protected=is_protected)
+    return annotations
 
 
 def _serving_label(pod: JsonObject, replica_name: str, *, is_serving: bool) -> str | None:
@@ -102,7 +135,9 @@ async def create_runtime_replicas(context: ActContext) -> None:
             continue  # Status reports that the record is missing.
 
         annotations = _runtime_settings(context, revision)
+        annotations |= eviction_annotations(record.resolved.template, is_protected=True)
         pod = pods.runtime_pod(live.resource, revision, record, annotations, live.spec.rollout.drain_timeout)
+        pod = with_requests(pod, pod_size(context.decision.status.needs, revision))
         pod = _avoid_nodes(context, pod, revision)
         if record.resolved.pool:
             pod = peer_keys.with_key(pod, POOL_KEY_VARIABLE, await _pool_key(context))
@@ -116,6 +151,7 @@ async def create_pool_replicas(context: ActContext) -> None:
         pool = placement.desired[pool_name]
         pod = pods.pool_pod(context.live.resource, pool)
         pod = peer_keys.with_key(pod, POOL_KEY_VARIABLE, await _pool_key(context))
+        pod = with_requests(pod, pod_size(context.decision.status.needs, pool_name))
         pod = _avoid_nodes(context, pod, pool_name)
         await context.writer.create_all("pods", replica_pods(pod, pool.stages, predecessor), rejection_key=pool_name)
 

@@ -4,7 +4,7 @@
 only the fields listed for it. Any stage may record events, which also sets `lastDecision`.
 
     Stage             Writes in status
-    1. faulty nodes   faultyNodes
+    1. pods' health   faultyNodes, needs
     2. rollout        rollout, history, orders (`receipts` in the code), warmUntil, observedReplicas, heldReplicas,
                       latestRevision, stableRevision, canaryRevision, previousRevision
     3. gateway        gateway
@@ -26,9 +26,10 @@ from dataclasses import dataclass
 from specfleet_api.learning import LearningConfig
 from specfleet_api.status import Status
 from specfleet_operator.decide import gateway, golden, records
-from specfleet_operator.decide.health import faulty_nodes
+from specfleet_operator.decide.health import faulty_nodes, pod_sizes
 from specfleet_operator.decide.placement.desired import desired_state
 from specfleet_operator.decide.placement.pools import PoolPlacement, place_pools
+from specfleet_operator.decide.placement.protection import protected_replicas
 from specfleet_operator.decide.placement.replicas import Placement, place_replicas, with_revision_deleted
 from specfleet_operator.decide.progress import gets_synthetic_traffic
 from specfleet_operator.decide.reconcile_state import DecisionEvent, ReconcileState
@@ -59,6 +60,7 @@ class Decision:
     learning_by_revision: dict[str, LearningConfig]
     learning_by_replica: dict[str, LearningConfig]  # For those that differ from their revision's.
     num_desired_serving: int
+    protected_replicas: frozenset[str]  # An autoscaler must not evict these.
     has_terminating_pods: bool  # Their Services, NetworkPolicies and records stay until they are gone.
 
     # These are keyed by revision, and hold only what must change. A backup of None is to be removed.
@@ -76,7 +78,7 @@ class Decision:
         return gateway.is_in_front(self.status)
 
     def faulty_nodes(self, revision: str) -> frozenset[str]:
-        """The nodes whose GPU or driver has failed this revision, or the draft pool of this name."""
+        """The nodes that have failed this revision, or the draft pool of this name."""
         return faulty_nodes.barred_nodes(self.status.faulty_nodes, revision)
 
     def avoided_nodes(self, revision: str) -> frozenset[str]:
@@ -92,6 +94,7 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
     state = ReconcileState(snapshot, now, status)
 
     faulty_nodes.update_faulty_nodes(state)
+    pod_sizes.update_needs(state)
     reconcile_rollout(state)
     gateway.reconcile_gateway(state)
     golden.update_stable_result(state)
@@ -122,6 +125,7 @@ def decide(snapshot: Snapshot, now: float) -> Decision:
         learning_by_revision=sharing.configs_by_revision(snapshot),
         learning_by_replica=sharing.configs_by_replica(snapshot, status, now),
         num_desired_serving=desired.num_serving,
+        protected_replicas=protected_replicas(snapshot, desired, placement, now),
         has_terminating_pods=has_terminating_pods,
         findings=record_changes.findings,
         status_backups=record_changes.status_backups,

@@ -120,6 +120,11 @@ class KubeClient:
         headers = {"Content-Type": "application/merge-patch+json"}
         return await self._request("PATCH", path, body, query=WRITE_OPTIONS, headers=headers)
 
+    async def strategic_patch(self, path: str, body: JsonObject) -> JsonObject:
+        """Merges lists by their items' keys, and so can set one condition and leave the others."""
+        headers = {"Content-Type": "application/strategic-merge-patch+json"}
+        return await self._request("PATCH", path, body, query=WRITE_OPTIONS, headers=headers)
+
     async def delete(self, path: str, **options: Any) -> None:
         await self._request("DELETE", path, {"apiVersion": "v1", "kind": "DeleteOptions", **options})
 

@@ -8,6 +8,9 @@ SERVING_LABEL = "specfleet.dev/serving"
 # The later stages of a serving pipeline group have this value instead of "true", since they take no requests.
 SERVING_LATER_STAGE = "following"
 
+# A pod with this readiness gate leaves the Service by turning unready, and keeps its label until it has drained.
+IN_SERVICE_GATE = "specfleet.dev/in-service"
+
 # The pods of a pipeline group have the group's name, their own stage's index, and the number of stages.
 GROUP_LABEL = "specfleet.dev/group"
 STAGE_LABEL = "specfleet.dev/stage"
@@ -23,6 +26,7 @@ GOLDEN_LABEL = "specfleet.dev/golden"
 
 CRASHES_ANNOTATION = "specfleet.dev/crashes"  # A pipeline group's CrashHistory.
 AVOIDED_NODES_ANNOTATION = "specfleet.dev/avoided-nodes"  # The faulty nodes that a pod's affinity excludes.
+SIZE_ANNOTATION = "specfleet.dev/sized-for"  # The message of the PodSize that a pod was created with.
 REPEATED_ANNOTATION = "specfleet.dev/repeated"  # When the kubelet was last made to copy a pod's annotations again.
 SPEC_HASH_ANNOTATION = "specfleet.dev/edition"  # A digest of the spec that the operator wrote.
 

@@ -15,6 +15,7 @@ from specfleet_operator.kube.labels import GROUP_LABEL, POOL_LABEL, SERVING_LABE
 from specfleet_operator.kube.names import dns_label, pool_service_name
 from specfleet_operator.kube.ownership import owned_metadata
 from specfleet_operator.manifests.common import api_keys
+from specfleet_operator.manifests.common.autoscalers import eviction_annotations
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.manifests.common.pod_spec import find_env_var, grace_period_seconds, with_dead_node_tolerations
 from specfleet_operator.revisions import ResolvedPool, RevisionRecord
@@ -60,13 +61,17 @@ def runtime_pod(
 
 def pool_pod(resource: JsonObject, pool: ResolvedPool) -> JsonObject:
     prefix = dns_label(resource["metadata"]["name"])[: MAX_NAME_PREFIX_LENGTH - len(POOL_NAME_SUFFIX)]
-    return _pod_from_template(
+    pod = _pod_from_template(
         resource,
         pool.template,
         generate_name=f"{prefix}{POOL_NAME_SUFFIX}-{pool.name}-",
         labels={POOL_LABEL: pool.name},
         drain_seconds=0,
     )
+    # The target model serves without its pool, so an autoscaler may always evict it.
+    annotations = eviction_annotations(pool.template, is_protected=False)
+    pod["metadata"]["annotations"] |= {key: value for key, value in annotations.items() if value}
+    return pod
 
 
 def exclude_node(pod: JsonObject, node: str) -> JsonObject:

@@ -4,7 +4,7 @@ from specfleet_api.pod import ADMIN_PORT, REVISION_LABEL
 from specfleet_api.resource import RUNTIME_CONTAINER, DrafterSpec, Spec
 from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import JsonObject
-from specfleet_operator.kube.labels import POOL_LABEL, deployment_selector
+from specfleet_operator.kube.labels import IN_SERVICE_GATE, POOL_LABEL, deployment_selector
 from specfleet_operator.manifests.common import istio
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.manifests.common.pod_spec import (
@@ -18,6 +18,7 @@ from specfleet_operator.manifests.common.pod_spec import (
     server_pod_spec,
 )
 from specfleet_operator.manifests.common.telemetry import telemetry_env, telemetry_flags
+from specfleet_operator.manifests.pod_requests import CACHE_VOLUME
 from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
 
 DEFAULT_ENV = {
@@ -38,9 +39,11 @@ def runtime_template(deployment: str, spec: Spec, config: OperatorConfig) -> Jso
         podinfo_file={"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}},
         tls_secret=spec.tls_secret_ref.name if spec.tls_secret_ref else None,
     )
-    pod_spec["volumes"].insert(0, {"name": "cache", **_cache_volume_source(spec, config)})
+    pod_spec["volumes"].insert(0, {"name": CACHE_VOLUME, **_cache_volume_source(spec, config)})
     if spec.gpus and config.runtime_class_name:
         pod_spec["runtimeClassName"] = config.runtime_class_name
+    if config.drain_by_readiness:
+        pod_spec["readinessGates"] = [{"conditionType": IN_SERVICE_GATE}]
 
     annotations = istio.pod_annotations(config, is_pipeline_stage=spec.pipeline_parallel > 1)
     metadata = {"annotations": annotations} if annotations else {}
@@ -94,7 +97,7 @@ def _container(deployment: str, spec: Spec, config: OperatorConfig) -> JsonObjec
         "env": _env(spec, config),
         "resources": resources,
     }
-    container["volumeMounts"].insert(0, {"name": "cache", "mountPath": "/cache"})
+    container["volumeMounts"].insert(0, {"name": CACHE_VOLUME, "mountPath": "/cache"})
     return container
 
 

@@ -1,6 +1,7 @@
 """Reads the state of the gateway from its Deployment and pods, the Service and the NetworkPolicies."""
 
 from specfleet_api.pod import Exit
+from specfleet_api.units import parse_time
 from specfleet_operator.decide.health.pod_faults import CRASH_LOOP_RESTARTS
 from specfleet_operator.kube.client import JsonObject, without_object_name
 from specfleet_operator.kube.labels import GATEWAY_LABEL, SPEC_HASH_ANNOTATION
@@ -13,6 +14,7 @@ from specfleet_operator.observe.pods import (
     find_condition,
     find_obstacle,
     is_ready,
+    is_stuck_terminating,
     last_exit,
 )
 from specfleet_operator.snapshot import ObservedGateway
@@ -25,9 +27,12 @@ def read_gateway(
     deployment: JsonObject | None,
     pods: list[JsonObject],
     desired_spec_hash: str | None,
+    now: float,
 ) -> ObservedGateway:
+    pods = [pod for pod in pods if not is_stuck_terminating(pod, now)]
     staying_pods = [pod for pod in pods if not is_terminating(pod)]
     current_pods = [pod for pod in staying_pods if _spec_hash(pod) == desired_spec_hash]
+    waiting_pod = next((pod for pod in current_pods if _is_unschedulable(pod)), None)
     return ObservedGateway(
         exists=deployment is not None,
         is_selected=service is not None and GATEWAY_LABEL in service["spec"].get("selector", {}),
@@ -36,7 +41,13 @@ def read_gateway(
         num_up_to_date=sum(is_ready(pod) for pod in current_pods),
         num_outdated=sum(_spec_hash(pod) != desired_spec_hash for pod in pods),
         start_error=_start_error(deployment or {}, current_pods),
+        scheduling_error=describe_start_failure(waiting_pod, GATEWAY_CONTAINER) if waiting_pod else None,
+        unschedulable_since=parse_time(waiting_pod["metadata"]["creationTimestamp"]) if waiting_pod else 0.0,
     )
+
+
+def _is_unschedulable(pod: JsonObject) -> bool:
+    return find_condition(pod, "PodScheduled").get("reason") == "Unschedulable"
 
 
 def _spec_hash(pod: JsonObject) -> str | None:
@@ -53,7 +64,9 @@ def _admits_gateway(policy: JsonObject) -> bool:
 
 
 def _start_error(deployment: JsonObject, pods: list[JsonObject]) -> str | None:
-    failing_pods = [pod for pod in pods if not is_ready(pod) and not _may_recover_by_restarting(pod)]
+    # A pod whose container is still reported as ready has lost its node, and will be replaced.
+    unready_pods = [pod for pod in pods if not (is_ready(pod) or container_status(pod, GATEWAY_CONTAINER).get("ready"))]
+    failing_pods = [pod for pod in unready_pods if not (_is_unschedulable(pod) or _may_recover_by_restarting(pod))]
     errors = [_describe_pod_failure(pod) for pod in failing_pods]
 
     replica_failure = find_condition(deployment, "ReplicaFailure")

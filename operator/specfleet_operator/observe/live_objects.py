@@ -6,6 +6,7 @@ one before, and a missed watch event cannot mislead it.
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -25,7 +26,8 @@ from specfleet_operator.kube.labels import (
 )
 from specfleet_operator.kube.names import dns_label, gateway_name
 from specfleet_operator.kube.ownership import is_managed_by, is_owned_by, is_terminating, should_adopt
-from specfleet_operator.observe.pods import has_ended
+from specfleet_operator.manifests.pod_requests import cache_volume
+from specfleet_operator.observe.pods import has_ended, is_stuck_terminating
 from specfleet_operator.observe.replicas import group_by_replica
 from specfleet_operator.revision_diff import flatten_spec
 from specfleet_operator.revisions import (
@@ -119,7 +121,7 @@ async def fetch_live_objects(kube: KubeClient, name: str) -> LiveObjects | None:
     if budget:
         by_kind["poddisruptionbudgets"].setdefault(dns_label(name), budget)
 
-    our_pods = [pod for pod in all_pods if is_managed_by(pod, resource)]
+    our_pods = [pod for pod in _without_stuck(all_pods) if is_managed_by(pod, resource)]
     staying_pods = [_trim_pod(pod) for pod in our_pods if not is_terminating(pod)]
     runtime_pods = [pod for pod in staying_pods if POOL_LABEL not in pod["metadata"]["labels"]]
     pool_pods = [pod for pod in staying_pods if POOL_LABEL in pod["metadata"]["labels"]]
@@ -177,6 +179,11 @@ async def _list_gateway_pods(kube: KubeClient, name: str) -> list[JsonObject]:
     return pods
 
 
+def _without_stuck(pods: list[JsonObject]) -> list[JsonObject]:
+    now = time.time()
+    return [pod for pod in pods if not is_stuck_terminating(pod, now)]
+
+
 async def _list_golden_pods(kube: KubeClient, name: str) -> list[JsonObject]:
     pods = await kube.list_objects("pods", format_selector(golden_selector(name)))
     return [_trim_pod(pod) for pod in pods]
@@ -224,12 +231,18 @@ def _parse_annotation(metadata: JsonObject, key: str, model: type[RecordAnnotati
 
 
 def _trim_pod(pod: JsonObject) -> JsonObject:
-    """Drops all of a pod's spec but its node and its containers' resources, since it stays in memory."""
+    """Drops the parts of a pod's spec that nothing reads, since it stays in memory."""
     containers = [
         {"name": container["name"], "resources": container.get("resources", {})}
         for container in pod["spec"]["containers"]
     ]
-    spec = {"nodeName": pod["spec"].get("nodeName"), "containers": containers}
+    cache = cache_volume(pod["spec"])
+    spec = {
+        "nodeName": pod["spec"].get("nodeName"),
+        "containers": containers,
+        "volumes": [cache] if cache else [],
+        "readinessGates": pod["spec"].get("readinessGates", []),
+    }
     return {"metadata": pod["metadata"], "spec": spec, "status": pod["status"]}
 
 

@@ -9,14 +9,14 @@ from specfleet_api.status import Cause
 from specfleet_operator.config import OperatorConfig
 from specfleet_operator.decide.progress import is_at_mirror_step
 from specfleet_operator.kube.client import JsonObject
-from specfleet_operator.kube.labels import SERVING_LABEL, SPEC_HASH_ANNOTATION
+from specfleet_operator.kube.labels import SPEC_HASH_ANNOTATION
 from specfleet_operator.manifests.gateway import pod_template as gateway_pod_template
 from specfleet_operator.manifests.golden_jobs import settings_hash
 from specfleet_operator.mirror_series import MirrorSeries
 from specfleet_operator.observe.gateway import read_gateway
 from specfleet_operator.observe.golden_jobs import read_golden_run
 from specfleet_operator.observe.live_objects import LiveObjects
-from specfleet_operator.observe.pods import is_ready
+from specfleet_operator.observe.pods import has_left_service, is_ready
 from specfleet_operator.observe.replicas import read_replica
 from specfleet_operator.observe.scraper import StatsScraper
 from specfleet_operator.series import StatsSeries
@@ -72,7 +72,7 @@ class Observer:
             service_conflict=_service_conflict(live),
             api_errors=api_errors,
             newer_images=self._newer_images(live),
-            gateway=self._observed_gateway(live),
+            gateway=self._observed_gateway(live, now),
             golden_runs=tuple(read_golden_run(job, live.golden_pods) for job in live.golden_jobs()),
             golden_edition=settings_hash(live.spec.golden) if live.spec.golden else "",
             golden_scheduled=bool(live.owned("cronjobs")),
@@ -94,7 +94,7 @@ class Observer:
         self._mirror_series = self._mirror_series.after_reading(mirrors, time.time())
 
     def _update_drain_timers(self, live: LiveObjects, now: float) -> None:
-        left = [name for name, pod in live.pods.items() if pod["metadata"]["labels"].get(SERVING_LABEL) == "false"]
+        left = [name for name, pod in live.pods.items() if has_left_service(pod)]
         self._left_service_at = {name: self._left_service_at.get(name, now) for name in left}
 
     def _newer_images(self, live: LiveObjects) -> dict[str, str]:
@@ -107,7 +107,7 @@ class Observer:
                     images[revision] = current_image
         return images
 
-    def _observed_gateway(self, live: LiveObjects) -> ObservedGateway:
+    def _observed_gateway(self, live: LiveObjects, now: float) -> ObservedGateway:
         template = gateway_pod_template(live.name, live.spec, live.status, live.records, self._config)
         gateway = read_gateway(
             service=None if _service_conflict(live) else live.service,
@@ -115,6 +115,7 @@ class Observer:
             deployment=next(iter(live.owned("deployments")), None),
             pods=live.gateway_pods,
             desired_spec_hash=template["metadata"]["annotations"][SPEC_HASH_ANNOTATION] if template else None,
+            now=now,
         )
         return replace(gateway, refused_keys=self._gateway_refused_keys, mirror=self._mirror_series)
 

@@ -4,9 +4,11 @@ from specfleet_api.resource import RUNTIME_CONTAINER
 from specfleet_api.status import Cause
 from specfleet_api.units import parse_time
 from specfleet_operator.kube.client import JsonObject
+from specfleet_operator.kube.labels import IN_SERVICE_GATE, SERVING_LABEL
 from specfleet_operator.snapshot import ContainerExit
 
 MAX_POD_MESSAGE_LENGTH = 600
+STUCK_TERMINATING_SECONDS = 30.0  # After its grace period.
 
 # These are values of a container's `state.waiting.reason`.
 NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
@@ -30,7 +32,36 @@ def container_status(pod: JsonObject, name: str) -> JsonObject:
 
 
 def is_ready(pod: JsonObject) -> bool:
-    return has_condition(pod, "Ready")
+    """A pod that only our own readiness gate keeps out of the Service could serve, and so counts as ready."""
+    return has_condition(pod, "Ready") or is_held_by_gate(pod)
+
+
+def has_gate(pod: JsonObject) -> bool:
+    return {"conditionType": IN_SERVICE_GATE} in pod["spec"].get("readinessGates", ())
+
+
+def is_held_by_gate(pod: JsonObject) -> bool:
+    """The kubelet gives this reason only while every container is ready."""
+    ready = find_condition(pod, "Ready")
+    return ready.get("reason") == "ReadinessGatesNotReady" and IN_SERVICE_GATE in ready.get("message", "")
+
+
+def has_left_service(pod: JsonObject) -> bool:
+    is_gate_closed = find_condition(pod, IN_SERVICE_GATE).get("status") == "False"
+    return is_gate_closed or pod["metadata"]["labels"].get(SERVING_LABEL) == "false"
+
+
+def is_in_service(pod: JsonObject) -> bool:
+    return pod["metadata"]["labels"].get(SERVING_LABEL) == "true" and not has_left_service(pod)
+
+
+def is_stuck_terminating(pod: JsonObject, now: float) -> bool:
+    """A pod on a dead node stays until the node returns or is deleted. It serves nothing, and will free nothing."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    if deadline is None:
+        return False
+    is_node_lost = find_condition(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
+    return is_node_lost or now >= parse_time(deadline) + STUCK_TERMINATING_SECONDS
 
 
 def has_ended(pod: JsonObject) -> bool:
@@ -106,6 +137,7 @@ def last_exit(pod_name: str, container: JsonObject, node: str | None = None) -> 
     # Without a termination message the kubelet gives the log's tail, and a traceback's last line names the cause.
     last_line = terminated.get("message", "").strip().rpartition("\n")[2]
     finished_at = terminated.get("finishedAt")
+    started_at = terminated.get("startedAt")
     return ContainerExit(
         code=terminated["exitCode"],
         reason=terminated.get("reason", "Error"),
@@ -113,7 +145,13 @@ def last_exit(pod_name: str, container: JsonObject, node: str | None = None) -> 
         time=parse_time(finished_at) if finished_at else 0.0,
         pod=pod_name,
         node=node,
+        run_seconds=parse_time(finished_at) - parse_time(started_at) if finished_at and started_at else 0.0,
     )
+
+
+def running_since(container: JsonObject) -> float | None:
+    started_at = container.get("state", {}).get("running", {}).get("startedAt")
+    return parse_time(started_at) if started_at else None
 
 
 def failed_init_container(pod: JsonObject) -> JsonObject:

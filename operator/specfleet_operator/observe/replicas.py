@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from specfleet_api.pod import REVISION_LABEL, Exit
+from specfleet_api.pod import REVISION_LABEL, Exit, PodSize
 from specfleet_api.resource import RUNTIME_CONTAINER
 from specfleet_api.units import parse_time
 from specfleet_operator.kube.client import JsonObject
@@ -14,10 +14,11 @@ from specfleet_operator.kube.labels import (
     CRASHES_ANNOTATION,
     GROUP_LABEL,
     POOL_LABEL,
-    SERVING_LABEL,
+    SIZE_ANNOTATION,
     STAGES_LABEL,
 )
 from specfleet_operator.kube.names import stage_pod_name
+from specfleet_operator.manifests.pod_requests import cache_volume
 from specfleet_operator.observe.pods import (
     container_status,
     failed_init_container,
@@ -25,8 +26,10 @@ from specfleet_operator.observe.pods import (
     find_obstacle,
     has_ended,
     is_disrupted,
+    is_in_service,
     is_ready,
     last_exit,
+    running_since,
 )
 from specfleet_operator.series import StatsSeries
 from specfleet_operator.snapshot import CRASH_HISTORY, ContainerExit, CrashHistory, Replica
@@ -69,24 +72,40 @@ def _read_pod(pod: JsonObject, series: StatsSeries, left_service_at: float | Non
     labels = metadata["labels"]
     node = pod.get("spec", {}).get("nodeName")
     runtime = container_status(pod, RUNTIME_CONTAINER)
-    ready_changed_at = find_condition(pod, "Ready").get("lastTransitionTime") or metadata["creationTimestamp"]
+    annotations = metadata.get("annotations", {})
+    ready_changed_at = parse_time(
+        find_condition(pod, "Ready").get("lastTransitionTime") or metadata["creationTimestamp"]
+    )
+
+    # If it has been ready since it last started, as on a node that then died, its earlier exit is not the cause.
+    started_at = running_since(runtime)
+    has_recovered = started_at is not None and ready_changed_at > started_at and not is_ready(pod)
+    runtime_exit = None if has_recovered else last_exit(name, runtime, node)
     return Replica(
         name=name,
         revision=labels.get(REVISION_LABEL) or labels.get(POOL_LABEL, ""),
         ready=is_ready(pod),
-        ready_changed_at=parse_time(ready_changed_at),
-        in_service=labels.get(SERVING_LABEL) == "true",
+        ready_changed_at=ready_changed_at,
+        in_service=is_in_service(pod),
         left_service_at=left_service_at,
         finished=has_ended(pod),
         obstacle=find_obstacle(pod),
         restarts=runtime.get("restartCount", 0),
-        last_exit=last_exit(name, runtime, node) or last_exit(name, failed_init_container(pod), node),
+        last_exit=runtime_exit or last_exit(name, failed_init_container(pod), node),
+        running_since=started_at,
         series=series,
         address=pod["status"].get("podIP"),
         node=node,
-        avoided_nodes=frozenset(metadata.get("annotations", {}).get(AVOIDED_NODES_ANNOTATION, "").split()),
+        avoided_nodes=frozenset(annotations.get(AVOIDED_NODES_ANNOTATION, "").split()),
         memory_limit=_memory_limit(pod),
+        sized_for=PodSize.from_message(annotations.get(SIZE_ANNOTATION, "")) or PodSize(),
+        has_shared_cache=_has_shared_cache(pod),
     )
+
+
+def _has_shared_cache(pod: JsonObject) -> bool:
+    volume = cache_volume(pod.get("spec", {}))
+    return bool(volume) and not volume.keys() & {"emptyDir", "hostPath"}
 
 
 def _memory_limit(pod: JsonObject) -> str | None:

@@ -1,18 +1,21 @@
 """Finds a checkpoint, in a folder or on the Hugging Face hub. Importing this does not import torch."""
 
+import errno
 import os
 import re
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, RepoFile, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specfleet_api.pod import Exit, StartError
+from specfleet_runtime.loading.hub_cache import remove_abandoned_downloads
 
 METADATA_PATTERNS = [
     "config.json",
@@ -25,7 +28,8 @@ METADATA_PATTERNS = [
     "adapter_config.json",
     "modules.json",
 ]
-WEIGHT_PATTERNS = ["model*.safetensors", "model.safetensors.index.json"]
+SHARD_PATTERN = "model*.safetensors"
+WEIGHT_PATTERNS = [SHARD_PATTERN, "model.safetensors.index.json"]
 
 URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 # The hub gives any of these for a model that is private, as for one that does not exist.
@@ -54,6 +58,7 @@ def fetch(
 
     allow_patterns = [*METADATA_PATTERNS, *patterns] if weights else METADATA_PATTERNS
     shows_progress = weights and sys.stderr.isatty()
+    remove_abandoned_downloads()
     try:
         with nullcontext() if shows_progress else disable_progress_bars():
             folder = Path(snapshot_download(name, revision=revision, allow_patterns=allow_patterns))
@@ -72,6 +77,17 @@ def reject_url(name: str, noun: str = "Model") -> None:
         )
 
 
+def weight_file_sizes(name: str, snapshot: ModelSnapshot) -> dict[str, int]:
+    """The bytes in each of a model's weight files, with no download. If the hub is silent, those in the cache count."""
+    if snapshot.commit:
+        with suppress(Exception):  # As in `fetch`, the errors share no base class.
+            files = [
+                file for file in HfApi().list_repo_tree(name, revision=snapshot.commit) if isinstance(file, RepoFile)
+            ]
+            return {file.path: file.size for file in files if fnmatchcase(file.path, SHARD_PATTERN)}
+    return {path.name: path.stat().st_size for path in snapshot.folder.glob(SHARD_PATTERN) if path.is_file()}
+
+
 def _explain_download_error(name: str, revision: str | None, error: Exception, noun: str) -> StartError:
     http_error = error if isinstance(error, HfHubHTTPError) else error.__cause__
     if isinstance(http_error, RevisionNotFoundError):
@@ -82,4 +98,7 @@ def _explain_download_error(name: str, revision: str | None, error: Exception, n
         return StartError(f"{noun} {name!r} was not found: it is no folder, and the hub has no such model open to us.")
 
     cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    # The Xet client gives the system's message, and no errno.
+    if any(os.strerror(number) in cause for number in (errno.ENOSPC, errno.EDQUOT)):
+        return StartError(f"{noun} {name!r} does not fit on the cache's disk: {cause}", Exit.DISK_FULL)
     return StartError(f"{noun} {name!r} is not in the cache and could not be downloaded: {cause}", Exit.UNAVAILABLE)

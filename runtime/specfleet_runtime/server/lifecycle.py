@@ -29,6 +29,7 @@ from specfleet_runtime.server.ports.admin import Admin
 from specfleet_runtime.server.ports.http_listener import HttpListener
 from specfleet_runtime.server.processes.child import STACK_BYTES
 from specfleet_runtime.server.processes.engine_process import EngineMain, EngineProcess
+from specfleet_runtime.server.processes.pod_size import check_pod_size
 from specfleet_runtime.server.processes.preflight import check_gpu
 from specfleet_runtime.server.processes.supervisor import RankSupervisor
 from specfleet_runtime.server.state import ServerState
@@ -144,6 +145,7 @@ class _FirstStage(_Stage):
         snapshot = await run_in_daemon_thread(lambda: fetch(settings.model, settings.revision, weights=False))
         # The commit is pinned, so that the weights cannot come from a later one than the tokenizer.
         settings = replace(settings, revision=snapshot.commit)
+        await run_in_daemon_thread(partial(check_pod_size, settings, snapshot))
         if settings.adapter is not None:  # All the ranks must merge the same commit.
             log.info("Merging the adapter %s into it", settings.adapter)
             fetch_adapter = partial(fetch, settings.adapter, settings.adapter_revision, weights=False, noun="Adapter")

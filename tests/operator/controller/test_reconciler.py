@@ -352,6 +352,9 @@ async def test_a_quota_that_refuses_a_surge_is_reported_at_once_and_max_unavaila
     await use("0")
     await tenant.apply()
     await tenant.wait_for_condition("Ready")
+    unprotected = (await tenant.wait_for_condition("Unprotected")).condition("Unprotected")
+    assert "exceeded quota" in unprotected.message
+    assert await tenant.wait_for_event("BudgetRefused") == unprotected.message
     await tenant.apply(model="org/better")
     assert "exceeded quota" in (await tenant.wait_for_condition("Stalled")).condition("Stalled").message
     await tenant.apply(model="org/better", rollout={"maxUnavailable": 1})

@@ -1,9 +1,11 @@
 """Refusals and broken nodes, with the operator's process and a real API server."""
 
 from pod_model import Behaviour, SimulatedRequest
-from specfleet_api.pod import Exit
+from specfleet_api.pod import Exit, PodSize
 from specfleet_operator.kube.labels import AVOIDED_NODES_ANNOTATION
+from specfleet_operator.manifests.common.autoscalers import DO_NOT_DISRUPT_ANNOTATION, SAFE_TO_EVICT_ANNOTATION
 from specfleet_operator.manifests.common.pod_spec import CONTAINER_SECURITY_CONTEXT
+from specfleet_operator.observe.pods import is_ready
 
 
 async def test_a_pod_that_its_node_fails_is_made_again_for_any_other(tenant):
@@ -46,3 +48,60 @@ async def test_a_canary_that_refuses_what_stable_takes_is_rolled_back(tenant):
     for _ in range(28):
         canary.handle(SimulatedRequest(tokens=758), short)
     assert "it refused 28 of" in await tenant.wait_for_event("RolledBack")
+
+
+async def test_a_pod_that_is_too_small_for_its_model_is_made_again_with_what_it_asks_for(tenant):
+    def requests(pod):
+        return pod["spec"]["containers"][0]["resources"]["requests"]
+
+    await tenant.apply()
+    revision = (await tenant.wait_for_condition("Ready")).stable_revision
+    (pod,) = await tenant.wait_for_list(
+        "pods", lambda pods: DO_NOT_DISRUPT_ANNOTATION in pods[0]["metadata"]["annotations"]
+    )
+    assert requests(pod) == {"memory": "1Gi", "ephemeral-storage": "1Gi"}
+
+    ended = {"state": {"terminated": {"exitCode": Exit.NEEDS_LARGER_POD, "message": PodSize(14, 132).message}}}
+    status = {"containerStatuses": [pod["status"]["containerStatuses"][0] | ended], "conditions": []}
+    await tenant.kube.patch(f"pods/{pod['metadata']['name']}/status", {"status": status})
+    larger = {"memory": "14Gi", "ephemeral-storage": "132Gi"}
+    await tenant.wait_for_list("pods", lambda pods: [requests(pod) for pod in pods] == [larger])
+
+    await tenant.apply(replicas=2)
+    evictable = [("true", None, larger)] * 2
+
+    def describe(pod):
+        annotations = pod["metadata"]["annotations"]
+        return annotations[SAFE_TO_EVICT_ANNOTATION], annotations.get(DO_NOT_DISRUPT_ANNOTATION), requests(pod)
+
+    await tenant.wait_for_list("pods", lambda pods: [describe(pod) for pod in pods] == evictable)
+    assert (await tenant.wait_for_condition("Ready")).latest_revision == revision
+
+
+async def test_a_pod_that_is_stuck_on_a_dead_node_does_not_block_a_rollout_with_no_spare_gpu(tenant):
+    await tenant.apply()
+    await tenant.wait_for_condition("Ready")
+    (lost,) = await tenant.kube.list_objects("pods")
+    name = lost["metadata"]["name"]
+    binding = f"{{apiVersion: v1, kind: Binding, metadata: {{name: {name}}}, target: {{name: dead}}}}"
+    await tenant.kubectl("create", "-f-", stdin=binding)
+    evicted = {"type": "DisruptionTarget", "status": "True", "reason": "DeletionByTaintManager"}
+    await tenant.kube.patch(f"pods/{name}/status", {"status": {"conditions": [evicted]}})
+    await tenant.kube.delete(f"pods/{name}")
+    await tenant.wait_for_list("pods", lambda pods: len(pods) == 2 and any(map(is_ready, pods)))
+
+    start_pod = tenant.kubelet.sync_pod
+    (stable,) = tenant.kubelet.models.keys() - {name}
+
+    async def schedule_on_one_gpu(pod, seconds):
+        running = {other["metadata"]["name"] for other in await tenant.kube.list_objects("pods")}
+        if pod["metadata"]["name"] in tenant.kubelet.models or stable not in running:
+            await start_pod(pod, seconds)
+        else:
+            no_room = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+            await tenant.kube.patch(f"pods/{pod['metadata']['name']}/status", {"status": {"conditions": [no_room]}})
+
+    tenant.kubelet.sync_pod = schedule_on_one_gpu
+    await tenant.apply(model="org/better", rollout={"maxUnavailable": 1})
+    await tenant.wait_for_status(lambda status: status.rollout and status.rollout.traffic_percent == 100)
+    assert name in [pod["metadata"]["name"] for pod in await tenant.kube.list_objects("pods")]

@@ -154,7 +154,7 @@ def test_a_gateway_that_was_killed_once_has_not_failed_to_start(reason, restarts
     waiting = {"waiting": {"reason": "CrashLoopBackOff"}}
     statuses = container_status("gateway", state=waiting, lastState=died, restartCount=restarts)
     pod = {"metadata": {"name": "gateway-1"}, "status": {"containerStatuses": statuses}}
-    seen = read_gateway(service=None, policies=[], deployment={}, pods=[pod], desired_spec_hash=None)
+    seen = read_gateway(service=None, policies=[], deployment={}, pods=[pod], desired_spec_hash=None, now=0)
     assert seen.num_ready == 0 and ("exit code 137" in (seen.start_error or "")) == stalls
 
 

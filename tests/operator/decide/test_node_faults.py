@@ -92,12 +92,12 @@ def test_a_gpu_that_hangs_after_promotion_rejects_nothing(fleet):
 def test_a_revision_that_starts_nowhere_is_still_rejected(fleet, nodes, promoted):
     fleet.nodes = nodes
     fleet.start_steady()
-    bad = fleet.apply("bad", rollout=QUICK)
+    bad = fleet.apply("bad", rollout=QUICK | {"progressDeadline": "10s"})
     fleet.run_until(lambda: fleet.event_messages("Promoted") or not promoted)
     fleet.startups["bad"] = PodStartup(
         exited=ContainerExit(78, "Error", "A GPU was asked for, but torch 2.9.0+cpu finds none.")
     )
-    fleet.run_until(lambda: fleet.status.rejection(bad), limit=20)
+    fleet.run_until(lambda: fleet.status.rejection(bad), limit=30)
     assert fleet.status.rejection(bad).reason == "Misconfigured"
 
 
@@ -113,7 +113,7 @@ def test_a_requested_promotion_is_not_lost_to_a_broken_node(fleet):
 
 def test_with_no_other_node_it_stalls_steadily_and_goes_on_when_the_node_is_repaired(fleet):
     fleet.node_startups["only"] = NO_GPU
-    fleet.apply()
+    fleet.apply(rollout={"progressDeadline": "1m"})
     assert stalled_reasons(fleet, 400) == [None, "NodeFault"]
     assert "node only, and no other node has room" in fleet.status.condition("Stalled").message
     assert 2 < fleet.status.faulty_nodes[0].failures < 6

@@ -45,7 +45,7 @@ def test_a_lone_canary_on_a_faulty_node_is_moved_and_not_rejected(fleet, behavio
 def test_a_second_node_confirms_a_bad_revision_and_with_no_room_the_first_result_stands(fleet, room):
     fleet.nodes = ("a", "b")
     fleet.start_steady(slo=SLO)
-    slow = fleet.apply("slow", slo=SLO)
+    slow = fleet.apply("slow", slo=SLO, rollout={"progressDeadline": "20s"})
     fleet.run_until(lambda: fleet.event_messages("SecondOpinion"))
     fleet.nodes = fleet.nodes if room else ("b",)
     fleet.run_until(lambda: fleet.status.rejection(slow), limit=30)

@@ -119,7 +119,7 @@ def test_each_crash_doubles_the_wait(crashes, seconds):
     [
         (0, (PEER_LOST, ended(137, reason="OOMKilled", after=2)), "OOMKilled", 1, "out of memory"),
         (0, (ended(78, "No such model."), PEER_LOST), "Misconfigured", 0, "No such model."),
-        (0, (PEER_LOST, ended(69, "No hub.")), "DownloadFailed", 1, "No hub."),
+        (2, (PEER_LOST, ended(69, "No hub.")), "DownloadFailed", 1, "No hub."),
         (0, (PEER_LOST, ended(71, "No GPU.", after=1)), "NodeFault", 1, "No GPU."),
         (0, (LOADING, PENDING), "Unschedulable", 1, "No GPU."),
         (2, (LOADING, LOADING), "CrashLoop", 1, "Segmentation fault (exit code 139)"),
@@ -127,7 +127,7 @@ def test_each_crash_doubles_the_wait(crashes, seconds):
         (2, (ended(0), ended(1, "KeyError", after=1)), "CrashLoop", 1, "KeyError"),
         (2, (PEER_LOST, READY), "CrashLoop", 0, "Rank 8 is gone."),
         (2, (LOADING, NO_START), "CrashLoop", 1, "exit code 3"),
-        (2, (PEER_LOST, EVICTED), "Evicted", 1, "low on memory"),
+        (2, (PEER_LOST, EVICTED), "NodeFault", 1, "low on memory"),
     ],
 )
 def test_a_fault_names_the_pod_that_caused_it_and_not_the_stages_that_followed(

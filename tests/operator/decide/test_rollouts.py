@@ -306,7 +306,7 @@ def test_with_one_gpu_a_rollout_says_at_once_that_it_cannot_move_and_moves_when_
     fleet.start_steady()
     fleet.apply("better", rollout=QUICK)
     fleet.run(2)
-    assert "maxUnavailable" in fleet.status.condition("Stalled").message
+    assert "maxUnavailable" in fleet.status.condition("Reconciling").message
     assert fleet.serving() == ["good"]
     fleet.apply("better", rollout=QUICK | {"maxUnavailable": 1})
     fleet.run_until(lambda: fleet.is_true("Ready") and fleet.models() == ["better"])

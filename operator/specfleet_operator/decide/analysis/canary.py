@@ -27,6 +27,7 @@ from specfleet_operator.decide.analysis.result import (
 from specfleet_operator.decide.analysis.sequential import RECENT_SECONDS
 from specfleet_operator.decide.analysis.step_times import MAX_NOISE_SLOWDOWN, step_time_baseline
 from specfleet_operator.decide.health.pod_faults import find_revision_fault, seconds_without_step
+from specfleet_operator.decide.health.scheduling import has_no_room_for_retry
 from specfleet_operator.decide.placement.pools import is_pool_degraded
 from specfleet_operator.decide.progress import METRICS_UNAVAILABLE, POOL_UNAVAILABLE, can_recreate_canary, is_held_for
 from specfleet_operator.decide.speculation.choose_k import (
@@ -71,9 +72,7 @@ def analyzed_replicas(snapshot: Snapshot, progress: RolloutProgress) -> list[Rep
 def find_pod_failure(snapshot: Snapshot, progress: RolloutProgress, now: float) -> AnalysisResult | None:
     """Finds a breach that shows without traffic: the revision's pods fail to start, crash or hang."""
     retry = progress.node_retry
-    replicas = snapshot.replicas_of(progress.revision)
-    has_no_room = replicas and not snapshot.num_terminating and all(replica.is_unschedulable for replica in replicas)
-    if retry and has_no_room:
+    if retry and has_no_room_for_retry(snapshot, progress, now):
         message = f"{retry.message}; no other node has room to try it again"
         return AnalysisResult(AnalysisVerdict.BREACH, Cause(reason=retry.reason, message=message), retry.onset)
 

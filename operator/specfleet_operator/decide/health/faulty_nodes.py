@@ -1,4 +1,4 @@
-"""Keeps a revision's pods off the nodes whose GPU or driver has failed them.
+"""Keeps a revision's pods off the nodes whose GPU, driver, disk or memory has failed them.
 
 A node is barred for one revision only. An image that no node's driver can run fails on every node in turn, and must not
 take those nodes away from the stable revision.
@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from specfleet_api.status import FaultyNode
 from specfleet_operator.decide.health.pod_faults import NODE_FAULT, find_node_fault
+from specfleet_operator.decide.health.pod_sizes import find_larger_size
 from specfleet_operator.decide.health.restarts import backoff_seconds
 from specfleet_operator.decide.reconcile_state import ReconcileState
 from specfleet_operator.snapshot import Replica, Snapshot
@@ -22,10 +23,12 @@ def barred_nodes(entries: Iterable[FaultyNode], revision: str) -> frozenset[str]
 
 
 def needs_rescheduling(replica: Replica, entries: Iterable[FaultyNode], now: float) -> bool:
-    """Whether the pod is on a faulty node, or waits for room while it avoids a node that is no longer barred.
+    """Whether the pod is too small, is on a faulty node, or waits for room and avoids a node that is no longer barred.
 
-    A pod's node and affinity cannot be edited, so in both cases it has to be replaced.
+    A pod's disk, node and affinity cannot be edited, so in each case it has to be replaced.
     """
+    if find_larger_size(replica):
+        return True
     if replica.is_unschedulable:
         return bool(replica.avoided_nodes - barred_nodes(entries, replica.revision))
     fault = find_node_fault(replica, now)
@@ -59,6 +62,7 @@ def _bar_node_if_faulty(state: ReconcileState, replica: Replica) -> None:
         revision=replica.revision,
         message=fault.cause.message,
         time=state.now,
+        since=(earlier.since or earlier.time) if earlier else state.now,
         failures=earlier.failures + 1 if earlier else 1,
     )
     other_entries = [entry for entry in entries if entry is not earlier]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from specfleet_api.pod import Exit
 from specfleet_api.status import Cause
+from specfleet_operator.decide.health.pod_sizes import find_larger_size
 from specfleet_operator.decide.health.restarts import is_crash_cause_pending
 from specfleet_operator.snapshot import ContainerExit, Replica
 
@@ -16,6 +17,8 @@ OOM_KILLED = "OOMKilled"
 
 HUNG_SECONDS = 60.0  # An engine that has had work and finished no step for this long is hung.
 CRASH_LOOP_RESTARTS = 2
+MIN_DOWNLOAD_RETRY_SECONDS = 60.0  # A retry is taken to be working after this long, and twice as long as the last try.
+EVICTED = "Evicted"  # The kubelet's reason for a pod that it ends, or turns away, for lack of disk or memory.
 DEVICE_ALLOCATION_FAILED = "UnexpectedAdmissionError"  # The kubelet's reason when a device plugin gives no GPU.
 # A node's fault does not always come with its own exit code. The first two patterns are from the runtimes of earlier
 # releases, which exit with 78. The rest are from the container runtime, which fails before ours starts.
@@ -51,10 +54,12 @@ def seconds_without_step(replica: Replica, now: float) -> float:
 
 
 def find_node_fault(replica: Replica, now: float) -> PodFault | None:
-    """Finds a pod that cannot start because of its node's GPU, driver or device plugin."""
+    """Finds a pod that cannot run because of its node's GPU, driver, device plugin, disk or memory."""
     if replica.ready:
         return None
     obstacle = replica.obstacle
+    if obstacle and obstacle.reason == EVICTED:
+        return _make_fault(replica, NODE_FAULT, f"it was evicted. {obstacle.message}", is_revision_fault=False)
     if obstacle and (obstacle.reason == DEVICE_ALLOCATION_FAILED or NODE_FAULT_MESSAGE.search(obstacle.message)):
         return _make_fault(replica, NODE_FAULT, obstacle.message, is_revision_fault=False)
 
@@ -62,7 +67,8 @@ def find_node_fault(replica: Replica, now: float) -> PodFault | None:
     is_exit_inherited = replica.num_stages > 1 and not replica.crashed  # It is that of the group which this replaces.
     if last_exit is None or is_exit_inherited:
         return None
-    if last_exit.code != Exit.NODE_FAULT and not NODE_FAULT_MESSAGE.search(last_exit.message):
+    is_node_disk_full = last_exit.code == Exit.DISK_FULL and not replica.has_shared_cache
+    if not (last_exit.code == Exit.NODE_FAULT or is_node_disk_full or NODE_FAULT_MESSAGE.search(last_exit.message)):
         return None
 
     fault = _make_fault(replica, NODE_FAULT, last_exit.description, is_revision_fault=False)
@@ -84,11 +90,24 @@ def _describe_oom_kill(replica: Replica, last_exit: ContainerExit) -> str:
     )
 
 
+def _keeps_failing_to_download(replica: Replica, last_exit: ContainerExit, now: float) -> bool:
+    if replica.restarts < CRASH_LOOP_RESTARTS:
+        return False
+    if replica.running_since is None:
+        return True
+    return now - replica.running_since < max(MIN_DOWNLOAD_RETRY_SECONDS, 2 * last_exit.run_seconds)
+
+
 def _find_exit_fault(replica: Replica, last_exit: ContainerExit, now: float) -> PodFault | None:
+    if find_larger_size(replica):
+        return None
     if last_exit.code == Exit.MISCONFIGURED:
         return _make_fault(replica, MISCONFIGURED, last_exit.description, is_revision_fault=True)
-    if last_exit.code == Exit.UNAVAILABLE:
-        return _make_fault(replica, "DownloadFailed", last_exit.description, is_revision_fault=False)
+    if last_exit.code in (Exit.UNAVAILABLE, Exit.DISK_FULL):
+        if not _keeps_failing_to_download(replica, last_exit, now):
+            return None
+        reason = "DownloadFailed" if last_exit.code == Exit.UNAVAILABLE else "DiskFull"
+        return _make_fault(replica, reason, last_exit.description, is_revision_fault=False)
     if last_exit.reason == OOM_KILLED:
         fault = _make_fault(replica, OOM_KILLED, _describe_oom_kill(replica, last_exit), is_revision_fault=True)
         return replace(fault, node=None)  # The limit is the same on every node.
@@ -133,5 +152,6 @@ def find_revision_fault(replicas: list[Replica], now: float) -> PodFault | None:
 
 
 def crashed_groups(deleted: Iterable[Replica], now: float) -> tuple[Replica, ...]:
-    """The groups whose crash history passes to their replacements. A node's fault does not count as a crash."""
-    return tuple(replica for replica in deleted if replica.crashed and not find_node_fault(replica, now))
+    """The groups whose crash history passes to their replacements. A node's fault or a resize is no crash."""
+    crashed = [replica for replica in deleted if replica.crashed]
+    return tuple(replica for replica in crashed if not (find_node_fault(replica, now) or find_larger_size(replica)))

@@ -29,6 +29,7 @@ class Placement:
     delete: dict[str, float]  # The grace period of each, in seconds.
     retiring: frozenset[str]  # Those that are no longer wanted, whether they are deleted now or still drain.
     excluded_node: str | None = None  # New pods of the revision being rolled out must avoid it.
+    finishing: frozenset[str] = frozenset()  # The draining ones that may still have requests.
     crashed_groups: tuple[Replica, ...] = ()  # Their crash history passes to their replacements.
 
 
@@ -69,12 +70,15 @@ def place_replicas(snapshot: Snapshot, desired: DesiredState, now: float) -> Pla
     ]
     num_running = len(usable) + sum(not replica.finished for replica in broken)
     max_new_replicas = max(desired.max_pods - num_running, 0)
+    draining = [replica for replica in ever_served if replica.name not in serving]
+    drain_timeout = snapshot.spec.rollout.drain_timeout
     return Placement(
         serving=serving,
         # Draining starts at once. A client that reconnects before kube-proxy has caught up is simply asked again.
-        draining=frozenset(replica.name for replica in ever_served) - serving,
+        draining=frozenset(replica.name for replica in draining),
+        finishing=frozenset(replica.name for replica in draining if not _is_drained(replica, drain_timeout, now)),
         create=tuple(missing.elements())[:max_new_replicas],
-        delete=_deletions(retiring, snapshot.spec.rollout.drain_timeout, now),
+        delete=_deletions(retiring, drain_timeout, now),
         retiring=frozenset(replica.name for replica in retiring),
         excluded_node=desired.excluded_node,
         crashed_groups=crashed_groups(retiring, now),
@@ -196,9 +200,16 @@ def _deletions(retiring: list[Replica], drain_timeout: float, now: float) -> dic
             continue  # It leaves the Service in this reconcile, and is deleted in a later one.
         elif not replica.ready or replica.left_service_at is None:
             grace_periods[replica.name] = drain_timeout
-        else:
-            drain_seconds = now - replica.left_service_at
-            is_drained = drain_seconds >= MIN_DRAIN_SECONDS and replica.series.idle_seconds(now) >= DRAINED_IDLE_SECONDS
-            if is_drained or drain_seconds >= drain_timeout:
-                grace_periods[replica.name] = max(drain_timeout - drain_seconds, 0)
+        elif _is_drained(replica, drain_timeout, now):
+            grace_periods[replica.name] = max(drain_timeout - (now - replica.left_service_at), 0)
     return grace_periods
+
+
+def _is_drained(replica: Replica, drain_timeout: float, now: float) -> bool:
+    if not replica.ready:
+        return True
+    if replica.left_service_at is None:
+        return False
+    drain_seconds = now - replica.left_service_at
+    is_idle = drain_seconds >= MIN_DRAIN_SECONDS and replica.series.idle_seconds(now) >= DRAINED_IDLE_SECONDS
+    return is_idle or drain_seconds >= drain_timeout

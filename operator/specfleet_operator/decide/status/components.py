@@ -14,6 +14,8 @@ from specfleet_operator.snapshot import Snapshot
 
 GPU_DEGRADED = "GpuDegraded"
 POOL_DEGRADED = "PoolDegraded"
+UNPROTECTED = "Unprotected"
+WAITING_FOR_NODE = "WaitingForNode"
 GATEWAY_BYPASSED = "The Service still sends requests straight to the pods, with no redaction."
 
 POOL_CONNECT_SECONDS = 60.0  # The time allowed to find a ready pool, since DNS may have cached that there was none.
@@ -47,8 +49,11 @@ def find_gateway_failure(state: ReconcileState) -> Cause | None:
 
     policy_error = snapshot.api_errors.get("networkpolicies")
     deployment_error = snapshot.api_errors.get("deployments")
-    if snapshot.gateway.start_error:
-        message = f"The gateway cannot start: {snapshot.gateway.start_error}."
+    start_error = snapshot.gateway.start_error
+    if state.now - snapshot.gateway.unschedulable_since >= snapshot.spec.rollout.progress_deadline:
+        start_error = start_error or snapshot.gateway.scheduling_error
+    if start_error:
+        message = f"The gateway cannot start: {start_error}."
     elif policy_error:
         message = f"The API server refused a NetworkPolicy, so the pods that need it are not created: {policy_error}."
     elif deployment_error:
@@ -70,6 +75,13 @@ def find_gateway_transition(state: ReconcileState) -> Cause | None:
         return Cause(reason="GatewayLeaving", message="Clients are moving from the gateway back to the pods.")
 
     observed = state.snapshot.gateway
+    if observed.scheduling_error:
+        message = f"The gateway waits for a node: {observed.scheduling_error}"
+        return Cause(
+            reason=WAITING_FOR_NODE,
+            message=message if gateway.is_in_front(state.status) else f"{message} {GATEWAY_BYPASSED}",
+        )
+
     is_policy_done = observed.is_policy_in_force or not spec.network_policy.enabled
     if not observed.is_selected and not gateway.is_in_front(state.status):
         message = f"No gateway pod is ready yet. {GATEWAY_BYPASSED}"
@@ -117,13 +129,18 @@ def _describe_pool(pool: PoolStatus) -> str:
 def _find_pool_pod_problem(state: ReconcileState, pool: PoolStatus) -> str | None:
     snapshot = state.snapshot
     for replica in snapshot.replicas_in_pool(pool.name):
+        is_overdue = (
+            not replica.ready and state.now - replica.ready_changed_at >= snapshot.spec.rollout.progress_deadline
+        )
+        if replica.is_unschedulable and not is_overdue:
+            continue  # An autoscaler may be adding a node.
         fault = find_fault(replica, state.now)
         if fault and fault.cause.reason == OOM_KILLED:
             fields = "speculation.pool.resources and speculation.pool.model.kvCacheSize"
             return f"{OOM_KILLED}: {fault.cause.message}. For a draft pool, the fields are {fields}"
         if fault:
             return f"{fault.cause.reason}: {fault.cause.message}"
-        if not replica.ready and state.now - replica.ready_changed_at >= snapshot.spec.rollout.progress_deadline:
+        if is_overdue:
             return f"Pod {replica.name} has not become ready within rollout.progressDeadline"
 
     error = snapshot.api_errors.get(pool.name)
@@ -171,6 +188,14 @@ def golden_passed(state: ReconcileState) -> ConditionValue | None:
         message = "The stable revision has not been checked yet."
         return ConditionValue("Unknown", Cause(reason="Checking", message=message))
     return ConditionValue("True" if result.verdict == "Passed" else "Unknown", golden.describe_result(result))
+
+
+def find_budget_error(snapshot: Snapshot) -> Cause | None:
+    error = snapshot.api_errors.get("poddisruptionbudgets")
+    if error is None or not snapshot.spec.disruption_budget.enabled:
+        return None
+    message = f"The API server refused a PodDisruptionBudget, so a node drain may evict every pod at once: {error}"
+    return Cause(reason="BudgetRefused", message=message)
 
 
 def find_degraded_gpu(snapshot: Snapshot) -> Cause | None:

@@ -10,7 +10,7 @@ from specfleet_operator.decide.placement.desired import DesiredState
 from specfleet_operator.decide.placement.replicas import Placement
 from specfleet_operator.decide.reconcile_state import ReconcileState
 from specfleet_operator.decide.status import components
-from specfleet_operator.decide.status.components import GPU_DEGRADED, POOL_DEGRADED, ConditionValue
+from specfleet_operator.decide.status.components import GPU_DEGRADED, POOL_DEGRADED, UNPROTECTED, ConditionValue
 from specfleet_operator.decide.status.reconciling import find_paused_cause, find_reconciling_cause
 from specfleet_operator.decide.status.stalled import RECORD_MISSING, find_network_error, find_stalled_cause
 
@@ -51,6 +51,7 @@ def _condition_values(
         "GatewayReady": components.gateway_ready(state),
         "GoldenPassed": components.golden_passed(state),
         GPU_DEGRADED: _true_if(components.find_degraded_gpu(state.snapshot)),
+        UNPROTECTED: _true_if(components.find_budget_error(state.snapshot)),
     }
 
 
@@ -79,7 +80,7 @@ def _record_warning(state: ReconcileState, condition_type: str, cause: Cause) ->
     is_rolled_back = state.status.rejection(state.snapshot.revision)  # The RolledBack event has reported that.
     needs_attention = (
         (is_stalled and not is_rolled_back)
-        or condition_type == GPU_DEGRADED
+        or condition_type in (GPU_DEGRADED, UNPROTECTED)
         or cause.reason in (RECORD_MISSING, POOL_DEGRADED)
     )
     if needs_attention and is_stalled:

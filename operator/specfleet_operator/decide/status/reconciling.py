@@ -2,7 +2,8 @@
 
 from specfleet_api.status import Cause, RolloutProgress
 from specfleet_operator.decide import gateway, golden
-from specfleet_operator.decide.placement.desired import DesiredState
+from specfleet_operator.decide.health.scheduling import describe_wait_for_node
+from specfleet_operator.decide.placement.desired import DesiredRevision, DesiredState
 from specfleet_operator.decide.progress import (
     CLIENT_HOLDS,
     awaits_golden_check,
@@ -14,7 +15,7 @@ from specfleet_operator.decide.progress import (
 )
 from specfleet_operator.decide.reconcile_state import ReconcileState
 from specfleet_operator.decide.rollout import mirroring
-from specfleet_operator.decide.status.components import find_gateway_transition
+from specfleet_operator.decide.status.components import WAITING_FOR_NODE, find_gateway_transition
 
 
 def find_paused_cause(state: ReconcileState) -> Cause | None:
@@ -31,6 +32,9 @@ def find_paused_cause(state: ReconcileState) -> Cause | None:
 def find_reconciling_cause(state: ReconcileState, desired: DesiredState) -> Cause | None:
     progress = state.status.rollout
     primary = desired.primary
+    wait_for_node = _find_wait_for_node(state, primary)
+    if wait_for_node and not (progress and progress.hold):
+        return wait_for_node
     if progress and (not primary.is_proven or is_held_for(progress, *CLIENT_HOLDS)):
         return _describe_canary(state, progress)
 
@@ -39,6 +43,19 @@ def find_reconciling_cause(state: ReconcileState, desired: DesiredState) -> Caus
         message = f"{num_serving} of {primary.num_pods} replicas of revision {primary.revision} are serving."
         return Cause(reason="Loading", message=message)
     return find_gateway_transition(state)
+
+
+def _find_wait_for_node(state: ReconcileState, primary: DesiredRevision) -> Cause | None:
+    message = describe_wait_for_node(state.snapshot, primary.revision, is_canary=not primary.is_proven)
+    if message is None:
+        return None
+
+    progress = state.status.rollout
+    faulty_node = next((entry for entry in state.status.faulty_nodes if entry.revision == primary.revision), None)
+    failure = (progress and progress.node_retry) or faulty_node
+    if failure:
+        message += f" It avoids node {failure.node}, where the revision failed: {failure.message}"
+    return Cause(reason=WAITING_FOR_NODE, message=message)
 
 
 def _traffic_share(state: ReconcileState, progress: RolloutProgress) -> str:

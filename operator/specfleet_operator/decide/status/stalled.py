@@ -4,6 +4,7 @@ from specfleet_api.resource import RETRY_ANNOTATION
 from specfleet_api.status import Cause
 from specfleet_api.units import format_duration
 from specfleet_operator.decide.health.pod_faults import CRASH_LOOP, MISCONFIGURED, NODE_FAULT, find_fault
+from specfleet_operator.decide.health.scheduling import describe_wait_for_node, wait_after_failure_seconds
 from specfleet_operator.decide.placement.desired import DesiredRevision, DesiredState
 from specfleet_operator.decide.placement.replicas import Placement
 from specfleet_operator.decide.progress import (
@@ -23,7 +24,6 @@ from specfleet_operator.snapshot import PROBE_JOB, Snapshot
 
 RECORD_MISSING = "RecordMissing"
 RETRY_ADVICE = f"Change the spec, or retry with `kubectl specfleet retry` or a new {RETRY_ANNOTATION} annotation."
-NO_ROOM_ADVICE = "If there is no room for an extra pod, set rollout.maxUnavailable to 1 or more."
 PODS_REMOVED_ADVICE = "Its pods were removed to make room for the stable revision, so run `kubectl specfleet retry`."
 
 
@@ -89,7 +89,10 @@ def _no_working_node(state: ReconcileState, primary: DesiredRevision) -> Cause |
     previous = state.snapshot.status.condition("Stalled")
     was_stalled = previous is not None and previous.reason == NODE_FAULT
     has_no_room = any(replica.is_unschedulable and replica.avoided_nodes for replica in replicas)
-    if not (was_stalled or has_no_room):
+    # An autoscaler may bring a working node. But where several nodes have failed, a new one is likely to fail too.
+    waited_seconds = state.now - min(entry.since or entry.time for entry in entries)
+    is_hopeless = len(entries) > 1 or waited_seconds >= wait_after_failure_seconds(state.snapshot.spec)
+    if not (was_stalled or (has_no_room and is_hopeless)):
         return None
     message = (
         f"Revision {primary.revision} cannot run on node {', '.join(sorted(faulty_nodes))}, and no other node has "
@@ -101,21 +104,13 @@ def _no_working_node(state: ReconcileState, primary: DesiredRevision) -> Cause |
 def _pod_cannot_start(state: ReconcileState, primary: DesiredRevision, placement: Placement) -> Cause | None:
     snapshot = state.snapshot
     replicas = snapshot.replicas_of(primary.revision)
-    is_room_coming = snapshot.num_terminating or placement.retiring
     for replica in replicas:
         fault = None if replica.name in placement.retiring else find_fault(replica, state.now)
-        if fault is None:
+        if fault is None or replica.is_unschedulable:
             continue
-        cause = fault.cause
-        if cause.reason == NODE_FAULT and replica.crashed:
+        if fault.cause.reason == NODE_FAULT and replica.crashed:
             continue  # The group is about to be tried on other nodes.
-        if cause.reason != "Unschedulable":
-            return cause
-        if is_room_coming:
-            continue
-        if primary.is_proven or snapshot.spec.rollout.max_unavailable:
-            return cause
-        return Cause(reason=cause.reason, message=f"{cause.message} {NO_ROOM_ADVICE}")
+        return fault.cause
 
     # A crash loop is still reported while one crashed group gives way to the next.
     previous = snapshot.status.condition("Stalled")
@@ -215,6 +210,11 @@ def _deadline_exceeded(state: ReconcileState, primary: DesiredRevision) -> Cause
     )
     if not (is_rollout_overdue or is_stable_pod_overdue):
         return None
+
+    wait = describe_wait_for_node(state.snapshot, primary.revision, is_canary=not primary.is_proven)
+    if wait:
+        message = f"No node has had room in {format_duration(deadline)} (rollout.progressDeadline). {wait}"
+        return Cause(reason="Unschedulable", message=message)
     message = (
         f"No new pod of revision {primary.revision} has become ready in {format_duration(deadline)} "
         "(rollout.progressDeadline)."
