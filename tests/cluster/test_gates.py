@@ -4,7 +4,6 @@ The stages build on each other, so they are one test. No request may fail in any
 """
 
 import contextlib
-import ctypes
 import functools
 import http.client
 import itertools
@@ -13,7 +12,6 @@ import re
 import time
 import urllib.parse
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import yaml
@@ -23,12 +21,12 @@ from chart import rendered, scrape_config
 from collector import PROMPTLY, Collector
 from control_plane import process
 from host_folder import mounted
+from sandbox_network import in_the_sandboxs_network
 from specfleet_api.pod import ADMIN_PORT
 from specfleet_operator.kube.labels import GATEWAY_LABEL
 from specfleet_sandbox import programs
 from specfleet_sandbox.demo import traffic, workload
 from specfleet_sandbox.demo.watch import DeploymentWatch, is_condition_true
-from specfleet_sandbox.node.layout import FIRST_NODE
 from specfleet_sandbox.node.network import node_ip
 from specfleet_sandbox.shell import wait_for
 
@@ -43,21 +41,6 @@ GATEWAY = {
     "resources": {"requests": {"cpu": "50m"}},
     "fallbacks": [{"url": "http://west:8000", "model": "west", "apiKeySecretRef": {"name": "west", "key": "key"}}],
 }
-
-
-@contextlib.contextmanager
-def in_the_sandboxs_network():
-    """Moves this thread, and the threads and processes that it starts, into the node's network namespace."""
-    libc = ctypes.CDLL(None)
-    with (
-        Path("/proc/thread-self/ns/net").open() as own,
-        Path(f"/proc/{FIRST_NODE.pid}/ns/net").open() as node,
-    ):
-        assert libc.setns(node.fileno(), 0) == 0
-        try:
-            yield
-        finally:
-            assert libc.setns(own.fileno(), 0) == 0
 
 
 def call(address, path, body=None):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
+from specfleet_api.resource import GROUP
 from specfleet_api.units import format_time
 from specfleet_operator.act import diff
 from specfleet_operator.kube.client import JsonObject, KubeApiError, KubeClient, without_object_name
@@ -117,7 +118,10 @@ class ObjectWriter:
         labels_differ = _differs(pod["metadata"].get("labels", {}), labels)
         if annotations_differ or labels_differ:
             await self._patch_pod_metadata(pod, {"annotations": annotations, "labels": labels})
-        if annotations_differ:
+
+        # The pod itself reads only our own annotations.
+        followed = {key: value for key, value in annotations.items() if key.startswith(f"{GROUP}/")}
+        if _differs(pod["metadata"].get("annotations", {}), followed):
             self.history.annotated_at[pod["metadata"]["uid"]] = self.now
 
     async def set_gate(self, pod: JsonObject, *, is_open: bool) -> None:

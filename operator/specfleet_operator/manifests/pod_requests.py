@@ -35,8 +35,8 @@ def with_requests(pod: JsonObject, size: PodSize) -> JsonObject:
     container: JsonObject = {"name": RUNTIME_CONTAINER, "env": env}
     if requests:
         container["resources"] = {"requests": requests}
-    patch = {"metadata": {"annotations": {SIZE_ANNOTATION: size.message}}, "spec": {"containers": [container]}}
-    return strategic_merge(pod, patch)
+    annotations = {} if size == PodSize() else {SIZE_ANNOTATION: size.message}
+    return strategic_merge(pod, {"metadata": {"annotations": annotations}, "spec": {"containers": [container]}})
 
 
 def _resources_set_by_user(pod: JsonObject) -> set[str]:

@@ -52,7 +52,8 @@ async def test_a_canary_that_refuses_what_stable_takes_is_rolled_back(tenant):
 
 async def test_a_pod_that_is_too_small_for_its_model_is_made_again_with_what_it_asks_for(tenant):
     def requests(pod):
-        return pod["spec"]["containers"][0]["resources"]["requests"]
+        requested = pod["spec"]["containers"][0]["resources"]["requests"]
+        return {name: requested[name] for name in ("memory", "ephemeral-storage")}
 
     await tenant.apply()
     revision = (await tenant.wait_for_condition("Ready")).stable_revision
