@@ -92,7 +92,7 @@ def _no_working_node(state: ReconcileState, primary: DesiredRevision) -> Cause |
     # An autoscaler may bring a working node. But where several nodes have failed, a new one is likely to fail too.
     waited_seconds = state.now - min(entry.since or entry.time for entry in entries)
     is_hopeless = len(entries) > 1 or waited_seconds >= wait_after_failure_seconds(state.snapshot.spec)
-    if not (was_stalled or (has_no_room and is_hopeless)):
+    if not (was_stalled or (has_no_room and is_hopeless) or _is_rollout_overdue(state)):
         return None
     message = (
         f"Revision {primary.revision} cannot run on node {', '.join(sorted(faulty_nodes))}, and no other node has "
@@ -199,16 +199,18 @@ def find_network_error(snapshot: Snapshot) -> Cause | None:
     return None
 
 
-def _deadline_exceeded(state: ReconcileState, primary: DesiredRevision) -> Cause | None:
-    spec = state.snapshot.spec
-    deadline = spec.rollout.progress_deadline
+def _is_rollout_overdue(state: ReconcileState) -> bool:
     progress = state.status.rollout
-    is_rollout_overdue = progress and is_past_deadline(progress, spec, state.now)
+    return progress is not None and is_past_deadline(progress, state.snapshot.spec, state.now)
+
+
+def _deadline_exceeded(state: ReconcileState, primary: DesiredRevision) -> Cause | None:
+    deadline = state.snapshot.spec.rollout.progress_deadline
     is_stable_pod_overdue = primary.is_proven and any(
         not replica.ready and state.now - replica.ready_changed_at >= deadline
         for replica in state.snapshot.replicas_of(primary.revision)
     )
-    if not (is_rollout_overdue or is_stable_pod_overdue):
+    if not (_is_rollout_overdue(state) or is_stable_pod_overdue):
         return None
 
     wait = describe_wait_for_node(state.snapshot, primary.revision, is_canary=not primary.is_proven)
