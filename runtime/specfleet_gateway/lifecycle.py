@@ -16,8 +16,8 @@ import grpc
 
 from specfleet_api.pod import StartError
 from specfleet_api.routes import Routes
+from specfleet_gateway.envoy.access_log import Outcomes
 from specfleet_gateway.envoy.config import certificate_secret, upstream_clusters
-from specfleet_gateway.envoy.ext_proc import create_ext_proc_server
 from specfleet_gateway.envoy.process import EnvoyProcess, ListenPort, create_private_folder
 from specfleet_gateway.health.checker import HealthChecker
 from specfleet_gateway.health.client import ProbeTemplate, UpstreamClient
@@ -25,9 +25,12 @@ from specfleet_gateway.health.prober import UpstreamProber
 from specfleet_gateway.limits import GatewayLimits
 from specfleet_gateway.metrics import GatewayMetrics
 from specfleet_gateway.options import REMOTE_TIMEOUT_FACTOR, GatewayOptions
+from specfleet_gateway.ports.grpc import create_grpc_server
+from specfleet_gateway.ports.http import serve_http
+from specfleet_gateway.proxy.egress import Egress
 from specfleet_gateway.proxy.outlier_detection import OutlierDetector
 from specfleet_gateway.proxy.preprocessor import RequestPreprocessor
-from specfleet_gateway.proxy.retries import FailoverPolicy, RetryStore
+from specfleet_gateway.proxy.retries import Upstreams
 from specfleet_gateway.proxy.router import Router
 from specfleet_gateway.redaction import NameModelError, Redactor
 from specfleet_gateway.routing.access import AccessControl
@@ -84,6 +87,7 @@ class _GatewayServer:
         self._metrics = GatewayMetrics(self._route_table, self._budget)
         self._access_log = AccessLog(options.access_log)
         cleanup.callback(self._access_log.close)
+        self._outcomes = Outcomes()
         self._envoy = EnvoyProcess(self._folder)
         cleanup.push_async_callback(self._envoy.close)
         self._services = LocalServices(self._route_table, self._metrics, self._envoy)
@@ -125,7 +129,7 @@ class _GatewayServer:
         self._envoy.start(
             self._options.host, ports, bool(self._certificate), self._limits, self._options.allowed_origins
         )
-        self._envoy.relay_access_log(self._access_log)
+        self._envoy.relay_access_log(self._access_log, self._outcomes)
 
     async def _serve_and_drain(self, started_at: float) -> None:
         signal_during_start = await process.first_completed(self._start_serving(), self._signals.get())
@@ -143,7 +147,8 @@ class _GatewayServer:
             await self._open_admin_port(options.admin_port)
 
         router = await self._create_router()
-        await self._serve_on_unix_socket("router", create_ext_proc_server(router.process))
+        await self._cleanup.enter_async_context(serve_http(self._folder / "router", router.process))
+        await self._serve_on_unix_socket("router-grpc", create_grpc_server(router.process))
         await self._serve_on_unix_socket("services", self._services.grpc_server(self._access.keys, self._budget))
 
         ports = await self._envoy.wait_until_listening()
@@ -167,14 +172,15 @@ class _GatewayServer:
         self._cleanup.callback(telemetry.close)
         redactor = await self._start_redactor()
         outliers = OutlierDetector(self._route_table, self._probe_template)
+        egress = Egress(self._folder / "egress")
+        self._cleanup.push_async_callback(egress.close)
+        timeout_seconds = self._options.resume_timeout
         return Router(
-            route_table=self._route_table,
-            access=self._access,
+            upstreams=Upstreams(self._route_table, self._access, outliers, egress, self._metrics, timeout_seconds),
             preprocessor=RequestPreprocessor(redactor, self._metrics),
-            failover=FailoverPolicy(self._route_table, self._access, outliers, self._metrics),
-            retry_store=RetryStore(self._budget),
+            budget=self._budget,
             min_lease_bytes=self._limits.min_lease_bytes,
-            metrics=self._metrics,
+            outcomes=self._outcomes,
             tracer=telemetry.tracer,
             local_handlers=self._services.client_port_handlers(),
         )

@@ -7,8 +7,11 @@ from specfleet_serving.transport.connections import raise_descriptor_limit
 
 MAX_REQUESTS = 16_384
 MAX_CONNECTIONS = 2 * MAX_REQUESTS
+# Envoy lets no more through than these, in a request or in a response.
+MAX_HEADER_BYTES = 2**16
+MAX_HEADERS = 128
 RESERVED_DESCRIPTORS = 128  # These are for Envoy's files, its listeners and its admin socket.
-# Besides its client's connection, a request needs both ends of one to the inner listener, and one to its upstream.
+# Besides its client's connection, Envoy has three for a request: to the router, from it, and to the upstream.
 DESCRIPTORS_PER_REQUEST = 3
 MIN_REQUEST_BYTES = 2**16  # Envoy takes about this much for a request with no body.
 ENVOY_BYTES_PER_BODY_BYTE = 3  # at most

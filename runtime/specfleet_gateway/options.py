@@ -7,6 +7,7 @@ from typing import Literal
 Redaction = Literal["secrets", "personal-data", "none"]
 
 DEFAULT_DEAD_AFTER = 1.0  # seconds. With the interval between health checks, a silent region is left within 1.25 s.
+DEFAULT_RESUME_TIMEOUT = 60.0  # seconds
 REMOTE_TIMEOUT_FACTOR = 3  # A fallback's health check, and any new connection, get this many times --dead-after.
 
 
@@ -21,6 +22,7 @@ class GatewayOptions:
     tls: tuple[Path, Path] | None  # the certificate chain and its key
     ca_file: Path | None
     dead_after: float  # seconds
+    resume_timeout: float  # seconds
     max_held: int  # bytes of all the bodies in flight
     drain_timeout: float  # seconds
     termination_log: Path | None

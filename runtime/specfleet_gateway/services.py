@@ -15,9 +15,9 @@ from pydantic_core import to_json
 
 from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.refusals import KeyStats
-from specfleet_gateway.envoy.ext_proc import ExtProcStream, StreamHandler
 from specfleet_gateway.envoy.process import EnvoyProcess
 from specfleet_gateway.metrics import GatewayMetrics
+from specfleet_gateway.proxy.client import CallHandler, ClientCall
 from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_gateway.routing.upstream import was_relayed
 from specfleet_protocol.v1 import inference_pb2
@@ -38,17 +38,19 @@ class LocalServices:
         self._grpc_health = health.aio.HealthServicer()
         self._published_is_serving: bool | None = None
 
-    def client_port_handlers(self) -> dict[str, StreamHandler]:
-        async def serve_health(stream: ExtProcStream) -> None:
-            status = self._status_for_clients(include_fallbacks=not was_relayed(stream.headers))
+    def client_port_handlers(self) -> dict[str, CallHandler]:
+        async def serve_health(call: ClientCall) -> None:
+            status = self._status_for_clients(include_fallbacks=not was_relayed(call.headers))
             code, body = _health_response(status)
             # The gateway takes HTTP and gRPC on the same port.
             headers = {"content-type": "application/json", PORTS_HEADER: f"{self.http_port} {self.http_port}"}
-            await stream.send_local_reply(code, body, headers)
+            call.begin_response(code, headers)
+            await call.end_response(body, {})
 
-        async def serve_metrics(stream: ExtProcStream) -> None:
+        async def serve_metrics(call: ClientCall) -> None:
             body = await self._render_metrics()
-            await stream.send_local_reply(HTTPStatus.OK, body, {"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+            call.begin_response(HTTPStatus.OK, {"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+            await call.end_response(body, {})
 
         return {"/health": serve_health, "/metrics": serve_metrics}
 

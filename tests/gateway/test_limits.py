@@ -10,8 +10,8 @@ from fuzzing import capped
 from gateways import FakeUpstream, Gateway, chat, revision
 from redacting import redact, redacted_texts
 from serving import until
-from specfleet_gateway.envoy.config import MAX_ATTEMPTS
 from specfleet_gateway.limits import MIN_REQUEST_BYTES
+from specfleet_gateway.proxy.retries import MAX_ATTEMPTS
 from specfleet_gateway.redaction import Redactor, Restorer
 from specfleet_gateway.redaction.entities import MAX_CHECKS
 from specfleet_gateway.redaction.normalization import MAX_ESCAPE_DEPTH

@@ -11,15 +11,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from google.protobuf import descriptor_pb2
-from grpc_tools import protoc
 from typer.testing import CliRunner
 
 from certificates import issue, mount
 from gateways import CHAT, FakeUpstream, Gateway, RoutesFileGateway, chat, revision, streamed_text
 from serving import fetch, until
 from specfleet_cli.main import app
-from specfleet_gateway.envoy import ext_proc_pb2
 from specfleet_gateway.envoy.config import CLUSTER_HEADER, upstream_clusters
 from specfleet_gateway.envoy.process import EnvoyProcess, ListenPort, create_private_folder
 from specfleet_gateway.limits import GatewayLimits
@@ -104,7 +101,7 @@ async def test_with_no_router_envoy_passes_nothing_on(pod, start, monkeypatch):
         )
         connection = HTTPConnection("127.0.0.1", *await asyncio.wait_for(envoy.wait_until_listening(), 120))
         connection.request("POST", CHAT, '{"prompt": "a"}', {CLUSTER_HEADER: upstream.cluster_name(is_grpc=False)})
-        assert connection.getresponse().status == 500
+        assert connection.getresponse().status == 503
         assert pod.requests == []
         connection.close()
     finally:
@@ -144,14 +141,3 @@ def test_new_connections_get_a_renewed_certificate(tmp_path, pod):
         assert ssl.get_server_certificate((host, port)) == (first / "tls.crt").read_text()
         mount(secret, second)
         until(lambda: ssl.get_server_certificate((host, port)) == (second / "tls.crt").read_text())
-
-
-def test_the_stubs_match_the_proto_file(tmp_path):
-    root = Path(ext_proc_pb2.__file__).parents[2]
-    name = ext_proc_pb2.DESCRIPTOR.name
-    assert protoc.main(["protoc", f"-I{root}", f"-o{tmp_path / 'set'}", str(root / name)]) == 0
-    [compiled] = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
-    for field in (field for message in compiled.message_type for field in message.field):
-        field.ClearField("json_name")
-    regenerate = f"python -m grpc_tools.protoc -Iruntime --python_out=runtime --pyi_out=runtime runtime/{name}"
-    assert compiled == descriptor_pb2.FileDescriptorProto.FromString(ext_proc_pb2.DESCRIPTOR.serialized_pb), regenerate

@@ -190,7 +190,7 @@ def test_clients_with_one_id_get_their_own_bodies_and_placeholders_across_a_retr
     pod.pause_before = "prompt"
     pod.status = 500
     request_id = new_id()
-    headers = headers_of(request_id) | {"x-specfleet-retry-key": "chosen"}
+    headers = headers_of(request_id) | {"x-specfleet-request-key": "chosen"}
     texts = [f"Write to user{number}@example.org about order {number}." for number in range(4)]
 
     with ThreadPoolExecutor(len(texts)) as threads:
@@ -201,7 +201,7 @@ def test_clients_with_one_id_get_their_own_bodies_and_placeholders_across_a_retr
 
     for received in pod.requests + spare.requests:
         assert received.headers["x-request-id"] == request_id
-        assert "x-specfleet-retry-key" not in received.headers
+        assert "x-specfleet-request-key" not in received.headers
         assert "example.org" not in str(received.body)
 
     def attempts():

@@ -28,9 +28,10 @@ def chat(text="Hello", **options):
 class Gateway(LaunchedProcess):
     log_timeout_seconds = 120
 
-    def __init__(self, *flags, redact="none", dead_after="60s", environment=None):
+    def __init__(self, *flags, redact="none", dead_after="60s", resume_timeout="2s", environment=None):
         """A health check gets a minute, so that a busy machine is never taken for a dead pod."""
         own = ["--port", 0, "--admin-port", 0, "--redact", redact, "--dead-after", dead_after, "--drain-timeout", 60]
+        own += ["--resume-timeout", resume_timeout]
         super().__init__(
             [SPECFLEET, "gateway", *own, *flags], environment_without_keys() | (environment or {}), own_session=True
         )

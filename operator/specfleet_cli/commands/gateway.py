@@ -7,7 +7,7 @@ import typer
 
 from specfleet_cli import extras
 from specfleet_cli.options import parsers, server
-from specfleet_gateway.options import DEFAULT_DEAD_AFTER, GatewayOptions, Redaction
+from specfleet_gateway.options import DEFAULT_DEAD_AFTER, DEFAULT_RESUME_TIMEOUT, GatewayOptions, Redaction
 
 if TYPE_CHECKING:
     from specfleet_api.routes import Routes
@@ -125,6 +125,14 @@ def gateway(
             help="How long a backend may be unresponsive. A fallback gets three times as long. Default: 1s.",
         ),
     ] = None,
+    resume_timeout: Annotated[
+        float | None,
+        typer.Option(
+            parser=_parse_duration,
+            metavar="TIME",
+            help="How long a request whose backend has died waits for another that can take it. Default: 60s.",
+        ),
+    ] = None,
     max_held: server.MaxHeld = "256Mi",  # type: ignore[assignment]
     access_log: server.AccessLog = True,
     otlp_endpoint: server.OtlpEndpoint = None,
@@ -158,6 +166,7 @@ def gateway(
         tls=tls,
         ca_file=ca_file,
         dead_after=dead_after or DEFAULT_DEAD_AFTER,
+        resume_timeout=resume_timeout or DEFAULT_RESUME_TIMEOUT,
         max_held=max_held,
         drain_timeout=drain_timeout,
         termination_log=termination_log,

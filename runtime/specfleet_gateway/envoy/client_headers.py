@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-from specfleet_gateway.envoy.access_log import ROUTE_HEADER
+from specfleet_gateway.envoy.access_log import REQUEST_KEY_HEADER, ROUTE_HEADER
 from specfleet_gateway.envoy.config_parts import EnvoyConfig, extension, set_header, typed
 from specfleet_protocol import cors
 from specfleet_protocol.request_id import MAX_REQUEST_ID_LENGTH, REQUEST_ID_HEADER, REQUEST_ID_PATTERN
-
-RETRY_KEY_HEADER = "x-specfleet-retry-key"  # The router knows the attempts of one request by this.
 
 
 def request_id_fields() -> EnvoyConfig:
@@ -21,7 +19,7 @@ def request_id_fields() -> EnvoyConfig:
     is_valid = " && ".join(conditions)
     mutations = [
         {"append": set_header(REQUEST_ID_HEADER, f"%CEL({is_valid} ? {sent_id} : '')%") | {"keep_empty_value": True}},
-        {"append": set_header(RETRY_KEY_HEADER, "%UNIQUE_ID%")},
+        {"append": set_header(REQUEST_KEY_HEADER, "%UNIQUE_ID%")},
     ]
     # By default Envoy writes its tracing decision into one digit of any id that is as long as a UUID.
     uuids = typed("extensions.request_id.uuid.v3.UuidRequestIdConfig", pack_trace_reason=False)

@@ -2,13 +2,11 @@
 
 A request passes through Envoy twice:
 
-    client -> front listener -> inner listener -> upstream
-              TLS, retries      ext_proc to the router
+    client -> front listener -> router -> egress listener -> upstream
+              TLS, limits                 TLS, connection pools
 
-Envoy does not run a request's filters again when it retries. So the front listener only holds the body and retries,
-and each attempt passes through the inner listener, where the router rewrites it and names its cluster. A retry can
-therefore go to another region, with another key and model name. An attempt is repeated only if the router or a broken
-connection ended it before its first byte.
+Envoy can neither change a request when it retries, nor go on with a response whose upstream has died. So the router
+stands between the two as a server and a client. It makes each attempt, and names the attempt's cluster in a header.
 """
 
 import ipaddress
@@ -29,13 +27,12 @@ from specfleet_protocol.request_id import (
 )
 from specfleet_serving.transport.connections import FIRST_REQUEST_SECONDS, IDLE_SECONDS
 
-CLUSTER_HEADER = "x-specfleet-target"  # The inner listener sends a request to the cluster that this names.
-RETRY_HEADER = "x-specfleet-retry"  # The front listener retries a request whose response has this.
-MAX_ATTEMPTS = 6
+CLUSTER_HEADER = "x-specfleet-target"  # The egress listener sends a request to the cluster that this names.
+FAILURE_HEADER = "x-specfleet-failure"  # The egress listener's own response has this, when the upstream gave none.
 BUFFER_BYTES = 2**16  # Each hop holds this much of a response that its client does not read.
 STREAM_WINDOW_BYTES = 2**18
-# Envoy resets a stream to the router for each client that leaves. By default it takes 1,000 queued resets for a flood,
-# and closes the connection, which other clients' streams share.
+# Envoy resets a stream to the router for each gRPC client that leaves. By default it takes 1,000 queued resets for a
+# flood, and closes the connection, which other clients' streams share.
 MAX_QUEUED_FRAMES = 4 * MAX_REQUESTS
 SEND_TIMEOUT = "60s"  # A client that leaves its connection's buffer full for this long is cut off.
 MIN_IDLE_TIMEOUT = "0.25s"  # Near the limit on connections, the idle ones are closed after this long.
@@ -47,7 +44,7 @@ HEAP_MONITOR = "envoy.resource_monitors.fixed_heap"
 CONNECTIONS_MONITOR = "envoy.resource_monitors.global_downstream_max_connections"
 # These are Envoy's response flags for no connection, a broken one, no healthy host, an open circuit breaker, and a
 # cluster that is not loaded yet.
-RETRIABLE_RESPONSE_FLAGS = ["UF", "UC", "UR", "LR", "UPE", "UH", "UO", "NC", "URX"]
+FAILURE_RESPONSE_FLAGS = ["UF", "UC", "UR", "LR", "UPE", "UH", "UO", "NC", "URX"]
 LOCAL_GRPC_SERVICES = ("/grpc.health.v1.Health/", "/grpc.reflection.v1alpha.ServerReflection/", "/grpc.reflection.v1.")
 
 
@@ -55,7 +52,7 @@ def bootstrap(
     folder: Path, host: str, ports: Sequence[int], use_tls: bool, limits: GatewayLimits, allowed_origins: Sequence[str]
 ) -> EnvoyConfig:
     """`folder` holds the Unix sockets, and the files that Envoy watches."""
-    http1 = {"http_protocol_options": {"enable_trailers": True}}
+    http1: EnvoyConfig = {"http_protocol_options": {}}
     http2 = {
         "http2_protocol_options": {
             "initial_stream_window_size": BUFFER_BYTES,
@@ -64,10 +61,9 @@ def bootstrap(
         }
     }
     local_clusters = [
-        # This leads to the inner listener. HTTP/1.1 gives each attempt a connection of its own, so that no client's
-        # resets can end another's stream.
-        _cluster("tries", _pipe(folder, "tries"), http1, limits.max_requests),
-        _cluster("router", _pipe(folder, "router"), http2, limits.max_requests),
+        # HTTP/1.1 gives each request a connection of its own, so that no client's resets can end another's stream.
+        _cluster("router", _pipe(folder, "router"), http1, limits.max_requests),
+        _cluster("router-grpc", _pipe(folder, "router-grpc"), http2, limits.max_requests),
         _cluster("services", _pipe(folder, "services"), http2, limits.max_requests),
     ]
     front_listeners = [
@@ -79,7 +75,7 @@ def bootstrap(
         "admin": {"address": _pipe(folder, "admin"), "ignore_global_conn_limit": True},
         "overload_manager": _overload_manager(limits),
         "dynamic_resources": {"cds_config": _watched_file(folder / "clusters.json")},
-        "static_resources": {"listeners": [*front_listeners, _inner_listener(folder)], "clusters": local_clusters},
+        "static_resources": {"listeners": [*front_listeners, _egress_listener(folder)], "clusters": local_clusters},
     }
 
 
@@ -163,9 +159,11 @@ def _front_listener(
         )
         filter_chain["transport_socket_connect_timeout"] = f"{FIRST_REQUEST_SECONDS}s"
 
+    address = _socket_address(host, port)
+    address["socket_address"]["ipv4_compat"] = host == "::"  # It then takes both families, as Linux would by default.
     return {
         "name": name,
-        "address": _socket_address(host, port),
+        "address": address,
         "traffic_direction": "INBOUND",
         "enable_reuse_port": False,  # Otherwise a second gateway on the port would silently take half the connections.
         "per_connection_buffer_limit_bytes": BUFFER_BYTES,
@@ -186,26 +184,20 @@ def _access_log() -> EnvoyConfig:
 
 
 def _front_routes(allowed_origins: Sequence[str]) -> list[EnvoyConfig]:
-    retry_policy = {
-        "retry_on": "retriable-headers,reset",
-        "retriable_headers": [{"name": RETRY_HEADER, "present_match": True}],
-        "num_retries": MAX_ATTEMPTS,  # This allows one more attempt, in which the router says why it gave up.
-        "retry_back_off": {"base_interval": "0.005s", "max_interval": "0.05s"},
-    }
     routes: list[EnvoyConfig] = [
         {"match": {"prefix": prefix, "grpc": {}}, "route": {"cluster": "services"}} for prefix in LOCAL_GRPC_SERVICES
     ]
     api_route: EnvoyConfig = {
         "match": {"prefix": "/"},
-        "route": {"cluster": "tries", "retry_policy": retry_policy},
-        "request_headers_to_remove": [CLUSTER_HEADER],
+        "route": {"cluster": "router"},
         # A fallback may allow any origin, which must not open the gateway to browsers.
-        "response_headers_to_remove": [RETRY_HEADER, "access-control-allow-origin", "access-control-allow-credentials"],
+        "response_headers_to_remove": ["access-control-allow-origin", "access-control-allow-credentials"],
         "response_headers_to_add": [set_header(name, f"%REQ({REQUEST_ID_HEADER})%") for name in RESPONSE_ID_HEADERS],
     }
     if allowed_origins:
         api_route["typed_per_filter_config"] = {"Cors": cors_policy(allowed_origins)}
         api_route["response_headers_to_add"].append(set_header("vary", "Origin"))
+    routes.append(api_route | {"match": {"prefix": "/", "grpc": {}}, "route": {"cluster": "router-grpc"}})
     routes.append(api_route)
 
     # A route's idle timeout replaces the listener's once the headers have arrived. That leaves the listener's as a
@@ -215,10 +207,9 @@ def _front_routes(allowed_origins: Sequence[str]) -> list[EnvoyConfig]:
     return routes
 
 
-def _inner_listener(folder: Path) -> EnvoyConfig:
-    # Only the router sets the cluster header, so a request that it has not handled has nowhere to go.
+def _egress_listener(folder: Path) -> EnvoyConfig:
     route = {
-        "match": {"prefix": "/", "headers": [{"name": CLUSTER_HEADER, "present_match": True}]},
+        "match": {"prefix": "/"},
         "route": {
             "cluster_header": CLUSTER_HEADER,
             # This retry goes to another address of the same host name.
@@ -229,22 +220,24 @@ def _inner_listener(folder: Path) -> EnvoyConfig:
             },
         },
         "request_headers_to_remove": [CLUSTER_HEADER],
+        "request_body_buffer_limit": 2 * MAX_BODY_BYTES,  # Envoy cannot retry a body that outgrew its buffer.
     }
-    mark_as_retriable = {
-        "filter": {"response_flag_filter": {"flags": RETRIABLE_RESPONSE_FLAGS}},
-        "headers_to_add": [{"header": {"key": RETRY_HEADER, "value": "broken"}}],
+    mark_as_failure = {
+        "filter": {"response_flag_filter": {"flags": FAILURE_RESPONSE_FLAGS}},
+        "headers_to_add": [{"header": {"key": FAILURE_HEADER, "value": "1"}}],
     }
     connection_manager = _http_connection_manager(
-        "inner",
+        "egress",
         [route],
-        _ext_proc_filter(),
+        extension("filters.http.grpc_web.v3.GrpcWeb"),
         stream_idle_timeout=MAX_RESPONSE_SILENCE,
-        http_protocol_options={"enable_trailers": True},
-        local_reply_config={"mappers": [mark_as_retriable]},
+        # The router learns that an upstream has died when this connection closes, which by default waits for 1 s.
+        delayed_close_timeout=NO_TIMEOUT,
+        local_reply_config={"mappers": [mark_as_failure]},
     )
     return {
-        "name": "inner",
-        "address": _pipe(folder, "tries"),
+        "name": "egress",
+        "address": _pipe(folder, "egress"),
         "drain_type": "MODIFY_ONLY",
         "ignore_global_conn_limit": True,
         "bypass_overload_manager": True,
@@ -254,29 +247,9 @@ def _inner_listener(folder: Path) -> EnvoyConfig:
     }
 
 
-def _ext_proc_filter() -> EnvoyConfig:
-    return extension(
-        "filters.http.ext_proc.v3.ExternalProcessor",
-        grpc_service={"envoy_grpc": {"cluster_name": "router"}},
-        failure_mode_allow=False,
-        processing_mode={
-            "request_header_mode": "SEND",
-            "request_body_mode": "FULL_DUPLEX_STREAMED",
-            "request_trailer_mode": "SEND",
-            "response_header_mode": "SEND",
-            "response_body_mode": "FULL_DUPLEX_STREAMED",
-            "response_trailer_mode": "SEND",
-        },
-        message_timeout=MAX_RESPONSE_SILENCE,
-        mutation_rules={"allow_all_routing": True, "allow_envoy": True},
-        allow_content_length_header=True,
-    )
-
-
 def _http_connection_manager(name: str, routes: list[EnvoyConfig], *filters: EnvoyConfig, **fields: Any) -> EnvoyConfig:
     for route in routes:
         route["route"]["timeout"] = NO_TIMEOUT
-        route["request_body_buffer_limit"] = 2 * MAX_BODY_BYTES  # Envoy cannot retry a body that outgrew its buffer.
     return extension(
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
         stat_prefix=name,

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import aiohttp
 
 from specfleet_api.pod import Exit, StartError
-from specfleet_gateway.envoy.access_log import FLUSH_MILLISECONDS, parse_envoy_line
+from specfleet_gateway.envoy.access_log import FLUSH_MILLISECONDS, Outcomes, parse_envoy_line
 from specfleet_gateway.envoy.config import bootstrap
 from specfleet_gateway.envoy.config_parts import EnvoyConfig
 from specfleet_gateway.limits import GatewayLimits
@@ -128,7 +128,7 @@ class EnvoyProcess:
             with suppress(aiohttp.ClientError):
                 await self._admin_request("GET", "/ready")
                 listeners = json.loads(await self._admin_request("GET", "/listeners?format=json"))["listener_statuses"]
-                front_listeners = listeners[:-1]  # The last is the inner listener.
+                front_listeners = listeners[:-1]  # The last is the egress listener.
                 return [listener["local_address"]["socket_address"]["port_value"] for listener in front_listeners]
             await asyncio.sleep(POLL_SECONDS)
 
@@ -138,9 +138,9 @@ class EnvoyProcess:
         exit_code = self._process and self._process.returncode
         raise StartError(f"Envoy stopped with exit code {exit_code}; see the log for the cause.", Exit.CRASHED)
 
-    def relay_access_log(self, access_log: AccessLog) -> None:
+    def relay_access_log(self, access_log: AccessLog, outcomes: Outcomes) -> None:
         """Call it once Envoy has started. The relay goes on until Envoy has exited."""
-        self._access_relay = asyncio.create_task(self._relay_access_log(access_log))
+        self._access_relay = asyncio.create_task(self._relay_access_log(access_log, outcomes))
 
     async def log_closed_connections(self) -> None:
         warnings = {counter: RateLimitedLog(message) for counter, message in _WARNING_BY_COUNTER.items()}
@@ -175,14 +175,14 @@ class EnvoyProcess:
             self._process.kill()
             self._process.wait()
 
-    async def _relay_access_log(self, access_log: AccessLog) -> None:
+    async def _relay_access_log(self, access_log: AccessLog, outcomes: Outcomes) -> None:
         assert self._process
         lines = asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(lines)
         await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, self._process.stdout)
         async for line in lines:
             with suppress(*MALFORMED):  # Envoy's last line is cut short if it is killed.
-                access_log.write(parse_envoy_line(line))
+                access_log.write(parse_envoy_line(line, outcomes))
 
     async def _loaded_clusters_version(self) -> int:
         try:

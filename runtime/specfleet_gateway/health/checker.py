@@ -19,10 +19,14 @@ from specfleet_gateway.options import REMOTE_TIMEOUT_FACTOR
 from specfleet_gateway.routing.access import AUTH_FAILURE_STATUSES, AccessControl
 from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_gateway.routing.upstream import Upstream
+from specfleet_protocol.resume.wire import FINGERPRINT_HEADER
 from specfleet_serving.process import format_address
 
 CHECK_INTERVAL_SECONDS = 0.25
 MIN_CHECK_INTERVAL_SECONDS = 0.05  # This holds however many connections break.
+# After this share of --dead-after, an upstream's requests are also sent elsewhere. With the interval between checks,
+# a stream leaves a frozen pod within 0.65 s.
+SILENCE_SHARE = 0.4
 METRICS_INTERVAL_SECONDS = 1  # /metrics costs a server more to write than /stats does.
 # A fallback may be somebody else's service, so it is checked less often.
 FALLBACK_CHECK_INTERVAL_SECONDS = 0.5
@@ -91,19 +95,18 @@ class HealthChecker:
 
     async def _check(self, upstream: Upstream) -> str | None:
         """Returns what is wrong with the upstream, in words for the log, or None if it is healthy."""
-        read = self._read_stats if upstream.admin_port else self._read_health
-        check = asyncio.create_task(read(upstream))
+        check = asyncio.create_task(self._read_status(upstream))
         try:
             if not await self._wait_while_alive(check, upstream):
-                _fail_over_waiting_requests(upstream)
                 return "gives no sign of life"
+            upstream.is_silent = False
             status = check.result()
             return None if status < HTTPStatus.INTERNAL_SERVER_ERROR else f"answers {status}"
         except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
             return "cannot be trusted: check its certificate, and --ca-file"
         except CONNECTION_ERRORS as error:
             if getattr(error, "errno", None) in (errno.EHOSTUNREACH, errno.ENETUNREACH):
-                _fail_over_waiting_requests(upstream)
+                upstream.record_silence()
                 return "cannot be reached"
             return "takes no connections"  # Its requests stay, since a pod that is draining still finishes them.
         finally:
@@ -117,14 +120,19 @@ class HealthChecker:
 
         started_at = time.monotonic()
         while not check.done():
-            deadline = max(started_at, upstream.last_heard_at) + timeout_seconds
+            # It first counts as silent, and later as dead.
+            limit_seconds = timeout_seconds if upstream.is_silent else SILENCE_SHARE * timeout_seconds
+            deadline = max(started_at, upstream.last_heard_at) + limit_seconds
             remaining_seconds = deadline - time.monotonic()
-            if remaining_seconds <= 0:
+            if remaining_seconds <= 0 and upstream.is_silent:
                 return False
-            await asyncio.wait([check], timeout=remaining_seconds)
+            if remaining_seconds <= 0:
+                upstream.record_silence()
+                continue
+            await asyncio.wait([check], timeout=min(remaining_seconds, SILENCE_SHARE * timeout_seconds))
             if time.monotonic() > deadline + EVENT_LOOP_STALL_SECONDS:
                 # The response may have arrived during the stall, so allow a moment more to read it.
-                started_at = time.monotonic() - timeout_seconds + EVENT_LOOP_STALL_SECONDS
+                started_at = time.monotonic() - limit_seconds + EVENT_LOOP_STALL_SECONDS
         return True
 
     async def _wait_for_next_check(self, upstream: Upstream) -> None:
@@ -134,10 +142,10 @@ class HealthChecker:
             async with asyncio.timeout(interval_seconds - MIN_CHECK_INTERVAL_SECONDS):
                 await upstream.health_check_requested.wait()
 
-        # A healthy fallback is left alone for longer, unless a request is waiting for it.
+        # A healthy fallback is left alone for longer, unless it has a request.
         idle_until = time.monotonic() + IDLE_FALLBACK_CHECK_INTERVAL_SECONDS
         while upstream.is_fallback and upstream.is_up and time.monotonic() < idle_until:
-            if upstream.failover_callbacks or upstream.health_check_requested.is_set():
+            if upstream.num_active_requests or upstream.health_check_requested.is_set():
                 break
             await asyncio.sleep(CHECK_INTERVAL_SECONDS)
         upstream.health_check_requested.clear()
@@ -147,10 +155,17 @@ class HealthChecker:
         if revision and not any(other.is_up for other in revision.pods):
             revision.breaker.trip("none of its pods answers")
 
+    async def _read_status(self, upstream: Upstream) -> int:
+        """The admin port comes first. It stays open while a pod drains, so it shows if the pod freezes meanwhile."""
+        if upstream.admin_port:
+            await self._read_stats(upstream)
+        return await self._read_health(upstream)
+
     async def _read_health(self, upstream: Upstream) -> int:
         async with await self._client.request(upstream, f"{upstream.spec.url}/health") as response:
             await _read_body(response)
 
+        upstream.fingerprint = response.headers.get(FINGERPRINT_HEADER)
         ports = _HTTP_AND_GRPC_PORTS.fullmatch(response.headers.get(PORTS_HEADER, ""))
         if ports:
             http_port, grpc_port = map(int, ports.groups())
@@ -159,11 +174,8 @@ class HealthChecker:
                 upstream.advertised_grpc_port = grpc_port
         return response.status
 
-    async def _read_stats(self, pod: Upstream) -> int:
+    async def _read_stats(self, pod: Upstream) -> None:
         assert pod.admin_port
-        if not (pod.spec.grpc_port or pod.advertised_grpc_port):
-            await self._read_health(pod)
-
         num_active_before = pod.num_active_requests
         async with await self._client.request(
             pod, f"http://{format_address(pod.host, pod.admin_port)}/stats"
@@ -171,7 +183,6 @@ class HealthChecker:
             with suppress(ValueError):
                 body = await _read_body(response)
                 pod.load = load_from_stats(body, max(num_active_before, pod.num_active_requests))
-            return response.status
 
     async def _read_metrics(self, pod: Upstream) -> None:
         """On any failure the last reading stays. Otherwise a pod that is too busy to respond would look idle."""
@@ -206,13 +217,6 @@ class HealthChecker:
                 async with await self._client.request(pod, f"{pod.spec.url}/v1/models", authorization) as response:
                     return response.status
         return None
-
-
-def _fail_over_waiting_requests(upstream: Upstream) -> None:
-    """A lost host sends no TCP reset, so the requests that have no response yet would wait for ever."""
-    upstream.is_up = False
-    for fail_over in list(upstream.failover_callbacks):
-        fail_over()
 
 
 async def _read_body(response: aiohttp.ClientResponse) -> bytes:

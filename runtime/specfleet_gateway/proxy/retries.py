@@ -1,185 +1,151 @@
-"""What the router remembers of a request between its attempts, and when and where it is tried again.
+"""Where a request goes, and when it is tried again, until it has a response that its client should get."""
 
-Envoy does the retrying: it keeps the body, and sends each attempt to the router as a new ext_proc stream with the same
-retry key. That key is random and never leaves the gateway. The request's id would not do: two clients may send the
-same one, and each must get only its own body and placeholders.
-"""
-
-import asyncio
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import partial
 from http import HTTPStatus
 
-from opentelemetry.context import Context
-
-from specfleet_gateway.envoy.config import MAX_ATTEMPTS, RETRY_HEADER
-from specfleet_gateway.envoy.ext_proc import ResponseStart
 from specfleet_gateway.metrics import GatewayMetrics
-from specfleet_gateway.proxy.outlier_detection import OutlierDetector
-from specfleet_gateway.proxy.request import PreparedRequest
+from specfleet_gateway.proxy.attempt import Attempt
+from specfleet_gateway.proxy.egress import Egress
+from specfleet_gateway.proxy.outlier_detection import FirstTokenTimer, OutlierDetector
+from specfleet_gateway.proxy.race import RETRY_PAUSE_SECONDS
+from specfleet_gateway.proxy.request import RequestState
 from specfleet_gateway.routing.access import AUTH_FAILURE_STATUSES, AccessControl
 from specfleet_gateway.routing.load_balancer import LoadBalancer
 from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_gateway.routing.upstream import Upstream, was_relayed
 from specfleet_protocol.errors import RequestError
-from specfleet_serving.resources.memory_budget import MemoryBudget, MemoryLease, current_lease
 
-RETRY_WAIT_SECONDS = 5  # A request is forgotten if Envoy does not bring it back within this time.
+MAX_ATTEMPTS = 6
 
 
 @dataclass
-class RetryState:
-    request: PreparedRequest
-    revision_name: str | None  # The round robin chooses once for all attempts.
-    trace_context: Context
-    lease: MemoryLease
-    tried: list[Upstream] = field(default_factory=list)
-    is_attempt_unresolved: bool = False  # The router has seen no outcome of the last attempt.
-    error_message: str = "The gateway has no backend to send the request to."
+class Upstreams:
+    """What all requests share in reaching an upstream."""
 
-    @property
-    def upstream(self) -> Upstream:
-        """The upstream of the latest attempt."""
-        return self.tried[-1]
+    route_table: RouteTable
+    access: AccessControl
+    outliers: OutlierDetector
+    egress: Egress
+    metrics: GatewayMetrics
+    timeout_seconds: float  # for which a request that has lost its pod waits for another
+    load_balancer: LoadBalancer = field(default_factory=LoadBalancer)
 
 
-class RetryStore:
-    """Holds the state and the memory lease of each request that may be tried again, by retry key."""
+class Failover:
+    """The `Contest` for the start of one request's response."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
-        self._budget = budget
-        self._states: dict[str, RetryState] = {}
+    def __init__(self, upstreams: Upstreams, state: RequestState) -> None:
+        self._upstreams = upstreams
+        self._route_table = upstreams.route_table
+        self._state = state
+        self._request = state.request
+        # The round robin chooses once for all attempts.
+        self._revision_name = self._route_table.next_revision() if self._request.is_generation else None
+        self._tried: list[Upstream] = []
+        self._seemed_up: set[Upstream] = set()  # when they were tried
+        self._retry_at: dict[Upstream, float] = {}  # for those that seemed up, and then broke the connection
+        self._error_message = "The gateway has no backend to send the request to."
 
-    def get(self, retry_key: str) -> RetryState | None:
-        return self._states.get(retry_key)
-
-    def add(self, retry_key: str, state: RetryState) -> None:
-        self._states[retry_key] = state
-
-    def remove(self, retry_key: str) -> None:
-        """Called during an attempt that no other can follow. The lease lasts until that attempt ends."""
-        self._states.pop(retry_key, None)
-
-    @contextmanager
-    def attempt(self, retry_key: str, caller: Hashable) -> Iterator[MemoryLease]:
-        """Envoy keeps a request's body until its response ends, so one lease lasts across all its attempts."""
-        if retry_key in self._states:
-            lease = self._states[retry_key].lease
-        else:
-            lease = MemoryLease(self._budget, caller)
-            lease.on_evict = partial(self._forget, retry_key)  # This handles an eviction between two attempts.
-        lease.set_waiting(False)
-        current_lease.set(lease)
-
-        try:
-            yield lease
-        except RequestError:
-            self.remove(retry_key)
-            raise
-        finally:
-            state = self._states.get(retry_key)
-            if state:
-                lease.set_waiting(True)  # The client may have left, in which case no other attempt comes.
-                loop = asyncio.get_running_loop()
-                loop.call_later(RETRY_WAIT_SECONDS, self._forget_unless_retried, retry_key, len(state.tried))
-            else:
-                lease.release()
-
-    def _forget(self, retry_key: str) -> None:
-        state = self._states.pop(retry_key, None)
-        if state:
-            state.lease.release()
-
-    def _forget_unless_retried(self, retry_key: str, num_attempts: int) -> None:
-        state = self._states.get(retry_key)
-        if state and len(state.tried) == num_attempts:
-            self._forget(retry_key)
-
-
-class FailoverPolicy:
-    """Chooses the upstream of each attempt, and decides from its response whether another attempt follows."""
-
-    def __init__(
-        self, route_table: RouteTable, access: AccessControl, outliers: OutlierDetector, metrics: GatewayMetrics
-    ) -> None:
-        self._route_table = route_table
-        self._access = access
-        self._outliers = outliers
-        self._metrics = metrics
-        self._load_balancer = LoadBalancer()
-
-    def choose_upstream(self, state: RetryState) -> Upstream:
-        # When a connection breaks, Envoy may bring the request back without showing the router any response.
-        connection_broke = state.is_attempt_unresolved
-        if connection_broke:
-            # The request itself may have broken it, so only a health check marks the upstream as down.
-            state.upstream.health_check_requested.set()
-            self._abandon_attempt(state, "broken", "closed the connection, or took none")
-
-        candidates = self._candidates(state)
-        if not candidates and connection_broke and len(state.tried) == 1:
-            candidates = state.tried  # The upstream may just have been closing a kept-alive connection.
+    def next_attempt(self, running: Collection[Attempt]) -> Attempt | None:
+        has_attempts_left = len(self._tried) < MAX_ATTEMPTS
+        candidates = self._candidates(running) if has_attempts_left else []
         if not candidates:
-            raise RequestError(state.error_message, HTTPStatus.SERVICE_UNAVAILABLE, code="no_backend")
+            # A request that has lost its upstream waits for one. A request that found none up does not.
+            if running or (self._retry_at and has_attempts_left):
+                return None
+            raise self._no_backend()
 
-        upstream = self._load_balancer.pick(candidates, state.request.prefixes)
-        state.tried.append(upstream)
-        state.is_attempt_unresolved = True
-        return upstream
+        if running and self._tried[-1] in (attempt.upstream for attempt in running):
+            self._record_failure(list(running)[-1], "silent", "gave no sign of life")
+        upstream = self._upstreams.load_balancer.pick(candidates, self._request.prefixes)
+        self._tried.append(upstream)
+        if upstream.is_up:
+            self._seemed_up.add(upstream)
+        return Attempt(self._upstreams.egress, self._state, upstream)
 
-    def can_fail_over(self, state: RetryState) -> bool:
-        return any(upstream.is_available for upstream in self._candidates(state))
+    async def advance(self, attempt: Attempt) -> None:
+        with FirstTokenTimer(self._route_table, self._upstreams.metrics, attempt.upstream, self._request) as timer:
+            await attempt.advance()
+            if not attempt.is_broken:
+                timer.record_response(attempt.status)
 
-    def resolve_attempt(self, state: RetryState, response: ResponseStart | None) -> str | None:
-        """Records the attempt's outcome. Returns the reason to retry, or None if the client gets this response."""
-        if response is None:
-            return self._abandon_attempt(state, "silent", "gave no sign of life")
-        if RETRY_HEADER in response.headers:
-            # This is Envoy's own reply. Not every one reaches the router, so `choose_upstream` records them all.
-            return "broken"
+    def accepts(self, attempt: Attempt, running: Collection[Attempt]) -> bool:
+        upstream = attempt.upstream
+        if attempt.is_broken:
+            if upstream in self._seemed_up:
+                self._retry_at[upstream] = time.monotonic() + RETRY_PAUSE_SECONDS
+            self._record_failure(attempt, "broken", "closed the connection, or took none")
+            return False
 
-        status = response.status
+        status = attempt.status
         if HTTPStatus.BAD_REQUEST <= status < HTTPStatus.INTERNAL_SERVER_ERROR:
             self._route_table.shuffle_revisions()
 
-        if state.upstream.is_fallback and status in AUTH_FAILURE_STATUSES:
-            return self._abandon_attempt(state, "refused", "refused the gateway's key")
-        if status == HTTPStatus.TOO_MANY_REQUESTS and self.can_fail_over(state):
-            return self._abandon_attempt(state, "busy", f"answered {status}")
-        if status >= HTTPStatus.INTERNAL_SERVER_ERROR and self.can_fail_over(state):
-            return self._abandon_attempt(state, "failed", f"answered {status}")
+        if upstream.is_fallback and status in AUTH_FAILURE_STATUSES:
+            self._record_failure(attempt, "refused", "refused the gateway's key")
+            return False
+        is_busy = status == HTTPStatus.TOO_MANY_REQUESTS
+        if (is_busy or status >= HTTPStatus.INTERNAL_SERVER_ERROR) and (running or self._can_fail_over()):
+            self._record_failure(attempt, "busy" if is_busy else "failed", f"answered {status}")
+            return False
 
-        if not state.upstream.is_fallback:
-            self._record_pod_response(state.upstream, state.request, status)
-        return None
+        if not upstream.is_fallback:
+            self._record_pod_response(upstream, status)
+        return True
 
-    def _candidates(self, state: RetryState) -> list[Upstream]:
-        if len(state.tried) >= MAX_ATTEMPTS:
-            return []
-        request = state.request
+    def timeout_error(self) -> RequestError:
+        if not self._retry_at:
+            self._error_message = f"No backend could answer. The last, of {self._tried[-1].route}, fell silent."
+        return self._no_backend()
+
+    def _no_backend(self) -> RequestError:
+        return RequestError(self._error_message, HTTPStatus.SERVICE_UNAVAILABLE, code="no_backend")
+
+    def _candidates(self, running: Collection[Attempt]) -> list[Upstream]:
+        untried = self._untried()
+        candidates = [upstream for upstream in untried if upstream.is_responsive] or self._second_chances(running)
+        if not running:
+            return candidates or untried  # The last resort is an upstream that seems to be down.
+
+        # While an upstream has been silent only for a moment, the request stays within its route.
+        live_routes = {attempt.upstream.route for attempt in running if attempt.upstream.is_up}
+        return [upstream for upstream in candidates if not live_routes or upstream.route in live_routes]
+
+    def _untried(self) -> list[Upstream]:
+        request = self._request
 
         def may_use_fallback(fallback: Upstream) -> bool:
             if was_relayed(request.client_headers) or (request.is_grpc and not fallback.grpc_port):
                 return False
-            return self._access.may_use(fallback, request.authorization)
+            return self._upstreams.access.may_use(fallback, request.authorization)
 
-        return self._route_table.candidates(state.revision_name, state.tried, may_use_fallback)
+        return self._route_table.candidates(self._revision_name, self._tried, may_use_fallback)
 
-    def _abandon_attempt(self, state: RetryState, reason: str, what_upstream_did: str) -> str:
-        """Returns `reason`, which is a label of the retries_total metric."""
-        upstream = state.upstream
-        state.is_attempt_unresolved = False
-        state.error_message = f"No backend could answer. The last, of {upstream.route}, {what_upstream_did}."
-        self._metrics.retries.labels(upstream.route, reason).inc()
+    def _second_chances(self, running: Collection[Attempt]) -> list[Upstream]:
+        """An upstream that broke a connection may only have been closing it, or may have come back since."""
+        busy = {attempt.upstream for attempt in running}
+        now = time.monotonic()
+        rested = [upstream for upstream, retry_at in self._retry_at.items() if now >= retry_at and upstream not in busy]
+        return [upstream for upstream in rested if upstream.is_responsive and upstream.is_listed][:1]
+
+    def _can_fail_over(self) -> bool:
+        return len(self._tried) < MAX_ATTEMPTS and any(upstream.is_available for upstream in self._untried())
+
+    def _record_failure(self, attempt: Attempt, reason: str, what_upstream_did: str) -> None:
+        """`reason` is a label of the retries_total metric."""
+        upstream = attempt.upstream
+        attempt.mark_failed(reason)
+        self._error_message = f"No backend could answer. The last, of {upstream.route}, {what_upstream_did}."
+        self._upstreams.metrics.retries.labels(upstream.route, reason).inc()
         if reason != "busy":
-            self._outliers.record_failure(upstream)
-        return reason
+            self._upstreams.outliers.record_failure(upstream)
 
-    def _record_pod_response(self, pod: Upstream, request: PreparedRequest, status: int) -> None:
+    def _record_pod_response(self, pod: Upstream, status: int) -> None:
+        request = self._request
         if status in AUTH_FAILURE_STATUSES:
-            self._access.record_refused(request.authorization)
+            self._upstreams.access.record_refused(request.authorization)
         elif status == HTTPStatus.OK and request.is_generation:
-            self._access.record_accepted(request.authorization)
-            self._outliers.record_success(pod, request)
+            self._upstreams.access.record_accepted(request.authorization)
+            self._upstreams.outliers.record_success(pod, request)

@@ -18,8 +18,12 @@ class Restorer:
         """`path` is the request's, `values` are by placeholder, and `headers` are the response's."""
         self._rewriter = ResponseRewriter(path, headers, defaultdict(lambda: ChoiceRestorer(values)))
 
+    @property
+    def num_buffered_bytes(self) -> int:
+        return self._rewriter.num_buffered_bytes
+
     def feed(self, chunk: bytes, last: bool) -> bytes:
         """Takes bytes that may be cut anywhere, and returns those that can be sent on."""
-        if self._rewriter.num_buffered_bytes + len(chunk) > MAX_HELD_BYTES:
+        if self.num_buffered_bytes + len(chunk) > MAX_HELD_BYTES:
             raise ResponseTooLarge
         return self._rewriter.feed(chunk, last)

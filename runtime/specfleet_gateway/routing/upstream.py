@@ -47,6 +47,8 @@ class Upstream:
     # The health checker sets these.
     is_checked: bool = False
     is_up: bool = False
+    is_silent: bool = False  # Its health check is overdue, and it has sent nothing else either.
+    fingerprint: str | None = None  # Pods that have the same one can continue each other's streams.
     advertised_grpc_port: int | None = None
     load: UpstreamLoad = UpstreamLoad()
 
@@ -54,8 +56,7 @@ class Upstream:
     num_active_requests: int = 0
     last_pick_number: int = 0
     last_heard_at: float = 0.0  # when it last sent part of a response
-    # There is one for each request that has no response yet. It moves the request elsewhere, if it can.
-    failover_callbacks: set[Callable[[], None]] = field(default_factory=set)
+    silence_callbacks: set[Callable[[], None]] = field(default_factory=set)  # one for each request
     health_check_requested: asyncio.Event = field(default_factory=asyncio.Event)  # set when a connection breaks
 
     # Outlier detection counts these since the last probe. A client may be to blame, so only a probe ejects the pod.
@@ -75,6 +76,10 @@ class Upstream:
     @property
     def is_available(self) -> bool:
         return self.is_up and time.monotonic() >= self.ejected_until
+
+    @property
+    def is_responsive(self) -> bool:
+        return self.is_available and not self.is_silent
 
     @property
     def host(self) -> str:
@@ -99,15 +104,24 @@ class Upstream:
         return f"{protocol}-{self.upstream_id}"
 
     @contextmanager
-    def track_request(self) -> Iterator[None]:
+    def track_request(self, on_silence: Callable[[], None]) -> Iterator[None]:
         self.num_active_requests += 1
+        self.silence_callbacks.add(on_silence)
         try:
             yield
         finally:
             self.num_active_requests -= 1
+            self.silence_callbacks.discard(on_silence)
 
-    def record_activity(self) -> None:
-        self.last_heard_at = time.monotonic()
+    def record_activity(self, now: float) -> None:
+        self.last_heard_at = now
+        self.is_silent = False
+
+    def record_silence(self) -> None:
+        """A frozen process or a lost host sends no TCP reset, so its requests would wait for ever."""
+        self.is_silent = True
+        for on_silence in list(self.silence_callbacks):
+            on_silence()
 
     def reset_probe_triggers(self) -> None:
         self.num_late_responses = 0

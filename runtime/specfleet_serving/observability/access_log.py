@@ -53,6 +53,7 @@ class AccessEntry:
     # A gateway knows these.
     route: str | None = None
     attempts: int | None = None
+    resumes: int | None = None
     first_byte_ms: float | None = None
     bytes_received: int | None = None
     bytes_sent: int | None = None

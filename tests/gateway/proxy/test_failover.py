@@ -2,7 +2,6 @@
 
 import json
 from contextlib import ExitStack
-from http.client import IncompleteRead
 
 import pytest
 
@@ -44,21 +43,23 @@ def test_a_request_with_no_token_yet_moves_when_its_region_dies(gateway, pod, ne
     assert gateway.ask().route == name
 
 
-def test_a_stream_that_has_begun_is_cut_and_never_replayed(gateway, pod, spare, near, far):
+def test_a_stream_with_no_checkpoints_ends_in_an_error_event_and_is_never_replayed(gateway, pod, spare, near, far):
     name = gateway.set_routes(revision(near), fallbacks=[far])
     pod.pause_before = "second token"
     with gateway.open_request(chat(stream=True)) as connection:
         response = connection.getresponse()
         assert b"Hel" in response.readline()
         near.cut()
-        with pytest.raises((IncompleteRead, ConnectionError)):
-            response.read()
+        error_event, done = response.read().split(b"data: ")[1:]
+    assert json.loads(error_event)["error"]["code"] == "stream_broken"
+    assert done == b"[DONE]\n\n"
+    assert gateway.metric("streams_broken_total", route=name, reason="not_resumable") == 1
     until(lambda: gateway.metric("requests_active", route=name) == 0)
     assert spare.requests == []
 
 
 def test_requests_leave_a_region_that_drops_packets_without_a_reset(tmp_path, pod, spare, near, far):
-    with RoutesFileGateway(tmp_path, dead_after="1s") as gateway, ExitStack() as stack:
+    with RoutesFileGateway(tmp_path, dead_after="1s", resume_timeout="60s") as gateway, ExitStack() as stack:
         name = gateway.set_routes(revision(near), fallbacks=[far])
         until(lambda: gateway.ask().route == name)
         near.stall()

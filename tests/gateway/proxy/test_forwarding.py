@@ -12,6 +12,12 @@ import pytest
 from gateways import CHAT, FLOOD_BYTES, FakeUpstream, RoutesFileGateway, chat, revision, streamed_text
 from serving import fetch, until
 from specfleet_protocol.limits import MAX_BODY_BYTES
+from specfleet_protocol.resume.wire import (
+    CHECKPOINTS_HEADER,
+    CONTINUATION_HEADER,
+    NONCE_HEADER,
+    PRIVATE_REQUEST_HEADERS,
+)
 
 
 def test_a_canary_gets_its_weight_whatever_the_replica_count(gateway, start):
@@ -91,7 +97,9 @@ def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, 
     steering = proxied | {
         "Host": spare.url.removeprefix("http://"),
         "x-specfleet-target": "router",
-        "x-specfleet-retry": "1",
+        NONCE_HEADER: "0" * 32,
+        CHECKPOINTS_HEADER: "0",
+        CONTINUATION_HEADER: "1",
         "x-request-id": "the same",
         "x-envoy-original-dst-host": spare.url.removeprefix("http://"),
         "x-envoy-upstream-rq-timeout-ms": "1",
@@ -116,9 +124,14 @@ def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, 
             "content-length",
             "x-forwarded-proto",
             "x-request-id",
+            NONCE_HEADER,
+            CHECKPOINTS_HEADER,
         }
+        assert received.headers[CHECKPOINTS_HEADER] == "1"
+    assert len({steering[NONCE_HEADER], *(received.headers[NONCE_HEADER] for received in pod.requests)}) == 3
     pod.status = 503
     assert gateway.ask(headers=steering).route == "fallback-1"
+    assert spare.requests[0].headers.keys().isdisjoint(PRIVATE_REQUEST_HEADERS)
 
 
 @pytest.mark.parametrize("place", ["headers", "first token", "second token"])

@@ -1,4 +1,4 @@
-"""The streams between Envoy and the router, in bursts and under resets."""
+"""The connections between Envoy and the router, in bursts and under resets."""
 
 import json
 import time
@@ -11,7 +11,7 @@ from gateways import chat, revision, streamed_text
 from serving import until
 from specfleet_serving.transport.connections import raise_descriptor_limit
 
-BURST = 1500  # This is more than grpcio lets wait by default, and more than Envoy puts on one connection.
+BURST = 1500  # This is far more than a socket lets wait by default.
 
 
 def test_a_burst_is_taken_whole_and_its_resets_end_no_other_stream(gateway, pod):
