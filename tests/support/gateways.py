@@ -124,6 +124,7 @@ class FakeUpstream(Background):
         self.probes = []
         self.status = 200
         self.gauges = ""
+        self.health_headers = {}
         self.crashes = False
         # Requests pause before "headers", "prompt" (which probes skip), "first token", "second token" or "last token".
         self.pause_before = None
@@ -149,7 +150,7 @@ class FakeUpstream(Background):
 
     async def _handle(self, request):
         if request.path.endswith(("/health", "/metrics")):
-            return web.Response(text=self.gauges)
+            return web.Response(text=self.gauges, headers=self.health_headers)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": {"message": "Wrong key."}}, status=401)
         if request.method == "GET":

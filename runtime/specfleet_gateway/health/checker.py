@@ -12,7 +12,7 @@ from http import HTTPStatus
 
 import aiohttp
 
-from specfleet_api.pod import PORTS_HEADER
+from specfleet_api.pod import PORTS_HEADER, STALLED_HEADER
 from specfleet_gateway.health.client import CONNECTION_ERRORS, EVENT_LOOP_STALL_SECONDS, UpstreamClient
 from specfleet_gateway.health.load import load_from_metrics, load_from_stats
 from specfleet_gateway.options import REMOTE_TIMEOUT_FACTOR
@@ -101,6 +101,10 @@ class HealthChecker:
                 return "gives no sign of life"
             upstream.is_silent = False
             status = check.result()
+            if upstream.stalled_since is not None:
+                upstream.record_silence()
+                if time.monotonic() - upstream.stalled_since > (1 - SILENCE_SHARE) * self._dead_after_seconds:
+                    return "has an engine that stands still"
             return None if status < HTTPStatus.INTERNAL_SERVER_ERROR else f"answers {status}"
         except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
             return "cannot be trusted: check its certificate, and --ca-file"
@@ -166,6 +170,11 @@ class HealthChecker:
             await _read_body(response)
 
         upstream.fingerprint = response.headers.get(FINGERPRINT_HEADER)
+        if STALLED_HEADER not in response.headers:
+            upstream.stalled_since = None
+        elif upstream.stalled_since is None:
+            upstream.stalled_since = time.monotonic()
+
         ports = _HTTP_AND_GRPC_PORTS.fullmatch(response.headers.get(PORTS_HEADER, ""))
         if ports:
             http_port, grpc_port = map(int, ports.groups())

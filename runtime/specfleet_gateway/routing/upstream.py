@@ -47,7 +47,8 @@ class Upstream:
     # The health checker sets these.
     is_checked: bool = False
     is_up: bool = False
-    is_silent: bool = False  # Its health check is overdue, and it has sent nothing else either.
+    is_silent: bool = False  # Its health check is overdue and it has sent nothing else, or its engine has stalled.
+    stalled_since: float | None = None
     fingerprint: str | None = None  # Pods that have the same one can continue each other's streams.
     advertised_grpc_port: int | None = None
     load: UpstreamLoad = UpstreamLoad()
