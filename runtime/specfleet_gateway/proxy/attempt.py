@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import cached_property
 from http import HTTPStatus
 
 from opentelemetry.trace import Span, StatusCode
@@ -70,7 +71,7 @@ class Attempt:
             return self.response.http_status  # Whatever its trailers say comes after this data.
         return self.response.status
 
-    @property
+    @cached_property
     def is_event_stream(self) -> bool:
         return self.response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
@@ -181,7 +182,9 @@ class Attempt:
 
     def _charge(self) -> None:
         """Counts what it holds against the memory budget."""
-        num_bytes = len(self.data) + len(self._withheld) + len(self._partial_event)
+        num_bytes = len(self._withheld) + len(self._partial_event)
+        if self.has_ended:
+            num_bytes += len(self.data)  # It may be a whole body. Any other part is small, and soon gone.
         if self.reader:
             num_bytes += self.reader.num_bytes
         if self._response:
