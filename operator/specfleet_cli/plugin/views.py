@@ -114,7 +114,7 @@ def _condition_rows(status: Status, shown: str = "") -> Iterator[tuple[str, str]
         to_the_second = format_time(status.pin.until)[: len("YYYY-MM-DDThh:mm:ss")]
         yield "Pinned", f"K is {status.pin.k} until {to_the_second}Z"
 
-    for label, condition_type in (("Outdated", "Outdated"), ("GPU", "GpuDegraded")):
+    for label, condition_type in (("Outdated", "Outdated"), ("GPU", "GpuDegraded"), ("Budget", "Unprotected")):
         condition = status.condition(condition_type)
         if condition:
             yield label, condition.message

@@ -42,7 +42,7 @@ def runtime_pod(
         labels={REVISION_LABEL: revision},
         drain_seconds=drain_seconds,
     )
-    container = {"name": RUNTIME_CONTAINER, "args": _runtime_arguments(resource, record, drain_seconds)}
+    container: JsonObject = {"name": RUNTIME_CONTAINER, "args": _runtime_arguments(resource, record, drain_seconds)}
     pod = strategic_merge(pod, {"metadata": {"annotations": annotations}, "spec": {"containers": [container]}})
 
     # Every pod gets this, since learning may be turned on while it runs.

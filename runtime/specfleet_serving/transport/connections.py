@@ -92,9 +92,9 @@ class ConnectionAcceptor:
         addresses = await loop.getaddrinfo(bind_host(host), port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         for number, (family, _, _, _, address) in enumerate(dict.fromkeys(addresses), 1):
             if self._sockets:  # If the system chose the first port, the other family gets the same one.
-                address = (address[0], self._sockets[0].getsockname()[1], *address[2:])
+                port = self._sockets[0].getsockname()[1]
             try:
-                listener = socket.create_server(address, family=family, backlog=BACKLOG)
+                listener = socket.create_server((address[0], port, *address[2:]), family=family, backlog=BACKLOG)
             except OSError as error:
                 # A name such as localhost may have an IPv6 address on a host that has no IPv6.
                 has_another = self._sockets or number < len(addresses)
