@@ -9,7 +9,7 @@ from aiohttp import web
 
 from control_plane import ADDRESSES, is_serving
 from pod_model import Behaviour, PodModel
-from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, Exit
+from specfleet_api.pod import ADMIN_PORT, DEPLOYMENT_LABEL, NOTICE_PATH, Exit
 from specfleet_operator.kube.client import KubeApiError
 from specfleet_operator.observe.scraper import POD_STATS
 
@@ -29,6 +29,7 @@ class FakeKubelet:
         self.hanging_pods = set()  # Their /stats does not respond.
         self.fewest_serving = None  # The fewest pods that served at once, since the first one did.
         self.models = {}  # By pod name.
+        self.notices = []  # For each: the name of its pod, its seconds and its authorization.
         self.runners = []
 
     async def __aenter__(self):
@@ -89,7 +90,12 @@ class FakeKubelet:
                 await asyncio.sleep(POLL_SECONDS)
             return web.Response(body=POD_STATS.dump_json(self.models[name].stats), content_type="application/json")
 
+        async def notice(request):
+            self.notices.append((name, int(request.query["seconds"]), request.headers["Authorization"]))
+            return web.Response(status=204)
+
         app = web.Application()
+        app.router.add_post(NOTICE_PATH, notice)
         app.router.add_get("/stats", stats)
         runner = web.AppRunner(app, shutdown_timeout=0.1)
         self.runners.append(runner)

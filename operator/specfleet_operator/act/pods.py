@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from specfleet_api.learning import LEARNING_ANNOTATION
 from specfleet_api.pod import (
+    BEHIND_GATEWAY_ANNOTATION,
     DRAIN_ANNOTATION,
     FIRST_TOKEN_ANNOTATION,
     K_ANNOTATION,
@@ -75,6 +76,7 @@ def _annotations(context: ActContext, pod: JsonObject, replica_name: str) -> Jso
     # What was removed from the spec must be removed from the pod too.
     annotations: JsonObject = {TIME_PER_TOKEN_ANNOTATION: None, FIRST_TOKEN_ANNOTATION: None}
     annotations[LEARNING_ANNOTATION] = None
+    annotations[BEHIND_GATEWAY_ANNOTATION] = None
     annotations |= _runtime_settings(context, revision, replica_name)
     annotations[DRAIN_ANNOTATION] = "true" if replica_name in context.decision.placement.draining else None
 
@@ -101,6 +103,9 @@ def _runtime_settings(context: ActContext, revision: str, replica_name: str = ""
         annotations[TIME_PER_TOKEN_ANNOTATION] = f"{spec.slo.time_per_token.limit:g}"
     if spec.slo.time_to_first_token and spec.slo.on_overload == "Shed":
         annotations[FIRST_TOKEN_ANNOTATION] = f"{spec.slo.time_to_first_token.limit:g}"
+    gateway = context.decision.status.gateway
+    if gateway and gateway.sealed:
+        annotations[BEHIND_GATEWAY_ANNOTATION] = "true"
 
     k = context.decision.k_by_revision.get(revision)
     if k is not None:

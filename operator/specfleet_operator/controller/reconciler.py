@@ -15,6 +15,7 @@ import aiohttp
 from specfleet_api.status import Status
 from specfleet_operator.act.apply import apply_decision
 from specfleet_operator.act.context import ActContext
+from specfleet_operator.act.notices import NoticeSender
 from specfleet_operator.act.object_writer import ObjectWriter, WriteHistory
 from specfleet_operator.act.status_writer import write_status
 from specfleet_operator.config import OperatorConfig
@@ -76,6 +77,7 @@ class Reconciler:
         self._limiter = limiter
         self._observer = Observer(StatsScraper(pod_session), config)
         self._write_history = WriteHistory()
+        self._notices = NoticeSender(pod_session)
 
         self._live: LiveObjects | None = None
         self._is_change_urgent = False
@@ -87,6 +89,7 @@ class Reconciler:
         live = await self._observe()
         if live is None:
             return None
+        await self._notices.send(live.terminating_pods)  # This cannot wait for writes, which may fail.
         now = time.time()
         snapshot = self._observer.snapshot(live, self._write_history.rejections, now)
 

@@ -57,11 +57,12 @@ class LiveObjects:
     spec_fields: dict[str, str]  # See `revision_diff.flatten_spec`.
     records: dict[str, RevisionRecord]  # By revision.
 
-    # Terminating pods are left out of these three, and only counted.
+    # Terminating pods are left out of these three.
     pods: dict[str, JsonObject]  # The runtime's pods, by name.
     replicas: dict[str, list[JsonObject]]  # The same pods, by the name of their replica.
     pool_replicas: dict[str, list[JsonObject]]  # The draft pools' pods, by the name of their replica.
     num_terminating: int
+    terminating_pods: list[JsonObject]  # Those of the runtime.
 
     gateway_pods: list[JsonObject]  # These include terminating pods, which need routes until they are gone.
     golden_pods: list[JsonObject]
@@ -138,6 +139,9 @@ async def fetch_live_objects(kube: KubeClient, name: str) -> LiveObjects | None:
         replicas=group_by_replica(runtime_pods),
         pool_replicas=group_by_replica(pool_pods),
         num_terminating=len(our_pods) - len(staying_pods),
+        terminating_pods=[
+            pod for pod in our_pods if is_terminating(pod) and POOL_LABEL not in pod["metadata"]["labels"]
+        ],
         gateway_pods=await _list_gateway_pods(kube, name) if by_kind["deployments"] else [],
         golden_pods=await _list_golden_pods(kube, name) if by_kind["jobs"] else [],
         by_kind=by_kind,

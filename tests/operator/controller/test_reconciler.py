@@ -12,6 +12,7 @@ from specfleet_api.pod import (
     FIRST_TOKEN_ANNOTATION,
     K_ANNOTATION,
     MIN_ACCEPTANCE_ANNOTATION,
+    OWNER_ANNOTATION,
     REVISION_LABEL,
     TIME_PER_TOKEN_ANNOTATION,
 )
@@ -169,6 +170,21 @@ async def test_a_pod_that_is_ready_but_terminating_is_no_capacity_and_a_disowned
     await tenant.wait_for_list("pods", lambda pods: sum(annotation(pod, K_ANNOTATION) == "2" for pod in pods) == 2)
     assert (await tenant.wait_for_status(lambda status: status.k == 2)).ready_replicas == 2
     assert await tenant.kube.get(disowned) == before
+
+
+async def test_a_pod_is_told_once_of_a_grace_period_that_is_shorter_than_its_drain(tenant):
+    await tenant.apply(replicas=2)
+    await tenant.wait_for_status(lambda status: status.ready_replicas == 2)
+    hurried, unhurried = tenant.kubelet.models
+    for name in (hurried, unhurried):  # Only a pod that has a node gets a grace period.
+        await tenant.kube.create(f"pods/{name}/binding", {"metadata": {"name": name}, "target": {"name": "a"}})
+    owner = annotation(await tenant.kube.get(f"pods/{hurried}"), OWNER_ANNOTATION)
+
+    await tenant.kube.delete(f"pods/{unhurried}")
+    await tenant.kube.delete(f"pods/{hurried}", gracePeriodSeconds=200)
+    await tenant.wait_for_list("pods", lambda pods: sum(map(is_serving, pods)) == 4)
+    [(name, seconds, authorization)] = tenant.kubelet.notices
+    assert (name, 100 < seconds <= 200, authorization) == (hurried, True, f"Bearer {owner}")
 
 
 async def test_a_service_that_is_someone_elses_is_left_alone(tenant):

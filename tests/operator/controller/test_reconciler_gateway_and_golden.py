@@ -10,6 +10,7 @@ import pytest
 
 from control_plane import is_serving
 from specfleet_api.golden import EXIT_CODES, GoldenSummary
+from specfleet_api.pod import BEHIND_GATEWAY_ANNOTATION
 from specfleet_api.routes import ROUTES_ANNOTATION, Routes
 from specfleet_api.units import format_time
 from specfleet_operator.kube.labels import GATEWAY_LABEL, PROBE_LABEL, REPEATED_ANNOTATION, SERVING_LABEL
@@ -118,6 +119,7 @@ async def test_a_gateway_gets_live_routes_cannot_be_bypassed_and_returns_the_ser
     stable = (await tenant.wait_for_condition("Ready")).stable_revision
     routes = await wait_for_routes(tenant, pod, lambda routes: routes.revisions)
     (runtime,) = await tenant.kube.list_objects("pods", SERVING_LABEL)
+    assert runtime["metadata"]["annotations"][BEHIND_GATEWAY_ANNOTATION] == "true"
     assert [backend.url for backend in routes.revisions[0].backends] == [f"http://{runtime['status']['podIP']}:8000"]
     assert secret_names(container(deployment)) == {
         "SPECFLEET_API_KEY": "keys",
@@ -143,6 +145,8 @@ async def test_a_gateway_gets_live_routes_cannot_be_bypassed_and_returns_the_ser
     await tenant.wait_for_list("services", lambda services: SERVING_LABEL in services[0]["spec"]["selector"])
     assert not await tenant.kube.list_objects("networkpolicies")
     assert GATEWAY_LABEL not in (await tenant.kube.get("services/chat"))["spec"]["selector"]
+    runtime = await tenant.kube.get(f"pods/{runtime['metadata']['name']}")
+    assert BEHIND_GATEWAY_ANNOTATION not in runtime["metadata"]["annotations"]
 
 
 @pytest.mark.parametrize(
