@@ -1,6 +1,7 @@
 """The pod's annotations, read from the downward API's file, in which each line is `key="value"`."""
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specfleet_api.learning import LEARNING_ANNOTATION, LearningConfig
 from specfleet_api.pod import (
     BEHIND_GATEWAY_ANNOTATION,
     DRAIN_ANNOTATION,
@@ -30,6 +32,7 @@ class AnnotatedConfig(RuntimeConfig):
     """The settings that annotations can change while the pod runs."""
 
     drain: bool = False
+    learning_config: LearningConfig | None = None
     behind_gateway: bool = False
     owner: str = ""
 
@@ -39,6 +42,11 @@ class _AnnotationRule(NamedTuple):
     parse: Callable[[str], Any]
     is_valid: Callable[[Any], bool]
     expected: str
+
+
+def _parse_learning(escaped: str) -> LearningConfig:
+    """The kubelet escapes the quotes within a value, as JSON does."""
+    return LearningConfig.model_validate_json(json.loads(f'"{escaped}"'))
 
 
 _BOOLEANS = {"true": True, "false": False}
@@ -53,6 +61,7 @@ _RULES = {
     FIRST_TOKEN_ANNOTATION: _AnnotationRule(
         "time_to_first_token", float, lambda seconds: seconds > 0, "seconds, above 0"
     ),
+    LEARNING_ANNOTATION: _AnnotationRule("learning_config", _parse_learning, lambda _: True, "the operator's JSON"),
     DRAIN_ANNOTATION: _AnnotationRule("drain", _BOOLEANS.get, lambda drain: drain is not None, "true or false"),
     OWNER_ANNOTATION: _AnnotationRule("owner", str, bool, "the resource's uid"),
     BEHIND_GATEWAY_ANNOTATION: _AnnotationRule(

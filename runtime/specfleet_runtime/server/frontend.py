@@ -15,6 +15,7 @@ from specfleet_runtime.server.annotations import AnnotatedConfig, AnnotationWatc
 from specfleet_runtime.server.inputs.chat_template import ChatTemplate
 from specfleet_runtime.server.inputs.template_override import override_chat_template, read_chat_template
 from specfleet_runtime.server.inputs.tokenizer import ModelTokenizer
+from specfleet_runtime.server.learning.keeper import DrafterKeeper
 from specfleet_runtime.server.options import ServerOptions
 from specfleet_runtime.server.ports.access import HttpAccess
 from specfleet_runtime.server.ports.admin import Admin
@@ -103,13 +104,17 @@ class ApiFrontend:
         service = InferenceService(self._options, engine, await engine.ready(), tokenizer, template, self._telemetry)
         service.metrics.add_refusal_counter(RefusalCounter(self._options.names, service.max_queue, self._state.keys))
 
+        self._drafters = DrafterKeeper(engine, service, self.settings.learning)
         self._state.service = service
+        self._state.drafters = self._drafters
         self._apply(self._annotations.config)
         await self._grpc.set_serving(True)
         return service.metrics
 
     async def watch(self) -> None:
-        await first_completed(self._follow_annotations(), self._state.require_service().watch_engine())
+        await first_completed(
+            self._follow_annotations(), self._state.require_service().watch_engine(), self._drafters.run()
+        )
 
     async def _follow_annotations(self) -> None:
         async for config in self._annotations.changes():
@@ -137,4 +142,5 @@ class ApiFrontend:
         self._state.owner = config.owner
         service = self._state.require_service()
         service.is_behind_gateway = config.behind_gateway
+        self._drafters.configure(config.learning_config)
         service.configure(RuntimeConfig.from_settings(config))

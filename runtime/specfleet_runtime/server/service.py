@@ -8,11 +8,13 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import replace
 from http import HTTPStatus
 from typing import NoReturn
 
+from specfleet_api.settings import LearningMode
 from specfleet_protocol.errors import RequestError, UnknownModel, quoted
 from specfleet_protocol.outputs import TokenizationResult
 from specfleet_protocol.request import DetokenizationRequest, GenerationRequest, TokenizationRequest
@@ -74,12 +76,25 @@ class InferenceService:
         self._num_preparing = 0  # Completions whose prompt is being tokenised, or whose grammar compiled.
         self._batch_size = 0  # This is as the engine last reported it.
         self._stop_reason: str | None = None
+        self._config: RuntimeConfig | None = None
+        self.may_learn_from: Callable[[bytes], bool] = lambda _: False  # It takes the digest of an API key.
         self._sheds_load = False
         engine.listen(self._on_engine_outputs)
 
     def configure(self, config: RuntimeConfig) -> None:
+        """After the first call, only `set_learning` changes the learning mode."""
         self._sheds_load = config.sheds_load
-        self._engine.send(config)
+        self._config = replace(config, learning=self._config.learning) if self._config else config
+        self._engine.send(self._config)
+
+    def set_learning(self, mode: LearningMode) -> None:
+        if self._config and mode != self._config.learning:
+            self._config = replace(self._config, learning=mode)
+            self._engine.send(self._config)
+
+    def running_callers(self) -> dict[int, bytes]:
+        """The digest of each unfinished completion's API key, by engine request id."""
+        return {request_id: each.engine_request.api_key_id for request_id, (each, _) in self._running.items()}
 
     async def watch_engine(self) -> NoReturn:
         """Ends the requests of a frozen engine. Restarting it is left to whoever probes /live."""
@@ -160,7 +175,8 @@ class InferenceService:
         for completion in unfinished:
             self._running[completion.engine_request.request_id] = completion, collector
             self._waiting.add(completion.engine_request.request_id)
-            self._engine.send(completion.engine_request)
+            may_learn = self.may_learn_from(completion.engine_request.api_key_id)
+            self._engine.send(replace(completion.engine_request, may_learn=may_learn))
         self.metrics.record_submission()
         try:
             if self._sheds_load and unfinished[0].engine_request.is_sheddable:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from specfleet_protocol.errors import RequestError
+from specfleet_runtime.server.learning.keeper import DrafterKeeper
 from specfleet_runtime.server.processes.watchdog import EngineHealth
 from specfleet_runtime.server.service import InferenceService
 from specfleet_runtime.server.telemetry.access import note_error
@@ -19,6 +20,7 @@ class ServerState:
     send_timeout: float
     metrics: ServerMetrics | None = None  # It is set once the engine is ready.
     service: InferenceService | None = None  # So is this, except in a draft pool, which has none.
+    drafters: DrafterKeeper | None = None  # It is set with the service.
     joined: bool = False  # A later pipeline stage has no engine, and sets this once its whole group is ready.
     draining: bool = False  # An annotation sets this. The server stays healthy, but asks clients to reconnect.
     stopping: bool = False

@@ -1,5 +1,6 @@
 import pytest
 
+from specfleet_api.learning import LearningConfig
 from specfleet_runtime.server.annotations import AnnotatedConfig, AnnotationWatcher
 
 FLAGS = AnnotatedConfig(5, 0.25)
@@ -39,3 +40,14 @@ def test_a_missing_file_changes_nothing_and_is_logged_once(path, caplog):
     annotations.refresh()
     annotations.refresh()
     assert (annotations.config.k, len(caplog.records)) == (1, 1)
+
+
+def test_the_learning_annotation_is_json_whose_quotes_the_kubelet_has_escaped(tmp_path):
+    file = tmp_path / "annotations"
+    file.write_text(r'specfleet.dev/learning="{\"lineage\":\"a1\",\"trains\":true,\"from_a_later_release\":1}"')
+    annotations = AnnotationWatcher(file, FLAGS)
+    assert annotations.config.learning_config == LearningConfig(lineage="a1", trains=True)
+
+    file.write_text(r'specfleet.dev/learning="{\"lineage\":\"../elsewhere\"}"')
+    annotations.refresh()
+    assert annotations.config.learning_config.lineage == "a1"

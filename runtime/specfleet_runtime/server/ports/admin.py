@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import re
+from dataclasses import replace
 from http import HTTPStatus
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from pydantic import TypeAdapter
 from specfleet_api.pod import NOTICE_PATH, PORTS_HEADER, STALLED_HEADER
 from specfleet_api.stats import PodStats
 from specfleet_protocol.resume.wire import FINGERPRINT_HEADER
+from specfleet_runtime.server.learning.transfer import DRAFTER_PATH
 from specfleet_runtime.server.processes.watchdog import EngineHealth
 from specfleet_runtime.server.state import ServerState
 
@@ -33,7 +35,13 @@ class Admin:
 
     def routes(self) -> list[web.RouteDef]:
         private_routes = [web.get("/live", self._live), web.get("/stats", self._stats)]
-        return [*self.public_routes(), *private_routes, web.post(NOTICE_PATH, self._notice)]
+        drafter = web.get(DRAFTER_PATH, self._drafter, allow_head=False)
+        return [*self.public_routes(), *private_routes, drafter, web.post(NOTICE_PATH, self._notice)]
+
+    async def _drafter(self, request: web.Request) -> web.StreamResponse:
+        if self._state.drafters is None:
+            raise web.HTTPNotFound
+        return await self._state.drafters.send_to_peer(request)
 
     async def _notice(self, request: web.Request) -> web.Response:
         """It can only shorten the drain that follows SIGTERM."""
@@ -83,7 +91,8 @@ class Admin:
     async def _stats(self, _: web.Request) -> web.Response:
         if self._state.metrics is None:
             return _status_response("loading")
-        body = _STATS.dump_json(self._state.metrics.stats())
+        sharing = self._state.drafters.sharing if self._state.drafters else None
+        body = _STATS.dump_json(replace(self._state.metrics.stats(), sharing=sharing))
         return web.Response(body=body, headers=self._stall_headers(), content_type="application/json")
 
 

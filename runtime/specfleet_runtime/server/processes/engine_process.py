@@ -18,7 +18,7 @@ from typing import NoReturn
 from specfleet_api.pod import Exit, StartError
 from specfleet_api.settings import EngineSettings
 from specfleet_runtime.distributed.liveness import Heartbeat, RankFailure
-from specfleet_runtime.engine.messages import EngineCommand, EngineOutputs, EngineReady
+from specfleet_runtime.engine.messages import EngineCommand, EngineOutputs, EngineReady, LearnedDrafter
 from specfleet_runtime.server.processes.child import spawn, wait_for_exit
 from specfleet_runtime.server.processes.command_queue import CommandQueue
 from specfleet_runtime.server.processes.watchdog import EngineWatchdog
@@ -42,6 +42,7 @@ class EngineProcess(asyncio.Protocol):
         on_rank_status: Callable[[Heartbeat | RankFailure], None] = lambda _: None,
     ) -> None:
         self._on_rank_status = on_rank_status
+        self.on_learned_drafter: Callable[[LearnedDrafter], None] = lambda _: None
         self._on_outputs: Callable[[EngineOutputs], None] = lambda _: None
         self._commands = CommandQueue()  # They are pickled only as the pipe takes them, since many may share a prompt.
         self._is_writable = False
@@ -119,6 +120,8 @@ class EngineProcess(asyncio.Protocol):
             case EngineOutputs():
                 self.watchdog.record_report()
                 self._on_outputs(message)
+            case LearnedDrafter():
+                self.on_learned_drafter(message)
             case Heartbeat() | RankFailure():
                 self._on_rank_status(message)
             case EngineReady() | StartError():

@@ -9,7 +9,16 @@ from dataclasses import replace
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, NameUse, PodStats, PoolStats, bucket_of, upper_bound
+from specfleet_api.stats import (
+    BUCKETS_PER_DOUBLING,
+    EngineStats,
+    LearningStats,
+    NameUse,
+    PodStats,
+    PoolStats,
+    bucket_of,
+    upper_bound,
+)
 from specfleet_runtime.engine.messages import EngineReady, RequestOutput
 from specfleet_runtime.server.outputs.output_processor import CompletionState
 from specfleet_runtime.server.telemetry.refusals import RefusalCounter
@@ -119,6 +128,10 @@ class ServerMetrics:
     def record_failure(self) -> None:
         self._stats.failed += 1
 
+    @property
+    def engine_stats(self) -> EngineStats:
+        return self._stats.engine
+
     def stats(self) -> PodStats:
         return replace(self._snapshot(), refusals=self.refusals.stats() if self.refusals else None)
 
@@ -138,6 +151,9 @@ class ServerMetrics:
         if stats.engine.pool:
             gauges += _pool_gauges(stats.engine.pool)
             counters += _pool_counters(stats.engine.pool)
+        if stats.engine.learning:
+            gauges += _learning_gauges(stats.engine.learning)
+            counters += _learning_counters(stats.engine.learning)
         for family_type, readings in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, description, value in readings:
                 family = family_type(name, description, labels=MODEL_LABELS)
@@ -179,6 +195,22 @@ def _gauges(stats: PodStats) -> list[MetricReading]:
         ("specfleet_break_even_acceptance", "The acceptance under which drafting costs time.", engine.break_even),
         ("specfleet_kv_cache_tokens", "Tokens that the KV cache can hold.", stats.info.kv_tokens),
         ("specfleet_longest_wait_seconds", "How long the engine has had work and ended no step.", stats.longest_wait),
+    ]
+
+
+def _learning_gauges(learning: LearningStats) -> list[MetricReading]:
+    return [
+        ("specfleet_learned_drafter", "1 while a learned drafter is in use.", bool(learning.drafter)),
+        ("specfleet_learning_reservoir_bytes", "The memory of the sample to learn from.", learning.reservoir_bytes),
+    ]
+
+
+def _learning_counters(learning: LearningStats) -> list[MetricReading]:
+    return [
+        ("specfleet_learning_train_seconds", "Time spent training a drafter.", learning.train_seconds),
+        ("specfleet_learning_candidates", "Drafters scored beside the one in use.", learning.num_candidates),
+        ("specfleet_learning_improvements", "Candidates that took over.", learning.num_improvements),
+        ("specfleet_learning_reverts", "Those that gave way again.", learning.num_reverts),
     ]
 
 
