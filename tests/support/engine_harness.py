@@ -119,10 +119,13 @@ class Harness:
         """The number of draft tokens accepted so far."""
         return sum(self.engine.stats().accepted_by_depth)
 
-    def generate(self, prompts, max_tokens, k, sampling=GREEDY, stop_tokens=(), min_acceptance=0.0, tenant=None):
+    def generate(
+        self, prompts, max_tokens, k, sampling=GREEDY, stop_tokens=(), min_acceptance=0.0, tenant=None, begun=()
+    ):
         """Completes the prompts as one batch. `k` may be a function of the step's number, and `sampling` a list.
 
         Unless `tenant` is given, each request has a tenant of its own, and so gets nothing from the prefix cache.
+        `begun` has the tokens with which another engine has begun each output.
         """
         recorded = {}
         for index, prompt in enumerate(prompts):
@@ -136,6 +139,7 @@ class Harness:
                 sampling=sampling[index] if isinstance(sampling, list) else sampling,
                 stop_tokens=frozenset(stop_tokens),
                 tenant=tenant or str(request_id),
+                output_tokens=tuple(begun[index]) if begun else (),
             )
             self.engine.handle(request)
 

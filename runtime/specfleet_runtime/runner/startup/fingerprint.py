@@ -26,9 +26,10 @@ def engine_fingerprint(settings: EngineSettings, target: TargetModel, process_gr
     """Every rank must call this, since the stages of a pipeline may be on different kinds of processor."""
     model = target.model
     checkpoint = target.checkpoint
-    sources = [checkpoint, checkpoint.adapter] if checkpoint.adapter else [checkpoint]
+    adapter = checkpoint.adapter
     own = _digest(
-        [source.commit or _folder_digest(source.folder) for source in sources],
+        checkpoint.commit or _folder_digest(checkpoint.folder),
+        adapter and (adapter.commit or _folder_digest(adapter.folder)),
         (model.weight_format_name, model.activations, target.kv_cache_dtype, model.max_model_len),
         (settings.weights, settings.tensor_parallel, settings.pipeline_parallel),
         _code_digest(),
