@@ -137,7 +137,8 @@ class DrafterSpec(ApiModel):
 
     type: DrafterType
     """`suffix` looks up repeated text. `model` is a small draft model with the same tokenizer. `mtp` is the
-    model's own multi-token prediction layer. `medusa`, `eagle3` and `dflash` are draft heads on the target model."""
+    model's own multi-token prediction layer. `medusa`, `eagle3`, `dflash` and `recurrent` are draft heads on the
+    target model."""
     name: ModelName | None = None
     """The draft model or the heads, as a hub name or a path in a mounted volume."""
     revision: HubCommit | None = None
@@ -282,8 +283,8 @@ class Spec(ApiModel):
             ),
             (
                 "self.?pipelineParallel.orValue(1) == 1 || !has(self.speculation) || !has(self.speculation.drafters)"
-                " || self.speculation.drafters.all(d, !(d.type in ['medusa', 'eagle3', 'mtp', 'dflash']))",
-                "mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1",
+                " || self.speculation.drafters.all(d, !(d.type in ['medusa', 'eagle3', 'mtp', 'dflash', 'recurrent']))",
+                "recurrent, mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1",
             ),
             (
                 "has(self.gateway) || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)",

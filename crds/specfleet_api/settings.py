@@ -10,7 +10,7 @@ Weights = Literal["checkpoint", "fp8"]
 Activations = Literal["bf16", "fp8"]
 CacheType = Literal["fp8", "bf16"]
 # A drafter is registered by adding its type to one of these two lists. `spec_decode/drafters/interface.py` says more.
-CheckpointDrafterType = Literal["model", "medusa", "eagle3", "dflash"]  # These have files, and need a name.
+CheckpointDrafterType = Literal["model", "medusa", "eagle3", "dflash", "recurrent"]  # These need a name.
 WeightlessDrafterType = Literal["suffix", "mtp"]  # The weights of `mtp` are in the model's own files.
 DrafterType = Literal[CheckpointDrafterType, WeightlessDrafterType]
 Device = Literal["auto", "cpu", "cuda"]

@@ -27,6 +27,7 @@ class Sequence:
     max_length: int = 2**31  # of `tokens`
     stop_tokens: frozenset[int] = frozenset()
     tenant: str = ""
+    may_learn: bool = True  # Whether a drafter may be trained or scored on it.
     num_prompt_tokens: int = 0
     page_table: tuple[int, ...] = ()  # It has room for a whole draft tree after the last token.
     finish_reason: FinishReason | None = None

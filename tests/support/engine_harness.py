@@ -112,6 +112,7 @@ class Harness:
             self.engine.runner.token_buffer.async_output = async_output
         # An overlapped step would overwrite the logits before they were recorded.
         self.engine.runner.overlap.enabled = False
+        self.learning = engine_settings.learning
         self._request_ids = itertools.count(1)
 
     @property
@@ -145,7 +146,7 @@ class Harness:
 
         step = 0
         while not self.engine.is_idle:
-            self.engine.handle(RuntimeConfig(k(step) if callable(k) else k, min_acceptance))
+            self.engine.handle(RuntimeConfig(k(step) if callable(k) else k, min_acceptance, learning=self.learning))
             self._step(recorded)
             step += 1
         return list(recorded.values())

@@ -27,7 +27,7 @@ def serve(harness, overlap, script, k=0):
     """`script` has commands by step. Returns the outputs by request id, and the number of overlapped steps."""
     engine = harness.engine
     engine.runner.overlap.enabled = overlap
-    engine.handle(RuntimeConfig(k, 0.0))
+    engine.handle(RuntimeConfig(k, 0.0, learning=harness.learning))
     token_buffer = engine.runner.token_buffer
 
     outputs = {}

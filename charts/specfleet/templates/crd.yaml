@@ -139,9 +139,9 @@ spec:
                       properties:
                         type:
                           description: '`suffix` looks up repeated text. `model` is a small draft model with the same tokenizer.
-                            `mtp` is the model''s own multi-token prediction layer. `medusa`, `eagle3` and `dflash` are draft
-                            heads on the target model.'
-                          enum: [model, medusa, eagle3, dflash, suffix, mtp]
+                            `mtp` is the model''s own multi-token prediction layer. `medusa`, `eagle3`, `dflash` and `recurrent`
+                            are draft heads on the target model.'
+                          enum: [model, medusa, eagle3, dflash, recurrent, suffix, mtp]
                           type: string
                         name:
                           maxLength: 512
@@ -156,8 +156,8 @@ spec:
                       required: [type]
                       type: object
                       x-kubernetes-validations:
-                      - {message: a drafter of type model or medusa or eagle3 or dflash needs a name, rule: 'self.type in
-                          [''suffix'', ''mtp''] || has(self.name)'}
+                      - {message: a drafter of type model or medusa or eagle3 or dflash or recurrent needs a name, rule: 'self.type
+                          in [''suffix'', ''mtp''] || has(self.name)'}
                       - {message: a drafter of type suffix or mtp takes no name or revision, rule: '!(self.type in [''suffix'',
                           ''mtp'']) || !(has(self.name) || has(self.revision))'}
                     maxItems: 4
@@ -2290,9 +2290,9 @@ spec:
             x-kubernetes-validations:
             - {message: 'each GPU is a rank: set gpus instead of tensorParallel, or set gpus to 0', rule: '!has(self.tensorParallel)
                 || self.?gpus.orValue(1) in [0, self.tensorParallel]'}
-            - {message: 'mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1', rule: 'self.?pipelineParallel.orValue(1)
+            - {message: 'recurrent, mtp, dflash, medusa and eagle3 drafters do not work with pipelineParallel above 1', rule: 'self.?pipelineParallel.orValue(1)
                 == 1 || !has(self.speculation) || !has(self.speculation.drafters) || self.speculation.drafters.all(d, !(d.type
-                in [''medusa'', ''eagle3'', ''mtp'', ''dflash'']))'}
+                in [''medusa'', ''eagle3'', ''mtp'', ''dflash'', ''recurrent'']))'}
             - {message: 'a step of 0 in rollout.steps needs a gateway, which mirrors the requests', rule: has(self.gateway)
                 || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)}
             - {message: 'maxNumBatchedTokens must be at least maxNumSeqs, since each sequence takes a token in every step',

@@ -150,6 +150,14 @@ def serve(
             help=_drafter_help(),
         ),
     ] = None,
+    learn: Annotated[
+        bool,
+        typer.Option(
+            "--learn",
+            help="Learn a drafter from this server's traffic, in memory and in time that serving leaves. "
+            "No response changes.",
+        ),
+    ] = False,
     draft_pool: pool.DraftPool = None,
     max_queue: Annotated[
         int | None,
@@ -215,6 +223,7 @@ def serve(
         pipeline_parallel=pipeline_parallel,
         k=k,
         force_k=force_k,
+        learning="train" if learn else "off",
         min_acceptance=min_acceptance,
         time_per_token=time_per_token or EngineSettings.time_per_token,
         time_to_first_token=time_to_first_token or EngineSettings.time_to_first_token,

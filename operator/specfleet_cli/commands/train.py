@@ -33,7 +33,7 @@ def _check_positive(value: float) -> float:
 
 @app.command()
 def train(
-    kind: Annotated[Literal["medusa", "eagle3"], typer.Argument(help="The kind of draft heads to train.")],
+    kind: Annotated[Literal["recurrent", "medusa", "eagle3"], typer.Argument(help="The kind of draft heads to train.")],
     model: Annotated[str, typer.Argument(help="The target model: a name on the Hugging Face hub, or a folder.")],
     prompts: Annotated[
         Path,
@@ -47,7 +47,7 @@ def train(
         Path | None,
         typer.Option(
             file_okay=False,
-            help="The folder for the target model's responses. Runs of either kind can share one if they agree on the "
+            help="The folder for the target model's responses. Runs of any kind can share one if they agree on the "
             "flags from --weights to --seed. Default: OUTPUT-data.",
         ),
     ] = None,
@@ -83,8 +83,8 @@ def train(
         typer.Option(
             min=1,
             max=MAX_K,
-            help="The number of Medusa heads, or of EAGLE-3's unrolled steps. "
-            "EAGLE-3 can draft deeper than it was trained.",
+            help="The number of Medusa heads, or the steps for which another kind is unrolled. "
+            "Those can draft deeper than they were trained.",
         ),
     ] = 3,
     draft_vocabulary: Annotated[
@@ -96,7 +96,7 @@ def train(
         float, typer.Option(max=1, callback=_check_positive, help="The peak learning rate of the Muon optimiser.")
     ] = 0.02,
 ) -> None:
-    """Distil Medusa or EAGLE-3 draft heads from a model's own responses to a file of prompts."""
+    """Distil recurrent, Medusa or EAGLE-3 draft heads from a model's own responses to a file of prompts."""
     engine.check_adapter(adapter, adapter_revision)
     extras.require("runtime", "torch", "transformers", "numba", "jinja2", "llguidance")
     from specfleet_checks import workload

@@ -1,5 +1,6 @@
 """The engine's step: schedule, execute, apply."""
 
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -14,6 +15,7 @@ from specfleet_runtime.engine.messages import (
     AddRequest,
     CommitTokens,
     EngineCommand,
+    LearnedDrafter,
     RequestOutput,
     RuntimeConfig,
 )
@@ -22,6 +24,7 @@ from specfleet_runtime.kv_cache.hybrid_manager import create_manager
 from specfleet_runtime.runner.scheduler_output import ModelRunnerOutput, SchedulerOutput
 from specfleet_runtime.runner.startup.build import build_model_runner
 from specfleet_runtime.spec_decode.drafters.interface import DrafterFactory
+from specfleet_runtime.spec_decode.learning.pacing import Pacer
 
 
 class Engine:
@@ -34,7 +37,11 @@ class Engine:
     ) -> None:
         """`extra_drafters` run beside those that the settings name. Training records hidden states with one."""
         self._stats = EngineStats()
-        self.runner, self.info = build_model_runner(settings, kernels, self._stats, process_group, extra_drafters)
+        self.runner, self.learner, self.info = build_model_runner(
+            settings, kernels, self._stats, process_group, extra_drafters
+        )
+        self.learner.follow_commands()
+        self._pacer = Pacer()
         cache = self.runner.graph_runner.cache
         self.scheduler = Scheduler(
             kv_cache=create_manager(cache.num_pages, self.runner.swap.num_pages, cache.layout),
@@ -54,9 +61,27 @@ class Engine:
 
     def step(self, poll_commands: Callable[[], None] = lambda: None) -> tuple[RequestOutput, ...]:
         """`poll_commands` is called while the device works, and may pass new commands to `handle`."""
+        started = time.perf_counter()
+        self.learner.follow_commands()
         scheduler_outputs = self._schedule()
         result = self.executor.execute(scheduler_outputs, while_running=partial(self._prepare_next_step, poll_commands))
+        if result:
+            self._pacer.record_step(time.perf_counter() - started)
         return self._apply(result)
+
+    def learn(self) -> bool:
+        """Between steps, does a slice of learning if there is one and serving can spare the time. Says if it did."""
+        if not self.is_idle:
+            has_queue = self.scheduler.num_waiting > 0
+            if not (
+                self.learner.is_active and self._pacer.allows_slice(has_queue, self.scheduler.config.time_per_token)
+            ):
+                return False
+        started = time.perf_counter()
+        has_worked = self.learner.work()
+        if has_worked:
+            self._pacer.record_slice(time.perf_counter() - started)
+        return has_worked
 
     def handle(self, command: EngineCommand) -> None:
         match command:
@@ -71,9 +96,13 @@ class Engine:
                 self.scheduler.abort(command.request_id)
             case RuntimeConfig():
                 self.scheduler.config = command
+                self.learner.wanted_mode = command.learning
+            case LearnedDrafter():
+                self.learner.receive(command.weights)
 
     def stats(self) -> EngineStats:
         self.scheduler.update_stats()
+        self.learner.update_stats()
         self._stats.waiting += len(self._grammar_queue)
         return self._stats
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from specfleet_api.pod import StartError
 from specfleet_api.settings import EngineSettings
-from specfleet_runtime.engine.messages import EngineOutputs, EngineReady
+from specfleet_runtime.engine.messages import EngineOutputs, EngineReady, LearnedDrafter
 
 if TYPE_CHECKING:
     from specfleet_runtime.distributed.process_group import ProcessGroup
@@ -72,13 +72,29 @@ def serve(engine: "Engine", connection: Connection) -> NoReturn:
         while connection.poll():
             engine.handle(connection.recv())
 
+    def learn() -> bool:
+        has_worked = engine.learn()
+        weights = engine.learner.take_new_weights()
+        if weights is not None:
+            connection.send(LearnedDrafter(weights))
+        return has_worked
+
+    def wait_for_commands() -> None:
+        """Learns meanwhile, if there is anything to learn."""
+        report_at = time.monotonic() + IDLE_INTERVAL_SECONDS
+        while time.monotonic() < report_at and not connection.poll() and learn():
+            pass
+        connection.poll(max(report_at - time.monotonic(), 0))
+
     connection.send(EngineReady(engine.info, engine.stats()))
     stats_sent_at = time.monotonic()
     while True:
         if engine.is_idle:
-            connection.poll(IDLE_INTERVAL_SECONDS)
+            wait_for_commands()
             poll_commands()
             stats_sent_at = -math.inf  # Otherwise a short request could come and go while the statistics said idle.
+        else:
+            learn()
 
         outputs = engine.step(poll_commands)
 

@@ -119,6 +119,7 @@ class Request(PagedRequest):
             max_length=self.max_length,
             stop_tokens=command.stop_tokens,
             tenant=command.tenant,
+            may_learn=command.may_learn,
         )
 
 

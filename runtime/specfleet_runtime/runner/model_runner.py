@@ -239,6 +239,7 @@ class ModelRunner:
             max_length=request.max_length,
             stop_tokens=request.stop_tokens,
             tenant=request.tenant,
+            may_learn=request.may_learn,
             num_prompt_tokens=len(request.prompt_tokens),
         )
         self._sequences[request.request_id] = sequence

@@ -21,6 +21,7 @@ class NewRequest:
     max_length: int  # of the prompt and the output together
     stop_tokens: frozenset[int]
     tenant: str
+    may_learn: bool = True
 
 
 class StateCopy(NamedTuple):

@@ -61,8 +61,8 @@ class _PendingProbe:
 
 
 class Prober:
-    def __init__(self, drafters: list[Drafter], planner: Planner, stats: EngineStats) -> None:
-        self._drafters = drafters
+    def __init__(self, planner: Planner, stats: EngineStats) -> None:
+        self.drafters: list[Drafter] = []  # the cheapest first
         self._planner = planner
         self._stats = stats
         self._random = random.Random(0)
@@ -82,7 +82,7 @@ class Prober:
         self._tokens_until_probe -= num_committed
         if self._tokens_until_probe > 0:
             return
-        if not all(drafter.can_probe(sequence) for drafter in self._drafters):
+        if not all(drafter.can_probe(sequence) for drafter in self.drafters):
             return
 
         # The probe may have fallen due on an earlier sequence that could not be probed.
@@ -136,7 +136,7 @@ class Prober:
     def _start_probe(self, request: DraftRequest, load: StepLoad, spare_seconds: float) -> _PendingProbe:
         started = time.thread_time()
         probe = _PendingProbe(Draft(request), load, replace(self._planner.budget(load), is_probe=True))
-        for drafter in self._drafters:
+        for drafter in self.drafters:
             next_request = probe.draft.next_request()
             deferred = drafter.defer_probe(next_request, spare_seconds)
             if deferred is None:

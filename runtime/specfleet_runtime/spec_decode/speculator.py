@@ -12,6 +12,7 @@ from specfleet_api.stats import EngineStats
 from specfleet_runtime.runner.cost_model import CostModel
 from specfleet_runtime.sequence import Sequence
 from specfleet_runtime.spec_decode.drafters.interface import ROOT, ComputedTokens, Drafter, DraftNode, DraftRequest
+from specfleet_runtime.spec_decode.learning.reservoir import Reservoir
 from specfleet_runtime.spec_decode.planner import Planner, StepLoad
 from specfleet_runtime.spec_decode.prober import Prober
 from specfleet_runtime.spec_decode.scoring import Draft
@@ -48,17 +49,13 @@ class Speculator:
     """
 
     def __init__(self, drafters: list[Drafter], planner: Planner, stats: EngineStats) -> None:
-        self._drafters = drafters
-        self._cheapest_first = sorted(drafters, key=lambda drafter: drafter.runs_model)
-        self._device_drafters = [drafter for drafter in self._cheapest_first if drafter.follows_pending_tokens]
-        self._host_drafters = [drafter for drafter in drafters if not drafter.follows_pending_tokens]
-        self._drafters_with_kv = [drafter for drafter in drafters if drafter.page_bytes]
-        self.reads_hidden_states = any(drafter.reads_hidden_states for drafter in drafters)
+        self.reservoir: Reservoir | None = None  # While a drafter is being learned, this is shown every step.
         # A probe is due, and needs hidden states that an overlapped step would overwrite.
         self.is_probe_waiting = False
         self._random = random.Random(0)
         self._planner = planner
-        self._prober = Prober(self._cheapest_first, planner, stats)
+        self._prober = Prober(planner, stats)
+        self._set_drafters(drafters)
         self._stats = stats
         self._drafts: dict[Sequence, _SequenceDrafts] = {}
         self._uncommitted: deque[_UncommittedStep] = deque()
@@ -68,6 +65,21 @@ class Speculator:
     @property
     def cost_model(self) -> CostModel:
         return self._planner.cost_model
+
+    @property
+    def reads_hidden_states(self) -> bool:
+        return self._drafts_from_hidden_states or self.reservoir is not None
+
+    def add_drafter(self, drafter: Drafter) -> None:
+        """Call it between steps. The drafter must keep no KV cache, and be able to follow pending tokens."""
+        for sequence in self._drafts:
+            drafter.add_sequence(sequence)
+        self._set_drafters([*self._drafters, drafter])
+
+    def remove_drafter(self, drafter: Drafter) -> None:
+        for sequence in self._drafts:
+            drafter.remove_sequence(sequence)
+        self._set_drafters([other for other in self._drafters if other is not drafter])
 
     def add_sequence(self, sequence: Sequence) -> None:
         self._drafts[sequence] = _SequenceDrafts()
@@ -81,6 +93,8 @@ class Speculator:
         self._prober.discard_positions(sequence)
         for drafter in self._drafters:
             drafter.remove_sequence(sequence)
+        if self.reservoir:
+            self.reservoir.remove_sequence(sequence)
 
     def invalidate_pages(self, pages: tuple[int, ...]) -> None:
         for drafter in self._drafters:
@@ -191,6 +205,8 @@ class Speculator:
     def save_hidden_states(self, computed: list[ComputedTokens]) -> None:
         for drafter in self._drafters:
             drafter.save_hidden_states(computed)
+        if self.reservoir:
+            self.reservoir.save_hidden_states(computed)
 
     def observe(self, computed: list[ComputedTokens], has_successor: bool = False) -> None:
         """If the step `has_successor`, the runner had the hidden states saved before it queued that one."""
@@ -199,6 +215,8 @@ class Speculator:
             self.save_hidden_states(computed)
         for drafter in self._drafters:
             drafter.observe(computed)
+        if self.reservoir:
+            self.reservoir.observe(computed)
 
     def record_commit(
         self, num_committed: list[tuple[Sequence, int]], buffer_entries: list[int], has_successor: bool = False
@@ -213,7 +231,7 @@ class Speculator:
 
         if self._prober.pass_over(total_committed):
             return
-        if has_successor and self.reads_hidden_states:
+        if has_successor and self._drafts_from_hidden_states:
             self.is_probe_waiting = True
             return
         decode_load = step.load.decode_only
@@ -226,6 +244,15 @@ class Speculator:
         for drafter in self._drafters_with_kv:
             num_tokens = min(num_tokens, drafter.num_computed_tokens(sequence))
         return num_tokens
+
+    def _set_drafters(self, drafters: list[Drafter]) -> None:
+        self._drafters = drafters
+        self._cheapest_first = sorted(drafters, key=lambda drafter: drafter.runs_model)
+        self._device_drafters = [drafter for drafter in self._cheapest_first if drafter.follows_pending_tokens]
+        self._host_drafters = [drafter for drafter in drafters if not drafter.follows_pending_tokens]
+        self._drafters_with_kv = [drafter for drafter in drafters if drafter.page_bytes]
+        self._drafts_from_hidden_states = any(drafter.reads_hidden_states for drafter in drafters)
+        self._prober.drafters = self._cheapest_first
 
     def _propose(
         self, drafters: list[Drafter], requests: list[DraftRequest], load: StepLoad, min_acceptance: float

@@ -32,7 +32,7 @@ from specfleet_runtime.runner.graph_runner import GraphRunner
 from specfleet_runtime.runner.model_runner import ModelRunner
 from specfleet_runtime.runner.overlap import OverlapPolicy
 from specfleet_runtime.runner.self_check.fallback import run_self_check
-from specfleet_runtime.runner.startup import resource_limits
+from specfleet_runtime.runner.startup import learning, resource_limits
 from specfleet_runtime.runner.startup.cache_size import CachePlan, choose_swap_bytes, plan_cache
 from specfleet_runtime.runner.startup.fingerprint import engine_fingerprint
 from specfleet_runtime.runner.startup.mtp import load_mtp
@@ -41,6 +41,7 @@ from specfleet_runtime.sampling.grammar_manager import GrammarManager
 from specfleet_runtime.spec_decode.drafters.interface import Drafter, DrafterFactory, TargetModel, TargetOutputs
 from specfleet_runtime.spec_decode.drafters.mtp import mtp_page_bytes, start_mtp_runner
 from specfleet_runtime.spec_decode.drafters.registry import drafter_class
+from specfleet_runtime.spec_decode.learning.learner import Learner
 from specfleet_runtime.spec_decode.planner import ForcedPlanner, Planner
 from specfleet_runtime.spec_decode.speculator import Speculator
 
@@ -51,7 +52,7 @@ def build_model_runner(
     stats: EngineStats,
     process_group: ProcessGroup | None = None,
     extra_drafters: Iterable[DrafterFactory] = (),
-) -> tuple[ModelRunner, EngineInfo]:
+) -> tuple[ModelRunner, Learner, EngineInfo]:
     """With a `process_group`, this is the driver, and every other rank must be in `build_worker` meanwhile."""
     target = _load_target(settings, kernels, process_group)
     fingerprint = engine_fingerprint(settings, target, process_group)
@@ -59,7 +60,8 @@ def build_model_runner(
     drafters = _load_drafters(settings, target, stats, extra_drafters)
 
     drafter_bytes = sum(drafter.page_bytes for drafter in drafters)
-    plan = plan_cache(settings, target.model, target.limits, drafter_bytes, process_group)
+    reserved_bytes = learning.reserved_bytes(settings, target, drafters)
+    plan = plan_cache(settings, target.model, target.limits, drafter_bytes, process_group, reserved_bytes)
     num_pages = plan.num_pages
     graph_runner = _create_graph_runner(target, drafters, plan, process_group)
     graph_runner.warm()
@@ -79,6 +81,8 @@ def build_model_runner(
     planner_class = ForcedPlanner if settings.force_k else Planner
     planner = planner_class(cost_model, chains_only=plan.layout.num_state_pages > 0)
     speculator = Speculator(drafters, planner, stats)
+    outputs = _target_outputs(graph_runner)
+    learner = learning.create_learner(settings, target, drafters, outputs, speculator, stats, plan.num_bytes)
 
     create_runner = partial(DriverModelRunner, process_group) if process_group else ModelRunner
     runner = create_runner(
@@ -91,7 +95,7 @@ def build_model_runner(
     )
     runner.speedup_meter.makes_control_steps = not settings.force_k
     runner.warm()
-    return runner, _engine_info(target, drafters, plan, self_check, fingerprint)
+    return runner, learner, _engine_info(target, drafters, plan, self_check, fingerprint)
 
 
 def build_worker(settings: EngineSettings, process_group: ProcessGroup) -> tuple[WorkerGraphRunner, SwapSpace]:
@@ -135,6 +139,7 @@ def _start_mtp_on_worker(target: TargetModel, graph_runner: WorkerGraphRunner) -
 
 def _load_target(settings: EngineSettings, kernels: Kernels, process_group: ProcessGroup | None) -> TargetModel:
     _check_drafters_suit_pipeline(settings)
+    learning.check_layout_can_learn(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.adapter, settings.adapter_revision)
     if settings.serves_drafts:
         check_model_can_draft(checkpoint.name, registry.describe(checkpoint))
@@ -257,10 +262,14 @@ def _allocate_drafters(drafters: list[Drafter], graph_runner: GraphRunner, num_p
         page_memory = None
         if memory is not None and drafter.page_bytes:
             memory, page_memory = memory.tensor_split([memory.shape[1] - drafter.page_bytes], dim=1)
-        cache = drafter.allocate(num_pages, TargetOutputs(graph_runner.hidden_states, graph_runner.logits, page_memory))
+        cache = drafter.allocate(num_pages, _target_outputs(graph_runner, page_memory))
         if cache is not None and page_memory is None:
             caches.append(cache)
     return caches
+
+
+def _target_outputs(graph_runner: GraphRunner, page_memory: torch.Tensor | None = None) -> TargetOutputs:
+    return TargetOutputs(graph_runner.hidden_states, graph_runner.residual, graph_runner.logits, page_memory)
 
 
 def _create_swap(

@@ -34,9 +34,14 @@ class CachePlan(NamedTuple):
 
 
 def plan_cache(
-    settings: EngineSettings, model: Model, limits: BatchLimits, drafter_bytes: int, process_group: ProcessGroup | None
+    settings: EngineSettings,
+    model: Model,
+    limits: BatchLimits,
+    drafter_bytes: int,
+    process_group: ProcessGroup | None,
+    reserved_bytes: int = 0,
 ) -> CachePlan:
-    """Call it on every rank, once the model and the drafters are loaded.
+    """Call it on every rank, once the model and the drafters are loaded. The cache leaves `reserved_bytes` free.
 
     A page has the same number and the same use on every rank. So the rank with the largest pages decides the layout,
     and the rank with room for the fewest decides how many there are.
@@ -52,7 +57,7 @@ def plan_cache(
 
     page_bytes = _page_bytes(settings, model, layout, drafter_bytes)
     num_local_ranks = process_group.num_local_ranks if process_group else 1
-    num_pages = _choose_num_pages(settings, model, limits, layout, page_bytes, num_local_ranks)
+    num_pages = _choose_num_pages(settings, model, limits, layout, page_bytes, num_local_ranks, reserved_bytes)
     return CachePlan(layout, agree_on_min(num_pages), page_bytes)
 
 
@@ -91,7 +96,7 @@ def _choose_num_pages(
     num_local_ranks: int,
     unloaded_bytes: int = 0,
 ) -> int:
-    """The pages that this rank has room for, beside `unloaded_bytes` of weights that are yet to come."""
+    """The pages that this rank has room for, beside `unloaded_bytes` that are yet to be allocated."""
     device = model.load_config.kernels.device
     cache_bytes = settings.kv_cache_size
     if not cache_bytes:

@@ -126,6 +126,7 @@ class TargetOutputs(NamedTuple):
     """The target's static buffers on the device. Each of its forward passes overwrites them."""
 
     hidden_states: dict[int, Tensor]  # bfloat16 [rows, padded hidden_size] for each of the `hidden_state_layers`
+    final_states: Tensor  # float32 [rows, padded hidden_size], the last layer's output, which is always there
     logits: Tensor  # [rows, padded vocab_size]
     # uint8 [num_pages, the drafter's page_bytes]. If this is given, the drafter's KV cache must lie in it.
     page_memory: Tensor | None = None
@@ -177,7 +178,7 @@ class Drafter(ABC):
     # Whether it can draft after tokens that are still on the device. If not, and it runs a model or reads hidden
     # states, no step overlaps.
     follows_pending_tokens: bool = False
-    # Whether it sets `hidden_state_layers`. This is read from the class, to refuse a pipeline before anything loads.
+    # Whether it reads the target's layers. This is read from the class, to refuse a pipeline before anything loads.
     reads_hidden_states: bool = False
     # The target's layers whose inputs it needs. The index one past the last layer stands for that layer's output.
     hidden_state_layers: tuple[int, ...] = ()

@@ -12,12 +12,13 @@ from specfleet_kernels.interface import Kernels
 from specfleet_runtime.spec_decode.training import storage
 from specfleet_runtime.spec_decode.training.corpus import Corpus
 from specfleet_runtime.spec_decode.training.evaluation import AcceptanceReport, measure_acceptance
+from specfleet_runtime.spec_decode.training.precision import mixed_precision
 from specfleet_runtime.spec_decode.training.progress import LogFunction, ProgressLog
 from specfleet_runtime.spec_decode.training.settings import FitSettings, TrainingError
 from specfleet_runtime.spec_decode.training.students import STUDENTS, choose_draft_vocabulary
 from specfleet_runtime.spec_decode.training.target import TargetWeights
 from specfleet_runtime.spec_decode.training.teacher import Teacher
-from specfleet_runtime.spec_decode.training.trainer import Trainer, mixed_precision
+from specfleet_runtime.spec_decode.training.trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class FitSettings:
-    kind: str  # "medusa" or "eagle3"
+    kind: str  # "recurrent", "medusa" or "eagle3"
     depth: int
     draft_vocabulary: int  # the most tokens in it
     epochs: int

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 
 from specfleet_api.settings import DEFAULT_K
 from specfleet_kernels.math_utils import cdiv
+from specfleet_runtime.spec_decode.drafters.recurrent.config import RecurrentConfig
 from specfleet_runtime.spec_decode.training.corpus import StoredCompletion
 from specfleet_runtime.spec_decode.training.eagle3 import Eagle3Module, Eagle3ModuleConfig
 from specfleet_runtime.spec_decode.training.medusa import MedusaModule
+from specfleet_runtime.spec_decode.training.recurrent import Chains, RecurrentModule, RecurrentTrainee
 from specfleet_runtime.spec_decode.training.target import TargetWeights
 
 NUM_SCALE_SAMPLES = 32  # completions from which the channels' scales are measured
@@ -49,7 +51,7 @@ class Student(nn.Module, ABC):
         """Logits by depth, over the draft vocabulary and perhaps one more class for all other tokens."""
 
     @abstractmethod
-    def export(self) -> MedusaModule | Eagle3Module: ...
+    def export(self) -> MedusaModule | Eagle3Module | RecurrentModule: ...
 
     @abstractmethod
     def draft(self, exported: nn.Module, completion: StoredCompletion) -> list[Tensor]:
@@ -177,7 +179,58 @@ class Eagle3Student(Student):
         return eagle(aux_hidden_states, embeddings, depth, first=num_prompt_tokens - 1)
 
 
+class RecurrentStudent(Student):
+    """The head that a server also learns from its traffic."""
+
+    def __init__(
+        self, target: TargetWeights, vocabulary: Tensor, depth: int, completions: list[StoredCompletion]
+    ) -> None:
+        super().__init__(target, vocabulary, depth, completions)
+        vocab_size = target.config["vocab_size"]
+        config = RecurrentConfig.for_target(vocab_size, target.config["hidden_size"], len(vocabulary))
+        samples = [self._chains(completion, depth=1) for completion in self._scale_samples]
+        sample = Chains(
+            hidden_states=torch.cat([chains.hidden_states for chains in samples]),
+            embeddings=[torch.cat([chains.embeddings[0] for chains in samples])],
+            final_states=[torch.cat([chains.final_states[0] for chains in samples])],
+        )
+        self.trainee = RecurrentTrainee(RecurrentModule.untrained(config, target, sample), target)
+
+        counts = torch.zeros(vocab_size)
+        for completion in completions:
+            counts += torch.bincount(completion.read("tokens"), minlength=vocab_size)
+        self.trainee.set_vocabulary(vocabulary, target.lm_head_rows(vocabulary), counts[vocabulary])
+
+    def forward(self, completion: StoredCompletion) -> list[Tensor]:
+        return self.trainee(self._chains(completion, self._depth))
+
+    def loss(self, completion: StoredCompletion) -> Tensor:
+        return self.trainee.loss(self._chains(completion, self._depth)) / self._depth
+
+    def export(self) -> RecurrentModule:
+        return RecurrentModule.from_tensors(self.trainee.head.config, self.trainee.export(), self.draft_ids.device)
+
+    def draft(self, exported: nn.Module, completion: StoredCompletion) -> list[Tensor]:
+        """One cell serves every depth, so it can go deeper than it was trained."""
+        assert isinstance(exported, RecurrentModule)
+        return exported.draft(self._chains(completion, max(self._depth, DEFAULT_K)))
+
+    def _chains(self, completion: StoredCompletion, depth: int) -> Chains:
+        """A chain after each of the completion's tokens but the last."""
+        device = self.draft_ids.device
+        final_states = completion.read("final_hidden_states").to(device)
+        embeddings = self._target.embeddings[completion.read("tokens")].to(device)
+
+        levels = range(min(depth, len(embeddings) - 1))
+        return Chains(
+            hidden_states=final_states[:-1],
+            embeddings=[embeddings[level:-1] for level in levels],
+            final_states=[final_states[level + 1 :] for level in levels],
+        )
+
+
 STUDENTS: dict[str, Callable[[TargetWeights, Tensor, int, list[StoredCompletion]], Student]] = {
+    "recurrent": RecurrentStudent,
     "medusa": MedusaStudent,
     "eagle3": Eagle3Student,
 }

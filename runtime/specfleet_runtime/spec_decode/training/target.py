@@ -44,7 +44,8 @@ class TargetWeights:
 
     def final_norm(self, hidden_states: Tensor) -> Tensor:
         eps = self._lm_head.rms_norm_eps
-        return torch.nn.functional.rms_norm(hidden_states.float(), hidden_states.shape[1:], self._norm_weight, eps)
+        weight = self._norm_weight.to(hidden_states.device)
+        return torch.nn.functional.rms_norm(hidden_states.float(), hidden_states.shape[1:], weight, eps)
 
     @cached_property
     def _lm_head(self) -> LMHeadConfig:

@@ -13,6 +13,7 @@ import torch
 from specfleet_kernels.math_utils import cdiv
 from specfleet_runtime.spec_decode.training import storage
 from specfleet_runtime.spec_decode.training.corpus import StoredCompletion
+from specfleet_runtime.spec_decode.training.precision import has_bf16, mixed_precision
 from specfleet_runtime.spec_decode.training.progress import LogFunction, ProgressLog
 from specfleet_runtime.spec_decode.training.settings import DataSettings, FitSettings, TrainingError
 from specfleet_runtime.spec_decode.training.students import Student
@@ -35,7 +36,7 @@ class Trainer:
 
         trainable = [weight for weight in student.parameters() if weight.requires_grad]
         self._device = trainable[0].device
-        if _has_bf16(self._device):
+        if has_bf16(self._device):
             for weight in student.parameters():
                 if not weight.requires_grad:  # Otherwise autocast would convert it for every product.
                     weight.data = weight.data.bfloat16()
@@ -109,14 +110,3 @@ class Trainer:
         for component, state in zip(self._checkpointed, states, strict=True):
             component.load_state_dict(state)
         return num_steps_done
-
-
-def mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device))
-
-
-def _has_bf16(device: torch.device) -> bool:
-    """A processor without BF16 instructions is many times faster in FP32."""
-    if device.type == "cuda":
-        return True
-    return any(is_supported for name, is_supported in torch.cpu.get_capabilities().items() if "bf16" in name)

@@ -1,1 +1,1 @@
-"""What the drafters that read the target's hidden states share: Medusa, EAGLE-3, MTP and DFlash."""
+"""What the drafters that read the target's hidden states share: Medusa, EAGLE-3, MTP, DFlash and recurrent heads."""

@@ -81,7 +81,7 @@ class DraftVocabSampler:
         device = self._kernels.device
         max_num_logits = self._kernels.padded_size(target.limits.max_num_logits)
 
-        self._target_ids = target_ids.to(device)
+        self._target_ids = target_ids.to(device, copy=True)
         self._staging = StagingBuffer(device, **staging_sizes(max_num_logits))
         self._noise_shifter = NoiseShifter(self._kernels, target.token_buffer, self._staging)
         self.logits = torch.full((max_num_logits, target.model.logits_width), -torch.inf, device=device)
@@ -89,6 +89,11 @@ class DraftVocabSampler:
         self._probs = torch.zeros(max_num_logits, NUM_CHILDREN, device=device)
         self._graphs = BucketedGraphs(self._kernels, self._launch, max_num_logits)
         self._truncation = DraftTruncation(self._kernels, self.logits, self._vocab_size, self._launch)
+
+    def set_target_ids(self, target_ids: Tensor) -> None:
+        """Changes to another draft vocabulary of the same size."""
+        self._target_ids.copy_(target_ids)
+        self.logits.fill_(-torch.inf)
 
     def warm(self) -> None:
         self._graphs.warm()
@@ -122,7 +127,7 @@ def warm_and_time(run: Callable[[int], object], max_rows: int, target: TargetMod
     def time_once(num_rows: int) -> float:
         started = time.perf_counter()
         run(num_rows)
-        target.token_buffer.read()  # Wait for the device.
+        target.token_buffer.peek()  # Wait for the device, without ending a step that may be in flight.
         return time.perf_counter() - started
 
     padded_size = target.model.load_config.kernels.padded_size

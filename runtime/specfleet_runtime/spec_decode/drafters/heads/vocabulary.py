@@ -40,8 +40,12 @@ def load_embedding(
         own_table = checkpoint.read("embed_tokens.weight", (len(target_table), hidden_size)).bfloat16()
         if not torch.equal(own_table, target_table.bfloat16()):
             return partial(load_config.kernels.embed, pad(own_table).to(load_config.kernels.device, copy=True))
+    return target_embedding(target, buffers)
+
+
+def target_embedding(target: TargetModel, buffers: SharedBuffers) -> Callable[[Tensor, Tensor], None]:
     if target.model.is_sharded:  # Its table needs every rank, and only the driver runs a head.
-        loader = WeightLoader(target.checkpoint, load_config)
+        loader = WeightLoader(target.checkpoint, target.model.load_config)
         return VocabParallelEmbedding(registry.describe(target.checkpoint).embedding, loader, buffers)
     # A transformer's `embed` may also compute its layers' own inputs, which a head does not read.
     return target.model.embedding if isinstance(target.model, Transformer) else target.model.embed
