@@ -118,6 +118,7 @@ bench-gpu:
 
 $(OPERATOR_BENCHMARKS): bench-%: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm operator_bench.$*
+	@test $* != simulation || PYTHONPATH=benchmarks $(BIN)/python -uPm operator_bench.mirror_simulation
 
 meltdown: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uPm meltdown

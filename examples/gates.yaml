@@ -9,7 +9,7 @@ spec:
   model: {name: HuggingFaceTB/SmolLM2-1.7B-Instruct}
   slo:
     timeToFirstToken: {percentile: 99, limit: 1s}   # also the limit at which the gateway turns to its fallbacks
-  rollout: {steps: [1, 10, 50, 100]}                # exact, with two pods too
+  rollout: {steps: [0, 1, 10, 50, 100]}             # mirrored first, and then exact, with two pods too
   gateway:
     redaction: PersonalData
     fallbacks:

@@ -25,12 +25,13 @@ from operator_bench.simulation import (
 )
 from specfleet_api.mirror import MirrorStats
 from specfleet_api.resource import Spec
-from specfleet_api.stats import EngineStats, Latencies, PodStats, StepTime, bucket_of
+from specfleet_api.stats import BUCKETS_PER_DOUBLING, EngineStats, Latencies, PodStats, StepTime, bucket_of
 from specfleet_api.status import MirroredAnswers, RolloutProgress, Status
 from specfleet_operator.decide.analysis import sequential
 from specfleet_operator.decide.analysis.canary import analyze
 from specfleet_operator.decide.analysis.objectives import BREACH_SCORE_BESIDE_PAIRS
 from specfleet_operator.decide.analysis.result import AnalysisContext, AnalysisVerdict
+from specfleet_operator.decide.analysis.step_times import MAX_NOISE_SLOWDOWN
 from specfleet_operator.mirror_series import MirrorSeries
 from specfleet_operator.series import StatsSeries
 from specfleet_operator.snapshot import ObservedGateway, Replica, Snapshot
@@ -38,6 +39,7 @@ from specfleet_operator.snapshot import ObservedGateway, Replica, Snapshot
 MIRROR_SECONDS = 60
 STABLE_HISTORY_SECONDS = 600  # The stable pod has served for this long before the rollout.
 SIGMA = 0.3
+BUCKET_RATIO = 2 ** (1 / BUCKETS_PER_DOUBLING)  # The operator sees a latency only to within this.
 Z_OF_P99 = norm.ppf(0.99)
 RECENT_SAMPLES = int(sequential.RECENT_SECONDS * SAMPLES_PER_SECOND)
 
@@ -60,12 +62,12 @@ HEALTHY = PairCase(10000, p99=0.8)
 REGRESSED = PairCase(300, p99=1.5)
 SWEEP = (
     HEALTHY,
-    PairCase(500, p99=0.8, is_mirrored=False),
+    PairCase(300, p99=0.8, is_mirrored=False),
     PairCase(2000, p99=0.8, shared=0.5),
-    PairCase(2000, p99=0.8, shared=0),
+    PairCase(1000, p99=0.8, shared=0),
     PairCase(2000, p99=0.8, pod_spread=0.08),
-    PairCase(2000, p99=0.8, correlation_seconds=20),
-    PairCase(2000, p99=0.8, stable_p99=0.5),
+    PairCase(1000, p99=0.8, correlation_seconds=20),
+    PairCase(300, p99=0.8, stable_p99=0.5),
     REGRESSED,
     PairCase(100, p99=1.5, is_mirrored=False),
     PairCase(50, p99=1.5, shared=0.5),
@@ -128,25 +130,35 @@ class Rollout:
             log_speed = rng.normal(0, case.pod_spread)
             return LIMIT_SECONDS * case.stable_p99 * np.exp(SIGMA * (drift - Z_OF_P99) + log_speed)
 
-        self._stable = Pod("stable", latencies_like_stable(), history)
+        stable_latencies = latencies_like_stable()
+        self._stable = Pod("stable", stable_latencies, history)
+        self._stable_latencies = stable_latencies[history:]
         self._latencies = latencies_like_stable()[history:]
         self._latencies[int(case.slow_from * SAMPLES_PER_SECOND) :] *= case.p99 / case.stable_p99
+        self._is_slow = self._latencies > LIMIT_SECONDS
         self._canary = Pod("canary", self._latencies)
 
     def run(self) -> Rollback | None:
-        slow_indices = np.flatnonzero(self._latencies > LIMIT_SECONDS).tolist()
+        """The analysis is run only where it could find something, which makes thousands of rollouts affordable."""
+        possible_breaches = dict(self._possible_breaches())
+        index = 0
+        if self._case.is_mirrored:
+            last_index = self._mirror_samples - 1
+            for index in sorted({*self._possible_paired_breaches(), *possible_breaches}):
+                if index < last_index and self._analyze(index, since=0, is_mirrored=True) is AnalysisVerdict.BREACH:
+                    return self._rollback(index, met_no_user=True)
 
-        # No test can trip before the first latency over the limit. A suspicion prolongs the step, as in the operator.
-        is_in_step = self._case.is_mirrored
-        index = min([*slow_indices[:1], self._mirror_samples - 1])
-        while is_in_step:
-            verdict = self._analyze(index, since=0, is_mirrored=True)
-            if verdict is AnalysisVerdict.BREACH:
-                return self._rollback(index, met_no_user=True)
-            index += 1
-            is_in_step = index < self._mirror_samples or verdict is not AnalysisVerdict.CLEAR
+            # A suspicion prolongs the step, as in the operator.
+            index = last_index
+            is_suspect = self._may_be_slower()[-1] or self._is_slow[: self._mirror_samples].any()
+            while is_suspect:
+                verdict = self._analyze(index, since=0, is_mirrored=True)
+                if verdict is AnalysisVerdict.BREACH:
+                    return self._rollback(index, met_no_user=True)
+                is_suspect = verdict is not AnalysisVerdict.CLEAR
+                index += 1
 
-        for later_index, since in self._possible_breaches(slow_indices):
+        for later_index, since in possible_breaches.items():
             if later_index >= index and self._analyze(later_index, since, is_mirrored=False) is AnalysisVerdict.BREACH:
                 return self._rollback(later_index, met_no_user=False)
         return None
@@ -154,20 +166,35 @@ class Rollout:
     def _rollback(self, index: int, met_no_user: bool) -> Rollback:
         return Rollback((index + 1) / SAMPLES_PER_SECOND - self._case.slow_from, met_no_user)
 
-    def _possible_breaches(self, slow_indices: list[int]) -> Iterator[tuple[int, int]]:
+    def _may_be_slower(self) -> np.ndarray:
+        """For each sample of the step's first minute, whether the mean ratio until then could be more than noise."""
+        num_samples = self._mirror_samples
+        log_ratios = np.log(self._latencies[:num_samples] / self._stable_latencies[:num_samples])
+        mean_ratios = np.exp(np.cumsum(log_ratios) / np.arange(1, num_samples + 1))
+        return np.asarray(mean_ratios * BUCKET_RATIO > MAX_NOISE_SLOWDOWN)
+
+    def _possible_paired_breaches(self) -> list[int]:
+        has_been_slow = np.cumsum(self._is_slow[: self._mirror_samples]) > 0
+        return list(np.flatnonzero(has_been_slow & self._may_be_slower()).tolist())
+
+    def _possible_breaches(self) -> Iterator[tuple[int, int]]:
         """Yields each slow sample that could complete a breach, with the first sample that counts towards it.
 
         As in `simulation`, a minute within the limit ends a spell. One too short to reach the score is left out.
         """
         most_evidence, _ = sequential.log_likelihood_ratios(OBJECTIVE.allowed_share, max(sequential.ODDS_RATIOS))
-        most_per_sample = 2 * most_evidence / (SAMPLES_PER_SECOND * sequential.CORRELATION_SECONDS)
-        score = BREACH_SCORE_BESIDE_PAIRS if self._case.is_mirrored else sequential.BREACH_SCORE
+        most_per_sample = most_evidence / (SAMPLES_PER_SECOND * sequential.CORRELATION_SECONDS)
+        breach_score = BREACH_SCORE_BESIDE_PAIRS if self._case.is_mirrored else sequential.BREACH_SCORE
         spell: list[int] = []
-        for index in slow_indices:
+        max_score = 0.0
+        for index in np.flatnonzero(self._is_slow).tolist():
             if spell and index - spell[-1] > RECENT_SAMPLES:
                 spell = []
+                max_score = 0.0
             spell.append(index)
-            if len(spell) * most_per_sample >= score:
+            is_far_over = self._latencies[index] > sequential.FAR_OVER_RATIO * LIMIT_SECONDS
+            max_score += 2 * most_per_sample if is_far_over else most_per_sample
+            if max_score >= breach_score:
                 yield index, spell[0] - RECENT_SAMPLES
 
     def _analyze(self, index: int, since: int, is_mirrored: bool) -> AnalysisVerdict:

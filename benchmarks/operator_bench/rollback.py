@@ -1,4 +1,8 @@
-"""The time from a canary's first slow token to its last request, with real pods and kept-alive connections."""
+"""How soon a slow canary is rolled back, with real pods and kept-alive connections.
+
+The first arm gives the canary clients, and times its first slow token to its last request. The second puts it at a step
+of 0 behind a gateway, with a smaller excess, and checks that it answers no client.
+"""
 
 import asyncio
 import itertools
@@ -7,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from harness.cluster import BenchDeployment, deployed, run_in_sandbox
+from harness.cluster import FIRST_START_SECONDS, BenchDeployment, deployed, run_in_sandbox
 from harness.report import BenchmarkResult
 from operator_bench.clients import StickyClient, StreamedText, grpc_connection, http_connection
 from specfleet_api.resource import RETRY_ANNOTATION
@@ -17,6 +21,9 @@ from specfleet_sandbox.demo.workload import SLOWER_MODEL
 NUM_RUNS = 10
 TARGET_SECONDS = 5
 P99_OVER_LIMIT = 3
+MIRRORED_TARGET_SECONDS = 15
+MIRRORED_P99_OVER_LIMIT = 1.5
+SLOWER_CANARY = {"name": SLOWER_MODEL, "weights": "checkpoint"}
 NUM_CALIBRATION_OUTPUTS = 30
 NUM_WARM_UP_OUTPUTS = 4
 NUM_STABLE_TO_FINISH = 5  # A run ends after this many outputs from stable in a row, each on a new connection.
@@ -39,9 +46,12 @@ async def _wait_for_rollback(deployment: BenchDeployment, clients: list[StickyCl
     return status
 
 
-async def _calibrate(deployment: BenchDeployment, clients: list[StickyClient]) -> None:
-    """Lets the canary serve under a limit that it meets, and then sets the limit to a third of its P99."""
-    await deployment.patch({"spec": {"model": {"name": SLOWER_MODEL, "weights": "checkpoint"}}})
+async def _calibrate(deployment: BenchDeployment, clients: list[StickyClient]) -> float:
+    """Lets the canary serve under a limit that it meets, and then sets the limit to a third of its P99.
+
+    Returns that P99, in milliseconds.
+    """
+    await deployment.patch({"spec": {"model": SLOWER_CANARY}})
     await deployment.wait_for(lambda _: len(_canary_outputs(clients)) >= NUM_CALIBRATION_OUTPUTS)
 
     outputs = _canary_outputs(clients)[NUM_WARM_UP_OUTPUTS:]
@@ -52,6 +62,7 @@ async def _calibrate(deployment: BenchDeployment, clients: list[StickyClient]) -
 
     await deployment.patch({"spec": {"slo": _slo(limit)}})
     await _wait_for_rollback(deployment, clients)
+    return float(p99_ms)
 
 
 async def _time_one_rollback(deployment: BenchDeployment, clients: list[StickyClient], run: int) -> list[float]:
@@ -74,17 +85,20 @@ async def _time_one_rollback(deployment: BenchDeployment, clients: list[StickyCl
     return seconds
 
 
-async def measure() -> BenchmarkResult:
+async def _sticky_clients(deployment: BenchDeployment) -> list[StickyClient]:
+    async with http_connection(deployment.name) as generate:
+        stable_output = await generate()
+    return [StickyClient(partial(connect, deployment.name), stable_output.text) for connect in PROTOCOLS.values()]
+
+
+async def _measure_with_clients() -> tuple[BenchmarkResult, float]:
+    """Also returns the canary's P99, in milliseconds."""
     rollout = {"steps": [50, 100], "stepDuration": "10m"}
     async with deployed(slo=_slo("1m"), rollout=rollout, speculation={"allowedK": [0]}) as deployment:
-        async with http_connection(deployment.name) as generate:
-            stable_output = await generate()
-        clients = [
-            StickyClient(partial(connect, deployment.name), stable_output.text) for connect in PROTOCOLS.values()
-        ]
+        clients = await _sticky_clients(deployment)
         async with asyncio.TaskGroup() as group:
             traffic = [group.create_task(client.run()) for client in clients]
-            await _calibrate(deployment, clients)
+            p99_ms = await _calibrate(deployment, clients)
             runs = [await _time_one_rollback(deployment, clients, run) for run in range(1, NUM_RUNS + 1)]
             for task in traffic:
                 task.cancel()
@@ -100,7 +114,55 @@ async def measure() -> BenchmarkResult:
         f"first slow token to no new traffic in {median:.1f} s, the median of {NUM_RUNS} "
         f"({min(times):.1f} to {max(times):.1f}); {num_failed} requests failed"
     )
-    return BenchmarkResult(met, figure)
+    return BenchmarkResult(met, figure), p99_ms
+
+
+async def _time_one_mirrored_rollback(deployment: BenchDeployment, run: int) -> float:
+    """Returns the seconds from the start of the step's analysis to the rollback."""
+    status = await deployment.wait_for(
+        lambda status: status.rollout and status.rollout.phase == "Analysing", FIRST_START_SECONDS
+    )
+    assert status.rollout
+    started_at = status.rollout.since
+    status = await deployment.wait_for(lambda status: status.rejection(status.latest_revision or ""), 600)
+    result = status.history[0]
+    print(f"Mirrored run {run}: {result.time - started_at:.1f} s; {result.message}")
+    return result.time - started_at
+
+
+async def _measure_mirrored(canary_p99_ms: float) -> BenchmarkResult:
+    async with deployed(
+        slo=_slo(f"{canary_p99_ms / MIRRORED_P99_OVER_LIMIT:.0f}ms"),
+        rollout={"steps": [0, 100], "stepDuration": "10m"},
+        speculation={"allowedK": [0]},
+        gateway={"redaction": "Secrets", "replicas": 1, "resources": {"requests": {"cpu": "50m"}}},
+    ) as deployment:
+        clients = await _sticky_clients(deployment)
+        async with asyncio.TaskGroup() as group:
+            traffic = [group.create_task(client.run()) for client in clients]
+            await deployment.patch({"spec": {"model": SLOWER_CANARY}})
+            times = []
+            for run in range(1, NUM_RUNS + 1):
+                times.append(await _time_one_mirrored_rollback(deployment, run))
+                await deployment.patch({"metadata": {"annotations": {RETRY_ANNOTATION: str(run)}}})
+            for task in traffic:
+                task.cancel()
+
+    median = statistics.median(times)
+    num_from_canary = len(_canary_outputs(clients))
+    num_completed = sum(client.num_completed for client in clients)
+    num_failed = sum(len(client.failures) for client in clients)
+    figure = (
+        f"at a step of 0, rolled back in {median:.1f} s ({min(times):.1f} to {max(times):.1f}); "
+        f"the canary gave {num_from_canary} of {num_completed} answers; {num_failed} requests failed"
+    )
+    return BenchmarkResult(median <= MIRRORED_TARGET_SECONDS and not num_from_canary and not num_failed, figure)
+
+
+async def measure() -> BenchmarkResult:
+    with_clients, canary_p99_ms = await _measure_with_clients()
+    mirrored = await _measure_mirrored(canary_p99_ms)
+    return BenchmarkResult(with_clients.met and mirrored.met, f"{with_clients.figure}; {mirrored.figure}")
 
 
 if __name__ == "__main__":

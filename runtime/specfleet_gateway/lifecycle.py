@@ -24,6 +24,7 @@ from specfleet_gateway.health.client import ProbeTemplate, UpstreamClient
 from specfleet_gateway.health.prober import UpstreamProber
 from specfleet_gateway.limits import GatewayLimits
 from specfleet_gateway.metrics import GatewayMetrics
+from specfleet_gateway.mirror.sender import MirrorSender
 from specfleet_gateway.options import REMOTE_TIMEOUT_FACTOR, GatewayOptions
 from specfleet_gateway.ports.grpc import create_grpc_server
 from specfleet_gateway.ports.http import serve_http
@@ -85,12 +86,13 @@ class _GatewayServer:
         self._limits = GatewayLimits.for_this_process(options.max_held)
         self._budget = MemoryBudget(options.max_held, "gateway")
         self._metrics = GatewayMetrics(self._route_table, self._budget)
+        self._mirror = MirrorSender(self._route_table, self._metrics, options.max_held, self._limits.min_lease_bytes)
         self._access_log = AccessLog(options.access_log)
         cleanup.callback(self._access_log.close)
         self._outcomes = Outcomes()
         self._envoy = EnvoyProcess(self._folder)
         cleanup.push_async_callback(self._envoy.close)
-        self._services = LocalServices(self._route_table, self._metrics, self._envoy)
+        self._services = LocalServices(self._route_table, self._metrics, self._envoy, self._mirror)
         self._watchers: dict[object, asyncio.Task[None]] = {}  # by upstream or revision
         self._signals = process.ShutdownSignals()
 
@@ -174,9 +176,12 @@ class _GatewayServer:
         outliers = OutlierDetector(self._route_table, self._probe_template)
         egress = Egress(self._folder / "egress")
         self._cleanup.push_async_callback(egress.close)
+        self._cleanup.callback(self._mirror.cancel)
         timeout_seconds = self._options.resume_timeout
         return Router(
-            upstreams=Upstreams(self._route_table, self._access, outliers, egress, self._metrics, timeout_seconds),
+            upstreams=Upstreams(
+                self._route_table, self._access, outliers, egress, self._mirror, self._metrics, timeout_seconds
+            ),
             preprocessor=RequestPreprocessor(redactor, self._metrics),
             budget=self._budget,
             min_lease_bytes=self._limits.min_lease_bytes,
@@ -227,11 +232,14 @@ class _GatewayServer:
         if not (file and file.refresh() and file.routes):
             return
         self._route_table.apply(file.routes, file.pins_by_file)
+        self._mirror.follow_routes()
 
         summaries = [
             f"{revision.name} weighs {revision.weight:g} with {len(revision.backends)} pods"
             for revision in file.routes.revisions
         ]
+        if self._route_table.mirror:
+            summaries.append(f"{self._route_table.mirror.spec.revision} gets copies")
         summaries.append(f"{len(self._route_table.fallbacks)} fallbacks")
         log.info("Routes: %s", "; ".join(summaries))
 

@@ -38,6 +38,9 @@ class GatewayMetrics(Collector):
             registry=self.registry,
             buckets=TTFT_BUCKETS_SECONDS,
         )
+        self.mirrored_requests = self._counter(
+            "mirrored_requests", "Copies of requests for a canary, by how they compared.", ["revision", "outcome"]
+        )
         self.redactions = self._counter("redactions", "Values replaced in requests.", ["kind"])
         self.time_to_first_token = Histogram(
             f"{PREFIX}time_to_first_token_seconds",
@@ -54,6 +57,8 @@ class GatewayMetrics(Collector):
         for revision in self._route_table.revisions.values():
             circuits.add_metric([revision.name], revision.breaker.is_open)
             upstreams_by_route[revision.name] = revision.pods
+        if self._route_table.mirror:
+            upstreams_by_route[self._route_table.mirror.spec.revision] = [self._route_table.mirror.pod]
         yield circuits
 
         up = GaugeMetricFamily(f"{PREFIX}targets_up", "Pods or fallbacks that pass health checks.", labels=["route"])

@@ -13,10 +13,12 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic_core import to_json
 
+from specfleet_api.mirror import GatewayStats
 from specfleet_api.pod import PORTS_HEADER
 from specfleet_api.refusals import KeyStats
 from specfleet_gateway.envoy.process import EnvoyProcess
 from specfleet_gateway.metrics import GatewayMetrics
+from specfleet_gateway.mirror.sender import MirrorSender
 from specfleet_gateway.proxy.client import CallHandler, ClientCall
 from specfleet_gateway.routing.route_table import RouteTable
 from specfleet_gateway.routing.upstream import was_relayed
@@ -29,12 +31,15 @@ INFERENCE_SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_
 
 
 class LocalServices:
-    def __init__(self, route_table: RouteTable, metrics: GatewayMetrics, envoy: EnvoyProcess) -> None:
+    def __init__(
+        self, route_table: RouteTable, metrics: GatewayMetrics, envoy: EnvoyProcess, mirror: MirrorSender
+    ) -> None:
         self.status: Literal["starting", "ok", "stopping"] = "starting"
         self.http_port = 0
         self._route_table = route_table
         self._metrics = metrics
         self._envoy = envoy
+        self._mirror = mirror
         self._grpc_health = health.aio.HealthServicer()
         self._published_is_serving: bool | None = None
 
@@ -63,8 +68,9 @@ class LocalServices:
             return web.Response(body=await self._render_metrics(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
         async def serve_stats(_: web.Request) -> web.Response:
-            """Pods never see the keys that a gateway refuses, so the operator reads them here."""
-            stats = keys.stats() if keys else KeyStats()
+            """The operator reads here what no pod sees: the keys that a gateway refuses, and how pairs compare."""
+            key_stats = keys.stats() if keys else KeyStats()
+            stats = GatewayStats(key_stats.accepted, key_stats.refused, self._mirror.stats())
             return web.Response(body=to_json(stats), content_type="application/json")
 
         app = web.Application(middlewares=[track_connection])

@@ -10,6 +10,7 @@ RESPONSE_ID_HEADERS = (REQUEST_ID_HEADER, "request-id")
 REQUEST_ID_PATTERN = "[!-~]+"
 MAX_REQUEST_ID_LENGTH = 128
 PROBE_ID_PREFIX = "probe-"
+MIRROR_ID_PREFIX = "mirror-"
 
 _VALID_ID = re.compile(REQUEST_ID_PATTERN)
 
@@ -19,6 +20,10 @@ def take_or_make_request_id(sent: str | None) -> str:
     if sent and len(sent) <= MAX_REQUEST_ID_LENGTH and _VALID_ID.fullmatch(sent):
         return sent
     return str(uuid.uuid4())
+
+
+def make_mirror_id(original_id: str) -> str:
+    return f"{MIRROR_ID_PREFIX}{original_id}"[:MAX_REQUEST_ID_LENGTH]
 
 
 def make_probe_id() -> str:

@@ -76,7 +76,7 @@ class RoutesFileGateway(Gateway):
         self.file.with_suffix(".new").write_text(text)
         self.file.with_suffix(".new").replace(self.file)
 
-    def set_routes(self, *revisions, fallbacks=(), limit=600, up=True):
+    def set_routes(self, *revisions, fallbacks=(), mirror=None, limit=600, up=True):
         """Writes the routes, and waits until they are in force and, if `up`, until every upstream in them is up.
 
         `limit` is the latency limit in seconds. Returns the name of the first revision.
@@ -84,11 +84,13 @@ class RoutesFileGateway(Gateway):
         # The metric of this extra revision appears only once the gateway has read these routes.
         mark = revision(weight=0)
         fallbacks = [one if isinstance(one, Fallback) else Fallback(url=one.url) for one in fallbacks]
-        self.write(Routes(revisions=(*revisions, mark), fallbacks=fallbacks, latency_limit=limit).model_dump_json())
+        routes = Routes(revisions=(*revisions, mark), fallbacks=fallbacks, mirror=mirror, latency_limit=limit)
+        self.write(routes.model_dump_json())
         self.ready()
         counts = {mark.name: 0}
         if up:
             counts |= {one.name: len(one.backends) for one in revisions}
+            counts |= {mirror.revision: 1} if mirror else {}
             counts |= {f"fallback-{number}": 1 for number, _ in enumerate(fallbacks, 1)}
         for route, count in counts.items():
             until(lambda route=route, count=count: self.metric("targets_up", route=route) == count)

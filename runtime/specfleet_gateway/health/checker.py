@@ -65,7 +65,7 @@ class HealthChecker:
 
             if is_healthy and previous_problem:
                 await self._publish_clusters()
-                if not upstream.is_fallback:
+                if upstream in self._route_table.pods:
                     await self._learn_whether_key_is_required(upstream)
 
             needs_metrics = not upstream.is_fallback and not upstream.admin_port
@@ -214,7 +214,7 @@ class HealthChecker:
             access.backends_require_key = False
 
     async def _recheck_key(self, authorization: str) -> None:
-        pods = [upstream for upstream in self._route_table.upstreams if upstream.is_up and not upstream.is_fallback]
+        pods = [pod for pod in self._route_table.pods if pod.is_up]
         if pods and await self._list_models_status(random.choice(pods), authorization) in AUTH_FAILURE_STATUSES:
             log.info("The backends no longer accept a key, so it may not use the fallbacks either")
             self._access.record_refused(authorization)

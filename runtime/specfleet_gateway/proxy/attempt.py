@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from functools import cached_property
 from http import HTTPStatus
+from typing import Protocol
 
 from opentelemetry.trace import Span, StatusCode
 
@@ -24,6 +25,14 @@ MAX_WITHHELD_BYTES = MAX_BODY_BYTES
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
+class AttemptListener(Protocol):
+    """It is called in the attempt's own task, so it must neither wait nor raise."""
+
+    def on_advance(self) -> None: ...
+
+    def on_close(self) -> None: ...
+
+
 class Attempt:
     """`advance` makes the request, and then reads the response a part at a time. Its owner must close it."""
 
@@ -38,6 +47,7 @@ class Attempt:
         # Its upstream has fallen silent since it last sent this attempt anything.
         self.is_in_doubt = upstream.is_silent
         self.on_doubt: Callable[[], None] | None = None
+        self.listener: AttemptListener | None = None
 
         self._egress = egress
         self._state = state
@@ -98,11 +108,15 @@ class Attempt:
             # The request itself may have broken it, so only a health check marks the upstream as down.
             self.upstream.health_check_requested.set()
         self._charge()
+        if self.listener:
+            self.listener.on_advance()
 
     def mark_failed(self, reason: str) -> None:
         self.span.set_status(StatusCode.ERROR, reason)
 
     def close(self) -> None:
+        if self.listener:
+            self.listener.on_close()
         self._cleanup.close()
         self._state.hold(-self._num_charged_bytes)
         self._num_charged_bytes = 0

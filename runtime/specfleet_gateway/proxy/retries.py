@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from specfleet_gateway.metrics import GatewayMetrics
+from specfleet_gateway.mirror.sender import MirrorSender
 from specfleet_gateway.proxy.attempt import Attempt
 from specfleet_gateway.proxy.egress import Egress
 from specfleet_gateway.proxy.outlier_detection import FirstTokenTimer, OutlierDetector
@@ -28,6 +29,7 @@ class Upstreams:
     access: AccessControl
     outliers: OutlierDetector
     egress: Egress
+    mirror: MirrorSender
     metrics: GatewayMetrics
     timeout_seconds: float  # for which a request that has lost its pod waits for another
     load_balancer: LoadBalancer = field(default_factory=LoadBalancer)
@@ -63,7 +65,9 @@ class Failover:
         self._tried.append(upstream)
         if upstream.is_up:
             self._seemed_up.add(upstream)
-        return Attempt(self._upstreams.egress, self._state, upstream)
+        attempt = Attempt(self._upstreams.egress, self._state, upstream)
+        self._upstreams.mirror.offer(self._upstreams.egress, self._state, attempt)
+        return attempt
 
     async def advance(self, attempt: Attempt) -> None:
         with FirstTokenTimer(self._route_table, self._upstreams.metrics, attempt.upstream, self._request) as timer:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from specfleet_api.routes import DEFAULT_LATENCY_LIMIT, Backend, Fallback, Routes
+from specfleet_api.routes import DEFAULT_LATENCY_LIMIT, Backend, Fallback, Mirror, Routes
 from specfleet_gateway.routing.circuit_breaker import CircuitBreaker
 from specfleet_gateway.routing.load_balancer import WeightedRoundRobin
 from specfleet_gateway.routing.upstream import CertificatePins, Upstream
@@ -23,6 +23,12 @@ class RevisionRoute:
     pods: list[Upstream] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class MirrorRoute:
+    spec: Mirror
+    pod: Upstream
+
+
 def read_fallback_key(fallback: Fallback) -> str | None:
     """Of several keys it takes the first, so that the gateway can share a Secret with the fallback's own server."""
     if fallback.key_variable is None:
@@ -38,15 +44,21 @@ class RouteTable:
     def __init__(self) -> None:
         self.revisions: dict[str, RevisionRoute] = {}
         self.fallbacks: list[Upstream] = []
+        self.mirror: MirrorRoute | None = None  # Its pod is in no revision, so no client's request can reach it.
         self.latency_limit_seconds = DEFAULT_LATENCY_LIMIT
         self._configured_fallbacks: list[Upstream] = []  # These include the ones that are left out for lack of a key.
         self._keyless_fallbacks: set[Upstream] = set()
         self._round_robin = WeightedRoundRobin()
 
     @property
+    def pods(self) -> list[Upstream]:
+        """Those that may answer clients."""
+        return [pod for revision in self.revisions.values() for pod in revision.pods]
+
+    @property
     def upstreams(self) -> list[Upstream]:
-        pods = [pod for revision in self.revisions.values() for pod in revision.pods]
-        return pods + self.fallbacks
+        mirrored = [self.mirror.pod] if self.mirror else []
+        return self.pods + mirrored + self.fallbacks
 
     def apply(self, routes: Routes, pins_by_file: Mapping[str, CertificatePins]) -> None:
         """An upstream or a revision that stays in the routes keeps its state, such as its health and its circuit."""
@@ -64,6 +76,11 @@ class RouteTable:
                 pod.pins = pins_by_file.get(spec.certificate or "", ())
             revisions[spec.name] = revision
         self.revisions = revisions
+
+        self.mirror = None
+        if routes.mirror and routes.mirror.revision not in revisions:
+            self.mirror = MirrorRoute(routes.mirror, reuse_or_create(routes.mirror.revision, routes.mirror.backend))
+            self.mirror.pod.pins = pins_by_file.get(routes.mirror.certificate or "", ())
         self.latency_limit_seconds = routes.latency_limit
 
         self._configured_fallbacks = [

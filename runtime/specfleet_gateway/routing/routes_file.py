@@ -39,8 +39,8 @@ class RoutesFile:
             location = ".".join(map(str, first_error["loc"])) or "the routes"
             self._log_once(self._path, f"{location}: {first_error['msg']}")
 
-        revisions = self.routes.revisions if self.routes else ()
-        files = [revision.certificate for revision in revisions if revision.certificate]
+        routes = [*self.routes.revisions, self.routes.mirror] if self.routes else []
+        files = [route.certificate for route in routes if route and route.certificate]
         self.pins_by_file = {file: self._read_pins(file) for file in files}
         return (self.routes, self.pins_by_file) != before
 

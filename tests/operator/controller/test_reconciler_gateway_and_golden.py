@@ -149,6 +149,26 @@ async def test_a_gateway_gets_live_routes_cannot_be_bypassed_and_returns_the_ser
     assert BEHIND_GATEWAY_ANNOTATION not in runtime["metadata"]["annotations"]
 
 
+async def test_by_default_a_canary_is_only_the_gateways_mirror_and_never_joins_the_service(tenant):
+    gateway = {"redaction": "None", "replicas": 1}
+    await tenant.apply(gateway=gateway)
+    (deployment,) = await tenant.wait_for_list("deployments", bool)
+    pod = await start_gateway(tenant, deployment)
+    stable = (await tenant.wait_for_condition("Ready")).stable_revision
+
+    await tenant.apply(model="org/next", gateway=gateway)
+    routes = await wait_for_routes(tenant, pod, lambda routes: routes.mirror)
+    status = await tenant.wait_for_status(lambda status: status.rollout.phase == "Analysing")
+    ((source,),) = [each.backends for each in routes.revisions]
+    assert (routes.revisions[0].name, routes.mirror.revision) == (stable, status.canary_revision)
+    assert routes.mirror.source == source.url != routes.mirror.backend.url
+    assert len(await tenant.kube.list_objects("pods", SERVING_LABEL)) == 1
+    assert "the step to 10%" in await tenant.plugin("status")
+
+    await tenant.plugin("abort")
+    await wait_for_routes(tenant, pod, lambda routes: routes.mirror is None)
+
+
 @pytest.mark.parametrize(
     ("reason", "restarts", "stalls"),
     [("Error", 0, False), ("Error", 1, False), ("Error", 2, True), ("OOMKilled", 0, True)],

@@ -91,6 +91,15 @@ def test_a_slower_revision_that_meets_its_slo_is_promoted(fleet):
     fleet.run_until(lambda: fleet.event_messages("Promoted"))
 
 
+def test_a_forecast_of_a_breach_that_never_comes_only_prolongs_the_step(fleet):
+    fleet.tick_seconds = 2
+    fleet.behaviours["good"] = Behaviour(step_seconds=0.049, probes_per_second=1)  # This becomes its P99.
+    fleet.start_steady(**spec())
+    fleet.behaviours |= {"good": Behaviour(0.02, probes_per_second=1), "new": Behaviour(0.04, probes_per_second=1)}
+    fleet.apply("new", **spec(rollout={"stepDuration": "30s"}))
+    assert fleet.run_until(lambda: "new" in fleet.serving()) > 300
+
+
 @pytest.mark.parametrize(("steps", "is_rolled_back"), [([0, 100], False), ([100], True)])
 def test_a_revision_that_passed_in_pairs_outlives_a_slow_spell_but_not_a_lasting_breach(fleet, steps, is_rolled_back):
     start_canary(fleet, rollout={"steps": steps})
@@ -139,6 +148,21 @@ def test_a_canary_that_leaves_its_copies_unanswered_does_not_advance(fleet):
     start_canary(fleet)
     fleet.run(40)
     assert fleet.served_models == {"good"} and "suspected" in fleet.status.condition("Ready").message
+
+
+def test_a_canary_that_nobody_can_reach_is_held_and_not_blamed_for_its_copies(fleet):
+    start_canary(fleet)
+    fleet.mirrored_pod().readable = False
+    fleet.pair_outcomes["new"] = [PairOutcome.FAILED]
+    fleet.run(30)
+    assert fleet.reason("Stalled") == "MetricsUnavailable" and fleet.served_models == {"good"}
+
+
+def test_one_hung_copy_under_thin_traffic_keeps_the_canary_at_its_step_for_a_minute(fleet):
+    fleet.traffic = False
+    start_canary(fleet)
+    fleet.count_pair(PairOutcome.HUNG)
+    assert 60 <= fleet.run_until(lambda: "new" in fleet.serving()) < 70
 
 
 def test_a_bad_client_that_stays_with_the_mirrored_pod_rejects_nothing():

@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+from operator_bench.mirror_simulation import PairCase, median_seconds, rollbacks
 from operator_bench.simulation import STEPS_SECONDS, WATCH_SECONDS, LatencyCase, breach_times
 from specfleet_operator.decide.analysis.sequential import SampleCounts, sequential_test
 
@@ -46,3 +47,14 @@ def test_a_revision_at_three_times_the_limit_is_caught_in_seconds():
     times = breach_times(LatencyCase(100, p99=3), STEPS_SECONDS)
     assert len(times) == 100
     assert statistics.median(times) <= 4
+
+
+def test_pairs_catch_one_and_a_half_times_the_limit_within_15_seconds_and_before_any_user():
+    case = PairCase(20, p99=1.5)
+    results = rollbacks(case)
+    assert sum(result.met_no_user for result in results) == 20 and median_seconds(case, results) <= 15
+
+
+def test_a_step_of_0_spares_the_healthy_revisions_near_their_limit_that_are_rolled_back_without_it():
+    assert len(rollbacks(PairCase(100, p99=0.8, is_mirrored=False))) >= 2
+    assert rollbacks(PairCase(100, p99=0.8)) == []

@@ -34,6 +34,7 @@ from specfleet_operator.decide.analysis.sequential import (
 from specfleet_operator.mirror_series import PairInterval
 
 SUSPECT_SILENCE_SECONDS = 5.0  # A canary that owes responses and has been silent for this long does not advance.
+UNREACHABLE_SECONDS = 2.0  # If the operator has not read the canary for this long either, its node may be gone.
 
 STABLE_ANSWERED = (
     PairOutcome.SAME,
@@ -50,7 +51,7 @@ FAILURES = (PairOutcome.FAILED, PairOutcome.HUNG)
 def analyze_pairs(context: AnalysisContext) -> AnalysisResult:
     series = context.snapshot.gateway.mirror
     intervals = series.intervals_since(context.progress.evidence_since)
-    may_be_hung = series.silent_seconds >= SUSPECT_SILENCE_SECONDS
+    may_be_hung = series.silent_seconds >= SUSPECT_SILENCE_SECONDS or _did_last_pairs_hang(intervals, context.now)
     return most_severe(
         [
             _check_refusals(context, intervals),
@@ -63,6 +64,12 @@ def analyze_pairs(context: AnalysisContext) -> AnalysisResult:
 
 def _count(intervals: Sequence[PairInterval], outcomes: Sequence[PairOutcome]) -> int:
     return sum(interval.outcomes[outcome] for interval in intervals for outcome in outcomes)
+
+
+def _did_last_pairs_hang(intervals: list[PairInterval], now: float) -> bool:
+    """The gateway gives up on a hung copy, which ends the silence that it reports, but is no sign of life."""
+    last = [interval for interval in intervals[-1:] if interval.end > now - RECENT_SECONDS]
+    return 0 < _count(last, [PairOutcome.HUNG]) == _count(last, STABLE_ANSWERED)
 
 
 def _check_refusals(context: AnalysisContext, intervals: list[PairInterval]) -> AnalysisResult | None:
@@ -97,6 +104,11 @@ def _check_failures(context: AnalysisContext, intervals: list[PairInterval]) -> 
     error_rate = context.snapshot.spec.slo.error_rate
     min_share = MIN_TOLERATED_EXCESS if error_rate is None else max(error_rate, MIN_ALLOWED_SHARE)
     evidence = _test(intervals, FAILURES, PairOutcome.STABLE_FAILED, min_share, CORRELATION_SECONDS, context.now)
+    is_readable = any(
+        context.now - series.read_at < UNREACHABLE_SECONDS for series in context.snapshot.series_of(context.canary)
+    )
+    if evidence.is_breach and not is_readable:
+        return SUSPECT
 
     message = f"it failed {_describe_share(evidence.num_over, evidence.num_samples)}"
     num_hung = _count([interval for interval in intervals if interval.start >= evidence.onset], [PairOutcome.HUNG])

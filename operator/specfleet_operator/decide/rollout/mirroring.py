@@ -103,7 +103,7 @@ def _describe_obstacle(snapshot: Snapshot, progress: RolloutProgress, now: float
     if progress.phase == "Analysing" and seconds is not None and seconds >= patience:
         return (
             "clients send requests, and no gateway reports a copy. Check that gateway.image is not of an earlier "
-            "release, that the gateway can reach the canary, and that the operator can reach the gateway's admin port"
+            "release, and that the operator can reach the gateway's admin port"
         )
     return None
 

@@ -1,0 +1,1 @@
+"""Sends a canary copies of requests, drops its responses, and counts how they compare with the originals."""
