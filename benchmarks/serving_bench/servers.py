@@ -64,7 +64,7 @@ def large() -> AbstractContextManager[ReadyServer]:
 
 
 def small(api_keys: list[str], *flags: str) -> AbstractContextManager[ReadyServer]:
-    environment = {"SPECFLEET_API_KEY": ",".join(api_keys)}
+    environment = {"SPECFLEET_API_KEY": ",".join(api_keys)} if api_keys else {}
     server = launcher.serve(SMALL_MODEL, "--device=cpu", "--drain-timeout=0", *flags, environment=environment)
     return _when_ready(server)
 

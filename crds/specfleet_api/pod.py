@@ -12,6 +12,8 @@ GROUP_PORT = 8002  # A pipeline's first stage waits here for the others. Their r
 
 # /health responds with this header, as in "8000 9000", so that a gateway that has only a URL finds the gRPC port.
 PORTS_HEADER = "x-specfleet-ports"
+# Over TLS, /health has the SHA-256 of the newest certificate, from a second before the server shows it.
+CERTIFICATE_HEADER = "x-specfleet-certificate"
 # /health and /stats respond with this header while the engine's process does not run. It may yet go on.
 STALLED_HEADER = "x-specfleet-stalled"
 # Kubernetes does not tell a pod how long its grace period is, so the operator posts a short one to this path of the

@@ -47,6 +47,7 @@ from specfleet_serving.transport.connections import ConnectionAcceptor, app_runn
 from specfleet_serving.transport.tls import TlsCertificate
 
 SYNC_INTERVAL_SECONDS = 0.1
+RENEWAL_SECONDS = 120  # The kubelet has given a renewed Secret to every pod within this time.
 
 Watched = TypeVar("Watched")
 
@@ -161,6 +162,7 @@ class _GatewayServer:
 
         while not self._has_checked_every_upstream():  # noqa: ASYNC110
             await asyncio.sleep(SYNC_INTERVAL_SECONDS)
+        await self._wait_for_renewal()
         gc.freeze()  # A full collection over the libraries' objects would pause every stream.
         self._services.status = "ok"
         await self._services.publish_grpc_health()
@@ -168,6 +170,17 @@ class _GatewayServer:
     def _has_checked_every_upstream(self) -> bool:
         has_routes = self._routes_file is None or self._routes_file.routes is not None
         return has_routes and all(upstream.is_checked for upstream in self._route_table.upstreams)
+
+    async def _wait_for_renewal(self) -> None:
+        """A new gateway may have a renewed certificate that no pod shows yet. The older gateways serve meanwhile."""
+        deadline = time.monotonic() + RENEWAL_SECONDS
+        while time.monotonic() < deadline:
+            pods = [
+                pod for revision in self._route_table.revisions.values() if revision.weight for pod in revision.pods
+            ]
+            if any(pod.is_up for pod in pods) or not any(pod.pins and pod.is_untrusted for pod in pods):
+                return
+            await asyncio.sleep(SYNC_INTERVAL_SECONDS)
 
     async def _create_router(self) -> Router:
         telemetry = Telemetry("specfleet-gateway", self._options.otlp_endpoint, self._options.trace_ratio)
@@ -271,7 +284,7 @@ class _GatewayServer:
     def _write_envoy_files(self) -> None:
         upstreams = self._route_table.upstreams
         connect_seconds = REMOTE_TIMEOUT_FACTOR * self._options.dead_after
-        version = [(upstream.upstream_id, upstream.grpc_port, upstream.pins) for upstream in upstreams]
+        version = [(one.upstream_id, one.grpc_port, one.pins and one.pins.digests) for one in upstreams]
         self._envoy.write_clusters(version, lambda: upstream_clusters(upstreams, self._ca_bundle, connect_seconds))
 
         if self._certificate:

@@ -5,9 +5,11 @@ import os
 import signal
 import socket
 import ssl
+import time
 from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -16,9 +18,11 @@ from typer.testing import CliRunner
 from certificates import issue, mount
 from gateways import CHAT, FakeUpstream, Gateway, RoutesFileGateway, chat, revision, streamed_text
 from serving import fetch, until
+from specfleet_api.routes import Routes
 from specfleet_cli.main import app
 from specfleet_gateway.envoy.config import CLUSTER_HEADER, upstream_clusters
 from specfleet_gateway.envoy.process import EnvoyProcess, ListenPort, create_private_folder
+from specfleet_gateway.lifecycle import SYNC_INTERVAL_SECONDS
 from specfleet_gateway.limits import GatewayLimits
 from specfleet_gateway.routing.upstream import Upstream
 
@@ -129,6 +133,34 @@ def test_an_upstream_must_show_the_right_certificate(tmp_path, start):
     for right in (revision(by_address, **pinned), revision(named)):
         gateway.set_routes(right, up=False)
         until(lambda right=right: gateway.ask().route == right.name)
+
+
+def test_a_new_gateway_is_not_ready_until_its_pods_have_its_renewed_certificate(tmp_path, start):
+    old, new = issue(tmp_path / "old"), issue(tmp_path / "new")
+    pinned = {"certificate": str(new / "tls.crt")}
+    gateway = start(RoutesFileGateway(tmp_path))
+    gateway.write(Routes(revisions=[revision(start(FakeUpstream(tls=old)), **pinned)]).model_dump_json())
+    until(lambda: "cannot be trusted" in gateway.log)
+    assert gateway.ask().status == 503
+    for _ in range(10):
+        assert fetch(f"{gateway.admin}/health")[0] == 503
+        time.sleep(SYNC_INTERVAL_SECONDS)
+    gateway.set_routes(revision(start(FakeUpstream(tls=new)), **pinned))
+    assert fetch(f"{gateway.admin}/health")[0] == 200
+
+
+def test_it_listens_on_both_families_and_reaches_a_pod_over_ipv6(start):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("This machine has no IPv6.")
+    pod = start(FakeUpstream(host="[::1]"))
+    gateway = start(Gateway("--backend", pod.url, "--host", "::")).ready()
+    for host in ("[::1]", "127.0.0.1"):
+        public, admin = (f"http://{host}:{urlsplit(url).port}" for url in (gateway.url, gateway.admin))
+        assert streamed_text(fetch(public + CHAT, chat(stream=True))[1]) == "Hello"
+        assert fetch(f"{admin}/health")[0] == 200
+    assert f"http://{pod.requests[0].headers['host']}" == pod.url
 
 
 def test_new_connections_get_a_renewed_certificate(tmp_path, pod):

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import tiny_model
-from certificates import issue
+from certificates import issue, mount
 from collector import PROMPTLY, Collector
 from gateway_bench.link import Link
 from gateways import FakeUpstream, RoutesFileGateway, revision
@@ -44,7 +44,18 @@ def fleet(tmp_path_factory):
         collector = stack.enter_context(Collector())
         shared = PROMPTLY | {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
         model = tiny_model.write(folder / "model", max_position_embeddings=8192)
-        flags = *tls, "--served-model-name", "tiny", "--kv-cache-size", "8Mi"
+        mounted = folder / "mounted"  # The server has the Secret in a volume of its own.
+        mount(mounted, secret)
+        flags = (
+            "--tls-cert",
+            mounted / "tls.crt",
+            "--tls-key",
+            mounted / "tls.key",
+            "--served-model-name",
+            "tiny",
+            "--kv-cache-size",
+            "8Mi",
+        )
         keys = {"SPECFLEET_API_KEY": f"{KEY},sk-fallback"}
         server = stack.enter_context(Server(folder, model, *flags, environment=shared | keys))
         keys = {"SPECFLEET_API_KEY": f"{KEY},{OTHER_KEY}", "FALLBACK_KEY": "sk-fallback"}
@@ -52,7 +63,9 @@ def fleet(tmp_path_factory):
         gateway = stack.enter_context(
             RoutesFileGateway(folder, *flags, redact="personal-data", environment=shared | keys)
         )
-        yield SimpleNamespace(gateway=gateway, server=server.ready(), collector=collector, ca=secret / "tls.crt")
+        yield SimpleNamespace(
+            gateway=gateway, server=server.ready(), collector=collector, ca=secret / "tls.crt", mounted=mounted
+        )
 
 
 @pytest.fixture
@@ -91,6 +104,22 @@ def test_answers_over_http_and_grpc_are_the_servers_own(fleet, name, client, cha
     assert generate(channel, **request) == direct
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id]
     assert fleet.gateway.metric("requests_total", route=name, code="200") == 5
+
+
+def test_no_request_fails_when_a_pod_gets_a_renewed_certificate_first(fleet, name, client, channel, tmp_path):
+    def renew(folder):
+        num_loaded = fleet.server.log.count("Loaded a new certificate")
+        mount(fleet.mounted, folder)
+        until(lambda: fleet.server.log.count("Loaded a new certificate") > num_loaded)
+
+    try:
+        renew(issue(tmp_path / "renewed"))
+        # These are the first requests of this route, so each needs a new connection.
+        assert client.completions.create(model="tiny", prompt="abc", **GREEDY).choices[0].text
+        assert generate(channel, prompt="abc", **GREEDY)
+        assert fleet.gateway.metric("retries_total", route=name) is None
+    finally:
+        renew(fleet.ca.parent)
 
 
 def test_one_url_is_enough_for_grpc_too(fleet, channel):

@@ -144,7 +144,8 @@ class FakeUpstream(Background):
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if self._tls else None
         if context:
             context.load_cert_chain(self._tls / "tls.crt", self._tls / "tls.key")
-        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=context).start()
+        address = "::1" if self._host == "[::1]" else "127.0.0.1"
+        await web.TCPSite(self._runner, address, 0, ssl_context=context).start()
         self.url = f"{'https' if context else 'http'}://{self._host}:{self._runner.addresses[0][1]}"
 
     async def close(self):

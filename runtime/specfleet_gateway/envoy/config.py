@@ -313,7 +313,7 @@ def _upstream_tls(upstream: Upstream, is_grpc: bool, ca_bundle: Path) -> EnvoyCo
     ip_address = _as_ip_address(upstream.host)
     validation: EnvoyConfig
     if upstream.pins:
-        validation = {"verify_certificate_hash": [pin.fingerprint.hex() for pin in upstream.pins]}
+        validation = {"verify_certificate_hash": [digest.hex() for digest in upstream.pins.digests]}
     else:
         alt_name = {
             "san_type": "IP_ADDRESS" if ip_address else "DNS",

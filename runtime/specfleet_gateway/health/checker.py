@@ -12,7 +12,7 @@ from http import HTTPStatus
 
 import aiohttp
 
-from specfleet_api.pod import PORTS_HEADER, STALLED_HEADER
+from specfleet_api.pod import CERTIFICATE_HEADER, PORTS_HEADER, STALLED_HEADER
 from specfleet_gateway.health.client import CONNECTION_ERRORS, EVENT_LOOP_STALL_SECONDS, UpstreamClient
 from specfleet_gateway.health.load import load_from_metrics, load_from_stats
 from specfleet_gateway.options import REMOTE_TIMEOUT_FACTOR
@@ -34,8 +34,10 @@ IDLE_FALLBACK_CHECK_INTERVAL_SECONDS = 30
 KEY_RECHECK_INTERVAL_SECONDS = 2
 PAUSE_BETWEEN_KEYS_SECONDS = 0.02
 MAX_RESPONSE_BYTES = 2**22
+UNTRUSTED = "cannot be trusted: check its certificate, and --ca-file"
 
 _HTTP_AND_GRPC_PORTS = re.compile(r"(\d{1,5}) (\d{1,5})")
+_SHA256 = re.compile("[0-9a-f]{64}")
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,7 @@ class HealthChecker:
                 metrics_due_at = time.monotonic() + METRICS_INTERVAL_SECONDS
 
             upstream.is_up = is_healthy
+            upstream.is_untrusted = problem == UNTRUSTED
             upstream.is_checked = True
             if problem != previous_problem and upstream.is_listed:
                 log.info("%s of %s %s", upstream.spec.url, upstream.route, problem or "is up")
@@ -107,7 +110,7 @@ class HealthChecker:
                     return "has an engine that stands still"
             return None if status < HTTPStatus.INTERNAL_SERVER_ERROR else f"answers {status}"
         except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
-            return "cannot be trusted: check its certificate, and --ca-file"
+            return UNTRUSTED
         except CONNECTION_ERRORS as error:
             if getattr(error, "errno", None) in (errno.EHOSTUNREACH, errno.ENETUNREACH):
                 upstream.record_silence()
@@ -174,6 +177,10 @@ class HealthChecker:
             upstream.stalled_since = None
         elif upstream.stalled_since is None:
             upstream.stalled_since = time.monotonic()
+
+        announced = response.headers.get(CERTIFICATE_HEADER, "")
+        if upstream.pins and upstream.url.scheme == "https" and _SHA256.fullmatch(announced):
+            upstream.pins.add(bytes.fromhex(announced))
 
         ports = _HTTP_AND_GRPC_PORTS.fullmatch(response.headers.get(PORTS_HEADER, ""))
         if ports:

@@ -70,6 +70,6 @@ class UpstreamClient:
         if upstream.is_fallback:
             headers[RELAYED_HEADER] = "1"
 
-        trust = upstream.pins[-1] if upstream.pins else self._trusted
+        trust = upstream.pins or self._trusted
         method = "POST" if body else "GET"
         return await self._session.request(method, url, json=body, headers=headers, ssl=trust, allow_redirects=False)

@@ -22,6 +22,7 @@ from specfleet_serving.observability.otlp import trace_headers
 
 # This much of a response can be held back from the client. The rest of a longer one is passed on as it comes.
 MAX_WITHHELD_BYTES = MAX_BODY_BYTES
+SMALL_PART_BYTES = 2**14  # A part up to this size is soon gone, and is not counted against the budget.
 _EVENT_ENDS = (b"\n\n", b"\n\r\n")
 
 
@@ -197,8 +198,8 @@ class Attempt:
     def _charge(self) -> None:
         """Counts what it holds against the memory budget."""
         num_bytes = len(self._withheld) + len(self._partial_event)
-        if self.has_ended:
-            num_bytes += len(self.data)  # It may be a whole body. Any other part is small, and soon gone.
+        if len(self.data) > SMALL_PART_BYTES:
+            num_bytes += len(self.data)
         if self.reader:
             num_bytes += self.reader.num_bytes
         if self._response:

@@ -76,11 +76,10 @@ class ResumingStream:
         await attempt.advance()
 
     def accepts(self, attempt: Attempt, running: Collection[Attempt]) -> bool:
-        is_continuation = attempt is not self.attempt
         if attempt.is_broken:
             self._num_breaks += 1
             self._set_aside(attempt, "broken")
-        elif is_continuation and (attempt.status != HTTPStatus.OK or attempt.fingerprint != self.attempt.fingerprint):
+        elif attempt is not self.attempt and not self._continues_stream(attempt):
             self._set_aside(attempt, "refused")
         else:
             return True
@@ -124,6 +123,12 @@ class ResumingStream:
             leaving.close()
             self._switch_to(successor, "leaving", started_at)
         return is_accepted
+
+    def _continues_stream(self, attempt: Attempt) -> bool:
+        """A continuation may end at once with an error that any pod would have given. That is no refusal."""
+        if not attempt.reader or attempt.fingerprint != self.attempt.fingerprint:
+            return False
+        return attempt.status == HTTPStatus.OK or attempt.reader.is_complete
 
     def _able_pods(self) -> list[Upstream]:
         revision = self._upstreams.route_table.revisions.get(self.attempt.upstream.route)

@@ -91,7 +91,7 @@ class Failover:
             self._record_failure(attempt, "refused", "refused the gateway's key")
             return False
         is_busy = status == HTTPStatus.TOO_MANY_REQUESTS
-        if (is_busy or status >= HTTPStatus.INTERNAL_SERVER_ERROR) and (running or self._can_fail_over()):
+        if (is_busy or status >= HTTPStatus.INTERNAL_SERVER_ERROR) and (running or self._can_fail_over(is_busy)):
             self._record_failure(attempt, "busy" if is_busy else "failed", f"answered {status}")
             return False
 
@@ -134,8 +134,11 @@ class Failover:
         rested = [upstream for upstream, retry_at in self._retry_at.items() if now >= retry_at and upstream not in busy]
         return [upstream for upstream in rested if upstream.is_responsive and upstream.is_listed][:1]
 
-    def _can_fail_over(self) -> bool:
-        return len(self._tried) < MAX_ATTEMPTS and any(upstream.is_available for upstream in self._untried())
+    def _can_fail_over(self, is_busy: bool) -> bool:
+        """After a failure, even a silent upstream is worth a try. After a 429, the client had better hear at once."""
+        if len(self._tried) >= MAX_ATTEMPTS:
+            return False
+        return any(one.is_available or (one.is_silent and not is_busy) for one in self._candidates(running=[]))
 
     def _record_failure(self, attempt: Attempt, reason: str, what_upstream_did: str) -> None:
         """`reason` is a label of the retries_total metric."""

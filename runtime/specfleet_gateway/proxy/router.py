@@ -95,8 +95,8 @@ class Router:
         _set_span_status(first.span, first.status)
         self.upstreams.metrics.requests.labels(route, first.status).inc()
         headers = _headers_for_client(first.response.headers, state.request.is_grpc)
-        headers.pop("grpc-status", None)
-        headers.pop("grpc-message", None)
+        for name in first.response.trailers:
+            headers.pop(name, None)  # A gRPC call that fails at once has only trailers, and they are sent as such.
         call.begin_response(first.response.http_status, headers | {ROUTE_HEADER: route_header_value(route)})
 
         try:
@@ -126,7 +126,8 @@ async def _relay(call: ClientCall, state: RequestState, stream: ResumingStream) 
         if restorer:
             num_held_before = restorer.num_buffered_bytes
             data = restorer.feed(data, attempt.has_ended)
-            state.hold(restorer.num_buffered_bytes - num_held_before)
+            if not attempt.has_ended:  # What it held in the end stays counted until the client has it.
+                state.hold(restorer.num_buffered_bytes - num_held_before)
         if attempt.has_ended:
             await call.end_response(data, _headers_for_client(attempt.response.trailers, is_grpc=True))
             return

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from specfleet_api.routes import DEFAULT_LATENCY_LIMIT, Backend, Fallback, Mirror, Routes
 from specfleet_gateway.routing.circuit_breaker import CircuitBreaker
 from specfleet_gateway.routing.load_balancer import WeightedRoundRobin
-from specfleet_gateway.routing.upstream import CertificatePins, Upstream
+from specfleet_gateway.routing.pins import CertificatePins
+from specfleet_gateway.routing.upstream import Upstream
 from specfleet_serving.auth.key_sources import is_well_formed, read_keys, source_of
 
 MAX_ATTEMPTS_PER_REVISION = 2  # A revision's pods tend to fail together, so the next route comes before a third pod.
@@ -73,7 +74,7 @@ class RouteTable:
             revision.weight = spec.weight
             revision.pods = [reuse_or_create(spec.name, backend) for backend in dict.fromkeys(spec.backends)]
             for pod in revision.pods:
-                pod.pins = pins_by_file.get(spec.certificate or "", ())
+                pod.pins = pins_by_file.get(spec.certificate or "")
             revisions[spec.name] = revision
         self.revisions = revisions
 

@@ -4,15 +4,11 @@ import json
 import logging
 from pathlib import Path
 
-import aiohttp
 from pydantic import ValidationError
 
 from specfleet_api.routes import Routes
-from specfleet_gateway.routing.upstream import CertificatePins
+from specfleet_gateway.routing.pins import CertificatePins
 from specfleet_serving.transport.pinning import fingerprint
-
-MAX_PINS = 3  # Older pins are kept, since a pod may get a renewed certificate a minute after the gateway does.
-UNMATCHABLE_PIN = aiohttp.Fingerprint(bytes(32))  # No pod of a revision is trusted until its certificate can be read.
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +52,12 @@ class RoutesFile:
             self._logged_errors.pop(self._path, None)
 
     def _read_pins(self, file: str) -> CertificatePins:
-        pins = self.pins_by_file.get(file, (UNMATCHABLE_PIN,))
+        pins = self.pins_by_file.get(file) or CertificatePins()
         try:
-            pin = fingerprint(Path(file).read_text())
+            pins.add(fingerprint(Path(file).read_text()).fingerprint)
         except (OSError, ValueError) as error:
             self._log_once(Path(file), getattr(error, "strerror", None) or "it is not a PEM certificate")
-            return pins
-        return pins if pins[-1] == pin else (*pins, pin)[-MAX_PINS:]
+        return pins
 
     def _log_once(self, path: Path, error: str) -> None:
         if self._logged_errors.get(path) != error:

@@ -9,15 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from urllib.parse import SplitResult, urlsplit
 
-import aiohttp
-
 from specfleet_api.routes import Backend, Fallback
+from specfleet_gateway.routing.pins import CertificatePins
 
 # Every request to a fallback carries this header. A gateway gives such a request only to its own backends, so that
 # two gateways that are each other's fallback cannot pass it back and forth.
 RELAYED_HEADER = "x-specfleet-relayed"
-
-CertificatePins = tuple[aiohttp.Fingerprint, ...]
 
 _upstream_ids = itertools.count(1)
 
@@ -40,13 +37,14 @@ class Upstream:
     route: str  # its revision's name, or fallback-N
     spec: Backend | Fallback
     api_key: str | None = None  # Only a fallback has one.
-    pins: CertificatePins = ()  # the certificates that it may show, the newest last
+    pins: CertificatePins | None = None  # Without them, its certificate must have a trusted issuer.
     upstream_id: int = field(default_factory=lambda: next(_upstream_ids))
     is_listed: bool = True  # False once it has left the route table
 
     # The health checker sets these.
     is_checked: bool = False
     is_up: bool = False
+    is_untrusted: bool = False  # Its certificate was refused.
     is_silent: bool = False  # Its health check is overdue and it has sent nothing else, or its engine has stalled.
     stalled_since: float | None = None
     fingerprint: str | None = None  # Pods that have the same one can continue each other's streams.

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from specfleet_api.pod import CERTIFICATE_HEADER
 from specfleet_runtime.server.ports import DRAIN_POLL_SECONDS, LAST_WRITE_SECONDS, QUIET_SECONDS
 from specfleet_runtime.server.state import ServerState
 from specfleet_serving.transport.connections import ConnectionAcceptor, app_runner
@@ -42,9 +43,11 @@ class HttpListener:
         self._first_used: WeakKeyDictionary[asyncio.Task[None], float] = WeakKeyDictionary()
         self._num_active = 0
         self._last_active = 0.0
+        self._certificate: TlsCertificate | None = None
         app = web.Application(middlewares=[self._acceptor.track, self._count_active, *middlewares])
         app.add_routes(routes)
         app.on_response_prepare.append(self._close_connection_if_due)
+        app.on_response_prepare.append(self._announce_certificate)
         self._runner = app_runner(app, LAST_WRITE_SECONDS)
 
     def on_response_prepare(self, hook: ResponseHook) -> None:
@@ -52,6 +55,7 @@ class HttpListener:
         self._runner.app.on_response_prepare.append(hook)
 
     async def open(self, host: str, port: int, certificate: TlsCertificate | None) -> int:
+        self._certificate = certificate
         return await self._acceptor.open(self._runner, host, port, certificate.context if certificate else None)
 
     async def drain(self) -> None:
@@ -77,6 +81,10 @@ class HttpListener:
         finally:
             self._num_active -= 1
             self._last_active = time.monotonic()
+
+    async def _announce_certificate(self, request: web.Request, response: web.StreamResponse) -> None:
+        if self._certificate and request.path == "/health":
+            response.headers[CERTIFICATE_HEADER] = self._certificate.newest_digest
 
     async def _close_connection_if_due(self, request: web.Request, response: web.StreamResponse) -> None:
         now = time.monotonic()
