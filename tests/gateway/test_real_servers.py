@@ -46,16 +46,8 @@ def fleet(tmp_path_factory):
         model = tiny_model.write(folder / "model", max_position_embeddings=8192)
         mounted = folder / "mounted"  # The server has the Secret in a volume of its own.
         mount(mounted, secret)
-        flags = (
-            "--tls-cert",
-            mounted / "tls.crt",
-            "--tls-key",
-            mounted / "tls.key",
-            "--served-model-name",
-            "tiny",
-            "--kv-cache-size",
-            "8Mi",
-        )
+        flags = "--tls-cert", mounted / "tls.crt", "--tls-key", mounted / "tls.key"
+        flags += "--served-model-name", "tiny", "--kv-cache-size", "8Mi"
         keys = {"SPECFLEET_API_KEY": f"{KEY},sk-fallback"}
         server = stack.enter_context(Server(folder, model, *flags, environment=shared | keys))
         keys = {"SPECFLEET_API_KEY": f"{KEY},{OTHER_KEY}", "FALLBACK_KEY": "sk-fallback"}

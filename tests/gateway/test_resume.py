@@ -21,9 +21,11 @@ from specfleet_protocol.resume.wire import NONCE_HEADER
 from specfleet_protocol.v1.inference_pb2 import GenerateRequest
 from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 
-LONG = {"model": "tiny", "prompt": "Once", "max_tokens": 600, "temperature": 1, "seed": 7, "frequency_penalty": 0.1}
+LONG = {"model": "tiny", "prompt": "Once", "max_tokens": 900, "temperature": 1, "seed": 7, "frequency_penalty": 0.1}
 ADDRESS = "ada.lovelace@example.org"
 LETTER = f"To {ADDRESS}, " * 8
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
 
 
 class BreakingLink(Link):
@@ -146,6 +148,7 @@ def test_answers_outlive_a_killed_pod(fleet, undisturbed):
     name, answers = answers_despite(fleet.gateway, fleet.killed, fleet.survivor, kill, strike=lambda: None)
     assert answers == [undisturbed] * 3
     assert fleet.gateway.metric("streams_resumed_total", route=name, reason="broken") == 2
+    assert fleet.gateway.metric("retries_total", route=name, reason="broken") >= 1
     until(lambda: fleet.gateway.log.count('"resumes":1') == 2)
 
 
