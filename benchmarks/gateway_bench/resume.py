@@ -7,6 +7,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import psutil
 
@@ -18,7 +19,7 @@ from specfleet_checks.client import Client
 TARGET_SECONDS = 1
 NUM_RUNS = 3  # of each fault
 PROMPT = servers.SENTENCE * 8
-OPTIONS = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 1}
+OPTIONS: dict[str, Any] = {"max_tokens": 200, "ignore_eos": True, "temperature": 1, "seed": 1}
 CHUNKS_BEFORE_FAULT = 40
 CHUNKS_BETWEEN_RUNS = 5  # Each run strikes later, and so at another point between two health checks.
 

@@ -18,7 +18,7 @@ class CertificatePins(aiohttp.Fingerprint):
 
     def __init__(self) -> None:
         super().__init__(UNMATCHABLE_DIGEST)
-        self.digests = (UNMATCHABLE_DIGEST,)  # SHA-256, with the newest last
+        self.digests: tuple[bytes, ...] = (UNMATCHABLE_DIGEST,)  # SHA-256, with the newest last
 
     def add(self, digest: bytes) -> None:
         if digest not in self.digests:

@@ -81,7 +81,7 @@ class RouteTable:
         self.mirror = None
         if routes.mirror and routes.mirror.revision not in revisions:
             self.mirror = MirrorRoute(routes.mirror, reuse_or_create(routes.mirror.revision, routes.mirror.backend))
-            self.mirror.pod.pins = pins_by_file.get(routes.mirror.certificate or "", ())
+            self.mirror.pod.pins = pins_by_file.get(routes.mirror.certificate or "")
         self.latency_limit_seconds = routes.latency_limit
 
         self._configured_fallbacks = [
