@@ -67,7 +67,7 @@ class Mirror(_RouteModel):
     certificate: str | None = None
     source: Url | None = None  # The backend whose requests are copied. While it has none, a few of the others' are.
     # A copy has hung if it is silent for this long after its original has been answered.
-    hang_seconds: float = Field(30, gt=0, allow_inf_nan=False)
+    hang_seconds: float = Field(default=30, gt=0, allow_inf_nan=False)
 
 
 class Routes(_RouteModel):

@@ -97,7 +97,7 @@ def latency_ratio(
     """Pods are scraped at slightly different times, so each two intervals weigh as much as they overlap."""
     source_means = _mean_log_latencies(name, source_intervals)
     log_ratios = []
-    overlaps = []
+    overlaps: list[float] = []
     num_paired = 0
     for interval, canary_mean in _mean_log_latencies(name, canary_intervals):
         num_before = len(overlaps)
