@@ -95,6 +95,7 @@ class PackedWeight:
     gated: bool  # whether it was packed from the gate projection's rows followed by the up projection's
     fp8_activations: bool = False  # whether its products round their input to FP8; see `Kernels.linear`
     groups: GroupScales | None = None  # of a 4-bit weight, whose output scales have become `scales`
+    smoothing: Tensor | None = None  # of an INT8 weight, as float32 [num_experts, in_features]; see `int8`
     # Packing leaves these two as they are here, and the weight's owner may replace them.
     activation: GateActivation = SILU
     bias: Tensor | None = None  # float32 [out_features] or [num_experts, out_features], in the unpacked order

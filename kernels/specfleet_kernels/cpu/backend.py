@@ -51,7 +51,7 @@ from specfleet_kernels.reference.latent import allocate_latent_cache
 
 
 class CpuKernels:
-    """Implements `interface.Kernels`. Operations share staging and scratch memory, so they must run one at a time."""
+    """Implements `Kernels` and `Int8Kernels`. Operations share scratch memory, so they must run one at a time."""
 
     device = torch.device("cpu")
     needs_self_check = False
@@ -77,6 +77,9 @@ class CpuKernels:
         self, matrices: Iterable[UnpackedWeight], num_experts: int, gated: bool, fp8_activations: bool = False
     ) -> PackedWeight:
         return packing.pack(self._weight_arena, self._launch, matrices, num_experts, gated, fp8_activations)
+
+    def pack_int8(self, matrices: Iterable[UnpackedWeight], num_experts: int, gated: bool) -> PackedWeight:
+        return packing.pack_int8(self._weight_arena, self._launch, matrices, num_experts, gated)
 
     def allocate_kv_cache(
         self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, fp8: bool

@@ -31,6 +31,7 @@ FP8_ORDER = (0, 2, 1, 3)  # in which a word of FP8 weights is decoded, and so in
 _, _CPU_NAME, _CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()
 HAS_AVX512 = "+avx512bw" in _CPU_FEATURES
 HAS_AVX2 = "+avx2" in _CPU_FEATURES
+HAS_VNNI = "+avx512vnni" in _CPU_FEATURES or (not HAS_AVX512 and "+avxvnni," in f"{_CPU_FEATURES},")
 # A dot product of bfloat16 pairs does twice the work of a fused multiply-add on AMD. On Intel it is no faster.
 USE_BF16_DOT = "+avx512bf16" in _CPU_FEATURES and _CPU_NAME.startswith("znver")
 REGISTER_FLOATS = 16 if HAS_AVX512 else 8

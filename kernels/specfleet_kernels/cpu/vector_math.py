@@ -1,9 +1,20 @@
-"""exp and log on vectors, accurate to about one part in ten million."""
+"""exp and log on vectors, accurate to about one part in ten million, and a Hadamard transform."""
 
 import math
 
 from specfleet_kernels.cpu.compiler import jit
-from specfleet_kernels.cpu.simd import Vec, absolute, fma, from_bits, int_to_float, maximum, splat, to_bits, where
+from specfleet_kernels.cpu.simd import (
+    Vec,
+    absolute,
+    fma,
+    from_bits,
+    hadamard,
+    int_to_float,
+    maximum,
+    splat,
+    to_bits,
+    where,
+)
 
 MANTISSA_BITS = 23
 LN2_HIGH = 0.693359375  # has few enough bits that its product with an exponent is exact
@@ -53,3 +64,17 @@ def log(x: Vec) -> Vec:
     for coefficient in (2 / 7, 2 / 5, 2 / 3, 2.0):
         series = fma(series, ratio * ratio, coefficient)
     return fma(exponent, math.log(2), series * ratio)
+
+
+@jit
+def hadamard_block(x0: Vec, x1: Vec, x2: Vec, x3: Vec) -> tuple[Vec, Vec, Vec, Vec]:
+    """Transforms 64 values, without normalising. Each vector is transformed alone, and two more levels combine them."""
+    v0 = hadamard(x0)
+    v1 = hadamard(x1)
+    v2 = hadamard(x2)
+    v3 = hadamard(x3)
+    low_sum = v0 + v1
+    low_difference = v0 - v1
+    high_sum = v2 + v3
+    high_difference = v2 - v3
+    return low_sum + high_sum, low_difference + high_difference, low_sum - high_sum, low_difference - high_difference

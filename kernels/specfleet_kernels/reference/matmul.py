@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from specfleet_kernels import four_bit, fp8
+from specfleet_kernels import four_bit, fp8, int8
 from specfleet_kernels.interface import (
     WEIGHT_SCALE_BLOCK,
     DeferredNorm,
@@ -34,6 +34,15 @@ class MatmulOps(NormOps):
         stacked = torch.stack([dequantize_weight(data, scales) for data, scales in matrices])
         return PackedWeight(stacked, None, gated, fp8_activations)
 
+    def pack_int8(self, matrices: Iterable[UnpackedWeight], num_experts: int, gated: bool) -> PackedWeight:
+        weights = []
+        factors = []
+        for data, smoothing in matrices:
+            assert isinstance(smoothing, Tensor)
+            weights.append(int8.quantize_weight(data, smoothing).dequantize())
+            factors.append(smoothing)
+        return PackedWeight(torch.stack(weights), None, gated, smoothing=torch.stack(factors))
+
     def linear(
         self,
         x: Tensor | DeferredNorm,
@@ -60,7 +69,8 @@ class MatmulOps(NormOps):
         for pair, expert in enumerate(routing.topk_ids.flatten().tolist()):
             if expert >= 0:
                 bias = None if weight.bias is None else weight.bias[expert]
-                expert_weight = replace(weight, data=weight.data[expert], bias=bias)
+                smoothing = None if weight.smoothing is None else weight.smoothing[expert]
+                expert_weight = replace(weight, data=weight.data[expert], smoothing=smoothing, bias=bias)
                 factor = routing.topk_weights.flatten()[pair] if weighs_inputs else 1.0
                 out[pair] = _linear_row(x, pair // pairs_per_row, expert_weight, factor)
 
@@ -82,8 +92,11 @@ def _linear_row(x: Tensor | DeferredNorm, row: int, weight: PackedWeight, input_
     if weight.fp8_activations:
         data, scales = fp8.quantize_activations(inputs)
         inputs = fp8.dequantize_activations(data, scales)
+    if weight.smoothing is not None:
+        inputs = int8.quantize_activations(inputs, weight.smoothing.flatten()).dequantize()
 
-    product = weight.data[:, : len(inputs)] @ inputs.float() * input_factor
+    matrix = weight.data.flatten(0, -2)  # A dense INT8 weight is a stack of one.
+    product = matrix[:, : len(inputs)] @ inputs.float() * input_factor
     if isinstance(x, DeferredNorm):
         product *= torch.rsqrt(x.square_sums[row].sum() / len(x.weight) + x.eps)
     if weight.bias is not None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from specfleet_kernels.cpu import four_bit_microkernel, microkernel
+from specfleet_kernels.cpu import four_bit_microkernel, int8_microkernel, microkernel
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdiv
 from specfleet_kernels.cpu.four_bit_microkernel import CODES_PER_WORD, FIRST_WIDE_SCALE_TYPE, SCALE_TYPES
 from specfleet_kernels.cpu.microkernel import MAX_LINEAR_ROWS, SUBTILE_COLUMNS, TILE_COLUMNS
@@ -97,8 +97,7 @@ def linear(
     num_tasks = min(num_tasks, len(weight.data))
 
     groups = weight.groups
-    kernel = _linear_kernel if groups is None else _four_bit_linear_kernel
-    multiply = kernel.bind(
+    multiply = _choose_kernel(weight).bind(
         grid=num_tasks,
         scratch_floats=ACCUMULATOR_FLOATS,
         staged=staged,
@@ -126,8 +125,14 @@ def choose_num_tasks(num_bytes: int, num_threads: int) -> int:
     return num_threads * max(1, min(MAX_TASKS_PER_THREAD, tasks_per_thread))
 
 
-def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
-    """4-bit weights have a kernel of their own, so that other models do not wait for it to compile."""
+def _choose_kernel(weight: PackedWeight) -> CpuKernel:
+    if weight.smoothing is not None:
+        return _int8_linear_kernel
+    return _linear_kernel if weight.groups is None else _four_bit_linear_kernel
+
+
+def _make_kernel(name: str, is_four_bit: bool = False, is_int8: bool = False) -> CpuKernel:
+    """4-bit and INT8 weights have kernels of their own, so that other models do not wait for those to compile."""
 
     def kernel(
         task: int,
@@ -139,6 +144,7 @@ def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
         num_rows: int,
         num_pairs: int,
         in_features: int,
+        row_words: int,
         weight_bits: int,
         block_size: int,
         num_block_terms: int,
@@ -162,7 +168,7 @@ def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
         weight = _Weight(data, scales, num_scale_blocks, group_scales, zero_points, scale_type, block_size, in_features)
         width = tiles_per_expert * TILE_COLUMNS
         epilogue = _Epilogue(out, width, bias, activation, add, norm_weight, norm_weighted, norm_square_sums)
-        row_factors = ptr_add(staged, num_pairs * in_features)
+        row_factors = ptr_add(staged, num_pairs * row_words)
         block_terms = ptr_add(row_factors, num_pairs)
 
         num_active_tiles = 0
@@ -182,9 +188,11 @@ def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
                 for block in range(num_blocks):
                     block_start, block_rows = split_evenly(expert_rows, num_blocks, block)
                     first_row = expert_start + block_start
-                    x = ptr_add(staged, first_row * in_features // STAGED_PER_WORD)
+                    x = ptr_add(staged, first_row * row_words)
                     rows = _RowBlock(x, block_rows, ptr_add(block_terms, first_row * num_block_terms), num_block_terms)
-                    if is_four_bit:
+                    if is_int8:
+                        _multiply_int8_tile(rows, weight, expert * tiles_per_expert + tile, acc)
+                    elif is_four_bit:
                         _multiply_four_bit_tile(rows, weight, expert * tiles_per_expert + tile, acc)
                     else:
                         _multiply_tile(rows, weight, expert * tiles_per_expert + tile, acc)
@@ -199,8 +207,9 @@ def _make_kernel(name: str, is_four_bit: bool) -> CpuKernel:
     return CpuKernel(kernel)
 
 
-_linear_kernel = _make_kernel("_linear_kernel", is_four_bit=False)
+_linear_kernel = _make_kernel("_linear_kernel")
 _four_bit_linear_kernel = _make_kernel("_four_bit_linear_kernel", is_four_bit=True)
+_int8_linear_kernel = _make_kernel("_int8_linear_kernel", is_int8=True)
 
 
 @jit
@@ -263,6 +272,15 @@ def _multiply_four_bit_tile(rows: _RowBlock, weight: _Weight, tile: int, acc: F3
     )
     for i in range(0, rows.num_rows * TILE_COLUMNS, LANES):
         store(acc, i, load(acc, i) * load(weight.scales, tile * TILE_COLUMNS + i % TILE_COLUMNS))
+
+
+@jit
+def _multiply_int8_tile(rows: _RowBlock, weight: _Weight, tile: int, acc: F32Ptr) -> None:
+    codes = ptr_add(weight.data, tile * weight.in_features * TILE_COLUMNS)
+    first_scale = tile * jit_cdiv(weight.in_features, weight.block_size) * TILE_COLUMNS
+    scales = ptr_add(ptr_cast(weight.scales, np.uint16), first_scale)
+    _clear(acc, rows.num_rows)
+    int8_microkernel.weight_matmul(rows.num_rows, weight.in_features // WORD_BYTES, codes, scales, rows.x, acc)
 
 
 @jit

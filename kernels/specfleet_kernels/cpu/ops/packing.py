@@ -9,6 +9,8 @@ subtile holds a 4-byte word for each of its columns at each step along K. A word
 A 4-bit weight has eight codes in a word, and subtiles of four registers. Its groups' scales and zero points keep their
 types, as [num_tiles, subtiles per tile, num_groups, columns of a subtile]. Each output has a float32 scale too.
 
+An INT8 weight has four codes in a word, and bfloat16 scales [num_tiles, subtiles per tile, num_groups, SUBTILE_COLUMNS].
+
 Each expert's tiles follow the last one's. A tile of a gated weight has 32 columns of the gate projection and then the
 matching 32 of the up projection, so that one task can apply the activation.
 """
@@ -18,13 +20,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from specfleet_kernels import four_bit
+from specfleet_kernels import four_bit, int8
 from specfleet_kernels.cpu import four_bit_microkernel
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch
 from specfleet_kernels.cpu.memory import WeightArena
 from specfleet_kernels.cpu.microkernel import FP8_POSTSCALE, LINE_WORDS, SUBTILE_COLUMNS, TILE_COLUMNS
+from specfleet_kernels.cpu.ops import int8_quantize
 from specfleet_kernels.cpu.simd import F32Ptr, I32Ptr, ptr_add
 from specfleet_kernels.interface import GroupScales, PackedWeight, UnpackedWeight
+from specfleet_kernels.math_utils import cdiv
 
 WORD_BYTES = 4
 _FP8_EXPONENTS = 0x78787878  # the exponent bits of each byte of a word
@@ -72,6 +76,27 @@ def pack(
         )
     tile_scales = stacks["scales"].flatten(0, 1) if stacks else None
     return PackedWeight(packed.flatten(0, 1), tile_scales, gated, fp8_activations, groups)
+
+
+def pack_int8(
+    arena: WeightArena,
+    run: Callable[[KernelLaunch], None],
+    matrices: Iterable[UnpackedWeight],
+    num_experts: int,
+    gated: bool,
+) -> PackedWeight:
+    for expert, (data, factors) in enumerate(matrices):
+        assert isinstance(factors, Tensor)
+        if expert == 0:
+            out_features, width = data.shape
+            feature_order = _feature_order(out_features, gated)
+            subtiles = (num_experts, out_features // TILE_COLUMNS, TILE_COLUMNS // SUBTILE_COLUMNS)
+            codes = arena.allocate((*subtiles, width // WORD_BYTES, SUBTILE_COLUMNS), torch.int32)
+            scales = arena.allocate((*subtiles, cdiv(width, int8.GROUP_SIZE), SUBTILE_COLUMNS), int8.WEIGHT_SCALE_DTYPE)
+            smoothing = arena.allocate((num_experts, width), torch.float32)
+        smoothing[expert] = factors
+        run(int8_quantize.pack_weight(data.contiguous(), factors, feature_order, codes[expert], scales[expert]))
+    return PackedWeight(codes.flatten(0, 1), scales.flatten(0, 1), gated, smoothing=smoothing)
 
 
 def as_table(weight: PackedWeight) -> Tensor:

@@ -15,7 +15,6 @@ from specfleet_kernels.cpu.simd import (
     F32Ptr,
     I32Ptr,
     fma,
-    hadamard,
     is_given,
     load,
     ptr_add,
@@ -24,6 +23,7 @@ from specfleet_kernels.cpu.simd import (
     splat,
     store,
 )
+from specfleet_kernels.cpu.vector_math import hadamard_block
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, KVCache, QKVTransform
 
 _OF_EACH_HEAD = -1.0  # in place of a mean square, where a norm finds each head's own
@@ -246,22 +246,10 @@ def rotate(x: F32Ptr, cos_sin: F32Ptr | BF16Ptr, direction: float, head_dim: int
 
 @jit
 def _hadamard_in_place(x: F32Ptr, head_dim: int) -> None:
-    """`reference.hadamard`. A block is four vectors: each is transformed alone, and two more levels combine them."""
+    """`reference.hadamard`."""
     for start in range(0, head_dim, KV_SCALE_BLOCK):
-        v0 = hadamard(load(x, start))
-        v1 = hadamard(load(x, start + LANES))
-        v2 = hadamard(load(x, start + 2 * LANES))
-        v3 = hadamard(load(x, start + 3 * LANES))
-        low_sum = v0 + v1
-        low_difference = v0 - v1
-        high_sum = v2 + v3
-        high_difference = v2 - v3
-        results = (
-            low_sum + high_sum,
-            low_difference + high_difference,
-            low_sum - high_sum,
-            low_difference - high_difference,
-        )
+        block = ptr_add(x, start)
+        results = hadamard_block(load(block, 0), load(block, LANES), load(block, 2 * LANES), load(block, 3 * LANES))
         for index, result in enumerate(results):
             store(x, start + index * LANES, result * KV_SCALE_BLOCK**-0.5)
 

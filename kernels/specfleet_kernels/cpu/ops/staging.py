@@ -3,7 +3,7 @@
 Rows are staged by expert, and a dense product counts as one expert that has them all. An expert's rows are split evenly
 into blocks of at most `MAX_LINEAR_ROWS`. The staging buffer holds three things, each with an entry for every row:
 
-    the rows:    in_features values
+    the rows:    in_features values, or for an INT8 weight the records that `int8_microkernel` describes
     row factors: one float32, which multiplies the row's results
     block terms: with FP8 activations, a scale for each `WEIGHT_SCALE_BLOCK` inputs; with zero points, each group's sum
 
@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from specfleet_kernels import int8
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdiv
 from specfleet_kernels.cpu.four_bit_microkernel import CODE_ORDER
+from specfleet_kernels.cpu.int8_microkernel import RECORD_WORDS
 from specfleet_kernels.cpu.microkernel import FP8_ORDER, FP8_PRESCALE, LINE_WORDS, MAX_LINEAR_ROWS, USE_BF16_DOT
-from specfleet_kernels.cpu.ops import packing
+from specfleet_kernels.cpu.ops import int8_quantize, packing
 from specfleet_kernels.cpu.ops.norm import inverse_rms
 from specfleet_kernels.cpu.ops.quantize import absmax_scale, round_to_fp8
 from specfleet_kernels.cpu.simd import (
@@ -54,7 +56,7 @@ def stage(
     num_tasks = num_threads if routing else cdiv(len(rows), MAX_LINEAR_ROWS)
     return _stage_kernel.bind(
         grid=num_tasks,
-        scratch_floats=0 if input_order is None else layout["in_features"],
+        scratch_floats=int8.GROUP_SIZE if input_order is None else layout["in_features"],
         x=rows,
         x_width=rows.shape[1],
         square_sums=x.square_sums if isinstance(x, DeferredNorm) else None,
@@ -62,6 +64,7 @@ def stage(
         pair_weights=routing.topk_weights if routing and routing.weights_on_inputs and is_norm else None,
         pairs_per_row=layout["num_pairs"] // len(rows),
         input_order=input_order,
+        smoothing=weight.smoothing,
         staged=staged,
         **layout,
         num_tasks=num_tasks,
@@ -77,6 +80,7 @@ def layout_arguments(weight: PackedWeight, routing: ExpertRouting | None, num_in
         "num_rows": len(routing.topk_ids) if routing else num_input_rows,
         "num_pairs": routing.topk_ids.numel() if routing else num_input_rows,
         "in_features": packing.in_features(weight),
+        "row_words": _row_words(weight),
         "weight_bits": packing.weight_bits(weight),
         "block_size": _block_size(weight),
         "num_block_terms": _num_block_terms(weight),
@@ -84,10 +88,18 @@ def layout_arguments(weight: PackedWeight, routing: ExpertRouting | None, num_in
 
 
 def num_staging_floats(weight: PackedWeight, num_rows: int) -> int:
-    return num_rows * (packing.in_features(weight) + 1 + _num_block_terms(weight))
+    return num_rows * (_row_words(weight) + 1 + _num_block_terms(weight))
+
+
+def _row_words(weight: PackedWeight) -> int:
+    if weight.smoothing is not None:
+        return cdiv(packing.in_features(weight), int8.GROUP_SIZE) * RECORD_WORDS
+    return packing.in_features(weight) // STAGED_PER_WORD
 
 
 def _block_size(weight: PackedWeight) -> int:
+    if weight.smoothing is not None:
+        return int8.GROUP_SIZE
     return WEIGHT_SCALE_BLOCK if weight.groups is None else weight.groups.group_size
 
 
@@ -124,6 +136,7 @@ def _stage_kernel(
     pair_weights: F32Ptr,  # [num_pairs], or null
     pairs_per_row: int,
     input_order: I32Ptr,  # [num_experts, in_features], or null
+    smoothing: F32Ptr,  # [num_experts, in_features], or null unless the weight is INT8
     staged: F32Ptr,
     expert_num_pairs: I32Ptr,  # null in a dense product
     expert_pairs: I32Ptr,  # [num_experts, num_rows], and likewise
@@ -131,13 +144,14 @@ def _stage_kernel(
     num_rows: int,
     num_pairs: int,
     in_features: int,
+    row_words: int,
     weight_bits: int,
     block_size: int,
     num_block_terms: int,
     num_tasks: int,
 ) -> None:
     """A task stages the blocks whose last row falls in its share of the rows."""
-    row_factors = ptr_add(staged, num_pairs * in_features)
+    row_factors = ptr_add(staged, num_pairs * row_words)
     block_terms = ptr_add(row_factors, num_pairs)
     task_start, task_rows = split_evenly(num_pairs, num_tasks, task)
     expert_start = 0  # the expert's first staged row
@@ -156,13 +170,20 @@ def _stage_kernel(
                 row_factors[first_row + i] = factor * pair_weights[pair] if is_given(pair_weights) else factor
 
                 source = ptr_add(x, row * x_width)
+                block_staged = ptr_add(staged, first_row * row_words)
+                if is_given(smoothing):
+                    factors = ptr_add(smoothing, expert * in_features)
+                    records = ptr_add(block_staged, i * RECORD_WORDS)
+                    int8_quantize.stage_row(
+                        source, factors, in_features, ptr_cast(scratch, np.float32), records, block_rows
+                    )
+                    continue
                 if is_given(input_order):
                     for column in range(in_features):
                         scratch[column] = source[input_order[expert * in_features + column]]
                     source = scratch
                 terms = ptr_add(block_terms, (first_row + i) * num_block_terms)
                 _fill_block_terms(source, in_features, weight_bits, block_size, terms, num_block_terms)
-                block_staged = ptr_add(staged, first_row * in_features // STAGED_PER_WORD)
                 _stage_row(source, in_features, weight_bits, terms, num_block_terms, block_staged, block_rows, i)
         expert_start += expert_rows
 
