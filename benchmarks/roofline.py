@@ -79,9 +79,8 @@ def loaded_bytes(model: Any) -> int:
 
         if isinstance(value, PackedWeight):
             group_tensors = () if value.groups is None else (value.groups.scales, value.groups.zero_points)
-            num_bytes += sum(
-                tensor.nbytes for tensor in (value.data, value.scales, *group_tensors) if tensor is not None
-            )
+            tensors = (value.data, value.scales, value.smoothing, *group_tensors)
+            num_bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
         elif isinstance(value, dict):
             pending += value.values()
         elif type(value).__module__.startswith(MODEL_PACKAGES) and hasattr(value, "__dict__"):

@@ -49,6 +49,10 @@ TOKENS_COVER_SEQS = (
     "!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumBatchedTokens >= self.maxNumSeqs",
     "maxNumBatchedTokens must be at least maxNumSeqs, since each sequence takes a token in every step",
 )
+INT8_SETS_ACTIVATIONS = (
+    "self.?weights.orValue('') != 'int8' || !has(self.activations)",
+    "int8 weights come with int8 activations: leave activations out",
+)
 
 # A quantity has no type in the schema, because Kubernetes' int-or-string would refuse `cpu: 0.5`, which a pod accepts.
 UNTYPED: dict[str, Any] = {"x-kubernetes-preserve-unknown-fields": True}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 
 from specfleet_api.base import (
+    INT8_SETS_ACTIVATIONS,
     NOT_NEGATIVE,
     POSITIVE_DURATION,
     TOKENS_COVER_SEQS,
@@ -89,6 +90,7 @@ class ModelSpec(ApiModel):
     model_config = ConfigDict(
         json_schema_extra=cel_rules(
             ("has(self.adapter) || !has(self.adapterRevision)", "adapterRevision needs an adapter"),
+            INT8_SETS_ACTIVATIONS,
         )
     )
 
@@ -106,7 +108,8 @@ class ModelSpec(ApiModel):
     chat_template: str | None = Field(default=None, min_length=1, max_length=32_000)
     """A Jinja chat template to use instead of the model's: its text, or its path in a mounted volume."""
     weights: Weights = "checkpoint"
-    """`checkpoint` keeps the weights as they are stored, and `fp8` quantises them while loading."""
+    """`checkpoint` keeps the weights as they are stored. `fp8` and `int8` quantise them while loading. `int8` rounds
+    the activations too, and needs `gpus: 0` and an unquantised checkpoint."""
     activations: Activations | None = None
     """The inputs of matrix products. `fp8` needs FP8 weights. Defaults to what the checkpoint declares on a GPU that
     multiplies FP8, and to `bf16` elsewhere."""
@@ -289,6 +292,15 @@ class Spec(ApiModel):
             (
                 "has(self.gateway) || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)",
                 "a step of 0 in rollout.steps needs a gateway, which mirrors the requests",
+            ),
+            (
+                "self.?model.?weights.orValue('') != 'int8' || self.?gpus.orValue(1) == 0",
+                "int8 weights run only on CPU: set model.weights to fp8, or gpus to 0",
+            ),
+            (
+                "self.?speculation.?pool.?model.?weights.orValue('') != 'int8'"
+                " || self.speculation.pool.?gpus.orValue(self.?gpus.orValue(1)) == 0",
+                "int8 weights run only on CPU: set the pool's model.weights to fp8, or its gpus to 0",
             ),
             TOKENS_COVER_SEQS,
         )

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from specfleet_api.pod import StartError
 
-Weights = Literal["checkpoint", "fp8"]
+Weights = Literal["checkpoint", "fp8", "int8"]
 Activations = Literal["bf16", "fp8"]
 CacheType = Literal["fp8", "bf16"]
 # A drafter is registered by adding its type to one of these two lists. `spec_decode/drafters/interface.py` says more.

@@ -27,11 +27,12 @@ class LoneCommunicator:
         pass
 
 
-def assert_predicted_bytes_are_exact(folder, fp8, tp_size, pp_size):
+def assert_predicted_bytes_are_exact(folder, fp8, tp_size, pp_size, weights="checkpoint"):
     for tp_rank, pp_rank in product(range(tp_size), range(pp_size)):
         shard = Shard(tp_rank, tp_size, pp_rank, pp_size, LoneCommunicator())
-        model = load(folder, fp8, threads=1, shard=shard)
-        partition = PlannedModel(str(folder), weights="fp8" if fp8 else "checkpoint").partition(shard)
+        planned = PlannedModel(str(folder), weights="fp8" if fp8 else weights)
+        model = load(folder, threads=1, weight_format=planned.requested_format, shard=shard)
+        partition = planned.partition(shard)
         assert partition.weight_bytes == loaded_bytes(model)
         for dtype in ("bf16", "fp8"):
             allocated = allocated_page_bytes(model.load_config.kernels, model.kv_cache_specs(dtype))

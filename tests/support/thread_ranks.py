@@ -43,7 +43,7 @@ class ThreadCommunicator:
         self._barrier.wait()
 
 
-def read_sharded(folder, ranks, fp8=False, fp8_cache=False, *, tokens, adapter=None):
+def read_sharded(folder, ranks, fp8=False, fp8_cache=False, *, tokens, adapter=None, weight_format=BF16):
     """The log-probabilities after each token, which every rank must agree on."""
     parts = [None] * ranks
     barrier = threading.Barrier(ranks)
@@ -54,7 +54,7 @@ def read_sharded(folder, ranks, fp8=False, fp8_cache=False, *, tokens, adapter=N
         try:
             model = registry.load(
                 open_checkpoint(str(folder), None, adapter, None),
-                LoadConfig(kernels, FP8 if fp8 else BF16, 96, shard=shard),
+                LoadConfig(kernels, FP8 if fp8 else weight_format, 96, shard=shard),
             )
             return read_with(model, tokens, fp8_cache)
         except Exception:

@@ -28,8 +28,8 @@ def log_probabilities(model, prompt, count, **settings):
     return ours, expected
 
 
-def load(folder, fp8=False, threads=2, max_num_tokens=CHUNK, **options):
-    load_config = LoadConfig(CpuKernels(threads), FP8 if fp8 else BF16, max_num_tokens, **options)
+def load(folder, fp8=False, threads=2, max_num_tokens=CHUNK, weight_format=BF16, **options):
+    load_config = LoadConfig(CpuKernels(threads), FP8 if fp8 else weight_format, max_num_tokens, **options)
     return registry.load(Checkpoint(str(folder)), load_config)
 
 

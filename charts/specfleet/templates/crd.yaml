@@ -83,9 +83,10 @@ spec:
                   chatTemplate: {maxLength: 32000, minLength: 1, type: string, description: 'A Jinja chat template to use
                       instead of the model''s: its text, or its path in a mounted volume.'}
                   weights:
-                    description: '`checkpoint` keeps the weights as they are stored, and `fp8` quantises them while loading.
-                      Default: "checkpoint".'
-                    enum: [checkpoint, fp8]
+                    description: '`checkpoint` keeps the weights as they are stored. `fp8` and `int8` quantise them while
+                      loading. `int8` rounds the activations too, and needs `gpus: 0` and an unquantised checkpoint. Default:
+                      "checkpoint".'
+                    enum: [checkpoint, fp8, int8]
                     type: string
                   activations:
                     enum: [bf16, fp8]
@@ -131,6 +132,8 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - {message: adapterRevision needs an adapter, rule: has(self.adapter) || !has(self.adapterRevision)}
+                - {message: 'int8 weights come with int8 activations: leave activations out', rule: 'self.?weights.orValue('''')
+                    != ''int8'' || !has(self.activations)'}
                 description: The model to serve.
               speculation:
                 properties:
@@ -194,9 +197,8 @@ spec:
                           revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: The
                               draft model's commit on the hub.}
                           weights:
-                            description: '`checkpoint` keeps the weights as they are stored, and `fp8` quantises them while
-                              loading. Default: "fp8".'
-                            enum: [checkpoint, fp8]
+                            description: 'As `model.weights`, for the draft model. `int8` needs a pool on CPU. Default: "fp8".'
+                            enum: [checkpoint, fp8, int8]
                             type: string
                           activations:
                             enum: [bf16, fp8]
@@ -212,6 +214,9 @@ spec:
                               tokens, that the pool drafts for. Defaults to the draft model''s own limit.'}
                         required: [name]
                         type: object
+                        x-kubernetes-validations:
+                        - {message: 'int8 weights come with int8 activations: leave activations out', rule: 'self.?weights.orValue('''')
+                            != ''int8'' || !has(self.activations)'}
                         description: The draft model.
                       replicas: {default: 1, description: The number of replicas of the draft model. Each serves all replicas
                           of the target model., maximum: 100, minimum: 0, type: integer}
@@ -2295,6 +2300,10 @@ spec:
                 in [''medusa'', ''eagle3'', ''mtp'', ''dflash'', ''recurrent'']))'}
             - {message: 'a step of 0 in rollout.steps needs a gateway, which mirrors the requests', rule: has(self.gateway)
                 || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)}
+            - {message: 'int8 weights run only on CPU: set model.weights to fp8, or gpus to 0', rule: 'self.?model.?weights.orValue('''')
+                != ''int8'' || self.?gpus.orValue(1) == 0'}
+            - {message: 'int8 weights run only on CPU: set the pool''s model.weights to fp8, or its gpus to 0', rule: 'self.?speculation.?pool.?model.?weights.orValue('''')
+                != ''int8'' || self.speculation.pool.?gpus.orValue(self.?gpus.orValue(1)) == 0'}
             - {message: 'maxNumBatchedTokens must be at least maxNumSeqs, since each sequence takes a token in every step',
               rule: '!has(self.maxNumSeqs) || !has(self.maxNumBatchedTokens) || self.maxNumBatchedTokens >= self.maxNumSeqs'}
           status:

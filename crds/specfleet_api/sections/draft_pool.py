@@ -3,6 +3,7 @@
 from pydantic import ConfigDict, Field
 
 from specfleet_api.base import (
+    INT8_SETS_ACTIVATIONS,
     NOT_NEGATIVE,
     TOKENS_COVER_SEQS,
     ApiModel,
@@ -22,12 +23,14 @@ from specfleet_api.units import ByteSize
 
 
 class DraftPoolModelSpec(ApiModel):
+    model_config = ConfigDict(json_schema_extra=cel_rules(INT8_SETS_ACTIVATIONS))
+
     name: ModelName
     """A hub name, or a path in a mounted volume. The model must have the same tokenizer as the target model."""
     revision: HubCommit | None = None
     """The draft model's commit on the hub."""
     weights: Weights = "fp8"
-    """`checkpoint` keeps the weights as they are stored, and `fp8` quantises them while loading."""
+    """As `model.weights`, for the draft model. `int8` needs a pool on CPU."""
     activations: Activations | None = None
     """As `model.activations`, for the draft model. It does not follow the target model's."""
     kv_cache_size: ByteSize | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)

@@ -118,6 +118,8 @@ def plan(
     """
     if pool and not draft:
         raise typer.BadParameter("it needs --draft.", param_hint="--pool")
+    if weights == "int8":
+        raise typer.BadParameter("int8 runs only on CPU, and this plans for GPUs. Use fp8.", param_hint="--weights")
     if memory and memory < 2**30:
         raise typer.BadParameter("give it a unit, as in 80Gi.", param_hint="--memory")
     engine.check_adapter(adapter, adapter_revision)

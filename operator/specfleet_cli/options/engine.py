@@ -27,7 +27,10 @@ Device = Annotated[
 ]
 Weights = Annotated[
     settings.Weights,
-    typer.Option(help="The weights' precision: as the checkpoint stores them, or quantised to FP8 while loading."),
+    typer.Option(
+        help="The weights' precision: as the checkpoint stores them, or quantised while loading. "
+        "int8 rounds the activations too, and runs only on CPU."
+    ),
 ]
 Activations = Annotated[
     settings.Activations | None,

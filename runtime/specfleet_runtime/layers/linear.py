@@ -1,7 +1,8 @@
 """Matrix products: a packed weight, and the kernel of its format.
 
 Only the products of decoder layers take FP8 activations. A router's inputs stay in BF16, since rounding them would send
-tokens to other experts, and so do an LM head's, whose errors go straight into the logits.
+tokens to other experts, and so do an LM head's, whose errors go straight into the logits. INT8 is fine enough for the
+LM head.
 """
 
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
 """The final norm and the projection to logits, split over tensor ranks by token id.
 
 A few inputs of the head are far larger than the rest, and the error from quantising their weights would outweigh that
-of all the layers. So when we quantise the head, calibration finds the inputs that matter most, and a second, thin
-product adds back what rounding took from their weights.
+of all the layers. So when we quantise the head to FP8, calibration finds the inputs that matter most, and a second,
+thin product adds back what rounding took from their weights. INT8 smooths those inputs instead, as in any layer.
 """
 
 from copy import copy
@@ -16,13 +16,13 @@ from specfleet_kernels.interface import WIDTH_ALIGNMENT, DeferredNorm
 from specfleet_kernels.math_utils import cdiv
 from specfleet_runtime.layers.buffers import ScratchBuffer, SharedBuffers
 from specfleet_runtime.layers.embedding import local_token_ids
-from specfleet_runtime.layers.linear import Linear
+from specfleet_runtime.layers.linear import CalibratedLinear, Linear
 from specfleet_runtime.layers.norm import RMSNorm, read_norm_weight
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width, slice_with_padding
 from specfleet_runtime.loading.quantization.bf16 import BF16
-from specfleet_runtime.loading.weight_spec import INPUT_AXIS, OUTPUT_AXIS, MatrixSpec, TensorSplit
+from specfleet_runtime.loading.weight_spec import INPUT_AXIS, OUTPUT_AXIS, LinearSpec, MatrixSpec, TensorSplit
 
 FINAL_NORM = "model.norm"
 NUM_CORRECTED_INPUTS = WIDTH_ALIGNMENT
@@ -86,10 +86,15 @@ class LMHead:
 
         self._spec = config.matrix(loader.checkpoint.lm_head_name, loader.split)
         [matrix] = loader.read_matrices("", [self._spec])
-        fused = loader.fuse([matrix])
-        self._linear = Linear(self._kernels, fused)
-        self._chosen_scales = fused.unpacked.scales if matrix.needs_quantizing else None
+        self._linear: Linear | CalibratedLinear
+        self._chosen_scales = None
         self._correction: RoundingCorrection | None = None
+        if loader.will_calibrate and matrix.target_format.smooths_inputs:
+            self._linear = CalibratedLinear(loader, [matrix], LinearSpec((self._spec,)), bias=None)
+        else:
+            fused = loader.fuse([matrix])
+            self._linear = Linear(self._kernels, fused)
+            self._chosen_scales = fused.unpacked.scales if matrix.needs_quantizing else None
 
     def __call__(self, residual: Tensor, logits_indices: Tensor, logits: Tensor) -> None:
         if self._shard.tp_size == 1:
@@ -104,7 +109,7 @@ class LMHead:
     def tied_table(self) -> Tensor | None:
         """This rank's embedding table, if the head's own weight can serve as that."""
         checkpoint = self._loader.checkpoint
-        table = self._linear.as_table()
+        table = self._linear.as_table() if isinstance(self._linear, Linear) else None
         if table is None or not checkpoint.config.get("tie_word_embeddings"):
             return None
         if checkpoint.embeddings_name == self._spec.name:
@@ -131,6 +136,10 @@ class LMHead:
 
     def calibrate(self, residual: Tensor) -> None:
         """`residual` is a sample of the last layer's output, on the host."""
+        if isinstance(self._linear, CalibratedLinear):  # Its first call quantises it.
+            rows = torch.arange(len(residual), dtype=torch.int32)
+            self._project(residual, rows, torch.empty(len(rows), len(self._spec.local_range)))
+            return
         if not isinstance(self._chosen_scales, Tensor):  # The head runs as it is stored.
             return
 

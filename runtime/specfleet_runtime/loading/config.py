@@ -1,13 +1,14 @@
 """How a model is to be loaded: on which kernels, in which format, and which part of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 from torch import Tensor
 
 from specfleet_api.settings import Activations
 from specfleet_kernels.interface import Kernels
+from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 
 
@@ -67,3 +68,7 @@ class LoadConfig:
     activations: Activations | None = None  # See `choose_activations`.
     shard: Shard = Shard()
     get_free_bytes: Callable[[], int] | None = None  # the memory that weights may still take on the device
+
+    def for_drafter(self) -> Self:
+        """A drafter is always quantised, since rounding costs a little acceptance and can never change an output."""
+        return self if self.weight_format.is_quantized else replace(self, weight_format=FP8)

@@ -114,7 +114,8 @@ class ModelPartition:
 
     def _lm_head_sizes(self) -> list[WeightSize]:
         sizes = [_weight_size(self.formats.lm_head, (self.num_local_logits, self.padded_hidden_size))]
-        if self.formats.lm_head.is_quantized and not self.formats.is_lm_head_stored_quantized:
+        is_quantized_here = self.formats.lm_head.is_quantized and not self.formats.is_lm_head_stored_quantized
+        if is_quantized_here and not self.formats.lm_head.smooths_inputs:
             lm_head = self.architecture.lm_head
             sizes.append(_weight_size(BF16, lm_head.selection_shape()))
             sizes.append(_weight_size(self.formats.lm_head, lm_head.correction_shape(self.split)))

@@ -20,6 +20,7 @@ from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.quantization.bf16 import BF16
+from specfleet_runtime.loading.quantization.int8 import INT8
 from specfleet_runtime.models import registry
 from specfleet_runtime.sizing.planned_model import PlannedModel
 from thread_ranks import read_sharded
@@ -215,3 +216,11 @@ def test_an_adapter_from_the_hub_reports_its_commit_and_reaches_a_manifest_by_na
     flags = ["--gpu=l4", "--adapter=org/lora", f"--adapter-revision={commit}", "--output=json"]
     section = json.loads(CliRunner().invoke(app, ["plan", model, *flags]).stdout)["manifest"]["spec"]["model"]
     assert (section["adapter"], section["adapterRevision"]) == ("org/lora", commit)
+
+
+def test_an_adapter_is_merged_before_the_weights_are_rounded_to_int8(tmp_path):
+    expected = reference_logprobs(write_adapter(tmp_path), TOKENS)
+    load_config = LoadConfig(CpuKernels(1), INT8, 96)
+    adapted = read_with(registry.load(open_adapted(tmp_path), load_config), TOKENS)
+    plain = read_with(registry.load(open_checkpoint(str(tmp_path / "model"), None, None, None), load_config), TOKENS)
+    assert divergence(adapted, expected) < divergence(plain, expected) / 20

@@ -14,6 +14,7 @@ from specfleet_api.pod import StartError
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import Shard
+from specfleet_runtime.loading.quantization.int8 import INT8
 from specfleet_runtime.models import registry
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.spec_decode.drafters.interface import ROOT, DraftNode
@@ -29,7 +30,11 @@ NUM_OUTPUT_TOKENS = 72
 NUM_SHORT_OUTPUT_TOKENS = 18
 SAMPLING = SamplingParams(0.8, seed=5)
 CACHE_BYTES = 16 << 20
-WEIGHTS_AND_CACHE = [("checkpoint", "fp8"), pytest.param("fp8", "bf16", marks=pytest.mark.slow)]
+WEIGHTS_AND_CACHE = [
+    ("checkpoint", "fp8"),
+    pytest.param("fp8", "bf16", marks=pytest.mark.slow),
+    pytest.param("int8", "fp8", marks=pytest.mark.slow),
+]
 
 
 class MixedOracle(Oracle):
@@ -119,6 +124,19 @@ def test_the_logits_match_transformers(subject):
 def test_fp8_weights_and_cache_stay_close_to_transformers(subject):
     ours = read_with(load(subject.folder, fp8=True, threads=1), TOKENS, fp8_cache=True)
     assert divergence(ours, subject.expected) < subject.case.max_fp8_divergence
+
+
+@pytest.mark.slow
+def test_int8_stays_closer_to_transformers_than_fp8_may(served):
+    ours = read_with(load(served.folder, threads=1, weight_format=INT8), TOKENS)
+    assert divergence(ours, served.expected) < served.case.max_fp8_divergence / 4
+
+
+@pytest.mark.slow
+def test_int8_is_as_close_on_two_tensor_ranks_and_takes_the_planned_bytes(served):
+    ours = read_sharded(served.folder, 2, tokens=TOKENS, weight_format=INT8)
+    assert divergence(ours, served.expected) < served.case.max_fp8_divergence / 4
+    assert_predicted_bytes_are_exact(served.folder, fp8=False, tp_size=2, pp_size=1, weights="int8")
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.features_off])

@@ -116,6 +116,12 @@ def test_a_draft_model_that_the_runtime_would_refuse_gets_no_manifest(tmp_path, 
     assert "it has recurrent layers" in result.stderr
 
 
+def test_int8_is_refused_since_it_runs_on_no_gpu():
+    result = plan(SMALL, "--gpu=h100", "--weights=int8")
+    assert result.exit_code == 2
+    assert "int8 runs only on CPU" in result.stderr
+
+
 def test_the_batch_limits_bound_the_drafts_take_memory_from_the_cache_and_reach_the_manifest():
     flags = SMALL, "--gpu=h100", "--layout=1x1", "--streams=64", "--acceptance=0.9"
     limits = "--max-num-seqs=64", "--max-num-batched-tokens=128"

@@ -9,7 +9,7 @@ subtile holds a 4-byte word for each of its columns at each step along K. A word
 A 4-bit weight has eight codes in a word, and subtiles of four registers. Its groups' scales and zero points keep their
 types, as [num_tiles, subtiles per tile, num_groups, columns of a subtile]. Each output has a float32 scale too.
 
-An INT8 weight has four codes in a word, and bfloat16 scales [num_tiles, subtiles per tile, num_groups, SUBTILE_COLUMNS].
+An INT8 weight has four codes in a word. Its bfloat16 scales are arranged as those of a 4-bit weight's groups are.
 
 Each expert's tiles follow the last one's. A tile of a gated weight has 32 columns of the gate projection and then the
 matching 32 of the up projection, so that one task can apply the activation.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from specfleet_api.pod import StartError
-from specfleet_api.settings import Activations
+from specfleet_api.settings import Activations, EngineSettings
 from specfleet_runtime.loading.checkpoint import Checkpoint, CheckpointConfig
 from specfleet_runtime.loading.folder import read_optional_json
 from specfleet_runtime.loading.quantization import methods
@@ -15,13 +15,14 @@ from specfleet_runtime.loading.quantization.declaration import DeclaredFormats, 
 from specfleet_runtime.loading.quantization.fp4 import MXFP4Format, NVFP4Format
 from specfleet_runtime.loading.quantization.fp8 import FP8, FP8Format
 from specfleet_runtime.loading.quantization.int4 import AWQFormat, GPTQFormat, PackQuantizedFormat
+from specfleet_runtime.loading.quantization.int8 import INT8
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.loading.stored_matrix import StoredMatrix
 from specfleet_runtime.loading.weight_spec import MatrixSpec
 
 QUANTIZED_FORMATS = (FP8Format, MXFP4Format, NVFP4Format, PackQuantizedFormat, AWQFormat, GPTQFormat)
 TENSOR_SUFFIXES = frozenset(suffix for weight_format in QUANTIZED_FORMATS for suffix in weight_format.tensor_suffixes)
-FORMAT_BY_SETTING: dict[str, WeightFormat] = {"checkpoint": BF16, "fp8": FP8}
+FORMAT_BY_SETTING: dict[str, WeightFormat] = {"checkpoint": BF16, "fp8": FP8, "int8": INT8}
 SUPPORTED = "FP8 e4m3, MXFP4, NVFP4 and the INT4 of compressed-tensors, AWQ and GPTQ"
 
 # A quantisation is declared under one of these keys of config.json. The last is MLX's.
@@ -47,6 +48,22 @@ def declared_formats(checkpoint: CheckpointConfig) -> DeclaredFormats:
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError, re.error) as error:
             raise checkpoint.load_error(f"{source} is invalid") from error
     return next((declared for declared in declarations if declared.quantized_formats), DeclaredFormats())
+
+
+def check_int8_suits(settings: EngineSettings, checkpoint: CheckpointConfig, device_type: str) -> None:
+    if settings.weights != INT8.name:
+        return
+    if device_type != "cpu":
+        raise StartError(
+            "INT8 weights run only on CPU: set model.weights (--weights) to fp8, or gpus to 0 (--device cpu)."
+        )
+    if settings.activations is not None:
+        raise StartError("INT8 weights come with INT8 activations: leave model.activations (--activations) out.")
+    if stored_formats := declared_formats(checkpoint).quantized_formats:
+        raise checkpoint.load_error(
+            f"it is already quantised to {stored_formats[0].name.upper()}, and INT8 needs weights of 16 or 32 bits: "
+            "set model.weights (--weights) to checkpoint, or serve the unquantised model"
+        )
 
 
 def choose_activations(

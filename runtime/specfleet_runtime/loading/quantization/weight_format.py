@@ -52,6 +52,7 @@ class WeightFormat(ABC):
     bytes_per_weight: ClassVar[float]  # without the scales
     tensor_suffixes: ClassVar[tuple[str, ...]]  # of the tensors that a matrix may have in a checkpoint
     takes_fp8_activations: ClassVar[bool] = False
+    smooths_inputs: ClassVar[bool] = False  # If so, calibration must come before a matrix is quantised.
     declared_activations: Activations = "bf16"  # by the checkpoint that this variant of the format was read from
 
     @property

@@ -23,7 +23,7 @@ from specfleet_runtime.kv_cache.storage import CacheStorage, allocate_pages
 from specfleet_runtime.kv_cache.swap import SwapSpace
 from specfleet_runtime.loading.adapter.checkpoint import open_checkpoint
 from specfleet_runtime.loading.config import LoadConfig, Shard
-from specfleet_runtime.loading.quantization.registry import format_for_setting
+from specfleet_runtime.loading.quantization.registry import check_int8_suits, format_for_setting
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import check_model_can_draft
 from specfleet_runtime.runner.batch_limits import choose_batch_limits
@@ -141,6 +141,7 @@ def _load_target(settings: EngineSettings, kernels: Kernels, process_group: Proc
     _check_drafters_suit_pipeline(settings)
     learning.check_layout_can_learn(settings)
     checkpoint = open_checkpoint(settings.model, settings.revision, settings.adapter, settings.adapter_revision)
+    check_int8_suits(settings, checkpoint, kernels.device.type)
     if settings.serves_drafts:
         check_model_can_draft(checkpoint.name, registry.describe(checkpoint))
     gpu_bytes = _smallest_gpu_bytes(kernels.device, process_group)
@@ -301,7 +302,7 @@ def _engine_info(
     return EngineInfo(
         device=torch.cuda.get_device_name() if is_gpu else "cpu",
         weights=model.weight_format_name,
-        activations=model.activations,
+        activations="int8" if model.weight_format_name == "int8" else model.activations,
         kv_cache=target.kv_cache_dtype,
         kv_tokens=num_slots,
         max_context=min(model.max_model_len, num_slots - MAX_SPAN_ROWS),

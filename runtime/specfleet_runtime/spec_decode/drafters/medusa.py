@@ -4,7 +4,6 @@ Every head reads the final hidden state from which the target chose its latest t
 that one, head 1 the next, and so on, so there is one head for each level of a tree. They have no KV cache.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from specfleet_api.settings import MAX_K, DrafterSettings
 from specfleet_runtime.layers.linear import Linear
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width
-from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.quantization.registry import read_rows
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import reject_unused_tensors
@@ -154,7 +152,7 @@ class MedusaDrafter(TreeDrafter):
 def _load_heads(checkpoint: HeadCheckpoint, target: TargetModel) -> tuple[list[_MedusaHead], Tensor]:
     """Also returns the draft vocabulary: the target's token id for each row of the heads' output matrices."""
     _check_config(checkpoint, target.checkpoint.config["vocab_size"])
-    loader = WeightLoader(checkpoint, replace(target.model.load_config, weight_format=FP8))
+    loader = WeightLoader(checkpoint, target.model.load_config.for_drafter())
 
     # Published configs misstate the number of heads, so the tensors are counted.
     num_heads = 1

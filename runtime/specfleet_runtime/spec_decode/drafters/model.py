@@ -11,7 +11,6 @@ from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.interface import MAX_SPAN_ROWS, PAGE_SIZE
 from specfleet_runtime.kv_cache.spec import page_bytes
 from specfleet_runtime.loading.checkpoint import Checkpoint
-from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import check_model_can_draft
 from specfleet_runtime.runner.cost_model import CostModel
@@ -74,8 +73,7 @@ class ModelDrafter(TreeDrafter):
                 f"({len(checkpoint.vocab)} and {len(target.checkpoint.vocab)} tokens)."
             )
         check_model_can_draft(checkpoint.name, registry.describe(checkpoint))
-        # It is always FP8, since rounding costs a little acceptance and can never change an output.
-        load_config = replace(target.model.load_config, weight_format=FP8, max_model_len=target.model.max_model_len)
+        load_config = replace(target.model.load_config.for_drafter(), max_model_len=target.model.max_model_len)
         self._model = registry.load(checkpoint, load_config)
         self.page_bytes = page_bytes(self._model.kv_cache_specs(target.kv_cache_dtype))
         self.hub_commits = checkpoint.commits

@@ -17,7 +17,6 @@ from specfleet_runtime.layers.norm import RMSNorm
 from specfleet_runtime.layers.rotary import RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width
-from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models.architecture import Architecture, reject_unused_tensors
 from specfleet_runtime.models.families.qwen3 import Qwen3
@@ -63,7 +62,6 @@ class DflashModel:
     """The `Model` that runs blocks. The caller gives their size to `set_block_size` before each pass."""
 
     is_sharded = False
-    weight_format_name = FP8.name
 
     def __init__(self, checkpoint: HeadCheckpoint, target: TargetModel) -> None:
         target_hidden_size = target.checkpoint.config["hidden_size"]
@@ -74,7 +72,8 @@ class DflashModel:
         if self.config.mask_token_id >= architecture.vocab_size:
             raise checkpoint.load_error(f"its mask_token_id, {self.config.mask_token_id}, is outside the vocabulary")
 
-        self.load_config = replace(target.model.load_config, weight_format=FP8)
+        self.load_config = target.model.load_config.for_drafter()
+        self.weight_format_name = self.load_config.weight_format.name
         self.max_model_len = target.model.max_model_len
         self.vocab_size = architecture.vocab_size  # The mask token is often one that the tokenizer lacks.
         self.padded_hidden_size = padded_width(architecture.hidden_size)

@@ -16,7 +16,6 @@ from specfleet_runtime.layers.norm import RMSNorm
 from specfleet_runtime.layers.rotary import RotaryEmbedding
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, pad_heads, padded_width
-from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.loading.weight_spec import TensorSplit
 from specfleet_runtime.models.architecture import reject_unused_tensors
 from specfleet_runtime.models.families.llama import Llama
@@ -45,7 +44,6 @@ class Eagle3Model:
 
     layer_indices = range(1)
     is_sharded = False
-    weight_format_name = FP8.name
 
     def __init__(self, checkpoint: HeadCheckpoint, target: TargetModel) -> None:
         self._config = read_config(checkpoint, len(target.model.layer_indices))
@@ -56,7 +54,8 @@ class Eagle3Model:
             raise checkpoint.load_error(f"it has {self._architecture.num_layers} layers, and only one is supported")
 
         self.hidden_state_layers = self._config.hidden_state_layers
-        self.load_config = replace(target.model.load_config, weight_format=FP8)
+        self.load_config = target.model.load_config.for_drafter()
+        self.weight_format_name = self.load_config.weight_format.name
         self.max_model_len = target.model.max_model_len
         self.vocab_size = target.model.vocab_size
         self.padded_hidden_size = padded_width(self._architecture.hidden_size)

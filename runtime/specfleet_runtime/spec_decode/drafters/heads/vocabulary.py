@@ -1,7 +1,6 @@
 """How a head gets from token ids to vectors and back: with matrices of its own, or with its target's."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,7 +13,6 @@ from specfleet_runtime.layers.lm_head import LMHead
 from specfleet_runtime.layers.norm import RMSNorm
 from specfleet_runtime.loading.loader import WeightLoader
 from specfleet_runtime.loading.padding import pad, padded_width
-from specfleet_runtime.loading.quantization.fp8 import FP8
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.architecture import Architecture
 from specfleet_runtime.models.transformer import Transformer
@@ -77,8 +75,8 @@ class DraftLMHead:
 
 
 def target_lm_head(target: TargetModel, buffers: SharedBuffers) -> LMHead:
-    """The target's own, unless that is split over ranks. The driver then loads a whole one in FP8."""
+    """The target's own, unless that is split over ranks. The driver then loads and quantises a whole one."""
     if isinstance(target.model, Transformer) and not target.model.is_sharded:
         return target.model.lm_head
-    loader = WeightLoader(target.checkpoint, replace(target.model.load_config, weight_format=FP8))
+    loader = WeightLoader(target.checkpoint, target.model.load_config.for_drafter())
     return LMHead(registry.describe(target.checkpoint).lm_head, loader, buffers)
