@@ -77,8 +77,9 @@ REVISION_FIELDS = (
 
 
 class KvCacheOptions(ApiModel):
-    dtype: CacheType = "fp8"
-    """The data type in which keys and values are stored."""
+    dtype: CacheType | None = None
+    """The data type in which keys and values are stored. Defaults to `fp8`, or with `int8` weights to `int8`, which
+    needs `gpus: 0`."""
     size: ByteSize | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)
     """The size of the KV cache in each rank. By default it is sized from the free memory."""
     swap_size: ByteSize | None = Field(default=None, json_schema_extra=NOT_NEGATIVE)
@@ -296,6 +297,10 @@ class Spec(ApiModel):
             (
                 "self.?model.?weights.orValue('') != 'int8' || self.?gpus.orValue(1) == 0",
                 "int8 weights run only on CPU: set model.weights to fp8, or gpus to 0",
+            ),
+            (
+                "self.?model.?kvCache.?dtype.orValue('') != 'int8' || self.?gpus.orValue(1) == 0",
+                "an int8 KV cache runs only on CPU: set model.kvCache.dtype to fp8, or gpus to 0",
             ),
             (
                 "self.?speculation.?pool.?model.?weights.orValue('') != 'int8'"

@@ -8,7 +8,7 @@ from specfleet_api.pod import StartError
 
 Weights = Literal["checkpoint", "fp8", "int8"]
 Activations = Literal["bf16", "fp8"]
-CacheType = Literal["fp8", "bf16"]
+CacheType = Literal["fp8", "bf16", "int8"]
 # A drafter is registered by adding its type to one of these two lists. `spec_decode/drafters/interface.py` says more.
 CheckpointDrafterType = Literal["model", "medusa", "eagle3", "dflash", "recurrent"]  # These need a name.
 WeightlessDrafterType = Literal["suffix", "mtp"]  # The weights of `mtp` are in the model's own files.
@@ -43,6 +43,10 @@ class DrafterSettings:
         if not self.name:
             raise StartError(f"A drafter of type {self.type!r} needs a name: a model on the hub, or a folder.")
         return self.name
+
+
+def default_cache_type(weights: Weights) -> CacheType:
+    return "int8" if weights == "int8" else "fp8"
 
 
 DEFAULT_DRAFTERS = (DrafterSettings("mtp", is_optional=True), DrafterSettings("suffix"))

@@ -1,4 +1,4 @@
-"""INT8 products, in which both operands are integers. Only the CPU and the reference have them.
+"""INT8 products, in which both operands are integers, and the INT8 KV cache. The GPU's back end has neither.
 
 A few inputs of a product are far larger than the rest, and would leave the others only a few of the 255 levels. Three
 things prevent that, and without rounding none of them changes the product:
@@ -16,10 +16,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from specfleet_kernels.interface import WIDTH_ALIGNMENT, PackedWeight, UnpackedWeight
+from specfleet_kernels.interface import WIDTH_ALIGNMENT, KVCache, PackedWeight, UnpackedWeight
 
 GROUP_SIZE = 2 * WIDTH_ALIGNMENT  # The last group may be half as wide.
 MAX_CODE = 127
+MAX_PROBABILITY_CODE = 255  # The softmax's weights need no sign.
 MIN_SCALE = 2.0**-40  # is added to every scale, which keeps the division finite for a group of zeros
 WEIGHT_SCALE_DTYPE = torch.bfloat16
 # A weight's scale is raised by this much before it is rounded to bfloat16, so that no code can overflow.
@@ -34,6 +35,12 @@ class Int8Kernels(Protocol):
         Each has bfloat16 `data`. Its `scales` are the smoothing factors of its inputs, as float32 [in_features].
         """
 
+    def allocate_int8_kv_cache(self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        """Its keys and values are prepared as for an FP8 cache, and rounded by `quantize`.
+
+        The order of a head's codes within a page is the back end's own. `attention` may round its other operands too.
+        """
+
 
 class QuantizedRows(NamedTuple):
     codes: Tensor  # int8 [..., width]
@@ -42,6 +49,11 @@ class QuantizedRows(NamedTuple):
     def dequantize(self) -> Tensor:
         """The rows stay smoothed and rotated."""
         return self.codes * self.scales.repeat_interleave(GROUP_SIZE, -1)[..., : self.codes.shape[-1]]
+
+
+def quantize(x: Tensor) -> QuantizedRows:
+    """Rounds rows of at most `GROUP_SIZE` as they are."""
+    return _round([x], [_absmax_scales(x)])
 
 
 def quantize_activations(x: Tensor, smoothing: Tensor) -> QuantizedRows:

@@ -168,6 +168,7 @@ class KVCache:
 
     Slot s is token `s % PAGE_SIZE` of page `s // PAGE_SIZE`. A slot that has not been written may hold anything.
     Keys and values are bfloat16, or uint8 holding FP8. A back end may transpose the last two strides of `keys`.
+    They may also be int8, which has the same scales as FP8; see `int8.Int8Kernels`.
     Pages may lie further apart than their size, by the same stride in `keys` and in `values`.
     """
 
@@ -175,6 +176,10 @@ class KVCache:
     values: Tensor  # [num_layers, num_pages, num_kv_heads, PAGE_SIZE, head_dim]
     # For FP8: float32 [num_layers, num_pages, num_kv_heads, 2 (keys, values), head_dim // KV_SCALE_BLOCK, PAGE_SIZE].
     scales: Tensor | None
+
+    @property
+    def is_int8(self) -> bool:
+        return self.values.dtype == torch.int8
 
     def layer_tensors(self, layer: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """One layer's keys, values and scales."""

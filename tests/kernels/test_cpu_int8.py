@@ -1,10 +1,10 @@
-"""The CPU's INT8 products, against the definition in `specfleet_kernels.int8`."""
+"""The CPU's INT8 products and KV cache, against the definition in `specfleet_kernels.int8`."""
 
 import pytest
 import torch
 
 from expert_checks import route
-from kernel_checks import BF16, REFERENCE, normal, run_norm
+from kernel_checks import BF16, PATH, REFERENCE, TREE, AttentionLayerFixture, ints, normal, run_norm
 from specfleet_kernels import int8
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import DeferredNorm, UnpackedWeight
@@ -106,3 +106,40 @@ def test_each_pair_has_the_bits_of_a_plain_product_with_its_experts_weight(kerne
     torch.testing.assert_close(out, expected, **EXACT_CODES)
     by_expert = torch.stack([multiply(kernels, x, weight) for weight in experts])
     assert torch.equal(out, by_expert[routing.topk_ids.long(), torch.arange(num_rows)[:, None]].flatten(0, 1))
+
+
+def relative_error(actual, expected):
+    return (actual.float() - expected.float()).norm() / expected.float().norm()
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (128, None), (64, 3), (64, 70)])
+def test_attention_over_an_int8_cache_matches_the_reference_and_is_closer_than_fp8(kernels, head_dim, window):
+    def run(kernels, quantized):
+        layer = AttentionLayerFixture(kernels, quantized, 2, 2, head_dim, window).with_full_transform()
+        prompt = layer.extend(layer.rows(125))
+        return torch.cat([prompt, layer.attend(layer.rows(6, seed=1), [125] * 6, TREE, padding=2)])
+
+    actual = run(kernels, "int8")
+    exact = run(kernels, False)
+
+    assert relative_error(actual, run(REFERENCE, "int8")) < 0.01
+    assert relative_error(actual, exact) < relative_error(run(kernels, True), exact) / 2
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (128, 40)])
+@pytest.mark.parametrize("length", [1, 59, 60, 61, 62, 63, 64, 125])
+def test_a_path_through_a_tree_has_the_bits_of_plain_decoding_and_of_prefill(kernels, length, head_dim, window):
+    tree, plain, prefill = (AttentionLayerFixture(kernels, "int8", 2, 3, head_dim, window) for _ in range(3))
+    prompt = tree.rows(length)
+    nodes = tree.rows(len(TREE), seed=1)
+    later = tree.rows(9, seed=2)
+    expected, expected_later = prefill.extend(torch.cat([prompt, nodes[PATH], later]))[length:].split([4, 9])
+    plain.extend(prompt)
+    tree.extend(prompt)
+
+    assert torch.equal(torch.cat([plain.extend(nodes[[n]], length + i) for i, n in enumerate(PATH)]), expected)
+    assert torch.equal(tree.attend(nodes, [length] * len(TREE), TREE)[PATH], expected)
+
+    sources, destinations = (tree.slots(length + n for n in path) for path in (PATH[1:], [1, 2, 3]))
+    kernels.copy_slots(tree.cache, ints(kernels, sources), ints(kernels, destinations))
+    assert torch.equal(tree.extend(later, length + len(PATH)), expected_later)

@@ -93,7 +93,10 @@ class AttentionLayerFixture:
         self.shape = (heads * (group + 2), head_dim)
         self.window = window
         self.width = heads * group * head_dim
-        self.cache = kernels.allocate_kv_cache(2, 8, heads, head_dim, quantized)
+        if quantized == "int8":
+            self.cache = kernels.allocate_int8_kv_cache(2, 8, heads, head_dim)
+        else:
+            self.cache = kernels.allocate_kv_cache(2, 8, heads, head_dim, quantized)
         for store in (self.cache.keys, self.cache.values):
             store.fill_(0x7F if quantized else torch.nan)
         if quantized:

@@ -96,9 +96,10 @@ spec:
                   kvCache:
                     properties:
                       dtype:
-                        description: 'The data type in which keys and values are stored. Default: "fp8".'
-                        enum: [fp8, bf16]
+                        enum: [fp8, bf16, int8]
                         type: string
+                        description: 'The data type in which keys and values are stored. Defaults to `fp8`, or with `int8`
+                          weights to `int8`, which needs `gpus: 0`.'
                       size:
                         pattern: ^[0-9]{1,19}(\.[0-9]{1,9})?(Ki|Mi|Gi|Ti|k|M|G|T)?$
                         x-kubernetes-int-or-string: true
@@ -2301,6 +2302,8 @@ spec:
             - {message: 'a step of 0 in rollout.steps needs a gateway, which mirrors the requests', rule: has(self.gateway)
                 || !has(self.rollout) || !has(self.rollout.steps) || !(0 in self.rollout.steps)}
             - {message: 'int8 weights run only on CPU: set model.weights to fp8, or gpus to 0', rule: 'self.?model.?weights.orValue('''')
+                != ''int8'' || self.?gpus.orValue(1) == 0'}
+            - {message: 'an int8 KV cache runs only on CPU: set model.kvCache.dtype to fp8, or gpus to 0', rule: 'self.?model.?kvCache.?dtype.orValue('''')
                 != ''int8'' || self.?gpus.orValue(1) == 0'}
             - {message: 'int8 weights run only on CPU: set the pool''s model.weights to fp8, or its gpus to 0', rule: 'self.?speculation.?pool.?model.?weights.orValue('''')
                 != ''int8'' || self.speculation.pool.?gpus.orValue(self.?gpus.orValue(1)) == 0'}

@@ -84,7 +84,10 @@ class CpuKernels:
     def allocate_kv_cache(
         self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, fp8: bool
     ) -> KVCache:
-        return kv_cache.allocate(num_layers, num_pages, num_kv_heads, head_dim, fp8)
+        return kv_cache.allocate(num_layers, num_pages, num_kv_heads, head_dim, torch.uint8 if fp8 else torch.bfloat16)
+
+    def allocate_int8_kv_cache(self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        return kv_cache.allocate(num_layers, num_pages, num_kv_heads, head_dim, torch.int8)
 
     def as_table(self, weight: PackedWeight) -> Tensor:
         return packing.as_table(weight)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specfleet_kernels import fp8
+from specfleet_kernels import fp8, int8
 from specfleet_kernels.interface import (
     KV_SCALE_BLOCK,
     PAGE_SIZE,
@@ -20,6 +20,10 @@ class KVCacheOps:
         self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, fp8: bool
     ) -> KVCache:
         return allocate_cache(self.device, num_layers, num_pages, num_kv_heads, head_dim, fp8)
+
+    def allocate_int8_kv_cache(self, num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        cache = self.allocate_kv_cache(num_layers, num_pages, num_kv_heads, head_dim, fp8=True)
+        return KVCache(cache.keys.view(torch.int8), cache.values.view(torch.int8), cache.scales)
 
     def copy_slots(self, cache: KVCache, sources: Tensor, destinations: Tensor) -> None:
         for source, destination in zip(sources.tolist(), destinations.tolist(), strict=True):
@@ -54,7 +58,8 @@ def read_cache(cache: KVCache, layer: int, slots: Tensor) -> tuple[Tensor, Tenso
         if cache.scales is None:
             return data.float()
         scales = cache.scales[layer, :, :, kind][pages, :, :, offsets]
-        return fp8.dequantize(data.unflatten(-1, (-1, KV_SCALE_BLOCK)), scales).flatten(-2)
+        blocks = data.unflatten(-1, (-1, KV_SCALE_BLOCK))
+        return (blocks * scales[..., None] if cache.is_int8 else fp8.dequantize(blocks, scales)).flatten(-2)
 
     return read(KEYS, cache.keys), read(VALUES, cache.values)
 
@@ -65,6 +70,7 @@ def write_cache(cache: KVCache, layer: int, slot: int, keys: Tensor, values: Ten
         if cache.scales is None:
             tensor[layer, page, :, offset] = x
         else:
-            data, scales = fp8.quantize(x.unflatten(-1, (-1, KV_SCALE_BLOCK)))
+            blocks = x.unflatten(-1, (-1, KV_SCALE_BLOCK))
+            data, scales = int8.quantize(blocks) if cache.is_int8 else fp8.quantize(blocks)
             tensor[layer, page, :, offset] = data.flatten(-2)
-            cache.scales[layer, page, :, kind, :, offset] = scales
+            cache.scales[layer, page, :, kind, :, offset] = scales.flatten(1)

@@ -51,7 +51,7 @@ def plan(
     adapter_revision: engine.AdapterRevision = None,
     weights: engine.Weights = "checkpoint",
     activations: engine.Activations = None,
-    kv_cache: engine.CacheType = "fp8",
+    kv_cache: engine.CacheType = None,
     max_context: Annotated[
         int | None, typer.Option(min=2, help="The tokens of the longest request, which must fit in the KV cache.")
     ] = None,
@@ -118,8 +118,9 @@ def plan(
     """
     if pool and not draft:
         raise typer.BadParameter("it needs --draft.", param_hint="--pool")
-    if weights == "int8":
-        raise typer.BadParameter("int8 runs only on CPU, and this plans for GPUs. Use fp8.", param_hint="--weights")
+    if "int8" in (weights, kv_cache):
+        flag = "--weights" if weights == "int8" else "--kv-cache"
+        raise typer.BadParameter("int8 runs only on CPU, and this plans for GPUs. Use fp8.", param_hint=flag)
     if memory and memory < 2**30:
         raise typer.BadParameter("give it a unit, as in 80Gi.", param_hint="--memory")
     engine.check_adapter(adapter, adapter_revision)
@@ -149,7 +150,7 @@ def plan(
             model=target,
             device=device,
             workload=DecodeWorkload(
-                streams, context_len, kv_cache, activations=target.activations_on(device, activations)
+                streams, context_len, kv_cache or "fp8", activations=target.activations_on(device, activations)
             ),
             max_model_len=max_context,
             max_num_seqs=max_num_seqs,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from specfleet_api import pod
-from specfleet_api.settings import EngineSettings
+from specfleet_api.settings import EngineSettings, default_cache_type
 from specfleet_cli.options import engine, parallel, server
 from specfleet_runtime.server.options import ServerOptions
 
@@ -45,7 +45,7 @@ def pool(
     device: engine.Device = "auto",
     weights: engine.Weights = "fp8",
     activations: engine.Activations = None,
-    kv_cache: engine.CacheType = "fp8",
+    kv_cache: engine.CacheType = None,
     kv_cache_size: engine.CacheSize = None,
     max_context: engine.MaxContext = None,
     max_num_seqs: engine.MaxNumSeqs = None,
@@ -73,7 +73,7 @@ def pool(
         device=device,
         weights=weights,
         activations=activations,
-        kv_cache=kv_cache,
+        kv_cache=kv_cache or default_cache_type(weights),
         kv_cache_size=kv_cache_size,
         swap_size=0,
         max_context=max_context,

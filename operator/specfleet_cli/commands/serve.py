@@ -17,6 +17,7 @@ from specfleet_api.settings import (
     DrafterSettings,
     DrafterType,
     EngineSettings,
+    default_cache_type,
 )
 from specfleet_cli.commands import pool
 from specfleet_cli.options import engine, parallel, parsers, server
@@ -87,7 +88,7 @@ def serve(
     device: engine.Device = "auto",
     weights: engine.Weights = "checkpoint",
     activations: engine.Activations = None,
-    kv_cache: engine.CacheType = "fp8",
+    kv_cache: engine.CacheType = None,
     kv_cache_size: engine.CacheSize = None,
     swap_size: Annotated[
         int | None,
@@ -211,7 +212,7 @@ def serve(
         device=device,
         weights=weights,
         activations=activations,
-        kv_cache=kv_cache,
+        kv_cache=kv_cache or default_cache_type(weights),
         kv_cache_size=kv_cache_size,
         swap_size=swap_size,
         max_context=max_context,

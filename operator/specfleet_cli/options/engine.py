@@ -39,7 +39,10 @@ Activations = Annotated[
         "Default: what the checkpoint declares on a GPU that multiplies FP8, and bf16 elsewhere."
     ),
 ]
-CacheType = Annotated[settings.CacheType, typer.Option(help="The precision of the KV cache.")]
+CacheType = Annotated[
+    settings.CacheType | None,
+    typer.Option(help="The precision of the KV cache. int8 runs only on CPU. Default: fp8, or int8 with int8 weights."),
+]
 CacheSize = Annotated[
     int | None,
     typer.Option(

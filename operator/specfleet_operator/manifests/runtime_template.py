@@ -2,6 +2,7 @@
 
 from specfleet_api.pod import ADMIN_PORT, REVISION_LABEL
 from specfleet_api.resource import RUNTIME_CONTAINER, DrafterSpec, Spec
+from specfleet_api.settings import default_cache_type
 from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import IN_SERVICE_GATE, POOL_LABEL, deployment_selector
@@ -70,7 +71,7 @@ def model_flags(spec: Spec, config: OperatorConfig) -> Flags:
         ("device", "cuda" if spec.gpus else "cpu"),
         ("weights", model.weights),
         ("activations", model.activations),
-        ("kv-cache", model.kv_cache.dtype),
+        ("kv-cache", model.kv_cache.dtype or default_cache_type(model.weights)),
         ("kv-cache-size", model.kv_cache.size),
         ("max-context", model.max_context),
         ("max-num-seqs", spec.max_num_seqs),

@@ -16,11 +16,11 @@ class LatentAttentionSpec(KVCacheSpec):
     """A latent and a rotary key for every token. All heads read them, so every tensor rank has a whole copy."""
 
     latent_dim: int  # padded to a size that the kernels take
-    dtype: CacheType
+    dtype: CacheType  # Latents have no INT8 form, and take FP8 in its place.
 
     @property
     def page_bytes(self) -> int:
-        if self.dtype == "fp8":
+        if self.dtype != "bf16":
             num_scales = self.latent_dim // KV_SCALE_BLOCK
             latent_bytes = self.latent_dim + num_scales * torch.float32.itemsize
         else:
@@ -31,7 +31,7 @@ class LatentAttentionSpec(KVCacheSpec):
         return context_len
 
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> LatentCache:
-        return kernels.allocate_latent_cache(num_layers, num_pages, self.latent_dim, self.dtype == "fp8")
+        return kernels.allocate_latent_cache(num_layers, num_pages, self.latent_dim, fp8=self.dtype != "bf16")
 
     def copy_slots(self, kernels: Kernels, cache: LatentCache, sources: Tensor, destinations: Tensor) -> None:
         kernels.copy_latent_slots(cache, sources, destinations)

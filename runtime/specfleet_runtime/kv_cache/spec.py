@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from specfleet_api.settings import CacheType
+from specfleet_kernels.int8 import Int8Kernels
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, Kernels, KVCache
 from specfleet_kernels.recurrent import STATE_BLOCK_SIZE, RecurrentState
 
@@ -58,7 +59,7 @@ class FullAttentionSpec(KVCacheSpec):
 
     @property
     def page_bytes(self) -> int:
-        if self.dtype == "fp8":
+        if self.dtype != "bf16":
             num_scales = self.head_dim // KV_SCALE_BLOCK
             head_bytes = self.head_dim + num_scales * torch.float32.itemsize
         else:
@@ -70,6 +71,9 @@ class FullAttentionSpec(KVCacheSpec):
         return context_len
 
     def allocate(self, kernels: Kernels, num_layers: int, num_pages: int) -> KVCache:
+        if self.dtype == "int8":
+            assert isinstance(kernels, Int8Kernels)
+            return kernels.allocate_int8_kv_cache(num_layers, num_pages, self.num_kv_heads, self.head_dim)
         return kernels.allocate_kv_cache(num_layers, num_pages, self.num_kv_heads, self.head_dim, self.dtype == "fp8")
 
 

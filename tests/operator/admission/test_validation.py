@@ -66,6 +66,7 @@ def runtime(**fields):
         ({"model": {"name": "a", "weights": "int8"}}, "int8 weights run only on CPU"),
         ({"gpus": 0, "model": {"name": "a", "weights": "int8", "activations": "fp8"}}, "leave activations out"),
         ({"speculation": {"pool": {"model": {"name": "a", "weights": "int8"}}}}, "the pool's model.weights"),
+        ({"model": {"name": "a", "kvCache": {"dtype": "int8"}}}, "an int8 KV cache runs only on CPU"),
         ({"tensorParallel": 2}, "each GPU is a rank"),
         ({"gpus": 4, "tensorParallel": 2}, "each GPU is a rank"),
         ({"pipelineParallel": 0}, "spec.pipelineParallel"),

@@ -33,7 +33,7 @@ CACHE_BYTES = 16 << 20
 WEIGHTS_AND_CACHE = [
     ("checkpoint", "fp8"),
     pytest.param("fp8", "bf16", marks=pytest.mark.slow),
-    pytest.param("int8", "fp8", marks=pytest.mark.slow),
+    pytest.param("int8", "int8", marks=pytest.mark.slow),
 ]
 
 

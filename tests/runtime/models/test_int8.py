@@ -26,6 +26,7 @@ MAX_TOKENS = 14
 # Every product has several groups of inputs, and most have a last group of half the width.
 DENSE = {"hidden_size": 192, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
 EXPERTS = DENSE | {"family": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+ALL_INT8 = {"weights": "int8", "kv_cache": "int8"}
 
 
 def test_int8_is_closer_to_transformers_than_fp8_and_takes_the_planned_bytes(tmp_path):
@@ -50,7 +51,7 @@ def test_smoothing_shrinks_a_large_input_and_gives_padding_a_finite_factor():
 @pytest.mark.parametrize("config", [DENSE, EXPERTS], ids=["dense", "experts"])
 def test_logit_bits_do_not_depend_on_k_or_on_the_batch(tmp_path, config):
     oracle = Oracle()
-    harness = Harness(CpuKernels(2), tiny_model.write(tmp_path, **config), [oracle], weights="int8", warm=False)
+    harness = Harness(CpuKernels(2), tiny_model.write(tmp_path, **config), [oracle], warm=False, **ALL_INT8)
     alone = [harness.generate([prompt], MAX_TOKENS, 0, SAMPLING)[0] for prompt in PROMPTS]
     oracle.texts = [prompt + output.tokens for prompt, output in zip(PROMPTS, alone, strict=True)]
     assert (harness.engine.info.weights, harness.engine.info.activations) == ("int8", "int8")
@@ -67,7 +68,7 @@ def test_a_drafter_follows_the_target_and_is_accepted(tiny, tmp_path, drafter_ty
     if drafter_type == "eagle3":
         folder = tmp_path / "head"
         random_heads.eagle3(folder, json.loads((tiny / "config.json").read_text()), 258)
-    harness = Harness(CpuKernels(1), tiny, [DrafterSettings(drafter_type, str(folder))], weights="int8")
+    harness = Harness(CpuKernels(1), tiny, [DrafterSettings(drafter_type, str(folder))], **ALL_INT8)
     hot = SamplingParams(temperature=5.0, seed=4)  # The shared noise decides most tokens, so a random head drafts well.
 
     assert_same_bits(harness.generate(PROMPTS, MAX_TOKENS, 3, hot), harness.generate(PROMPTS, MAX_TOKENS, 0, hot))
@@ -86,10 +87,15 @@ def test_a_quantised_checkpoint_is_refused_by_name_before_any_weight_is_read(tmp
 
 
 @pytest.mark.parametrize(
-    ("device_type", "activations", "message"),
-    [("cuda", None, "run only on CPU"), ("cpu", "fp8", "come with INT8"), ("cpu", "bf16", "come with INT8")],
+    ("device_type", "options", "message"),
+    [
+        ("cuda", ALL_INT8, "INT8 weights run only on CPU"),
+        ("cuda", {"kv_cache": "int8"}, "INT8 KV cache runs only on CPU"),
+        ("cpu", ALL_INT8 | {"activations": "fp8"}, "come with INT8"),
+        ("cpu", ALL_INT8 | {"activations": "bf16"}, "come with INT8"),
+    ],
 )
-def test_a_gpu_or_other_activations_are_refused(tiny, device_type, activations, message):
-    settings = EngineSettings(str(tiny), weights="int8", activations=activations)
+def test_a_gpu_or_other_activations_are_refused(tiny, device_type, options, message):
+    settings = EngineSettings(str(tiny), **options)
     with pytest.raises(StartError, match=message):
         check_int8_suits(settings, Checkpoint(str(tiny)), device_type)

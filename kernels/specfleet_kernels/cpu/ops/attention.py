@@ -8,10 +8,9 @@ and then by head. They are taken in blocks of at most `MAX_ATTENTION_ROWS`, whic
    processor's cache, so the softmax takes two exact passes, and does not rescale as an online softmax does.
 3. Sum the values of the prefix that the whole block shares, and then each query's own tail, a token at a time.
 
-Every sum thus runs in logical order, which gives a node of a tree the same bits as that token decoded alone.
+Every sum thus runs in logical order, which gives a node of a tree the same bits as that token decoded alone. Over an
+INT8 cache, `int8_attention` does steps 1 and 3.
 """
-
-from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +18,21 @@ from torch import Tensor
 from specfleet_kernels.cpu import microkernel
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdiv
 from specfleet_kernels.cpu.microkernel import FP8_POSTSCALE, FP8_PRESCALE, MAX_ATTENTION_ROWS
-from specfleet_kernels.cpu.ops.kv_cache import element_bytes
+from specfleet_kernels.cpu.ops import int8_attention
+from specfleet_kernels.cpu.ops.head_cache import (
+    KEYS,
+    VALUES,
+    BlockScratch,
+    HeadCache,
+    bit_length,
+    divide_scratch,
+    head_cache,
+    num_scratch_floats,
+    page_address,
+    page_after_keys,
+    page_scales,
+    prefetch_scales,
+)
 from specfleet_kernels.cpu.ops.linear import split_evenly
 from specfleet_kernels.cpu.simd import (
     LANES,
@@ -31,7 +44,6 @@ from specfleet_kernels.cpu.simd import (
     is_given,
     load,
     maximum,
-    prefetch,
     ptr_add,
     reduce_max,
     reduce_sum,
@@ -40,31 +52,6 @@ from specfleet_kernels.cpu.simd import (
 )
 from specfleet_kernels.cpu.vector_math import exp, sigmoid
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, AttentionMetadata, AttentionOptions, KVCache
-
-_KEYS, _VALUES = range(2)  # the halves of a head page's scales
-
-
-class _HeadCache(NamedTuple):
-    """One KV head of one sequence. The pointers are to that head's part of page 0."""
-
-    keys: Any
-    values: Any
-    scales: Any
-    page_table: Any
-    page_stride: int  # in elements, as is the next
-    scales_page_stride: int
-    head_dim: int
-    is_fp8: int
-
-
-class _BlockScratch(NamedTuple):
-    """A thread's float32 buffers for one block of queries."""
-
-    exp_sums: Any  # [num_queries], the denominators of the softmax
-    operands: Any  # the queries [num_queries, head_dim], and later one page's scaled weights [num_queries, PAGE_SIZE]
-    acc: Any  # [num_queries, 64], the microkernel's output
-    scores: Any  # [num_queries, scores_stride], and later their exponentials
-    scores_stride: int
 
 
 def attention(
@@ -80,9 +67,10 @@ def attention(
     num_spans, max_num_pages = metadata.page_tables.shape
     key_cache, value_cache, kv_scales = cache.layer_tensors(layer)
     shared_key_offset = options.shared_key_offset
-    return attention_kernel.bind(
+    kernel = _int8_attention_kernel if cache.is_int8 else attention_kernel
+    return kernel.bind(
         grid=num_spans * num_kv_heads,
-        scratch_floats=LANES + MAX_ATTENTION_ROWS * (head_dim + PAGE_SIZE + _scores_stride.py_func(max_num_pages)),
+        scratch_floats=num_scratch_floats(head_dim, max_num_pages),
         qkv=qkv,
         prefix_lens=metadata.prefix_lens,
         tree_masks=metadata.tree_masks,
@@ -108,91 +96,113 @@ def attention(
         group_size=out.shape[1] // head_dim // num_kv_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        is_fp8=kv_scales is not None,
+        is_fp8=kv_scales is not None and not cache.is_int8,
     )
 
 
-@CpuKernel
-def attention_kernel(
-    task: int,
-    scratch: F32Ptr,
-    qkv: F32Ptr,  # [num_tokens, heads_per_row, head_dim]
-    prefix_lens: I32Ptr,
-    tree_masks: I32Ptr,
-    query_start_loc: I32Ptr,
-    page_tables: I32Ptr,  # [num_spans, max_num_pages]
-    key_cache: BytePtr,
-    value_cache: BytePtr,
-    kv_scales: F32Ptr,
-    page_stride: int,
-    scales_page_stride: int,
-    softmax_scale: F32Ptr,
-    out: BF16Ptr,  # [num_tokens, num_heads, head_dim]
-    window: int,
-    is_chunked: int,
-    paged_cos_sin: BF16Ptr,
-    query_factors: F32Ptr,  # [num_tokens, num_heads, head_dim]
-    sink_logits: F32Ptr,
-    score_shifts: F32Ptr,  # [num_tokens, num_heads]
-    has_gates: int,
-    heads_per_row: int,
-    num_spans: int,
-    max_num_pages: int,
-    group_size: int,  # query heads for each KV head
-    num_kv_heads: int,
-    head_dim: int,
-    is_fp8: int,
-) -> None:
-    kv_head, span = divmod(task, num_spans)
-    num_heads = num_kv_heads * group_size
-    page_table = ptr_add(page_tables, span * max_num_pages)
-    cache = _head_cache(
-        key_cache, value_cache, kv_scales, page_table, page_stride, scales_page_stride, kv_head, head_dim, is_fp8
-    )
-    buffers = _divide_scratch(scratch, head_dim, max_num_pages)
-    query_scale = np.float32(softmax_scale[0] * (FP8_PRESCALE if is_fp8 else 1.0))
+def _make_kernel(name: str, is_int8: bool) -> CpuKernel:
+    """An INT8 cache has a kernel of its own, so that other models do not wait for it to compile."""
 
-    span_queries = (query_start_loc[span + 1] - query_start_loc[span]) * group_size
-    num_blocks = jit_cdiv(span_queries, MAX_ATTENTION_ROWS)
-    for block in range(num_blocks):
-        block_start, num_queries = split_evenly(span_queries, num_blocks, block)
-        first_query = query_start_loc[span] * group_size + block_start
-        shared_len = prefix_lens[first_query // group_size]
-        # Earlier pages are outside every query's window.
-        first_page = _window_start(shared_len + 1, window, is_chunked) // PAGE_SIZE
+    def kernel(
+        task: int,
+        scratch: F32Ptr,
+        qkv: F32Ptr,  # [num_tokens, heads_per_row, head_dim]
+        prefix_lens: I32Ptr,
+        tree_masks: I32Ptr,
+        query_start_loc: I32Ptr,
+        page_tables: I32Ptr,  # [num_spans, max_num_pages]
+        key_cache: BytePtr,
+        value_cache: BytePtr,
+        kv_scales: F32Ptr,
+        page_stride: int,
+        scales_page_stride: int,
+        softmax_scale: F32Ptr,
+        out: BF16Ptr,  # [num_tokens, num_heads, head_dim]
+        window: int,
+        is_chunked: int,
+        paged_cos_sin: BF16Ptr,
+        query_factors: F32Ptr,  # [num_tokens, num_heads, head_dim]
+        sink_logits: F32Ptr,
+        score_shifts: F32Ptr,  # [num_tokens, num_heads]
+        has_gates: int,
+        heads_per_row: int,
+        num_spans: int,
+        max_num_pages: int,
+        group_size: int,  # query heads for each KV head
+        num_kv_heads: int,
+        head_dim: int,
+        is_fp8: int,
+    ) -> None:
+        kv_head, span = divmod(task, num_spans)
+        num_heads = num_kv_heads * group_size
+        page_table = ptr_add(page_tables, span * max_num_pages)
+        cache = head_cache(
+            key_cache, value_cache, kv_scales, page_table, page_stride, scales_page_stride, kv_head, head_dim, is_fp8
+        )
+        buffers = divide_scratch(scratch, head_dim, max_num_pages)
+        query_scale = np.float32(softmax_scale[0] * (FP8_PRESCALE if is_fp8 else 1.0))
 
-        stored_len = 0  # how far into the sequence's pages any query of the block reads
-        for q in range(num_queries):
-            row, head = _row_and_head(first_query + q, kv_head, group_size)
-            query = ptr_add(qkv, (row * heads_per_row + head) * head_dim)
-            for i in range(0, head_dim, LANES):
-                store(buffers.operands, q * head_dim + i, load(query, i) * query_scale)
-            stored_len = max(stored_len, prefix_lens[row] + bit_length(tree_masks[row]))
-        _score_pages(cache, buffers, num_queries, first_page, stored_len)
+        span_queries = (query_start_loc[span + 1] - query_start_loc[span]) * group_size
+        num_blocks = jit_cdiv(span_queries, MAX_ATTENTION_ROWS)
+        for block in range(num_blocks):
+            block_start, num_queries = split_evenly(span_queries, num_blocks, block)
+            first_query = query_start_loc[span] * group_size + block_start
+            shared_len = prefix_lens[first_query // group_size]
+            # Earlier pages are outside every query's window.
+            first_page = _window_start(shared_len + 1, window, is_chunked) // PAGE_SIZE
 
-        for q in range(num_queries):
-            row, head = _row_and_head(first_query + q, kv_head, group_size)
-            scores = ptr_add(buffers.scores, q * buffers.scores_stride)
-            context_len = _compact_ancestor_scores(scores, prefix_lens[row], tree_masks[row])
-            if is_given(query_factors):
-                factors = ptr_add(query_factors, (row * num_heads + head) * head_dim)
-                _add_shared_offset(scores, first_page, context_len, paged_cos_sin, factors, head_dim, softmax_scale[0])
-            window_start = _window_start(context_len, window, is_chunked)
-            max_score, exp_sum = _exponentiate(scores, first_page * PAGE_SIZE, window_start, context_len)
-            buffers.exp_sums[q] = exp_sum
-            if is_given(sink_logits):  # Should this overflow, the result is rightly zero.
-                sink_score = sink_logits[head] - score_shifts[row * num_heads + head] * softmax_scale[0]
-                buffers.exp_sums[q] += np.exp(sink_score - max_score)
-
-        for column in range(0, head_dim, KV_SCALE_BLOCK):
-            _sum_shared_values(cache, buffers, column, num_queries, first_page, shared_len)
+            stored_len = 0  # how far into the sequence's pages any query of the block reads
             for q in range(num_queries):
                 row, head = _row_and_head(first_query + q, kv_head, group_size)
-                _sum_tail_values(cache, buffers, column, q, shared_len, prefix_lens[row], tree_masks[row])
-                normalizer = (FP8_POSTSCALE if is_fp8 else 1.0) / buffers.exp_sums[q]
-                result = ptr_add(out, (row * num_heads + head) * head_dim + column)
-                gates = ptr_add(qkv, ((row + 1) * heads_per_row - num_heads + head) * head_dim + column)
-                _store_output(ptr_add(buffers.acc, q * KV_SCALE_BLOCK), normalizer, has_gates, gates, result)
+                query = ptr_add(qkv, (row * heads_per_row + head) * head_dim)
+                for i in range(0, head_dim, LANES):
+                    store(buffers.operands, q * head_dim + i, load(query, i) * query_scale)
+                stored_len = max(stored_len, prefix_lens[row] + bit_length(tree_masks[row]))
+            if is_int8:
+                int8_attention.score_pages(cache, buffers, num_queries, first_page, stored_len)
+            else:
+                _score_pages(cache, buffers, num_queries, first_page, stored_len)
+
+            for q in range(num_queries):
+                row, head = _row_and_head(first_query + q, kv_head, group_size)
+                scores = ptr_add(buffers.scores, q * buffers.scores_stride)
+                context_len = _compact_ancestor_scores(scores, prefix_lens[row], tree_masks[row])
+                if is_given(query_factors):
+                    factors = ptr_add(query_factors, (row * num_heads + head) * head_dim)
+                    _add_shared_offset(
+                        scores, first_page, context_len, paged_cos_sin, factors, head_dim, softmax_scale[0]
+                    )
+                window_start = _window_start(context_len, window, is_chunked)
+                max_score, exp_sum = _exponentiate(scores, first_page * PAGE_SIZE, window_start, context_len)
+                buffers.exp_sums[q] = exp_sum
+                if is_given(sink_logits):  # Should this overflow, the result is rightly zero.
+                    sink_score = sink_logits[head] - score_shifts[row * num_heads + head] * softmax_scale[0]
+                    buffers.exp_sums[q] += np.exp(sink_score - max_score)
+
+            for column in range(0, head_dim, KV_SCALE_BLOCK):
+                if is_int8:
+                    int8_attention.sum_shared_values(cache, buffers, column, num_queries, first_page, shared_len)
+                else:
+                    _sum_shared_values(cache, buffers, column, num_queries, first_page, shared_len)
+                for q in range(num_queries):
+                    row, head = _row_and_head(first_query + q, kv_head, group_size)
+                    if is_int8:
+                        int8_attention.sum_tail_values(
+                            cache, buffers, column, q, shared_len, prefix_lens[row], tree_masks[row]
+                        )
+                    else:
+                        _sum_tail_values(cache, buffers, column, q, shared_len, prefix_lens[row], tree_masks[row])
+                    normalizer = (FP8_POSTSCALE if is_fp8 else 1.0) / buffers.exp_sums[q]
+                    result = ptr_add(out, (row * num_heads + head) * head_dim + column)
+                    gates = ptr_add(qkv, ((row + 1) * heads_per_row - num_heads + head) * head_dim + column)
+                    _store_output(ptr_add(buffers.acc, q * KV_SCALE_BLOCK), normalizer, has_gates, gates, result)
+
+    kernel.__qualname__ = name  # numba names its cache's files after this.
+    return CpuKernel(kernel)
+
+
+attention_kernel = _make_kernel("attention_kernel", is_int8=False)
+_int8_attention_kernel = _make_kernel("_int8_attention_kernel", is_int8=True)
 
 
 @jit
@@ -208,7 +218,7 @@ def _store_output(acc: F32Ptr, normalizer: float, has_gates: int, gates: F32Ptr,
 
 
 @jit
-def _score_pages(cache: _HeadCache, buffers: _BlockScratch, num_queries: int, first_page: int, stored_len: int) -> None:
+def _score_pages(cache: HeadCache, buffers: BlockScratch, num_queries: int, first_page: int, stored_len: int) -> None:
     """Scores whole pages. The scores past `stored_len`, or off a query's path, are garbage that nothing reads."""
     num_pages = jit_cdiv(stored_len, PAGE_SIZE)
     for page in range(first_page, num_pages):
@@ -216,14 +226,10 @@ def _score_pages(cache: _HeadCache, buffers: _BlockScratch, num_queries: int, fi
             for i in range(0, num_queries * PAGE_SIZE, LANES):
                 store(buffers.acc, i, splat(0.0))
 
-            # The product prefetches the next page of keys, or after the last of those, the first page of values.
-            if page + 1 < num_pages:
-                next_page = _page_address(cache, cache.keys, page + 1, column * PAGE_SIZE)
-            else:
-                next_page = _page_address(cache, cache.values, first_page, column * PAGE_SIZE)
+            next_page = page_after_keys(cache, page, first_page, num_pages, column)
             if cache.is_fp8:
-                _prefetch_scales(cache, min(page + 1, num_pages - 1), column)
-            keys = _page_address(cache, cache.keys, page, column * PAGE_SIZE)
+                prefetch_scales(cache, min(page + 1, num_pages - 1), column)
+            keys = page_address(cache, cache.keys, page, column * PAGE_SIZE)
             queries = ptr_add(buffers.operands, column)
             _page_matmul(
                 cache.is_fp8,
@@ -238,9 +244,7 @@ def _score_pages(cache: _HeadCache, buffers: _BlockScratch, num_queries: int, fi
             )
 
             for i in range(0, PAGE_SIZE, LANES):
-                scales = (
-                    load(_page_scales(cache, page, _KEYS, column), i) * FP8_POSTSCALE if cache.is_fp8 else splat(1.0)
-                )
+                scales = load(page_scales(cache, page, KEYS, column), i) * FP8_POSTSCALE if cache.is_fp8 else splat(1.0)
                 for q in range(num_queries):
                     offset = q * buffers.scores_stride + page * PAGE_SIZE + i
                     earlier_columns = load(buffers.scores, offset) if column else splat(0.0)
@@ -312,7 +316,7 @@ def _exponentiate(scores: F32Ptr, start: int, window_start: int, context_len: in
 
 @jit
 def _sum_shared_values(
-    cache: _HeadCache, buffers: _BlockScratch, column: int, num_queries: int, first_page: int, shared_len: int
+    cache: HeadCache, buffers: BlockScratch, column: int, num_queries: int, first_page: int, shared_len: int
 ) -> None:
     """Starts `buffers.acc` with the values of the shared prefix, which lie in logical order for all of the queries."""
     for i in range(0, num_queries * KV_SCALE_BLOCK, LANES):
@@ -322,14 +326,14 @@ def _sum_shared_values(
     num_pages = jit_cdiv(shared_len, PAGE_SIZE)
     for page in range(first_page, num_pages):
         for i in range(0, PAGE_SIZE, LANES):
-            scales = load(_page_scales(cache, page, _VALUES, column), i) * FP8_PRESCALE if cache.is_fp8 else splat(1.0)
+            scales = load(page_scales(cache, page, VALUES, column), i) * FP8_PRESCALE if cache.is_fp8 else splat(1.0)
             for q in range(num_queries):
                 exps = load(buffers.scores, q * buffers.scores_stride + page * PAGE_SIZE + i)
                 store(weights, q * PAGE_SIZE + i, exps * scales)
 
         num_tokens = min(PAGE_SIZE, shared_len - page * PAGE_SIZE)
-        values = _page_address(cache, cache.values, page, column)
-        next_page = _page_address(cache, cache.values, min(page + 1, num_pages - 1), column * PAGE_SIZE)
+        values = page_address(cache, cache.values, page, column)
+        next_page = page_address(cache, cache.values, min(page + 1, num_pages - 1), column * PAGE_SIZE)
         _page_matmul(
             cache.is_fp8, num_queries, num_tokens, values, cache.head_dim, weights, PAGE_SIZE, buffers.acc, next_page
         )
@@ -337,7 +341,7 @@ def _sum_shared_values(
 
 @jit
 def _sum_tail_values(
-    cache: _HeadCache, buffers: _BlockScratch, column: int, q: int, shared_len: int, prefix_len: int, tree_mask: int
+    cache: HeadCache, buffers: BlockScratch, column: int, q: int, shared_len: int, prefix_len: int, tree_mask: int
 ) -> None:
     """Adds the rest of one query's values: those of its prefix after `shared_len`, and then its ancestors'."""
     exps = ptr_add(buffers.scores, q * buffers.scores_stride)
@@ -351,9 +355,9 @@ def _sum_tail_values(
         token = index % PAGE_SIZE
         scale = np.float32(1)
         if cache.is_fp8:
-            scale = _page_scales(cache, page, _VALUES, column)[token] * np.float32(FP8_PRESCALE)
+            scale = page_scales(cache, page, VALUES, column)[token] * np.float32(FP8_PRESCALE)
         weight[0] = exps[position] * scale
-        value = _page_address(cache, cache.values, page, token * cache.head_dim + column)
+        value = page_address(cache, cache.values, page, token * cache.head_dim + column)
         _page_matmul(cache.is_fp8, 1, 1, value, cache.head_dim, weight, PAGE_SIZE, acc, value)
         position += 1
 
@@ -378,66 +382,5 @@ def _page_matmul(
 
 
 @jit
-def _head_cache(
-    key_cache: BytePtr,
-    value_cache: BytePtr,
-    kv_scales: F32Ptr,
-    page_table: I32Ptr,
-    page_stride: int,
-    scales_page_stride: int,
-    kv_head: int,
-    head_dim: int,
-    is_fp8: int,
-) -> _HeadCache:
-    offset = kv_head * PAGE_SIZE * head_dim * element_bytes(is_fp8)
-    keys = ptr_add(key_cache, offset)
-    values = ptr_add(value_cache, offset)
-    scales = ptr_add(kv_scales, kv_head * 2 * head_dim)
-    return _HeadCache(keys, values, scales, page_table, page_stride, scales_page_stride, head_dim, is_fp8)
-
-
-@jit
-def _page_address(cache: _HeadCache, keys_or_values: BytePtr, page: int, element: int) -> BytePtr:
-    page_start = cache.page_table[page] * cache.page_stride
-    return ptr_add(keys_or_values, (page_start + element) * element_bytes(cache.is_fp8))
-
-
-@jit
-def _page_scales(cache: _HeadCache, page: int, kind: int, column: int) -> F32Ptr:
-    """The scales [PAGE_SIZE] of a page's keys or values, for the block of elements that starts at `column`."""
-    return ptr_add(cache.scales, cache.page_table[page] * cache.scales_page_stride + kind * cache.head_dim + column)
-
-
-@jit
-def _prefetch_scales(cache: _HeadCache, page: int, column: int) -> None:
-    for kind in range(2):
-        for i in range(0, PAGE_SIZE, LANES):
-            prefetch(ptr_add(_page_scales(cache, page, kind, column), i))
-
-
-@jit
-def _divide_scratch(scratch: F32Ptr, head_dim: int, max_num_pages: int) -> _BlockScratch:
-    exp_sums = scratch
-    operands = ptr_add(exp_sums, LANES)
-    acc = ptr_add(operands, MAX_ATTENTION_ROWS * head_dim)
-    scores = ptr_add(acc, MAX_ATTENTION_ROWS * PAGE_SIZE)
-    return _BlockScratch(exp_sums, operands, acc, scores, _scores_stride(max_num_pages))
-
-
-@jit
-def _scores_stride(max_num_pages: int) -> int:
-    """The extra vector holds padding, and keeps the stride off a power of two so that rows do not evict each other."""
-    return max_num_pages * PAGE_SIZE + LANES
-
-
-@jit
 def _row_and_head(query: int, kv_head: int, group_size: int) -> tuple[int, int]:
     return query // group_size, kv_head * group_size + query % group_size
-
-
-@jit
-def bit_length(bits: int) -> int:
-    length = 0
-    while bits >> length:
-        length += 1
-    return length

@@ -34,7 +34,7 @@ from specfleet_kernels.cpu.simd import (
 )
 from specfleet_kernels.cpu.vector_math import ROUNDING_BIAS, hadamard_block
 from specfleet_kernels.int8 import GROUP_SIZE, MAX_CODE, MIN_SCALE, WEIGHT_SCALE_MARGIN
-from specfleet_kernels.interface import WIDTH_ALIGNMENT
+from specfleet_kernels.interface import KV_SCALE_BLOCK, WIDTH_ALIGNMENT
 
 _even_then_odd = permutation(FP8_ORDER)
 
@@ -98,16 +98,28 @@ def stage_row(
     for start in range(0, in_features, GROUP_SIZE):
         count = min(GROUP_SIZE, in_features - start)
         scale = _scale_for(_rotate_group(ptr_add(x, start), ptr_add(smoothing, start), count, scratch))
-        multiplier = np.float32(1) / scale
+        fill_record(scratch, count, scale, ptr_add(records, start // GROUP_SIZE * block_rows * RECORD_WORDS))
 
-        record = ptr_add(records, start // GROUP_SIZE * block_rows * RECORD_WORDS)
-        code_sums = splat(0.0)
-        for i in range(0, count, LANES):
-            biased = load(scratch, i) * multiplier + ROUNDING_BIAS
-            code_sums = code_sums + (biased - ROUNDING_BIAS)
-            store_codes(record, i, biased)
-        record[SCALE_WORD] = scale
-        ptr_cast(record, np.int32)[FIRST_SUM_WORD] = -CODE_OFFSET * np.int32(reduce_sum(code_sums))
+
+@jit
+def fill_record(x: F32Ptr, count: int, scale: float, record: F32Ptr) -> None:
+    multiplier = np.float32(1) / scale
+    code_sums = splat(0.0)
+    for i in range(0, count, LANES):
+        biased = load(x, i) * multiplier + ROUNDING_BIAS
+        code_sums = code_sums + (biased - ROUNDING_BIAS)
+        store_codes(record, i, biased)
+    record[SCALE_WORD] = scale
+    ptr_cast(record, np.int32)[FIRST_SUM_WORD] = -CODE_OFFSET * np.int32(reduce_sum(code_sums))
+
+
+@jit
+def block_scale(x: F32Ptr) -> Any:
+    """The scale of `KV_SCALE_BLOCK` elements."""
+    maxima = absolute(load(x, 0))
+    for i in range(LANES, KV_SCALE_BLOCK, LANES):
+        maxima = maximum(maxima, absolute(load(x, i)))
+    return _scale_for(reduce_max(maxima))
 
 
 @jit

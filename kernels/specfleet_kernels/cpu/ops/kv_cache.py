@@ -1,7 +1,8 @@
 """The CPU's layout of the KV cache, and the writes and copies within it.
 
 A head page is one KV head's part of one page. It holds its keys as [head_dim, PAGE_SIZE] and its values as
-[PAGE_SIZE, head_dim], so that both of attention's products read contiguous vectors.
+[PAGE_SIZE, head_dim], so that both of attention's products read contiguous vectors. `int8_kv_cache` has the layout
+of an INT8 cache.
 """
 
 import numpy as np
@@ -10,21 +11,21 @@ from torch import Tensor
 
 from specfleet_kernels.cpu import memory
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit
+from specfleet_kernels.cpu.ops import int8_kv_cache
 from specfleet_kernels.cpu.ops.quantize import absmax_scale, encode_fp8
-from specfleet_kernels.cpu.simd import LANES, BytePtr, F32Ptr, I32Ptr, load, ptr_add, ptr_cast, store
+from specfleet_kernels.cpu.simd import LANES, BytePtr, F32Ptr, I32Ptr, is_given, load, ptr_add, ptr_cast, store
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE, KVCache
 
 # So a head page has `head_dim` scales for its keys, and then as many for its values.
 assert KV_SCALE_BLOCK == PAGE_SIZE
 
 
-def allocate(num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, is_fp8: bool) -> KVCache:
-    dtype = torch.uint8 if is_fp8 else torch.bfloat16
+def allocate(num_layers: int, num_pages: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
     head_pages = (num_layers, num_pages, num_kv_heads)
     keys = memory.allocate((*head_pages, head_dim, PAGE_SIZE), dtype).transpose(-1, -2)
     values = memory.allocate((*head_pages, PAGE_SIZE, head_dim), dtype)
     scales = None
-    if is_fp8:
+    if dtype != torch.bfloat16:
         scales = memory.allocate((*head_pages, 2, head_dim // KV_SCALE_BLOCK, PAGE_SIZE), torch.float32)
     return KVCache(keys, values, scales)
 
@@ -45,7 +46,7 @@ def copy_slots(cache: KVCache, sources: Tensor, destinations: Tensor) -> KernelL
         scales_page_stride=0 if cache.scales is None else cache.scales.stride(1),
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        is_fp8=cache.scales is not None,
+        is_fp8=cache.scales is not None and not cache.is_int8,
     )
 
 
@@ -76,17 +77,22 @@ def copy_slots_kernel(
             src_start = layer * layer_bytes + src_page * page_bytes
             dst_start = layer * layer_bytes + dst_page * page_bytes
 
-            src_key = _key_address(ptr_add(key_cache, src_start), kv_head, src_token, head_dim, is_fp8)
-            dst_key = _key_address(ptr_add(key_cache, dst_start), kv_head, dst_token, head_dim, is_fp8)
-            _strided_copy(src_key, PAGE_SIZE, dst_key, PAGE_SIZE, head_dim, is_fp8)
+            if is_given(kv_scales) and not is_fp8:
+                src_start += kv_head * PAGE_SIZE * head_dim
+                dst_start += kv_head * PAGE_SIZE * head_dim
+                int8_kv_cache.copy_token(key_cache, value_cache, src_start, src_token, dst_start, dst_token, head_dim)
+            else:
+                src_key = _key_address(ptr_add(key_cache, src_start), kv_head, src_token, head_dim, is_fp8)
+                dst_key = _key_address(ptr_add(key_cache, dst_start), kv_head, dst_token, head_dim, is_fp8)
+                _strided_copy(src_key, PAGE_SIZE, dst_key, PAGE_SIZE, head_dim, is_fp8)
 
-            # A value is contiguous, so its bytes are moved as vectors of floats.
-            src_value = _value_address(ptr_add(value_cache, src_start), kv_head, src_token, head_dim, is_fp8)
-            dst_value = _value_address(ptr_add(value_cache, dst_start), kv_head, dst_token, head_dim, is_fp8)
-            for j in range(0, head_dim * element_bytes(is_fp8) // 4, LANES):
-                store(ptr_cast(dst_value, np.float32), j, load(ptr_cast(src_value, np.float32), j))
+                # A value is contiguous, so its bytes are moved as vectors of floats.
+                src_value = _value_address(ptr_add(value_cache, src_start), kv_head, src_token, head_dim, is_fp8)
+                dst_value = _value_address(ptr_add(value_cache, dst_start), kv_head, dst_token, head_dim, is_fp8)
+                for j in range(0, head_dim * element_bytes(is_fp8) // 4, LANES):
+                    store(ptr_cast(dst_value, np.float32), j, load(ptr_cast(src_value, np.float32), j))
 
-            if is_fp8:
+            if is_given(kv_scales):
                 head_scales = ptr_add(kv_scales, layer * scales_layer_stride + kv_head * 2 * head_dim)
                 src_scales = ptr_add(head_scales, src_page * scales_page_stride + src_token)
                 dst_scales = ptr_add(head_scales, dst_page * scales_page_stride + dst_token)
@@ -108,6 +114,13 @@ def write_key_and_value(
     is_fp8: int,
 ) -> None:
     """Stores one head of one token. The key is encoded into `key_buffer`, and scattered from there."""
+    if is_given(kv_scales) and not is_fp8:
+        keys = ptr_add(key_cache, head_page * PAGE_SIZE * head_dim)
+        values = ptr_add(value_cache, head_page * PAGE_SIZE * head_dim)
+        scales = ptr_add(kv_scales, head_page * 2 * head_dim)
+        int8_kv_cache.write_token(key, value, key_buffer, keys, values, scales, token, head_dim)
+        return
+
     key_scales = ptr_add(kv_scales, head_page * 2 * head_dim + token)
     encode_blocks(key, head_dim, is_fp8, key_buffer, key_scales)
     _strided_copy(

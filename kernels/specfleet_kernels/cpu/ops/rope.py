@@ -69,7 +69,7 @@ def rope_and_cache(
         group_size=transform.num_heads // num_kv_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        is_fp8=kv_scales is not None,
+        is_fp8=kv_scales is not None and not cache.is_int8,
     )
 
 
@@ -107,7 +107,7 @@ def _rope_and_cache_kernel(
     group_size: int,  # query heads for each KV head
     num_kv_heads: int,
     head_dim: int,
-    is_fp8: int,
+    is_fp8: int,  # A cache that has scales and is not FP8 is INT8.
 ) -> None:
     num_heads = num_kv_heads * group_size
     key = scratch
@@ -138,7 +138,7 @@ def _rope_and_cache_kernel(
             rotate(query, cos_sin, 1.0, head_dim, query)
             if is_given(key_means):
                 rotate(query, key_mean, -1.0, head_dim, ptr_add(query_factors, (row * num_heads + head) * head_dim))
-            if is_fp8:
+            if is_given(kv_scales):
                 _hadamard_in_place(query, head_dim)
             if is_given(score_shifts):
                 score_shifts[row * num_heads + head] = _dot(query, key_offset, head_dim)
@@ -154,7 +154,7 @@ def _rope_and_cache_kernel(
                 store(rounded_cos_sin, i, load(cos_sin, i))
             rotate(key_mean, rounded_cos_sin, 1.0, head_dim, temporary)
             _subtract_in_place(key, temporary, head_dim)
-        if is_fp8:
+        if is_given(kv_scales):
             _hadamard_in_place(key, head_dim)
         _subtract_in_place(key, key_offset, head_dim)
 

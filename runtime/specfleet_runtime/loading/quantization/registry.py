@@ -51,6 +51,11 @@ def declared_formats(checkpoint: CheckpointConfig) -> DeclaredFormats:
 
 
 def check_int8_suits(settings: EngineSettings, checkpoint: CheckpointConfig, device_type: str) -> None:
+    if settings.kv_cache == "int8" and settings.weights != INT8.name and device_type != "cpu":
+        raise StartError(
+            "An INT8 KV cache runs only on CPU: set model.kvCache.dtype (--kv-cache) to fp8, "
+            "or gpus to 0 (--device cpu)."
+        )
     if settings.weights != INT8.name:
         return
     if device_type != "cpu":

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit, jit_cdiv
 from specfleet_kernels.cpu.memory import CACHE_LINE_BYTES
-from specfleet_kernels.cpu.ops.attention import bit_length
+from specfleet_kernels.cpu.ops.head_cache import bit_length
 from specfleet_kernels.cpu.ops.kv_cache import element_bytes
 from specfleet_kernels.cpu.ops.latent.cache import LatentPages, locate_slot, page_arguments
 from specfleet_kernels.cpu.ops.quantize import decode_fp8
