@@ -23,7 +23,7 @@ ifneq ($(filter push,$(MAKECMDGOALS)),)
 $(if $(REGISTRY),,$(error Say where to push, as in: make images push REGISTRY=ghcr.io/team))
 endif
 
-.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-models bench-learning bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-host bench-redaction bench-plan bench-timing bench-gpu $(OPERATOR_BENCHMARKS) images push
+.PHONY: install demo meltdown soak can-run-demo test test-slow test-docs test-gpu lint bench bench-models bench-learning bench-serving bench-gateway bench-telemetry bench-pool bench-parallel bench-accuracy bench-int8 bench-host bench-redaction bench-plan bench-timing bench-gpu $(OPERATOR_BENCHMARKS) images push
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -75,7 +75,10 @@ test-gpu:
 
 bench: install
 	@PYTHONPATH=benchmarks $(BIN)/python -uPm cpu_bench $(SECTIONS) $(call option,prompts,$(PROMPTS)) \
-		$(addprefix --peer=,$(PEER)) $(addprefix --f16-peer=,$(F16_PEER)) $(OPTIONS)
+		$(addprefix --peer=,$(PEER)) $(addprefix --f16-peer=,$(F16_PEER)) $(call option,weights,$(WEIGHTS)) $(OPTIONS)
+
+bench-int8: install
+	@PYTHONPATH=benchmarks $(BIN)/python -uPm cpu_bench.formats $(call option,prompts,$(PROMPTS)) $(OPTIONS)
 
 bench-models: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm model_bench $(SECTIONS)
@@ -102,7 +105,7 @@ bench-parallel: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uPm parallel_bench $(SECTIONS) $(OPTIONS)
 
 bench-accuracy: install
-	@$(BIN)/python -uP benchmarks/accuracy.py $(OPTIONS)
+	@$(BIN)/python -uP benchmarks/accuracy.py $(call option,weights,$(WEIGHTS)) $(OPTIONS)
 
 bench-host: install
 	@PYTHONPATH=benchmarks:tests/support $(BIN)/python -uP benchmarks/host_step.py

@@ -1,4 +1,4 @@
-"""How far FP8 moves a model's predictions from those of transformers in FP32, over one long text."""
+"""How far FP8 or INT8 moves a model's predictions from those of transformers in FP32, over one long text."""
 
 import argparse
 import hashlib
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from specfleet_runtime.loading.checkpoint import Checkpoint
 from specfleet_runtime.loading.config import LoadConfig
 from specfleet_runtime.loading.quantization.bf16 import BF16
 from specfleet_runtime.loading.quantization.fp8 import FP8
+from specfleet_runtime.loading.quantization.int8 import INT8
 from specfleet_runtime.loading.quantization.weight_format import WeightFormat
 from specfleet_runtime.models import registry
 from specfleet_runtime.models.interface import Model
@@ -35,6 +36,7 @@ from specfleet_runtime.sequence import Sequence
 MAX_KL = 0.0025
 MAX_PERPLEXITY_CHANGE_PERCENT = 0.8
 MAX_PERPLEXITY_CHANGE_PERCENT_WITH_FP8_ACTIVATIONS = 1.0
+MAX_INT8_KL = 0.003
 MIN_CAPACITY_RATIO = 1.85
 MIN_NUM_TOKENS = 5000
 
@@ -165,12 +167,7 @@ def measure_and_judge(checkpoint: Checkpoint, kernels: Kernels, tokens: list[int
         and abs(perplexity_change) <= MAX_PERPLEXITY_CHANGE_PERCENT
         and abs(change_with_activations) <= MAX_PERPLEXITY_CHANGE_PERCENT_WITH_FP8_ACTIVATIONS
     )
-    if not is_accurate or capacity_ratio < MIN_CAPACITY_RATIO:
-        verdict = "missed"
-    elif len(reference) < MIN_NUM_TOKENS:
-        verdict = f"not judged under {MIN_NUM_TOKENS}"
-    else:
-        verdict = "met"
+    verdict = _verdict(is_accurate and capacity_ratio >= MIN_CAPACITY_RATIO, len(reference))
 
     print(
         f"{len(reference)} tokens, {verdict}: the FP8 cache has KL {kl:.5f} (at most {MAX_KL}) and "
@@ -181,15 +178,37 @@ def measure_and_judge(checkpoint: Checkpoint, kernels: Kernels, tokens: list[int
     return verdict == "met"
 
 
+def measure_and_judge_int8(checkpoint: Checkpoint, kernels: Kernels, tokens: list[int], reference: Tensor) -> bool:
+    model = registry.load(checkpoint, LoadConfig(kernels, INT8, max_num_tokens=CHUNK, max_model_len=len(tokens)))
+    errors = {}
+    for kv_cache in get_args(CacheType):
+        errors[kv_cache] = compare(predict(model, tokens[:-1], kv_cache), tokens, reference)
+        print(f"INT8 weights, {kv_cache.upper()} cache: {errors[kv_cache]}", flush=True)
+
+    kl = float(errors["int8"].kl.mean())
+    verdict = _verdict(kl <= MAX_INT8_KL, len(reference))
+    print(f"{len(reference)} tokens, {verdict}: INT8 weights and cache have KL {kl:.5f} (at most {MAX_INT8_KL}).")
+    return verdict == "met"
+
+
+def _verdict(meets_targets: bool, num_tokens: int) -> str:
+    if not meets_targets:
+        return "missed"
+    return f"not judged under {MIN_NUM_TOKENS}" if num_tokens < MIN_NUM_TOKENS else "met"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_suffix(".txt"))
     parser.add_argument("--tokens", type=int, default=8192, help="the most to read")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="ours; the reference runs on the CPU")
+    parser.add_argument("--weights", default="fp8", choices=["fp8", "int8"], help="the format to judge")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the reference, for the next run")
     parser.add_argument("--q8", action="store_true", help="measure weights in llama.cpp's Q8_0 instead of ours")
     args = parser.parse_args()
+    if args.weights == "int8" and args.device != "cpu":
+        parser.error("int8 runs only on CPU")
 
     checkpoint = Checkpoint(args.model)
     kernels = choose_kernels(args.device)
@@ -199,7 +218,8 @@ def main() -> int:
     if args.q8:
         print(f"Q8_0 weights: {compare(predict_with_q8_weights(checkpoint, tokens[:-1]), tokens, reference)}")
         return 0
-    return 0 if measure_and_judge(checkpoint, kernels, tokens, reference) else 1
+    judge = measure_and_judge_int8 if args.weights == "int8" else measure_and_judge
+    return 0 if judge(checkpoint, kernels, tokens, reference) else 1
 
 
 if __name__ == "__main__":

@@ -6,16 +6,17 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 from cpu_bench import against_k0, against_peers, against_pinned_k, plots
 from cpu_bench.figures import SpeedRatio
-from cpu_bench.server import send_burst, serving
+from cpu_bench.server import DRAFTERS, MODEL, send_burst, serving
 from cpu_bench.setup import BenchSetup
+from specfleet_api.settings import Weights
 from specfleet_checks import workload
 from specfleet_checks.bench.load_generator import WARM_UP_PROMPT
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DRAFTERS = ["model:HuggingFaceTB/SmolLM2-135M-Instruct", "suffix"]
+RESULTS = Path("benchmarks/results")
 PEER_SECTIONS = {
     "one-stream": against_peers.one_stream,
     "rewriting": against_peers.rewriting,
@@ -41,8 +42,14 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="N")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--drafter", action="append")
-    parser.add_argument("--results", type=Path, default=Path("benchmarks/results"), help="a folder")
+    parser.add_argument("--weights", default="fp8", choices=get_args(Weights))
+    parser.add_argument("--avx2", action="store_true", help="our server uses no instructions beyond AVX2")
+    parser.add_argument("--results", type=Path, help="a folder; by default one for each format, in benchmarks/results")
     args = parser.parse_args()
+
+    if args.results is None:
+        variant = f"{args.weights}-avx2" if args.avx2 else args.weights
+        args.results = RESULTS if variant == "fp8" else RESULTS / variant
 
     for name in args.sections:
         if name not in SECTIONS:
@@ -60,7 +67,7 @@ async def run(args: argparse.Namespace) -> int:
     results_file = args.results / "cpu.json"
     saved = json.loads(results_file.read_text()) if results_file.exists() else {}
 
-    with serving(args.model, args.drafter or DRAFTERS) as server:
+    with serving(args.model, args.drafter or DRAFTERS, args.weights, args.avx2) as server:
         for url in (server.url, *args.peer, *args.f16_peer):
             await send_burst(url, [WARM_UP_PROMPT], max_tokens=8)
         setup = BenchSetup(

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from cpu_bench import traffic
 from cpu_bench.figures import SpeedRatio, compare_rates
-from cpu_bench.server import CACHE_GIB, Burst, peak_memory_gib, send_burst
+from cpu_bench.server import CACHE_GIB, Burst, decode_rate, peak_memory_gib, send_burst
 from cpu_bench.setup import BenchSetup
 from specfleet_checks.client import Client
 from specfleet_checks.workload import Prompt
@@ -21,14 +21,14 @@ async def one_stream(setup: BenchSetup) -> AsyncIterator[SpeedRatio]:
     prompts = setup.prompts[: setup.num_prompts]
     our_run, *peer_runs = await _run_in_turn(urls, [[prompt] for prompt in prompts], max_tokens=128)
 
-    our_rate = _decode_rate(our_run)
-    peer_rates = [_decode_rate(run) for run in peer_runs]
+    our_rate = decode_rate(our_run)
+    peer_rates = [decode_rate(run) for run in peer_runs]
     num_q8_peers = len(setup.q8_peer_urls)
     best = max(range(num_q8_peers), key=lambda index: peer_rates[index])
     rates_by_category = {}
     for category in traffic.categories_of(prompts):
         indices = [index for index, prompt in enumerate(prompts) if prompt.category == category]
-        rates_by_category[category] = [_decode_rate([run[i] for i in indices]) for run in (our_run, peer_runs[best])]
+        rates_by_category[category] = [decode_rate([run[i] for i in indices]) for run in (our_run, peer_runs[best])]
 
     plot_data = {"categories": rates_by_category, "peers": peer_rates}
     yield compare_rates("One stream, against Q8_0", our_rate, peer_rates[best], target=2.0, **plot_data)
@@ -44,7 +44,7 @@ async def one_stream(setup: BenchSetup) -> AsyncIterator[SpeedRatio]:
 async def rewriting(setup: BenchSetup) -> AsyncIterator[SpeedRatio]:
     urls = [setup.server.url, *setup.q8_peer_urls]
     runs = await _run_in_turn(urls, [[prompt] for prompt in traffic.REWRITES], max_tokens=128)
-    our_rate, *peer_rates = map(_decode_rate, runs)
+    our_rate, *peer_rates = map(decode_rate, runs)
     yield compare_rates("Rewriting", our_rate, max(peer_rates), target=2.0, peers=peer_rates)
 
 
@@ -87,9 +87,3 @@ async def _run_in_turn(urls: list[str], rounds: Sequence[list[Prompt]], **option
             runs[index].append(await send_burst(url, prompts, **options))
         order.reverse()
     return runs
-
-
-def _decode_rate(bursts: list[Burst]) -> float:
-    """Tokens a second, over all of the bursts."""
-    completions = [completion for burst in bursts for completion in burst.completions]
-    return 1 / Burst(completions, sum(burst.seconds for burst in bursts)).time_per_token

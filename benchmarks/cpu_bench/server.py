@@ -21,8 +21,11 @@ from specfleet_api.stats import PodStats
 from specfleet_checks.client import Client, TimedCompletion
 from specfleet_checks.workload import Prompt
 
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFTERS = ["model:HuggingFaceTB/SmolLM2-135M-Instruct", "suffix"]
 CACHE_GIB = 1
-FLAGS = f"--device cpu --weights fp8 --kv-cache-size {CACHE_GIB}Gi".split()
+FLAGS = f"--device cpu --kv-cache-size {CACHE_GIB}Gi".split()
+AVX2_ONLY = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma", "ATEN_CPU_CAPABILITY": "avx2"}
 STATS = TypeAdapter(PodStats)
 
 
@@ -42,6 +45,12 @@ class Burst:
     def throughput(self) -> float:
         """Output tokens a second, with the time of prefill included."""
         return sum(completion.completion_tokens for completion in self.completions) / self.seconds
+
+
+def decode_rate(bursts: list[Burst]) -> float:
+    """Tokens a second, over all of the bursts."""
+    completions = [completion for burst in bursts for completion in burst.completions]
+    return 1 / Burst(completions, sum(burst.seconds for burst in bursts)).time_per_token
 
 
 async def send_burst(url: str, prompts: Sequence[Prompt], **options: Any) -> Burst:
@@ -94,11 +103,14 @@ def peak_memory_gib(pid: int) -> float:
 
 
 @contextmanager
-def serving(model: str, drafters: Sequence[str]) -> Iterator[CpuServer]:
+def serving(
+    model: str, drafters: Sequence[str], weights: str = "fp8", is_avx2_only: bool = False
+) -> Iterator[CpuServer]:
     with tempfile.TemporaryDirectory() as folder:
         annotations_file = Path(folder, "annotations")
         annotations_file.touch()
         drafter_flags = [f"--drafter={drafter}" for drafter in drafters]
-        with launcher.serve(model, *FLAGS, f"--annotations={annotations_file}", *drafter_flags) as server:
+        flags = [*FLAGS, f"--weights={weights}", f"--annotations={annotations_file}", *drafter_flags]
+        with launcher.serve(model, *flags, environment=AVX2_ONLY if is_avx2_only else None) as server:
             server.ready()
             yield CpuServer(server.url, server.admin, server.process.pid, annotations_file)

@@ -42,5 +42,5 @@ def test_a_time_survives_being_stored():
 
 def test_only_the_models_name_is_required():
     spec = Spec.model_validate({"model": {"name": "org/model"}})
-    assert (spec.replicas, spec.gpus, spec.model.kv_cache.dtype, spec.rollout.step_duration) == (1, 1, "fp8", 60)
+    assert (spec.replicas, spec.gpus, spec.model.kv_cache.dtype, spec.rollout.step_duration) == (1, 1, None, 60)
     assert spec.speculation.drafters is None

@@ -94,6 +94,11 @@ def test_each_field_of_the_model_reaches_the_runtime():
     } <= set(flags(pod({"model": model | {"kvCache": {"dtype": "bf16", "size": "2Gi"}}} | DRAFTERS)))
 
 
+@pytest.mark.parametrize(("weights", "kv_cache"), [("checkpoint", "fp8"), ("fp8", "fp8"), ("int8", "int8")])
+def test_the_kv_cache_is_int8_by_default_only_beside_int8_weights(weights, kv_cache):
+    assert f"--kv-cache={kv_cache}" in flags(pod({"gpus": 0, "model": {"name": "org/big", "weights": weights}}))
+
+
 def test_the_runtime_and_the_pool_take_the_flags_of_their_stages():
     layout = {"gpus": 0, "tensorParallel": 2, "pipelineParallel": 3}
     pool = layout | {"model": {"name": "org/small", "revision": "v1", "kvCacheSize": "1Mi", "maxContext": 64}}
