@@ -24,7 +24,7 @@ from specfleet_checks.workload import Prompt
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFTERS = ["model:HuggingFaceTB/SmolLM2-135M-Instruct", "suffix"]
 CACHE_GIB = 1
-FLAGS = f"--device cpu --kv-cache-size {CACHE_GIB}Gi".split()
+FLAGS = f"--device cpu --weights fp8 --kv-cache-size {CACHE_GIB}Gi".split()
 AVX2_ONLY = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma", "ATEN_CPU_CAPABILITY": "avx2"}
 STATS = TypeAdapter(PodStats)
 
@@ -110,6 +110,7 @@ def serving(
         annotations_file = Path(folder, "annotations")
         annotations_file.touch()
         drafter_flags = [f"--drafter={drafter}" for drafter in drafters]
+        # Of two flags of one name, the later counts.
         flags = [*FLAGS, f"--weights={weights}", f"--annotations={annotations_file}", *drafter_flags]
         with launcher.serve(model, *flags, environment=AVX2_ONLY if is_avx2_only else None) as server:
             server.ready()

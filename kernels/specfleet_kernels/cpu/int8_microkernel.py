@@ -33,7 +33,6 @@ from specfleet_kernels.cpu.microkernel import (
     REGISTER_FLOATS,
     SUBTILE_COLUMNS,
     TILE_COLUMNS,
-    WEIGHT_PREFETCH_BYTES,
     address,
     branch_on_num_rows,
     constant,
@@ -55,6 +54,9 @@ RECORD_WORDS = FIRST_SUM_WORD + 1
 
 _REGISTER_BYTES = CODES_PER_STEP * REGISTER_FLOATS
 _SUBTILE_STEP_BYTES = CODES_PER_STEP * SUBTILE_COLUMNS
+# The matrix is prefetched into L2, which can wait for many more lines at once than L1 can. With prefetches into L1, 6 to
+# 8 rows wait for memory and for arithmetic in turn.
+_WEIGHT_PREFETCH_BYTES = 12 << 10
 _SCALE_PREFETCH_BYTES = 4 * CACHE_LINE_BYTES
 
 
@@ -112,7 +114,8 @@ def _broadcast_word(builder: ir.IRBuilder, records: ir.Value, row: int, word: ir
 
 def _emit_step(builder: ir.IRBuilder, product: _Product, step: ir.Value, accumulators: list[list[ir.Value]]) -> None:
     for offset in range(0, product.num_registers * _REGISTER_BYTES, CACHE_LINE_BYTES):
-        emit_prefetch(builder, address(builder, product.prefetched, I8, (step, product.step_bytes), (offset, 1)))
+        ahead = address(builder, product.prefetched, I8, (step, product.step_bytes), (offset, 1))
+        emit_prefetch(builder, ahead, into_l1=False)
     pointers = [
         address(builder, product.codes, I32_REGISTER, (step, product.step_bytes), (register, _REGISTER_BYTES))
         for register in range(product.num_registers)
@@ -187,7 +190,7 @@ def _emit_weight_tile(builder: ir.IRBuilder, num_rows: int, args: Any) -> None:
             num_registers=SUBTILE_COLUMNS // REGISTER_FLOATS,
             step_bytes=_SUBTILE_STEP_BYTES,
             num_steps=emit_call(builder, "llvm.smin.i64", I64, steps_left, I64(_STEPS_PER_GROUP)),
-            prefetched=builder.gep(group_codes, [I64(WEIGHT_PREFETCH_BYTES)]),
+            prefetched=builder.gep(group_codes, [I64(_WEIGHT_PREFETCH_BYTES)]),
         )
         groups_before = builder.add(builder.mul(subtile.index, num_groups), group.index)
         group_scales = address(builder, scales, I16, (groups_before, SUBTILE_COLUMNS))

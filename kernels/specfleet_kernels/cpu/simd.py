@@ -61,8 +61,8 @@ def emit_broadcast(builder: ir.IRBuilder, value: ir.Value, num_lanes: int) -> ir
     return builder.shuffle_vector(in_first_lane, zeros, ir.VectorType(I32, num_lanes)([0] * num_lanes))
 
 
-def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    options = (I32(0), I32(3), I32(1))  # for reading, into every level, of the data cache
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value, into_l1: bool = True) -> None:
+    options = (I32(0), I32(3 if into_l1 else 2), I32(1))  # for reading, into L1 or L2, of the data cache
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, I8.as_pointer()), *options)
 
 

@@ -53,7 +53,7 @@ def stage(
     rows = x.weighted if isinstance(x, DeferredNorm) else x
     layout = layout_arguments(weight, routing, len(rows))
     input_order = None if weight.groups is None else weight.groups.input_order
-    num_tasks = num_threads if routing else cdiv(len(rows), MAX_LINEAR_ROWS)
+    num_tasks = num_threads if routing else max(cdiv(len(rows), MAX_LINEAR_ROWS), min(len(rows), num_threads))
     return _stage_kernel.bind(
         grid=num_tasks,
         scratch_floats=int8.GROUP_SIZE if input_order is None else layout["in_features"],
@@ -150,7 +150,7 @@ def _stage_kernel(
     num_block_terms: int,
     num_tasks: int,
 ) -> None:
-    """A task stages the blocks whose last row falls in its share of the rows."""
+    """A task stages an equal share of the rows."""
     row_factors = ptr_add(staged, num_pairs * row_words)
     block_terms = ptr_add(row_factors, num_pairs)
     task_start, task_rows = split_evenly(num_pairs, num_tasks, task)
@@ -161,9 +161,7 @@ def _stage_kernel(
         for block in range(num_blocks):
             block_start, block_rows = split_evenly(expert_rows, num_blocks, block)
             first_row = expert_start + block_start
-            if not task_start < first_row + block_rows <= task_start + task_rows:
-                continue
-            for i in range(block_rows):
+            for i in range(max(task_start - first_row, 0), min(task_start + task_rows - first_row, block_rows)):
                 pair = find_pair(expert_pairs, expert, num_rows, block_start + i)
                 row = pair // pairs_per_row
                 factor = inverse_rms(square_sums, row, x_width, eps[0]) if is_given(square_sums) else 1.0
