@@ -15,6 +15,10 @@ from kernel_checks import KernelChecks, run_sample
 from latent_checks import LatentChecks
 from product_checks import ProductChecks
 from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_kernels.cpu.microkernel import HAS_AVX512, HAS_VNNI
+
+AVX2 = "+avx,+avx2,+f16c,+fma"
+INT8_TESTS = Path(__file__).with_name("test_cpu_int8.py")
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +57,31 @@ def test_a_capture_keeps_the_memory_that_it_uses_but_not_the_views_of_it(kernels
     assert (out == 3).all()
 
 
+def assert_tests_pass_on(cpu_name, features, *tests):
+    processor = {"NUMBA_CPU_NAME": cpu_name, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", *tests]
+    result = subprocess.run(command, env=os.environ | processor, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other register shapes are chosen by x86 features")
 def test_the_same_holds_on_a_processor_with_only_avx2():
-    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+f16c,+fma"}
     fp8_activation_tests = Path(__file__).with_name("test_cpu_fp8_activations.py")
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::TestCpu", fp8_activation_tests]
-    result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+    int8_test = f"{INT8_TESTS}::test_sums_of_the_largest_codes_do_not_saturate"
+    assert_tests_pass_on("haswell", AVX2, f"{__file__}::TestCpu", fp8_activation_tests, int8_test)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_VNNI or not HAS_AVX512, reason="this processor cannot run every path")
+@pytest.mark.parametrize(
+    ("cpu_name", "features"),
+    [
+        ("haswell", AVX2),
+        ("x86-64", "+sse2"),
+        ("haswell", f"{AVX2},+avx512f,+avx512vl,+avx512vnni"),  # This compiles what AVX-VNNI does, in another encoding.
+        ("skylake-avx512", f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq"),
+    ],
+    ids=["avx2", "portable", "256-bit-vnni", "avx512-without-vnni"],
+)
+def test_int8_holds_with_each_kind_of_integer_product(cpu_name, features):
+    assert_tests_pass_on(cpu_name, features, INT8_TESTS)

@@ -54,8 +54,8 @@ RECORD_WORDS = FIRST_SUM_WORD + 1
 
 _REGISTER_BYTES = CODES_PER_STEP * REGISTER_FLOATS
 _SUBTILE_STEP_BYTES = CODES_PER_STEP * SUBTILE_COLUMNS
-# The matrix is prefetched into L2, which can wait for many more lines at once than L1 can. With prefetches into L1, 6 to
-# 8 rows wait for memory and for arithmetic in turn.
+# The matrix is prefetched into L2, which can wait for many more lines at once than L1 can. With prefetches into L1,
+# 6 to 8 rows wait for memory and for arithmetic in turn.
 _WEIGHT_PREFETCH_BYTES = 12 << 10
 _SCALE_PREFETCH_BYTES = 4 * CACHE_LINE_BYTES
 
