@@ -74,6 +74,7 @@ SWEEP = (
     PairCase(50, p99=1.5, shared=0),
     PairCase(50, p99=1.5, correlation_seconds=20),
     PairCase(50, p99=1.2),
+    PairCase(50, p99=1.2, is_mirrored=False),
     PairCase(50, p99=3.0),
     PairCase(50, p99=1.5, slow_from=120),
     PairCase(50, p99=3.0, slow_from=120),

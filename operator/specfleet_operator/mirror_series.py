@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from specfleet_api.mirror import MirrorStats
 
 MAX_AGE_SECONDS = 600.0
-MAX_RUNS = 1000  # A gateway that reports a new run at every scrape must not fill the operator's memory.
+MAX_RUNS = 256  # This bounds the memory, and keeps totals within the 64 bits of a field of status.
 
 
 @dataclass(frozen=True, slots=True)
