@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from cpu_bench.server import CpuServer
 from learning_bench.tasks import prompts
@@ -21,7 +22,7 @@ class Request:
     prompt: str
     temperature: float
 
-    async def send(self, client: Client, **options: object) -> TimedCompletion:
+    async def send(self, client: Client, **options: Any) -> TimedCompletion:
         """The seed follows from the prompt, so that every server must give the same answer."""
         return await client.generate(
             [{"role": "user", "content": self.prompt}],
@@ -69,7 +70,7 @@ async def saturate(server: CpuServer, requests: Iterable[Request]) -> Answers:
     return answers
 
 
-async def send_together(server: CpuServer, requests: list[Request], **options: object) -> list[TimedCompletion]:
+async def send_together(server: CpuServer, requests: list[Request], **options: Any) -> list[TimedCompletion]:
     async with Client(server.url) as client:
         return await asyncio.gather(*(request.send(client, **options) for request in requests))
 
