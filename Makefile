@@ -56,7 +56,7 @@ test-slow: install
 		tests/runtime/spec_decode/pool/test_hang.py tests/runtime/kv_cache tests/runtime/distributed tests/cluster/test_gates.py tests/cluster/test_pipeline.py tests/cluster/test_nodes.py \
 		tests/cluster/test_node_faults.py tests/cluster/test_platforms.py \
 		tests/operator/controller/test_manager.py tests/runtime/models/test_real_sizes.py tests/runtime/spec_decode/drafters/test_mtp.py \
-		$(patsubst %,tests/operator/real_pods/test_%.py,learning long_stream no_spare_gpu synthetic_probes secured_gateway)
+		tests/benchmarks/test_learning_bench.py $(patsubst %,tests/operator/real_pods/test_%.py,learning long_stream no_spare_gpu synthetic_probes secured_gateway)
 
 # Every block of the manual that can run here, those too slow for `test` included.
 test-docs: install

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from fleet_simulator import Fleet
 from pod_model import Behaviour
 from specfleet_api.pod import REVISION_LABEL
+from specfleet_api.sections.learning import LearningStatus
 from specfleet_cli.main import app
 from specfleet_operator.kube.labels import SERVING_LABEL
 from specfleet_operator.observe.scraper import POD_STATS
@@ -88,6 +89,18 @@ async def run(*arguments):
 async def test_status_sets_each_revisions_figures_against_the_slo(cluster):
     rows = {" ".join(line.split()) for line in (await run("status", "chat")).output.splitlines()}
     assert {"stable canary", "K in force 3 3", "timePerToken P99 20.5ms of 50ms 150ms OVER 50ms"} <= rows
+
+
+async def test_status_gives_the_speedup_and_what_is_being_learned(cluster):
+    status = cluster.fleet.status
+    status.speedup = 1.62
+    status.device_hours_saved = 12.5
+    status.learning = LearningStatus(
+        phase="Learning", message="Why.", since=0, lineage="a", learner="chat-1", drafter="ab" * 32, replicas=2
+    )
+    said = (await run("status", "chat")).output
+    assert re.search(r"Speed-up +1.62x over K = 0 .*; 12.50 device-hours saved", said)
+    assert re.search(r"Learning +On pod chat-1. Why. Replicas with drafter abababababab: 2.", said)
 
 
 async def test_status_says_what_happens_next(cluster):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from dataclasses import replace
 
 import aiohttp
 import pytest
@@ -7,10 +8,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from pod_model import Behaviour, PodModel
+from specfleet_api.stats import DrafterSharing
 from specfleet_operator.observe.scraper import MAX_RESPONSE_BYTES, POD_STATS, StatsScraper
 from specfleet_operator.series import MAX_INTERVALS, StatsSeries, total_since
 
 BODY = POD_STATS.dump_json(PodModel().stats)
+
+
+def with_sharing(**fields):
+    return POD_STATS.dump_json(replace(PodModel().stats, sharing=DrafterSharing(lineage="a", **fields)))
 
 
 @contextlib.asynccontextmanager
@@ -35,6 +41,9 @@ def scrape_tasks():
         ({"body": BODY[:-1] + b', "from_a_newer_runtime": 1}'}, True),
         ({"body": BODY, "status": 503}, False),
         ({"body": b"<html>"}, False),
+        ({"body": with_sharing(public_key="0" * 64, drafter="1" * 64)}, True),
+        ({"body": with_sharing(public_key="0" * 65, drafter="")}, False),
+        ({"body": with_sharing(public_key="0" * 64, drafter="../x")}, False),
         ({"body": BODY + b" " * MAX_RESPONSE_BYTES}, False),
         ({"status": 302, "headers": {"Location": "/elsewhere"}}, False),
     ],
