@@ -1,10 +1,13 @@
 """Every family, format and drafter starts and serves on a device whose memory the host cannot touch."""
 
+import contextlib
+import importlib
 import json
 from unittest import mock
 
 import pytest
 import torch
+from torch.optim.adamw import adamw
 
 import random_heads
 from dry_device import DryKernels
@@ -12,6 +15,7 @@ from engine_harness import Harness
 from family_harness import all_cases
 from four_bit_checkpoints import VARIANTS, write_four_bit_copy
 from fp8_checkpoints import write_fp8_copy
+from learning_checks import small_sizes
 from random_dflash import RandomDflash
 from random_mtp import RandomMtp
 from specfleet_api.pod import StartError
@@ -29,6 +33,8 @@ from specfleet_runtime.runner.startup import build, resource_limits
 from specfleet_runtime.runner.startup.cache_size import plan_cache
 from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sequence import Sequence
+from specfleet_runtime.spec_decode.learning import session, trainer
+from specfleet_runtime.spec_decode.training import recurrent
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="a card shows these faults by itself")
 
@@ -115,6 +121,34 @@ def test_a_drafter_beside_window_pages(kind, tiny, tmp_path):
         dflash = RandomDflash(config["hidden_size"], config["vocab_size"], (0, 1), draft_vocab_size=240)
         dflash.write_as_speculators(head)
     assert "_copy_slots_kernel" in serve(model, [DrafterSettings(kind, str(tiny if kind == "model" else head))])
+
+
+def test_a_drafter_is_learned_and_swapped_in_with_no_new_capture(tiny):
+    """Every token that the host reads is a 1, so each head is always right, and the first candidate wins."""
+    adam = importlib.import_module("torch.optim.adam")
+    dry = DryKernels()
+    with (
+        dry.running(),
+        small_sizes(),
+        mock.patch.dict(BATCH_LIMITS, cuda=LIMITS),
+        mock.patch.multiple(session, MIN_SAMPLES_TO_START=16, NUM_TRIAL_SAMPLES=16, MIN_ROUND_STEPS=1),
+        # The meta device has neither mixed precision nor a fused optimiser.
+        mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
+        mock.patch.object(recurrent, "has_bf16", return_value=False),
+        mock.patch.object(trainer, "adamw", lambda *args, fused, **options: adamw(*args, capturable=True, **options)),
+        mock.patch.object(adam, "_get_capturable_supported_devices", return_value=["meta"]),
+    ):
+        engine = Harness(dry, tiny, (), kv_cache_size=16 << 20, force_k=True, learning="train").engine
+        num_warm_captures = dry.num_captures
+        for request_id in range(3):
+            engine.handle(AddRequest(request_id, (1, 1, 1), 20, SamplingParams()))
+            while not engine.is_idle:
+                engine.step()
+            while engine.learn():
+                pass
+    assert engine.stats().learning.num_improvements == 1
+    assert engine.stats().drafts > 0
+    assert dry.num_captures == num_warm_captures
 
 
 def test_the_device_refuses_what_cuda_would():

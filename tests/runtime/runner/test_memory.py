@@ -10,12 +10,14 @@ from torch.utils._pytree import tree_leaves
 
 import random_heads
 from engine_harness import Harness, assert_same_bits
+from learning_checks import random_head
 from specfleet_api.pod import StartError
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import PAGE_SIZE
 from specfleet_runtime.engine.messages import AddRequest
 from specfleet_runtime.sampling.params import SamplingParams
+from specfleet_runtime.spec_decode.learning.snapshot import Snapshot
 
 SEEDED = SamplingParams(temperature=0.8, seed=3)
 PROMPT = random.Random(0).choices(range(256), k=3 * PAGE_SIZE)
@@ -102,7 +104,9 @@ def test_the_steady_decode_loop_allocates_no_tensor_memory(tiny, tmp_path, async
         DrafterSettings("medusa", str(tmp_path / "medusa")),
         DrafterSettings("eagle3", str(tmp_path / "eagle3")),
     ]
-    harness = Harness(CpuKernels(1), tiny, drafters, async_output=async_output)
+    harness = Harness(CpuKernels(1), tiny, drafters, async_output=async_output, learning="train")
+    slot = harness.engine.learner._slot
+    slot.install(Snapshot(random_head(slot.config, seed=0)))
     engine = harness.engine
 
     with_rules = SamplingParams(

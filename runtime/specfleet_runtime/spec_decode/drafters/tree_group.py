@@ -91,6 +91,7 @@ def read_children(
     children_by_group = []
     first_row = 0
     if not token_buffer.async_output:
+        confidences.nan_to_num_(0.0)  # A network that overflows must cost only its drafts.
         children = list(map(Children, tokens.tolist(), confidences.tolist()))
         for _, num_rows in group_shapes:
             children_by_group.append(children[first_row : first_row + num_rows])

@@ -5,7 +5,6 @@ than many gaps already are, such as those of steps that also prefill. Where ther
 that they lie beyond that percentile.
 """
 
-import math
 from collections import deque
 
 MAX_TIME_SHARE = 0.05  # of the time of the steps
@@ -36,8 +35,9 @@ class Pacer:
         """`has_queue` says that requests are waiting to start, and `time_per_token` is the SLO."""
         if self._num_steps_since_slice >= MAX_STEPS_WITHOUT_SLICE:
             return True
-        slice_seconds = max(self._slice_seconds, default=math.inf)
-        if has_queue or slice_seconds > MAX_TIME_SHARE * self._seconds_since_slice:
+        if has_queue or not self._slice_seconds or self._slice_seconds[-1] > MAX_TIME_SHARE * self._seconds_since_slice:
             return False
+        # The longest slice is left out, since a swap is rare and would otherwise hold up the many slices after it.
+        slice_seconds = sorted(self._slice_seconds)[-2:][0]
         usual_gap = sorted(self._step_seconds)[int(USUAL_GAP_QUANTILE * (len(self._step_seconds) - 1))]
         return self._step_seconds[-1] + slice_seconds <= min(usual_gap, time_per_token)

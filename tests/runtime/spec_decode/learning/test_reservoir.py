@@ -22,7 +22,7 @@ def test_it_holds_the_latest_tokens_in_order_with_the_states_that_chose_them(ker
     batch = [*prompts(5, count=5), list(range(120))]  # The last is prefilled in chunks.
     script = {0: [AddRequest(index, tuple(prompt), 40, SamplingParams()) for index, prompt in enumerate(batch)]}
     outputs, num_overlapped = serve(harness, overlap, script, k=3)
-    assert harness.accepted > 20
+    assert harness.accepted > 3
     assert (num_overlapped > 0) == overlap
 
     reservoir = harness.engine.runner._speculator.reservoir

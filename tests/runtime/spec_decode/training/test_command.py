@@ -12,11 +12,14 @@ import tiny_model
 from engine_harness import Harness
 from specfleet_api.settings import DrafterSettings
 from specfleet_kernels.cpu.backend import CpuKernels
+from specfleet_runtime.spec_decode.drafters.recurrent.config import RecurrentConfig
 from specfleet_runtime.spec_decode.training import storage, trainer
 from specfleet_runtime.spec_decode.training.eagle3 import Eagle3Module, Eagle3ModuleConfig
 from specfleet_runtime.spec_decode.training.medusa import MedusaModule
+from specfleet_runtime.spec_decode.training.recurrent import Chains, RecurrentModule
 
 HELD_OUT = 4
+FINAL_NORM_WEIGHT = torch.linspace(4, 20, 48)  # as the `model` fixture has it
 
 
 class Killed(BaseException):
@@ -117,6 +120,11 @@ def first_draft_tokens(kind, folder, aux_hidden_states, states, embeddings):
         heads.load_state_dict(load_file(folder / "medusa_lm_head.safetensors"))
         return heads(states)[0].argmax(1)
     tensors = load_file(folder / "model.safetensors")
+    if kind == "recurrent":
+        sizes = RecurrentConfig(**{field.name: config[field.name] for field in dataclasses.fields(RecurrentConfig)})
+        head = RecurrentModule.from_tensors(sizes, tensors, states.device)
+        # These states have been through the final norm. The head norms its input, so only that norm's weight matters.
+        return head.draft(Chains(states / FINAL_NORM_WEIGHT, [embeddings], []))[0]
     vocabulary = tensors["t2d"].nonzero()[:, 0]
     heads = Eagle3Module(
         Eagle3ModuleConfig(**{field.name: config[field.name] for field in dataclasses.fields(Eagle3ModuleConfig)}),
@@ -126,7 +134,7 @@ def first_draft_tokens(kind, folder, aux_hidden_states, states, embeddings):
     return vocabulary[heads(aux_hidden_states, embeddings)[0].argmax(1)]
 
 
-@pytest.mark.parametrize("kind", ["medusa", "eagle3"])
+@pytest.mark.parametrize("kind", ["recurrent", "medusa", "eagle3"])
 def test_stored_heads_draft_held_out_completions_as_well_as_reported(kind, train, model, data, reference, tmp_path):
     result = train(kind, tmp_path, data=data, epochs=8, draft_vocabulary=200, json=True)
     assert "Prompts completed" not in result.stderr
@@ -155,10 +163,10 @@ def test_stored_heads_draft_held_out_completions_as_well_as_reported(kind, train
     assert harness.accepted > len(hits) / 4
 
 
-@pytest.mark.parametrize("kind", ["medusa", "eagle3"])
+@pytest.mark.parametrize("kind", ["recurrent", "medusa", "eagle3"])
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bytes(kind, train, data, tmp_path, monkeypatch):
     train(kind, tmp_path / "whole", data=data)
-    weights = "model.safetensors" if kind == "eagle3" else "medusa_lm_head.safetensors"
+    weights = "medusa_lm_head.safetensors" if kind == "medusa" else "model.safetensors"
     kill_points = ["0000007.safetensors", "checkpoint.pt", weights, "config.json", "report.json"]
     atomic_write = storage.atomic_write
 
