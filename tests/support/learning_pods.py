@@ -16,6 +16,7 @@ class LearningFleet(Fleet):
 
     task: str = "first"  # A drafter helps only on the task that it was learned on.
     best_acceptance: float = 0.7
+    luck: float = 0.0  # What every candidate seems to gain, on top of what it does.
     refusal: str = ""
     has_old_runtime: bool = False
     is_partitioned: bool = False  # No pod can reach another.
@@ -95,8 +96,8 @@ class LearningFleet(Fleet):
         learning.num_candidates += 1
         before = self.behaviour_of(pod).acceptance
         after = (before + self.best_acceptance) / 2
-        if after - before >= MIN_WIN:
+        if after + self.luck - before >= MIN_WIN:
             learning.drafter = hashlib.sha256(str(len(self.drafters)).encode()).hexdigest()
-            learning.improvement = Improvement(before, after, num_tokens=2000)
+            learning.improvement = Improvement(before, after + self.luck, num_tokens=2000)
             learning.num_improvements += 1
             self.drafters[learning.drafter] = self.task, after

@@ -2351,8 +2351,8 @@ spec:
                     enum: [Idle, Learning, Unsupported]
                     type: string
                   message: {description: Why., type: string}
-                  since: {description: 'When the phase began or, while learning, when acceptance had last gained a point.',
-                    format: date-time, type: string}
+                  since: {description: 'When the phase began or, while learning, when it last made progress.', format: date-time,
+                    type: string}
                   lineage: {description: A digest of the model and the excluded keys. Only pods that agree in it share a drafter.,
                     type: string}
                   drafter: {type: string, description: The SHA-256 of the learned drafter that every replica is given. It
@@ -2361,8 +2361,10 @@ spec:
                   learner: {type: string, description: The pod that is learning.}
                   acceptanceRate: {type: number, description: The acceptance that learning had reached when it stopped. It
                       starts again when acceptance falls below this.}
-                  gain: {description: The acceptance that new drafters have added in the time from `since`., type: number}
+                  bestAcceptance: {type: number, description: 'While learning, the acceptance of the drafter that won at `since`.
+                      A point more counts as progress.'}
                   candidates: {description: How many drafters the learner had scored at `since`., type: integer}
+                  improvements: {description: How many of the learner's drafters have taken over., type: integer}
                   reverts: {description: How many drafters the learner has withdrawn., type: integer}
                 required: [since, lineage]
                 type: object

@@ -22,7 +22,7 @@ class LearningStatus(ApiModel):
     message: str = ""
     """Why."""
     since: Timestamp
-    """When the phase began or, while learning, when acceptance had last gained a point."""
+    """When the phase began or, while learning, when it last made progress."""
     lineage: str
     """A digest of the model and the excluded keys. Only pods that agree in it share a drafter."""
     drafter: str | None = None
@@ -33,9 +33,11 @@ class LearningStatus(ApiModel):
     """The pod that is learning."""
     acceptance_rate: float | None = None
     """The acceptance that learning had reached when it stopped. It starts again when acceptance falls below this."""
-    gain: float = 0
-    """The acceptance that new drafters have added in the time from `since`."""
+    best_acceptance: float | None = None
+    """While learning, the acceptance of the drafter that won at `since`. A point more counts as progress."""
     candidates: int = 0
     """How many drafters the learner had scored at `since`."""
+    improvements: int = 0
+    """How many of the learner's drafters have taken over."""
     reverts: int = 0
     """How many drafters the learner has withdrawn."""

@@ -74,6 +74,15 @@ def test_nothing_is_learned_where_there_is_nothing_to_win(settings):
     assert (fleet.status.learning.phase, fleet.max_learners) == ("Idle", 0)
 
 
+def test_wins_by_chance_do_not_keep_it_learning_but_a_turn_of_the_traffic_does():
+    fleet = with_drafter(replicas=1, luck=0.02)
+    fleet.run(500)
+    fleet.task = "second"
+    fleet.best_acceptance = 0.5
+    assert learning.PATIENCE_SECONDS < run_until_phase(fleet, "Idle") < 1.5 * learning.PATIENCE_SECONDS
+    assert len(fleet.event_messages("DrafterImproved")) > 30
+
+
 def test_learning_that_gained_nothing_is_tried_again_hours_later():
     fleet = start(replicas=1, best_acceptance=0.05)
     run_until_phase(fleet, "Learning")

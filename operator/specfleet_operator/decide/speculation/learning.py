@@ -11,6 +11,7 @@ The learner itself judges each candidate, on traffic that the candidate has not 
 from collections import Counter
 
 from specfleet_api.sections.learning import LearningStatus
+from specfleet_api.stats import Improvement
 from specfleet_api.units import format_duration
 from specfleet_operator.decide.reconcile_state import ReconcileState
 from specfleet_operator.decide.speculation.choose_k import estimate_acceptance, probe_windows, wilson_bound
@@ -21,11 +22,12 @@ MIN_FALL = 0.05
 Z_TO_START = 2.5  # The confidence that a start needs, in standard errors.
 RETRY_SECONDS = 6 * 3600
 
-# Learning pays for as long as it gains this much acceptance within this time, or within this many candidates.
+# Learning pays for as long as its record of acceptance rises by this much within this time, or this many candidates.
 MIN_GAIN = 0.01
 PATIENCE_SECONDS = 600
 PATIENCE_CANDIDATES = 3
 MAX_PATIENCE_SECONDS = 3600  # A learner with no traffic, or no time to spare, scores no candidates.
+TURN_FALL = 0.1  # If acceptance falls by this much while learning, the traffic has turned and the record starts anew.
 
 SHORT_DIGEST_LENGTH = 12
 OLD_RUNTIME = "The runtime's image is of an earlier release."
@@ -88,11 +90,11 @@ def _become_idle(state: ReconcileState, learning: LearningStatus, message: str) 
     learning.message = message
     learning.since = state.now
     learning.learner = None
+    learning.best_acceptance = None
 
 
 def _restart_patience(state: ReconcileState, learning: LearningStatus, learner: Peer) -> None:
     learning.since = state.now
-    learning.gain = 0
     learning.candidates = learner.learning.num_candidates
 
 
@@ -112,7 +114,7 @@ def _follow_learner(state: ReconcileState, learning: LearningStatus, peers: list
     stats = learner.learning
     has_changed_drafter = learner.drafter != (learning.drafter or "")
     has_made_no_change = not (stats.num_improvements or stats.num_reverts)
-    has_reset_counters = stats.num_candidates < learning.candidates or stats.num_reverts < learning.reverts
+    has_reset_counters = stats.num_candidates < learning.candidates or stats.num_improvements < learning.improvements
     if has_reset_counters or (has_changed_drafter and has_made_no_change):
         _become_idle(state, learning, f"The learner {learner.name} has restarted.")
         return
@@ -120,29 +122,40 @@ def _follow_learner(state: ReconcileState, learning: LearningStatus, peers: list
     # The server takes a moment to follow its engine, whose figures would meanwhile describe another drafter.
     if has_changed_drafter and learner.drafter == stats.drafter:
         _adopt_from_learner(state, learning, learner)
-    if learning.gain >= MIN_GAIN:
-        _restart_patience(state, learning, learner)
     _stop_unless_it_pays(state, learning, learner)
 
 
 def _adopt_from_learner(state: ReconcileState, learning: LearningStatus, learner: Peer) -> None:
+    """One trial may both withdraw a drafter and crown a new one."""
     stats = learner.learning
-    improvement = stats.improvement
-    if stats.num_reverts > learning.reverts or improvement is None:
-        successor = f"drafter {_short(learner.drafter)}" if learner.drafter else "no learned drafter"
-        message = f"Drafter {_short(learning.drafter)} did worse on later traffic. All replicas go back to {successor}"
+    if stats.num_reverts > learning.reverts:
+        message = (
+            f"A drafter of {learner.name} did worse on later traffic than the one before, and all replicas drop it"
+        )
         state.record_event("DrafterReverted", message)
-        learning.gain = 0
-    else:
+
+    improvement = stats.improvement
+    if improvement and stats.num_improvements > learning.improvements:
         message = (
             f"Drafter {_short(learner.drafter)}, learned by {learner.name}, raises acceptance from "
             f"{improvement.acceptance_before:.1%} to {improvement.acceptance_after:.1%} on {improvement.num_tokens} "
             "tokens that it had not trained on. All replicas get it"
         )
         state.record_event("DrafterImproved", message)
-        learning.gain = round(learning.gain + improvement.acceptance_after - improvement.acceptance_before, 4)
+        if _is_progress(improvement, learning.best_acceptance):
+            learning.best_acceptance = round(improvement.acceptance_after, 4)
+            _restart_patience(state, learning, learner)
+
     learning.drafter = learner.drafter
+    learning.improvements = stats.num_improvements
     learning.reverts = stats.num_reverts
+
+
+def _is_progress(improvement: Improvement, best_acceptance: float | None) -> bool:
+    """A candidate that is no better wins now and then by chance, for ever. It sets a record ever more rarely."""
+    if best_acceptance is None or improvement.acceptance_before < best_acceptance - TURN_FALL:
+        best_acceptance = improvement.acceptance_before
+    return improvement.acceptance_after >= best_acceptance + MIN_GAIN
 
 
 def _stop_unless_it_pays(state: ReconcileState, learning: LearningStatus, learner: Peer) -> None:
@@ -195,6 +208,7 @@ def _start_if_it_pays(state: ReconcileState, learning: LearningStatus, peers: li
     learning.message = f"{why[0].upper()}{why[1:]}."
     learning.learner = learner.name
     learning.acceptance_rate = None
+    learning.improvements = learner.learning.num_improvements
     learning.reverts = learner.learning.num_reverts
     _restart_patience(state, learning, learner)
     state.record_decision("LearningStarted", f"Pod {learner.name} learns a drafter from its traffic: {why}")
