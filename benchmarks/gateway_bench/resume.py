@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import aiohttp
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from gateway_bench.gateway import backend_flag, running_gateway
 from harness.report import BenchmarkResult
@@ -58,6 +60,13 @@ class Run:
         return f"a pause of {self.pause_seconds:.2f} s, with a prefill of {self.prefill_seconds:.2f} s; {answer}"
 
 
+async def _num_resumed(gateway_url: str) -> float:
+    async with aiohttp.ClientSession() as session, session.get(f"{gateway_url}/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    [resumed] = [family for family in families if family.name == "specfleet_gateway_streams_resumed"]
+    return sum(sample.value for sample in resumed.samples)
+
+
 async def _run(url: str, victim: servers.ReadyServer, survivor_url: str, fault: Fault, num_chunks: int) -> Run:
     """Each request has a salt of its own, so that no prefill finds anything in the cache."""
     chunks: list[str] = []
@@ -67,7 +76,6 @@ async def _run(url: str, victim: servers.ReadyServer, survivor_url: str, fault: 
         chunks.append(text)
         arrivals.append(time.monotonic())
         if len(chunks) == num_chunks:
-            assert victim.engine_stats()["running"], "the stream began on the wrong pod"
             fault.strike(victim)
 
     async with Client(url) as gateway, Client(survivor_url) as survivor:
@@ -76,6 +84,8 @@ async def _run(url: str, victim: servers.ReadyServer, survivor_url: str, fault: 
         started_at = time.monotonic()
         await survivor.generate(PROMPT + "".join(chunks[:num_chunks]), cache_salt=uuid.uuid4().hex, max_tokens=1)
         prefill_seconds = time.monotonic() - started_at
+    if await _num_resumed(url) != 1:
+        raise RuntimeError("The stream did not move exactly once. A busy machine can make a healthy pod seem frozen.")
     pause_seconds = max(later - earlier for earlier, later in pairwise(arrivals))
     return Run(pause_seconds, prefill_seconds, resumed.text == undisturbed.text)
 
