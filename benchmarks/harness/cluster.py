@@ -76,7 +76,10 @@ async def deployed(**spec: Any) -> AsyncIterator[BenchDeployment]:
 
 
 def run_in_sandbox(
-    module: str, measure: Callable[[], Coroutine[None, None, BenchmarkResult]], models: Sequence[str] = workload.MODELS
+    module: str,
+    measure: Callable[[], Coroutine[None, None, BenchmarkResult]],
+    models: Sequence[str] = workload.MODELS,
+    num_nodes: int = 1,
 ) -> NoReturn:
     """Starts the sandbox, and runs `module` again inside its network. That second process calls `measure`."""
     if INSIDE_FLAG in sys.argv:
@@ -84,7 +87,7 @@ def run_in_sandbox(
         conclude(result.met, result.figure)
 
     print_machine()
-    with sandbox.running(models, Display()) as cluster:
+    with sandbox.running(models, Display(), sandbox.Topology(num_nodes)) as cluster:
         command = [*cluster.prefix, sys.executable, "-uPm", module, *sys.argv[1:], INSIDE_FLAG]
         exit_code = subprocess.run(command, env=cluster.env).returncode
     sys.exit(exit_code)

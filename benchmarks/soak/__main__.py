@@ -1,4 +1,4 @@
-"""Soaks two deployments in the sandbox, killing runtime pods, the operator, gateways and the API server in turn."""
+"""Soaks two deployments on three nodes, killing runtime pods, nodes, the operator, gateways and the API server."""
 
 import argparse
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 from harness.cluster import INSIDE_FLAG, run_in_sandbox
 from harness.report import BenchmarkResult, combine
 from soak import run, verdicts
+from soak.deployments import NUM_NODES
 
 
 async def measure(minutes: float, seed: int) -> BenchmarkResult:
@@ -29,7 +30,7 @@ def main() -> None:
     options = parser.parse_args()
     if not options.minutes > 0:
         parser.error("--minutes must be over 0")
-    run_in_sandbox("soak", partial(measure, options.minutes, options.seed), models=())
+    run_in_sandbox("soak", partial(measure, options.minutes, options.seed), models=(), num_nodes=NUM_NODES)
 
 
 if __name__ == "__main__":

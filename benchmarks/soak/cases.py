@@ -1,4 +1,4 @@
-"""The requests that the clients send. Every valid one is greedy or seeded, so it has one right output."""
+"""The requests that the clients send. All but `UNSEEDED` have one right output."""
 
 import itertools
 import json
@@ -58,6 +58,21 @@ GOOD = tuple(_good_cases())
 LONG = tuple(
     SoakCase({"prompt": subject, "max_tokens": 600, "ignore_eos": True, "temperature": seed % 2, "seed": seed})
     for seed, subject in enumerate(workload.SUBJECTS)
+)
+# Only the gateway knows their seed, so each is checked afterwards, by scoring its tokens.
+UNSEEDED = tuple(
+    SoakCase(
+        {
+            "prompt": subject,
+            "max_tokens": 600,
+            "ignore_eos": True,
+            "temperature": 1,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "skip_special_tokens": False,
+        }
+    )
+    for subject in workload.SUBJECTS[:2]
 )
 BAD = (
     SoakCase({"prompt": "Too hot", "temperature": 9}, HTTPStatus.BAD_REQUEST),

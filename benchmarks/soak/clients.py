@@ -101,6 +101,7 @@ def _add_event(event: dict[str, Any], received: ReceivedResponse) -> None:
         scores = choice.get("logprobs") or {}
         logprobs = scores.get("token_logprobs") or [token["logprob"] for token in scores.get("content") or ()]
         received.add(choice["index"], text, logprobs, choice.get("finish_reason"))
+        received.token_ids += choice.get("token_ids") or ()
 
 
 async def _send_grpc(stub: InferenceStub, request: SoakRequest, received: ReceivedResponse) -> None:
@@ -109,6 +110,7 @@ async def _send_grpc(stub: InferenceStub, request: SoakRequest, received: Receiv
         async for chunk in call:
             logprobs = [token.logprob for token in chunk.logprobs]
             received.add(chunk.index, chunk.text, logprobs, FINISH_REASONS.get(chunk.finish_reason))
+            received.token_ids += chunk.token_ids
             if chunk.HasField("usage"):
                 received.completion_tokens = chunk.usage.completion_tokens
             await asyncio.sleep(request.read_pause_seconds)

@@ -1,4 +1,8 @@
-"""The two deployments under test, of two pods each: one behind its Service alone, and one behind two gateways."""
+"""The two deployments under test, of two pods each: one behind its Service alone, and one behind two gateways.
+
+The first node, which is never lost, has the clients, the gateways, the first deployment, and one pod of the second. Its
+other pod is always on a worker. So the loss of that worker is the loss of a runtime pod, and of nothing else.
+"""
 
 import asyncio
 import time
@@ -11,11 +15,13 @@ from typing import TypeVar
 
 import aiohttp
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 from transformers.utils.logging import disable_progress_bar
 
 import tiny_model
 from harness.cluster import BenchDeployment, deployed, fetch_stats
 from soak.traffic import SoakRoute
+from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.resource import KIND, PLURAL, RUNTIME_CONTAINER
 from specfleet_api.stats import PodStats
 from specfleet_api.status import Status
@@ -23,14 +29,18 @@ from specfleet_operator.kube.client import API_FAILURES, JsonObject
 from specfleet_operator.kube.labels import GATEWAY_LABEL
 from specfleet_operator.observe.pods import is_ready
 from specfleet_sandbox.demo.watch import is_condition_true
+from specfleet_sandbox.node.layout import FIRST_NODE
 
 # The names of the two routes.
 DIRECT = "Service"
 VIA_GATEWAY = "gateway"
 
+NUM_NODES = 3
 REPLICAS = 2
 CLUSTER_TIMEOUT_SECONDS = 600  # for anything that the cluster has to do
 IDLE_TIMEOUT_SECONDS = 30
+
+RESUMED_METRIC = "specfleet_gateway_streams_resumed"
 
 T = TypeVar("T")
 
@@ -41,17 +51,44 @@ SECOND_REVISION: JsonObject = {
     "slo": {"timePerToken": {"limit": "10s"}, "timeToFirstToken": {"limit": "60s"}},
     "rollout": {"steps": [100], "stepDuration": "1s", "maxSurge": REPLICAS, "keepWarm": "0s", "watchWindow": "1000h"},
 }
+HOSTNAME_LABEL = "kubernetes.io/hostname"
+ON_FIRST_NODE = {HOSTNAME_LABEL: FIRST_NODE.name}
+APART = {"soak": "apart"}  # No two pods with this label share a node.
+ONE_POD_ON_FIRST_NODE: JsonObject = {
+    "podAntiAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {"labelSelector": {"matchLabels": APART}, "topologyKey": HOSTNAME_LABEL}
+        ]
+    },
+    "nodeAffinity": {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {
+                "weight": 100,
+                "preference": {
+                    "matchExpressions": [{"key": HOSTNAME_LABEL, "operator": "In", "values": [FIRST_NODE.name]}]
+                },
+            }
+        ]
+    },
+}
 # Each cache has about 30 pages, and each swap pool a third of that, so some preempted requests are recomputed.
 SPEC_BY_ROUTE: dict[str, JsonObject] = {
     DIRECT: {
         "model": {"kvCache": {"size": "1Mi", "swapSize": "360Ki"}},
         "speculation": {"drafters": [{"type": "model", "name": "/models/draft"}, {"type": "suffix"}]},
         # K is forced, since the planner would rightly find that a draft model as large as its target never pays.
-        "podTemplate": {"spec": {"containers": [CONTAINER | {"env": [{"name": "SPECFLEET_FORCE_K", "value": "1"}]}]}},
+        "podTemplate": {
+            "spec": {
+                "containers": [CONTAINER | {"env": [{"name": "SPECFLEET_FORCE_K", "value": "1"}]}],
+                "nodeSelector": ON_FIRST_NODE,
+            }
+        },
     },
     VIA_GATEWAY: {
         "model": {"kvCache": {"size": "512Ki", "swapSize": "180Ki"}},
+        "podTemplate": {"metadata": {"labels": APART}, "spec": {"affinity": ONE_POD_ON_FIRST_NODE}},
         "gateway": {
+            "nodeSelector": ON_FIRST_NODE,
             "replicas": REPLICAS,
             "redaction": "PersonalData",
             "names": False,
@@ -77,6 +114,17 @@ class SoakedDeployment:
 
     async def gateway_pods(self) -> list[JsonObject]:
         return await self.deployment.kube.list_objects("pods", f"{GATEWAY_LABEL}={self.deployment.name}")
+
+    async def count_resumed_streams(self) -> float:
+        """The sum over the gateways, each since its start."""
+        total = 0.0
+        for pod in await self.gateway_pods():
+            async with self.session.get(f"http://{pod['status']['podIP']}:{ADMIN_PORT}/metrics") as response:
+                families = text_string_to_metric_families(await response.text())
+            for family in families:
+                if family.name == RESUMED_METRIC:
+                    total += sum(sample.value for sample in family.samples)
+        return total
 
     async def warning_events(self) -> list[str]:
         """The operator emits one for each stall and each breach, however brief."""

@@ -58,6 +58,12 @@ def find(kind: str, container_id: str = "") -> psutil.Process:
     raise LookupError(f"No {kind} is running.")
 
 
+def in_container(container_id: str) -> list[psutil.Process]:
+    """The server, with its engine and any other process that it started."""
+    server = find("server", container_id)
+    return [server, *server.children(recursive=True)]
+
+
 async def sample_forever(histories: Histories) -> None:
     while True:
         for kind, process in await asyncio.to_thread(list, running()):

@@ -34,6 +34,7 @@ class ReceivedChoice:
 @dataclass
 class ReceivedResponse:
     choices: defaultdict[int, ReceivedChoice] = field(default_factory=lambda: defaultdict(ReceivedChoice))
+    token_ids: list[int] = field(default_factory=list)  # if they were asked for
     completion_tokens: int | None = None  # from the usage
     error: str | None = None
     status: int | None = None  # of a refusal, as HTTP numbers it

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from soak import kills, processes
-from soak.deployments import DIRECT, SoakedDeployment, eventually, first_revisions
+from soak.deployments import DIRECT, VIA_GATEWAY, SoakedDeployment, eventually, first_revisions
 from soak.kills import Kill
 from soak.processes import Histories
-from soak.traffic import PROTOCOLS, SoakOutcome, SoakTraffic, fetch_references
+from soak.references import fetch_references
+from soak.traffic import PROTOCOLS, SoakOutcome, SoakTraffic
 from specfleet_api.stats import PodStats
 from specfleet_api.status import Status
 from specfleet_operator.kube.client import KubeClient, connect
@@ -34,6 +35,7 @@ class SoakRound:
     kill: Kill
     killed_at: float
     recovered_at: float | None = None
+    num_resumed: int = 0  # streams that the gateways moved to another pod
     after_recovery: StatsByRoute = field(default_factory=dict)
     audit: StatsByRoute = field(default_factory=dict)
 
@@ -90,19 +92,24 @@ class _Soak:
         prepared = await eventually(partial(kills.prepare, kill, self.deployments, self.operator_kube))
         if prepared is None:
             return SoakRound(kill, killed_at=time.monotonic())
+        count_resumed = self.deployments[VIA_GATEWAY].count_resumed_streams
+        resumed_before = await count_resumed() if kill.tests_resuming else 0
         async with self.traffic.long_streams(self.deployments[kill.route].route):
             soak_round = SoakRound(kill, killed_at=time.monotonic())
             await prepared.execute()
 
-        if not await eventually(prepared.is_replaced):
+        if not await eventually(prepared.has_recovered):
             return soak_round
         if not await eventually(partial(self.set_k_and_check_ready, allowed_k)):
             return soak_round
         soak_round.recovered_at = time.monotonic()
+        if kill.tests_resuming:
+            soak_round.num_resumed = int(await count_resumed() - resumed_before)
         soak_round.after_recovery = await self._read_stats(SoakedDeployment.stats)
 
         await asyncio.sleep(CALM_SECONDS)
         async with self.traffic.paused():
+            await self.traffic.score_unseeded(self.deployments[DIRECT].route.host)
             soak_round.audit = await self._read_stats(SoakedDeployment.stats_once_idle)
         return soak_round
 
@@ -117,7 +124,8 @@ def _print_round(soak_round: SoakRound, started: float, outcomes: list[SoakOutco
         recovery = f"Ready after {soak_round.recovered_at - soak_round.killed_at:.0f} s"
     counts = Counter(outcome.ending for outcome in outcomes)
     endings = ", ".join(f"{count} {ending}" for ending, count in counts.most_common())
-    print(f"{soak_round.killed_at - started:5.0f} s  {soak_round.kill}. {recovery}; {endings}")
+    resumed = f"{soak_round.num_resumed} streams resumed; " if soak_round.kill.tests_resuming else ""
+    print(f"{soak_round.killed_at - started:5.0f} s  {soak_round.kill}. {recovery}; {resumed}{endings}")
 
 
 async def run_soak(seconds: float, seed: int) -> SoakRecord:

@@ -3,17 +3,19 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from soak import cases, clients
+from soak import cases, clients, references
 from soak.cases import SoakCase
 from soak.clients import Send, SoakRequest
 from soak.responses import ReceivedResponse, RequestEnding, classify, classify_bad_input
 
 PROTOCOLS = {"HTTP": clients.http_connection, "gRPC": clients.grpc_connection}
 BEHAVIOR_WEIGHTS = {"normal": 60, "disconnects": 15, "slow": 10, "bad input": 15}
+LONG_STREAM = "long stream"
+UNSEEDED_STREAM = "long stream with no seed"
 HANG_SECONDS = 120  # A request that has had neither a response nor an error for this long counts as hung.
 MEAN_THINK_SECONDS = 0.8  # between one client's requests
 NUM_LONG_STREAMS = 4  # over each protocol, during a kill
@@ -42,10 +44,18 @@ class SoakOutcome:
     details: str = ""  # of an unexpected ending
 
 
+@dataclass(frozen=True)
+class _Unscored:
+    case: SoakCase
+    response: ReceivedResponse
+    record: Callable[[RequestEnding], None]
+
+
 class SoakTraffic:
-    def __init__(self, references: Mapping[SoakCase, ReceivedResponse], seed: int) -> None:
+    def __init__(self, reference_by_case: Mapping[SoakCase, ReceivedResponse], seed: int) -> None:
         self.outcomes: list[SoakOutcome] = []
-        self._references = references
+        self._references = reference_by_case
+        self._unscored: list[_Unscored] = []
         self._rng = random.Random(seed)
         self._in_flight: set[asyncio.Future[None]] = set()
         self._may_send = asyncio.Event()
@@ -60,8 +70,9 @@ class SoakTraffic:
                     await self._may_send.wait()
                     (behavior,) = self._rng.choices(list(BEHAVIOR_WEIGHTS), list(BEHAVIOR_WEIGHTS.values()))
                     case = self._choose_case(protocol, behavior)
-                    ending = await self._send(send, route, protocol, behavior, case, ReceivedResponse())
-                    if ending is RequestEnding.FAILED:
+                    response = ReceivedResponse()
+                    await self._send(send, route, protocol, behavior, case, response)
+                    if response.error is not None and (response.status is None or response.status >= 500):
                         break
 
     @asynccontextmanager
@@ -69,8 +80,10 @@ class SoakTraffic:
         """Overfills the KV caches. The block is entered once most streams have begun, and left once all have ended."""
 
         async def stream(protocol: str, response: ReceivedResponse) -> None:
+            case = self._rng.choice(cases.LONG + cases.UNSEEDED)
+            behavior = UNSEEDED_STREAM if case in cases.UNSEEDED else LONG_STREAM
             async with PROTOCOLS[protocol](route.host) as send:
-                await self._send(send, route, protocol, "long stream", self._rng.choice(cases.LONG), response)
+                await self._send(send, route, protocol, behavior, case, response)
 
         responses: dict[asyncio.Task[None], ReceivedResponse] = {}
 
@@ -97,6 +110,13 @@ class SoakTraffic:
         finally:
             self._may_send.set()
 
+    async def score_unseeded(self, host: str) -> None:
+        """Gives their outcomes to the streams that had no seed."""
+        while self._unscored:
+            unscored = self._unscored.pop()
+            reference = await references.score(host, unscored.case, unscored.response.token_ids)
+            unscored.record(classify(unscored.response, reference))
+
     def _choose_case(self, protocol: str, behavior: str) -> SoakCase:
         if behavior == "bad input":
             return self._rng.choice([case for case in cases.BAD if protocol == "HTTP" or case.raw_body is None])
@@ -112,14 +132,15 @@ class SoakTraffic:
         if route.has_gateway and "prompt" in fields:
             fields["prompt"] = fields["prompt"].replace(cases.PLACEHOLDER, f"user{rng.getrandbits(32)}@example.org")
 
-        request = SoakRequest(fields, case.raw_body, is_streamed=behavior == "long stream" or rng.random() < 0.6)
+        is_long = behavior in (LONG_STREAM, UNSEEDED_STREAM)
+        request = SoakRequest(fields, case.raw_body, is_streamed=is_long or rng.random() < 0.6)
         if behavior == "slow":
             return replace(request, read_pause_seconds=rng.uniform(0.02, 0.15))
         return replace(request, stalls_upload=behavior == "disconnects" and rng.random() < 0.1)
 
     async def _send(
         self, send: Send, route: SoakRoute, protocol: str, behavior: str, case: SoakCase, response: ReceivedResponse
-    ) -> RequestEnding:
+    ) -> None:
         request = self._make_request(route, behavior, case)
         sent_at = time.monotonic()
         disconnects = behavior == "disconnects"
@@ -136,24 +157,17 @@ class SoakTraffic:
         self._in_flight.remove(done)
         done.set_result(None)
 
+        ended_at = time.monotonic()
+
+        def record(ending: RequestEnding) -> None:
+            details = "" if ending in EXPECTED_ENDINGS else f"{request!s:.400}: {response.error}: {response!s:.2000}"
+            had_output = bool(response.choices)
+            outcome = SoakOutcome(route.name, protocol, behavior, sent_at, ended_at, ending, had_output, details)
+            self.outcomes.append(outcome)
+
         if case.expected_status:
-            ending = classify_bad_input(response, case.expected_status)
+            record(classify_bad_input(response, case.expected_status))
+        elif case in cases.UNSEEDED:
+            self._unscored.append(_Unscored(case, response, record))
         else:
-            ending = classify(response, self._references[case])
-        details = "" if ending in EXPECTED_ENDINGS else f"{request!s:.400}: {response!s:.2000}"
-        had_output = bool(response.choices)
-        self.outcomes.append(
-            SoakOutcome(route.name, protocol, behavior, sent_at, time.monotonic(), ending, had_output, details)
-        )
-        return ending
-
-
-async def fetch_references(host: str) -> dict[SoakCase, ReceivedResponse]:
-    """Sends every valid case alone, unstreamed, and with no cached prefix."""
-    references = {case: ReceivedResponse() for case in (*cases.GOOD, *cases.LONG)}
-    async with clients.http_connection(host) as send:
-        for number, (case, response) in enumerate(references.items()):
-            await send(SoakRequest(case.fields | {"cache_salt": f"reference {number}"}, is_streamed=False), response)
-            if response.error is not None:
-                raise RuntimeError(f"There is no reference answer to {case.fields}: {response.error}")
-    return references
+            record(classify(response, self._references[case]))

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from scipy.stats import theilslopes
 
-from soak.deployments import is_idle
-from soak.kills import COMPONENTS
+from soak.deployments import VIA_GATEWAY, is_idle
+from soak.kills import COMPONENTS, NODE, RUNTIME
 from soak.processes import PRODUCT_KINDS, Histories
 from soak.responses import RequestEnding
 from soak.run import SoakRecord, SoakRound
-from soak.traffic import SoakOutcome
+from soak.traffic import EXPECTED_ENDINGS, UNSEEDED_STREAM, SoakOutcome
 from specfleet_api.status import Status
 
 MIN_LIFETIME_SHARE = 0.4  # of the run, for a process's memory to be judged
@@ -33,6 +33,7 @@ def check_all(record: SoakRecord) -> list[SoakVerdict]:
         check_outputs(record.outcomes, record.rounds),
         check_pages(record.rounds),
         check_endings(record.outcomes, record.rounds),
+        check_resuming(record.outcomes, record.rounds),
         check_memory(record.histories, record.seconds),
         check_recovery(record.rounds, record.final_statuses, record.warnings),
     ]
@@ -114,9 +115,12 @@ def check_pages(rounds: Sequence[SoakRound]) -> SoakVerdict:
     return SoakVerdict(f"{figure}, after {num_preemptions} preemptions and {num_swaps} swaps", faults)
 
 
+def _overlaps(soak_round: SoakRound, outcome: SoakOutcome) -> bool:
+    return outcome.ended_at >= soak_round.killed_at and outcome.sent_at <= (soak_round.recovered_at or math.inf)
+
+
 def _explains(soak_round: SoakRound, outcome: SoakOutcome) -> bool:
-    overlaps = outcome.ended_at >= soak_round.killed_at and outcome.sent_at <= (soak_round.recovered_at or math.inf)
-    return overlaps and soak_round.kill.may_fail(outcome.route, outcome.had_output)
+    return _overlaps(soak_round, outcome) and soak_round.kill.may_fail(outcome.route)
 
 
 def check_endings(outcomes: Sequence[SoakOutcome], rounds: Sequence[SoakRound]) -> SoakVerdict:
@@ -133,6 +137,29 @@ def check_endings(outcomes: Sequence[SoakOutcome], rounds: Sequence[SoakRound]) 
         faults.append("no kill cut a stream")
     figure = f"{len(lost)} of {len(outcomes)} requests were left without an answer or an error"
     return SoakVerdict(f"{figure}; {len(failed)} got an error, {num_cut} of them mid-stream", faults)
+
+
+def check_resuming(outcomes: Sequence[SoakOutcome], rounds: Sequence[SoakRound]) -> SoakVerdict:
+    """Behind the gateway no request may be harmed by the loss of a runtime pod or its node, and streams must move."""
+    losses = [soak_round for soak_round in rounds if soak_round.kill.tests_resuming]
+    exposed = [
+        outcome
+        for outcome in outcomes
+        if outcome.route == VIA_GATEWAY and any(_overlaps(soak_round, outcome) for soak_round in losses)
+    ]
+    harmed = [outcome for outcome in exposed if outcome.ending not in EXPECTED_ENDINGS]
+    faults = _faults_with_examples(harmed, "were harmed by the loss of a runtime pod or its node")
+
+    for component in (RUNTIME, NODE):
+        if not any(soak_round.num_resumed for soak_round in losses if soak_round.kill.component == component):
+            faults.append(f"no stream was resumed after the loss of a {component}")
+    num_unseeded = sum(outcome.behavior == UNSEEDED_STREAM for outcome in exposed)
+    if not num_unseeded:
+        faults.append("no stream without a seed met a loss")
+
+    num_resumed = sum(soak_round.num_resumed for soak_round in losses)
+    figure = f"{len(harmed)} of {len(exposed)} requests at the gateway were harmed during {len(losses)} losses"
+    return SoakVerdict(f"{figure}, with {num_resumed} streams resumed and {num_unseeded} unseeded ones scored", faults)
 
 
 def _growth(times: list[float], values: list[float]) -> float:

@@ -54,14 +54,7 @@ class Topology:
 ONE_NODE = Topology()
 
 
-def up(
-    models: Sequence[str],
-    display: Display,
-    topology: Topology = ONE_NODE,
-    *,
-    owned: bool = False,
-    targets: Sequence[str] = TARGETS,
-) -> Cluster:
+def up(models: Sequence[str], display: Display, topology: Topology = ONE_NODE, *, owned: bool = False) -> Cluster:
     """Starts the sandbox. If it is up already, this adds the models and nodes, and updates the images and the chart.
 
     An `owned` sandbox ends when the calling process does.
@@ -78,11 +71,11 @@ def up(
             programs.fetch()
         if not is_up():  # The first node boots while the images build.
             supervisor.start(hub_cache, topology.hardware, owned=owned, ipv6=topology.ipv6)
-        _build_images(targets, display)
+        _build_images(display)
         with display.step("Starting Kubernetes"):
             wait_for_first_node()
         with display.step("Loading the images"):
-            built = [images.name(images.LOCAL_REGISTRY, target) for target in targets]
+            built = [images.name(images.LOCAL_REGISTRY, target) for target in TARGETS]
             changed = image_store.load([images.PAUSE_IMAGE, *built])
         with display.step("Installing the chart"):
             _install_chart(new_operator=OPERATOR_IMAGE in changed)
@@ -121,13 +114,11 @@ def down(*, purge: bool = False) -> None:
 
 
 @contextmanager
-def running(
-    models: Sequence[str], display: Display, targets: Sequence[str] = TARGETS, topology: Topology = ONE_NODE
-) -> Iterator[Cluster]:
+def running(models: Sequence[str], display: Display, topology: Topology = ONE_NODE) -> Iterator[Cluster]:
     """A sandbox that was up stays up. Otherwise it ends with the block, or with this process if that is killed."""
     host.require()
     was_up = is_up()
-    cluster = up(models, display, topology, owned=True, targets=targets)
+    cluster = up(models, display, topology, owned=True)
     try:
         yield cluster
     finally:
@@ -155,12 +146,12 @@ def _fetch_models(models: Sequence[str]) -> None:
             raise SandboxError(str(error)) from error
 
 
-def _build_images(targets: Sequence[str], display: Display) -> None:
+def _build_images(display: Display) -> None:
     builder = images.Buildah()
     with display.step("Making the base image"):
         builder.make_pause()
         builder.make_base()
-    for target in targets:
+    for target in TARGETS:
         with display.step(f"Building {images.TARGETS[target]}"):
             builder.build(images.LOCAL_REGISTRY, target)
 

@@ -10,11 +10,11 @@ from aiohttp import web
 from soak import clients, kills, verdicts
 from soak.clients import SoakRequest
 from soak.deployments import DIRECT, VIA_GATEWAY
-from soak.kills import API_SERVER, COMPONENTS, DELETED, FORCE_DELETED, GATEWAY, OPERATOR, RUNTIME, Kill
+from soak.kills import API_SERVER, COMPONENTS, DELETED, FORCE_DELETED, GATEWAY, NODE, OPERATOR, RUNTIME, Kill
 from soak.processes import PRODUCT_KINDS, ProcessHistory
 from soak.responses import ReceivedResponse, RequestEnding, classify, classify_bad_input
 from soak.run import SoakRound
-from soak.traffic import SoakOutcome
+from soak.traffic import UNSEEDED_STREAM, SoakOutcome
 from specfleet_api import status as api
 from specfleet_api.stats import EngineInfo, EngineStats, PodStats
 
@@ -106,6 +106,7 @@ def rounds():
             kill=kills.KILLS_BY_COMPONENT[component][0],
             killed_at=100 * index,
             recovered_at=100 * index + 20,
+            num_resumed=3,
             after_recovery=readings(k=index, accepted=10 * index),
             audit=readings(k=index, accepted=10 * index + 5),
         )
@@ -117,7 +118,11 @@ def outcome(end=RequestEnding.ANSWERED, route=VIA_GATEWAY, protocol="HTTP", sent
     return SoakOutcome(route, protocol, "normal", sent_at, sent_at + 2, end, had_output)
 
 
-OUTCOMES = [outcome(RequestEnding.FAILED), outcome(), outcome(route=DIRECT)]
+OUTCOMES = [
+    outcome(RequestEnding.FAILED, sent_at=100 * COMPONENTS.index(GATEWAY)),
+    replace(outcome(), behavior=UNSEEDED_STREAM),
+    outcome(route=DIRECT),
+]
 
 
 def history(mib_per_minute=0.0, files_per_minute=0.0, seconds=SECONDS):
@@ -151,10 +156,11 @@ def test_a_sound_run_meets_every_verdict(rounds):
         verdicts.check_outputs(OUTCOMES, rounds),
         verdicts.check_pages(rounds),
         verdicts.check_endings(OUTCOMES, rounds),
+        verdicts.check_resuming(OUTCOMES, rounds),
         verdicts.check_memory(histories(), SECONDS),
         verdicts.check_recovery(rounds, watching_statuses()),
     )
-    assert [verdict.faults for verdict in found] == [[]] * 5
+    assert [verdict.faults for verdict in found] == [[]] * 6
 
 
 def test_one_wrong_answer_is_a_miss_and_so_is_a_route_that_answered_nothing(rounds):
@@ -202,7 +208,9 @@ def test_no_kill_excuses_a_request_with_neither_an_answer_nor_an_error(rounds, e
         (Kill(RUNTIME, "engine", DIRECT), {"route": DIRECT, "sent_at": 521}, False),
         (Kill(RUNTIME, "engine", DIRECT), {"route": DIRECT, "sent_at": 497}, False),
         (Kill(RUNTIME, "engine", DIRECT), {}, False),
-        (Kill(RUNTIME, FORCE_DELETED, VIA_GATEWAY), {}, True),
+        (Kill(RUNTIME, FORCE_DELETED, VIA_GATEWAY), {}, False),
+        (Kill(NODE, kills.CUT_OFF, VIA_GATEWAY), {}, False),
+        (Kill(NODE, kills.STOPPED, VIA_GATEWAY), {"route": DIRECT}, False),
         (Kill(RUNTIME, FORCE_DELETED, VIA_GATEWAY), {"had_output": False}, False),
         (Kill(RUNTIME, DELETED, VIA_GATEWAY), {}, False),
         (Kill(GATEWAY, "Envoy", VIA_GATEWAY), {"had_output": False}, True),
@@ -220,6 +228,21 @@ def test_an_error_is_excused_only_by_an_abrupt_kill_on_its_own_route(rounds, kil
 
 def test_a_run_in_which_no_stream_was_cut_is_a_miss(rounds):
     assert verdicts.check_endings([outcome()], rounds).faults == ["no kill cut a stream"]
+
+
+@pytest.mark.parametrize("component", [RUNTIME, NODE])
+def test_a_loss_behind_the_gateway_must_harm_nobody_and_must_move_a_stream(rounds, component):
+    loss = rounds[COMPONENTS.index(component)]
+    broken = outcome(RequestEnding.FAILED, sent_at=loss.killed_at)
+    assert has_fault(verdicts.check_resuming([*OUTCOMES, broken], rounds), "1 were harmed")
+    loss.num_resumed = 0
+    assert verdicts.check_resuming(OUTCOMES, rounds).faults == [
+        f"no stream was resumed after the loss of a {component}"
+    ]
+
+
+def test_a_run_in_which_only_seeded_streams_met_a_loss_is_a_miss(rounds):
+    assert has_fault(verdicts.check_resuming([outcome()], rounds), "without a seed")
 
 
 @pytest.mark.parametrize("kind", PRODUCT_KINDS)
@@ -249,7 +272,7 @@ def test_every_component_must_be_killed_and_be_ready_again(rounds):
 
 
 def test_the_schedule_tries_every_kill_and_leaves_one_operator_long_enough_to_be_judged():
-    num_rounds = 40
+    num_rounds = 50
     scheduled = []
     for kill in kills.schedule(progress=lambda: len(scheduled) / num_rounds):
         scheduled.append(kill)

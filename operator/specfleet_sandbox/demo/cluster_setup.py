@@ -15,7 +15,7 @@ from specfleet_sandbox.shell import SandboxError
 def in_sandbox(display: Display) -> Iterator[Cluster]:
     if len(os.sched_getaffinity(0)) < 2:
         raise SandboxError("The demo needs two cores: one for the stable pod, and one for the canary.")
-    with sandbox.running(MODELS, display, targets=("operator", "runtime-cpu")) as cluster:
+    with sandbox.running(MODELS, display) as cluster:
         yield cluster
 
 

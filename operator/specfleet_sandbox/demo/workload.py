@@ -36,6 +36,13 @@ SUBJECTS = (
     "two rival clockmakers in winter",
 )
 
+# It is small, so that it fits on two cores beside two pods.
+GATEWAY: Manifest = {
+    "replicas": 1,
+    "redaction": "Secrets",
+    "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+}
+
 
 def deployment(name: str, model: str = MODEL, weights: str = "fp8", **spec: Any) -> Manifest:
     return {
@@ -54,6 +61,11 @@ def deployment(name: str, model: str = MODEL, weights: str = "fp8", **spec: Any)
 
 def chat(text: str, **options: Any) -> DemoRequest:
     return {"prompt": [{"role": "user", "content": text}], "max_tokens": 48, "temperature": 0, **options}
+
+
+def long_story() -> DemoRequest:
+    """A sampled response that outlasts a pod's last seconds."""
+    return chat(f"Tell a long story about {SUBJECTS[0]}.", max_tokens=600, ignore_eos=True, temperature=0.7, seed=7)
 
 
 def copying() -> Iterator[DemoRequest]:
