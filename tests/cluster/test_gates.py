@@ -8,7 +8,6 @@ import functools
 import http.client
 import itertools
 import json
-import re
 import time
 import urllib.parse
 from collections import Counter
@@ -200,12 +199,9 @@ class GatesScenario:
         )
 
     def prometheus_and_the_collector_saw_it(self):
-        (rules,) = (each["spec"]["groups"] for each in self.chart if each["kind"] == "PrometheusRule")
-        alerts = [rule["expr"] for group in rules if group["name"] == "specfleet-gateways" for rule in group["rules"]]
         queries = (
             'specfleet_gateway_redactions_total{deployment="chat", kind="PERSON"} > 0',
             f'specfleet_hallucination_risk_count{{deployment="chat", revision="{self.stable}"}} > 0',
-            *(selector for expression in alerts for selector in re.findall(r"\w+\{[^}]*\}", expression)),
         )
         with self.prometheus():
             for query in queries:

@@ -1,10 +1,9 @@
 """Streams of real servers outlive them, behind a real gateway. `proxy/test_resumption.py` has the rarer cases."""
 
-import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import anthropic
@@ -14,7 +13,7 @@ import pytest
 
 import tiny_model
 from gateway_bench.link import Link
-from gateways import RoutesFileGateway, revision
+from gateways import BreakingLink, RoutesFileGateway, revision
 from serving import Server, until
 from specfleet_api.routes import Backend
 from specfleet_protocol.resume.wire import NONCE_HEADER
@@ -26,32 +25,6 @@ ADDRESS = "ada.lovelace@example.org"
 LETTER = f"To {ADDRESS}, " * 8
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
-
-
-class BreakingLink(Link):
-    """It breaks the connection of an event stream once `allowance` bytes of it have passed."""
-
-    allowance = 0
-    num_breaks_left = 0
-    nonce = None  # of the latest request
-
-    async def _forward(self, reader, writer):
-        num_stream_bytes = None
-        with suppress(OSError):
-            while data := await reader.read(2**16):
-                nonce = re.search(rf"{NONCE_HEADER}: (\w+)", data.decode("latin-1"))
-                if nonce:
-                    self.nonce = nonce[1]
-                if b"text/event-stream" in data and data.startswith(b"HTTP"):
-                    num_stream_bytes = 0
-                if self.num_breaks_left and num_stream_bytes is not None:
-                    if num_stream_bytes + len(data) > self.allowance:
-                        self.num_breaks_left -= 1
-                        writer.write(data[: self.allowance - num_stream_bytes])
-                        break
-                    num_stream_bytes += len(data)
-                writer.write(data)
-        writer.close()
 
 
 @pytest.fixture(scope="module")

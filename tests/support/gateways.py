@@ -2,20 +2,22 @@
 
 import asyncio
 import json
+import re
 import secrets
 import signal
 import ssl
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway_bench.link import Background
+from gateway_bench.link import Background, Link
 from launcher import SPECFLEET, LaunchedProcess, environment_without_keys
 from serving import fetch, until
 from specfleet_api.routes import Backend, Fallback, Revision, Routes
+from specfleet_protocol.resume.wire import NONCE_HEADER
 
 CHAT = "/v1/chat/completions"
 FLOOD_BYTES = 2**28  # far more than the buffers on the way hold
@@ -211,6 +213,32 @@ class FakeUpstream(Background):
                 await asyncio.sleep(0.01)
         finally:
             self.num_waiting -= 1
+
+
+class BreakingLink(Link):
+    """It breaks the connection of an event stream once `allowance` bytes of it have passed."""
+
+    allowance = 0
+    num_breaks_left = 0
+    nonce = None  # of the latest request
+
+    async def _forward(self, reader, writer):
+        num_stream_bytes = None
+        with suppress(OSError):
+            while data := await reader.read(2**16):
+                nonce = re.search(rf"{NONCE_HEADER}: (\w+)", data.decode("latin-1"))
+                if nonce:
+                    self.nonce = nonce[1]
+                if b"text/event-stream" in data and data.startswith(b"HTTP"):
+                    num_stream_bytes = 0
+                if self.num_breaks_left and num_stream_bytes is not None:
+                    if num_stream_bytes + len(data) > self.allowance:
+                        self.num_breaks_left -= 1
+                        writer.write(data[: self.allowance - num_stream_bytes])
+                        break
+                    num_stream_bytes += len(data)
+                writer.write(data)
+        writer.close()
 
 
 def streamed_text(text):

@@ -88,6 +88,41 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The gateway of {{ $labels.namespace }}/{{ $labels.deployment }} finds a route failing or slow."
+      - alert: SpecfleetGatewayFailing
+        expr: >-
+          sum by (namespace, deployment) (rate(specfleet_gateway_requests_total{job="specfleet-gateway", code=~"5.."}[5m]))
+          / sum by (namespace, deployment) (rate(specfleet_gateway_requests_total{job="specfleet-gateway"}[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail at the gateway of {{ $labels.namespace }}/{{ $labels.deployment }}."
+      # Behind a gateway, pods never see the requests that have a wrong key.
+      - alert: SpecfleetGatewayRefusing
+        expr: >-
+          sum by (namespace, deployment, code)
+          (rate(specfleet_gateway_requests_total{job="specfleet-gateway", route="gateway", code=~"4.."}[5m]))
+          > on (namespace, deployment) group_left ()
+          0.2 * sum by (namespace, deployment) (rate(specfleet_gateway_requests_total{job="specfleet-gateway"}[5m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateway of {{ $labels.namespace }}/{{ $labels.deployment }} refuses many requests with {{ $labels.code }}."
+      - alert: SpecfleetStreamsBroken
+        expr: >-
+          sum by (namespace, deployment, reason)
+          (increase(specfleet_gateway_streams_broken_total{job="specfleet-gateway"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Streams from {{ $labels.namespace }}/{{ $labels.deployment }} broke off: {{ $labels.reason }}."
+      # One lost pod resumes many streams at once, so this waits for losses that go on. A planned hand-over is none.
+      - alert: SpecfleetStreamsResuming
+        expr: >-
+          sum by (namespace, deployment)
+          (increase(specfleet_gateway_streams_resumed_total{job="specfleet-gateway", reason!="leaving"}[10m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pods of {{ $labels.namespace }}/{{ $labels.deployment }} keep dying or freezing in mid-stream."
 
   - name: specfleet-runtimes
     rules:
@@ -112,6 +147,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.deployment }} refuses requests because its queues are full."
+      # Full queues have the alert above.
+      - alert: SpecfleetRefusing
+        expr: >-
+          sum by (namespace, deployment, cause) (rate(specfleet_requests_refused_total{job="specfleet-runtime",
+          cause=~"api_key|unknown_model|context_length|unsupported"}[5m]))
+          > on (namespace, deployment) group_left ()
+          0.25 * sum by (namespace, deployment) (rate(vllm:request_success_total{job="specfleet-runtime"}[5m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} refuses many of its requests: {{ $labels.cause }}."
       - alert: SpecfleetCacheThrashing
         expr: sum by (namespace, deployment) (rate(vllm:num_preemptions_total{job="specfleet-runtime"}[5m])) > 0.1
         for: 15m

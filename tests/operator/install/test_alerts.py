@@ -42,6 +42,21 @@ def requests(failed):
     return {answered: f"0+{100 - failed}x30", chat("specfleet_requests_failed_total"): f"0+{failed}x30"}
 
 
+def refusals(cause, percent):
+    answered = chat("vllm:request_success_total", 'finished_reason="stop"')
+    refused = chat("specfleet_requests_refused_total", f'cause="{cause}"')
+    return {answered: f"0+{100 - percent}x30", refused: f"0+{percent}x30"}
+
+
+def responses(route, code, percent):
+    rates = {'route="a", code="200"': 100 - percent, f'route="{route}", code="{code}"': percent}
+    return {chat("specfleet_gateway_requests_total", labels): f"0+{rate}x30" for labels, rate in rates.items()}
+
+
+def streams(outcome, reason):
+    return chat(f"specfleet_gateway_streams_{outcome}_total", f'route="a", reason="{reason}"')
+
+
 # For each alert: the labels and summary that it has at minute 30 of the first series, then series that leave it quiet.
 # A series has a sample a minute: "a+bxn" starts at a and grows by b, n times.
 CASES = {
@@ -113,6 +128,33 @@ CASES = {
         {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x20 1x10"},
         {chat("specfleet_gateway_circuit_open", 'revision="a"'): "0x27 1x3"},
     ),
+    "SpecfleetGatewayFailing": (
+        {"severity": "critical", **CHAT},
+        "50% of requests fail at the gateway of models/chat.",
+        responses("gateway", 503, percent=50),
+        responses("gateway", 503, percent=1),
+        responses("a", 429, percent=50),
+    ),
+    "SpecfleetGatewayRefusing": (
+        {"severity": "warning", "code": "401", **CHAT},
+        "The gateway of models/chat refuses many requests with 401.",
+        responses("gateway", 401, percent=50),
+        responses("gateway", 401, percent=5),
+        responses("a", 400, percent=50),
+    ),
+    "SpecfleetStreamsBroken": (
+        {"severity": "warning", "reason": "no_pod", **CHAT},
+        "Streams from models/chat broke off: no_pod.",
+        {streams("broken", "no_pod"): "0x28 1 1"},
+        {streams("broken", "no_pod"): "0x5 9x25", streams("resumed", "broken"): "0+9x30"},
+    ),
+    "SpecfleetStreamsResuming": (
+        {"severity": "warning", **CHAT},
+        "The pods of models/chat keep dying or freezing in mid-stream.",
+        {streams("resumed", "silent"): "0+2x30"},
+        {streams("resumed", "broken"): "0x22 300x7"},  # one lost node
+        {streams("resumed", "leaving"): "0+50x30"},  # nodes that are drained in turn
+    ),
     "SpecfleetEngineHung": (
         {"severity": "critical", "pod": "a", **CHAT},
         "models/a has work, and finishes no step.",
@@ -131,6 +173,13 @@ CASES = {
         "models/chat refuses requests because its queues are full.",
         {chat("specfleet_requests_shed_total"): "0+5x30"},
         {chat("specfleet_requests_shed_total"): "0x26 500x3"},  # one burst
+    ),
+    "SpecfleetRefusing": (
+        {"severity": "warning", "cause": "context_length", **CHAT},
+        "models/chat refuses many of its requests: context_length.",
+        refusals("context_length", percent=100),
+        refusals("context_length", percent=5),
+        refusals("queue_full", percent=50),
     ),
     "SpecfleetCacheThrashing": (
         {"severity": "warning", **CHAT},

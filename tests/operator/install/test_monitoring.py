@@ -1,4 +1,4 @@
-"""The dashboard's, the alerts' and KEDA's queries, in a real Prometheus that scrapes a real operator and runtime."""
+"""The dashboard's, the alerts' and KEDA's queries, in a real Prometheus that scrapes each real part."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,18 @@ import tiny_model
 from chart import ROOT, rendered, scrape_config
 from control_plane import free_port, manifest, process
 from fake_kubelet import FakeKubelet
+from gateways import BreakingLink, RoutesFileGateway, revision
 from serving import Server, fetch
+from specfleet_api.resource import Spec
+from specfleet_api.routes import Backend, Mirror
+from specfleet_api.status import Status
+from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import KubeClient
+from specfleet_operator.manifests.gateway import pod_template
+from specfleet_operator.manifests.revision import resolve_revision
+from specfleet_operator.revisions import RevisionRecord
 
+COMPLETIONS = "/v1/completions"
 MONITORING = {"podMonitors": True, "alerts": True, "dashboard": True, "interval": "1s", "labels": {"release": "x"}}
 
 
@@ -29,7 +38,7 @@ def queries(objects, namespace):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         found.append(f'{series} and on ({label}) label_replace(vector(1), "{label}", "${label}", "", "")')
     for group in objects["PrometheusRule", "alerts"]["spec"]["groups"]:
-        for rule in group["rules"] if group["name"] != "specfleet-gateways" else ():  # tests/cluster asks for those
+        for rule in group["rules"]:
             selectors = re.findall(r"[\w:]+\{[^}]*\}", rule["expr"])
             found += [
                 re.sub(r'type="(Stalled|Reconciling|GoldenPassed|PoolReady)"[^}]*', 'type="Ready", reason!=""', s)
@@ -48,11 +57,28 @@ def returns_data(address, query):
     return bool(samples) and all(math.isfinite(float(sample["value"][1])) for sample in samples)
 
 
-def queries_without_data(server, address, pending):
+def gateway_pod():
+    spec = Spec.model_validate({"model": {"name": "org/model"}, "gateway": {"redaction": "None"}})
+    config = OperatorConfig(image="runtime:1", cpu_image="runtime:1-cpu", gateway_image="gateway:1")
+    record = RevisionRecord(name="r", resolved=resolve_revision("chat", spec, config))
+    return pod_template("chat", spec, Status(stable_revision="r"), {"r": record}, config)
+
+
+def send_traffic(gateway, link):
+    """Two streams, redacted and mirrored, of which one is retried and one resumed. Then a refusal by each part."""
+    request = {"prompt": "one two ada@example.org " * 4, "max_tokens": 200, "temperature": 0, "ignore_eos": True}
+    for allowance in (0, 3000):
+        link.allowance = allowance
+        link.num_breaks_left = 1
+        assert gateway.ask(request | {"stream": True}, path=COMPLETIONS).status == 200
+    assert gateway.ask(request | {"model": "another"}, path=COMPLETIONS).status == 404
+    assert gateway.ask(request, path="/v1/unknown").status == 404
+
+
+def queries_without_data(gateway, link, address, pending):
     deadline = time.monotonic() + 120
     while pending and time.monotonic() < deadline:
-        request = {"prompt": "one two three " * 4, "max_tokens": 200, "temperature": 0, "ignore_eos": True}
-        assert fetch(f"{server.url}/v1/completions", request)[0] == 200
+        send_traffic(gateway, link)
         time.sleep(1)
         with contextlib.suppress(OSError):  # Prometheus is starting
             pending = {query for query in pending if not returns_data(address, query)}
@@ -64,6 +90,22 @@ def runtime(tmp_path):
     model = tiny_model.write(tmp_path / "model", max_position_embeddings=512)
     with Server(tmp_path, model, "--served-model-name=chat", "--kv-cache-size=8Mi") as server:
         yield server
+
+
+@pytest.fixture
+def link(runtime):
+    with BreakingLink(runtime.ready().url) as link:
+        yield link
+
+
+@pytest.fixture
+def gateway(runtime, link, tmp_path):
+    with RoutesFileGateway(tmp_path, "--no-names", redact="personal-data", resume_timeout="120s") as gateway:
+        gateway.set_routes()
+        assert gateway.ask().status == 503
+        mirror = Mirror(revision="canary", backend=Backend(url=runtime.url), source=link.url)
+        gateway.set_routes(revision(link), mirror=mirror)
+        yield gateway
 
 
 @pytest.fixture
@@ -82,16 +124,18 @@ async def pod(plane, api, namespace):
         plane.kubectl("delete", "-n", namespace, "specdep/chat")
 
 
-async def test_every_query_returns_data(programs, checkers, runtime, pod, namespace, tmp_path):
+async def test_every_query_returns_data(programs, checkers, runtime, gateway, link, pod, namespace, tmp_path):
     listed = rendered(programs, monitoring=MONITORING)
     objects = {(each["kind"], each["metadata"]["name"].removeprefix("fleet-")): each for each in listed}
     assert objects["ConfigMap", "dashboard"]["metadata"]["labels"]["grafana_dashboard"] == "1"
     assert objects["PodMonitor", "runtime"]["metadata"]["labels"]["release"] == "x"
-    await asyncio.to_thread(runtime.ready)
     operator_pod = objects["Deployment", "operator"]["spec"]["template"]
     jobs = [
         scrape_config(objects["PodMonitor", "operator"], operator_pod, "fleet", pod[1]),
         scrape_config(objects["PodMonitor", "runtime"], pod[0], namespace, runtime.admin.removeprefix("http://")),
+        scrape_config(
+            objects["PodMonitor", "gateway"], gateway_pod(), namespace, gateway.admin.removeprefix("http://")
+        ),
     ]
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
     address = f"127.0.0.1:{free_port()}"
@@ -99,5 +143,5 @@ async def test_every_query_returns_data(programs, checkers, runtime, pod, namesp
     assert len(wanted) > 40
     flags = [f"--config.file={tmp_path}/prometheus.yaml", f"--storage.tsdb.path={tmp_path}/data"]
     with process([checkers / "prometheus", *flags, f"--web.listen-address={address}"], tmp_path / "prometheus.log"):
-        assert await asyncio.to_thread(queries_without_data, runtime, address, wanted) == set()
+        assert await asyncio.to_thread(queries_without_data, gateway, link, address, wanted) == set()
         assert not returns_data(address, 'specfleet_k{deployment="another"}')
