@@ -154,6 +154,7 @@ spec:
             - --health-port=9090
             - --log-format=json
           env:
+            - {name: USER, value: specfleet}
             - name: SPECFLEET_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: SPECFLEET_IDENTITY

@@ -52,6 +52,11 @@ def test_a_dead_nodes_pods_are_replaced_and_hold_up_no_rollout(chat, first_node,
         assert len(chat.cluster.items("pods", f"--field-selector=spec.nodeName={worker}")) == 2
         assert user.send(QUESTION).text == answer
 
+        def may_be_drained():
+            return all(budget["status"]["disruptionsAllowed"] for budget in chat.cluster.items("pdb"))
+
+        wait_for("the budgets to allow a drain", may_be_drained, 60)
+
 
 def test_a_drain_fails_no_request(chat, first_node, add_node):
     with traffic.to_service(chat.cluster, NAME) as user:

@@ -26,10 +26,10 @@ class TinyDeployment:
 
     @property
     def node_selector(self):
-        return {"specfleet.dev/test": self.cluster.namespace}
+        return {f"specfleet.dev/{self.cluster.namespace}": "allowed"}
 
     def allow(self, node):
-        self.cluster.kubectl("label", "node", node, "--overwrite", f"specfleet.dev/test={self.cluster.namespace}")
+        self.cluster.kubectl("label", "node", node, "--overwrite", f"specfleet.dev/{self.cluster.namespace}=allowed")
         return node
 
     def apply(self, edition="1", pod=(), container=(), **spec):

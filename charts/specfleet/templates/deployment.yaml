@@ -67,6 +67,8 @@ spec:
             - --namespace={{ . }}
             {{- end }}
           env:
+            {{- /* kopf asks for a user name, and the image has none for a user that the cluster assigns. */}}
+            - {name: USER, value: specfleet}
             - name: SPECFLEET_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: SPECFLEET_IDENTITY

@@ -200,7 +200,7 @@ async def sync_disruption_budgets(context: ActContext) -> None:
     if budget_spec.enabled:
         desired.append(disruption_budgets.runtime_budget(live.resource, budget_spec, _serving_replica_sizes(context)))
         if live.spec.gateway:
-            desired.append(disruption_budgets.gateway_budget(live.resource))
+            desired.append(disruption_budgets.gateway_budget(live.resource, live.spec.gateway.replicas))
     await context.writer.sync("poddisruptionbudgets", desired, retry_seconds=BUDGET_RETRY_SECONDS)
 
 

@@ -33,9 +33,10 @@ def runtime_budget(resource: JsonObject, budget: DisruptionBudgetSpec, replica_s
     return _budget(resource, dns_label(name), spec)
 
 
-def gateway_budget(resource: JsonObject) -> JsonObject:
+def gateway_budget(resource: JsonObject, num_replicas: int) -> JsonObject:
+    """With `maxUnavailable`, a pod on a dead node that outlived its ReplicaSet would block every eviction."""
     name = resource["metadata"]["name"]
-    spec = {"selector": {"matchLabels": gateway_selector(name)}, "maxUnavailable": 1}
+    spec = {"selector": {"matchLabels": gateway_selector(name)}, "minAvailable": num_replicas - 1}
     return _budget(resource, gateway_name(name), spec)
 
 
