@@ -141,7 +141,7 @@ def test_a_drafter_is_learned_and_swapped_in_with_no_new_capture(tiny):
         engine = Harness(dry, tiny, (), kv_cache_size=16 << 20, force_k=True, learning="train").engine
         num_warm_captures = dry.num_captures
         for request_id in range(3):
-            engine.handle(AddRequest(request_id, (1, 1, 1), 20, SamplingParams()))
+            engine.handle(AddRequest(request_id, (1, 1, 1), 20, SamplingParams(temperature=0.8)))
             while not engine.is_idle:
                 engine.step()
             while engine.learn():

@@ -1,4 +1,4 @@
-"""The most memory that learning takes. On a GPU, a part of it lies on the host, and is counted all the same."""
+"""The most memory that learning takes."""
 
 from specfleet_runtime.spec_decode.drafters.interface import TargetModel
 from specfleet_runtime.spec_decode.drafters.recurrent.config import RecurrentConfig
@@ -8,9 +8,10 @@ from specfleet_runtime.spec_decode.learning.trainer import SHARE_BY_LEVEL, batch
 
 MAX_RESERVOIR_BYTES = 512 << 20
 MAX_RESERVOIR_SAMPLES = 1 << 17
-# Five float32 copies train: the weights, their gradients, two moments and their average. One more is scored, and there
-# are up to ten in BF16: the drafter's, the three heads of a trial, and their bytes on the way to the server.
-BYTES_PER_WEIGHT = 6 * 4 + 10 * 2
+# Five float32 copies train: the weights, their gradients, two moments and their average. One more is scored. The
+# drafter has one in BF16, and so has mixed precision.
+DEVICE_BYTES_PER_WEIGHT = 6 * 4 + 2 * 2
+HOST_BYTES_PER_WEIGHT = 8 * 2  # the three heads of a trial, and their bytes on the way to the server
 FLOATS_PER_LOGIT = 6  # in a batch: the head's and the target's, their softmaxes, and gradients
 ALLOCATOR_SLACK_BYTES = 256 << 20
 
@@ -22,17 +23,20 @@ def reservoir_capacity(target: TargetModel) -> int:
 
 
 def learning_bytes(config: RecurrentConfig, target: TargetModel) -> int:
+    """In the memory that the KV cache is in. A GPU's host holds a little more."""
+    device = target.model.load_config.kernels.device
     sample_bytes = _sample_bytes(target)
     # Beside the reservoir, a pass's rows are staged twice in float32, and a trial keeps a copy of its inputs.
     num_samples = reservoir_capacity(target) + 4 * target.limits.max_num_tokens + 4 * NUM_TRIAL_SAMPLES
-    weight_bytes = BYTES_PER_WEIGHT * config.num_weights
-    output_matrix_bytes = 3 * 4 * config.draft_vocab_size * config.hidden_size
+    output_matrix_bytes = 4 * config.draft_vocab_size * config.hidden_size
+    head_bytes = DEVICE_BYTES_PER_WEIGHT * config.num_weights + output_matrix_bytes
+    if device.type == "cpu":
+        head_bytes += HOST_BYTES_PER_WEIGHT * config.num_weights + 3 * output_matrix_bytes
 
-    num_batch_rows = round(sum(SHARE_BY_LEVEL) * batch_size(target.model.load_config.kernels.device))
+    num_batch_rows = round(sum(SHARE_BY_LEVEL) * batch_size(device))
     batch_bytes = num_batch_rows * (4 * FLOATS_PER_LOGIT * config.draft_vocab_size + 16 * sample_bytes)
-    sampler_bytes = 2 * 4 * max_level_rows(target) * target.model.logits_width
-    working_bytes = weight_bytes + output_matrix_bytes + batch_bytes + sampler_bytes + ALLOCATOR_SLACK_BYTES
-    return num_samples * sample_bytes + working_bytes
+    sampler_bytes = 4 * max_level_rows(target) * target.model.logits_width
+    return num_samples * sample_bytes + head_bytes + batch_bytes + sampler_bytes + ALLOCATOR_SLACK_BYTES
 
 
 def _sample_bytes(target: TargetModel) -> int:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from specfleet_runtime.sampling.params import SamplingParams
 from specfleet_runtime.sequence import Sequence
 from specfleet_runtime.spec_decode.drafters.heads.ops import RowGatherer
 from specfleet_runtime.spec_decode.drafters.interface import ComputedTokens, TargetModel
@@ -25,6 +26,7 @@ Samples = NDArray[np.int64]  # their numbers
 @dataclass
 class _Recording:
     begun_at: int  # the number of samples that had arrived before the request's first
+    sampled_as: Sequence  # It has no tokens, and of the request's parameters only those that a drafter applies.
     last_sample: int = NO_SAMPLE
     next_position: int = 0  # of the hidden states that would follow those of `last_sample`
 
@@ -51,6 +53,8 @@ class Reservoir:
         self._tokens = np.zeros(capacity, np.int64)
         self._next_samples = np.zeros(capacity, np.int64)
         self._begun_at = np.zeros(capacity, np.int64)
+        self._positions = np.zeros(capacity, np.int64)
+        self._sampled_as = np.empty(capacity, object)
 
     @property
     def num_samples(self) -> int:
@@ -109,6 +113,11 @@ class Reservoir:
     def tokens(self, samples: Samples) -> NDArray[np.int64]:
         return self._tokens[samples % self.capacity]
 
+    def sample_positions(self, samples: Samples) -> list[tuple[Sequence, int]]:
+        """With these, a drafter's sampler draws the noise with which the tokens were chosen."""
+        rows = samples % self.capacity
+        return list(zip(self._sampled_as[rows], self._positions[rows].tolist(), strict=True))
+
     def token_counts(self, vocab_size: int) -> NDArray[np.int64]:
         return np.bincount(self._tokens[: self.num_samples], minlength=vocab_size)
 
@@ -121,7 +130,11 @@ class Reservoir:
             return
         # A request that comes back after a preemption may have been trained on, so it never counts as a later one.
         is_new = sequence.num_output_tokens <= 1
-        self._recordings[sequence] = _Recording(begun_at=self.num_arrived if is_new else NO_SAMPLE)
+        params = sequence.sampling
+        sampling = SamplingParams(
+            params.temperature, params.top_p, params.seed, params.choice_index, min_p=params.min_p, top_k=params.top_k
+        )
+        self._recordings[sequence] = _Recording(self.num_arrived if is_new else NO_SAMPLE, Sequence([], sampling))
 
     def _add_token(self, sequence: Sequence, position: int) -> None:
         """Adds the token that was chosen from the hidden states at `position`."""
@@ -130,6 +143,8 @@ class Reservoir:
         self._tokens[row] = sequence.tokens[position + 1]
         self._next_samples[row] = NO_SAMPLE
         self._begun_at[row] = recording.begun_at
+        self._positions[row] = position + 1
+        self._sampled_as[row] = recording.sampled_as
 
         is_last_in_ring = recording.last_sample > max(self.num_arrived - self.capacity, NO_SAMPLE)
         if is_last_in_ring and position == recording.next_position:

@@ -74,7 +74,7 @@ class TrainingSession:
                 return
             # The reservoir may have grown during the export. That only makes the trial wait a little longer.
             samples = yield from self._train_until_trial(trainer, since=self._reservoir.num_arrived)
-            yield from self._judge(candidate, Trial(self._slot.config, self._reader, samples))
+            yield from self._judge(candidate, Trial(self._slot.prepare(), self._reader, samples))
 
     def _train_until_trial(self, trainer: OnlineTrainer, since: int) -> Generator[Pause | None, None, Samples]:
         """Returns the latest samples of the requests that began `since` the candidate was taken."""

@@ -31,6 +31,7 @@ AVERAGED_SHARE = 0.1  # The moving average spans this share of the steps so far,
 MAX_AVERAGED_STEPS = 100  # and at most this many.
 MAX_DRAWS_PER_SAMPLE = 32  # Training waits for more traffic once it has used each sample this often, on average.
 NUM_SCALE_SAMPLES = 512
+VOCABULARY_STEP = 512
 ROWS_PER_READ = 512  # of the target's output matrix, from its checkpoint
 
 
@@ -112,7 +113,10 @@ class OnlineTrainer:
         return self._num_draws_left + num_new * MAX_DRAWS_PER_SAMPLE >= self._batch_size
 
     def follow_vocabulary(self) -> Iterator[None]:
-        """Takes the reservoir's most frequent tokens. The lowest ids fill the rest, as a tokenizer's commonest do."""
+        """Takes the reservoir's most frequent tokens. The lowest ids fill the rest, as a tokenizer's commonest do.
+
+        The output matrix is half of training's work, so only about as many tokens are used as the traffic has.
+        """
         counts = self._reservoir.token_counts(self._config.vocab_size)
         wanted = np.argsort(-counts, kind="stable")[: self._config.draft_vocab_size]
         free_rows = np.flatnonzero(~np.isin(self._target_ids, wanted))
@@ -122,8 +126,12 @@ class OnlineTrainer:
             rows = free_rows[start : start + ROWS_PER_READ]
             self._lm_head_rows[rows] = self._target.lm_head_rows(torch.from_numpy(self._target_ids[rows]))
             yield
-        target_ids = torch.from_numpy(self._target_ids)
-        self._trainee.set_vocabulary(target_ids, self._lm_head_rows, torch.from_numpy(counts)[target_ids])
+
+        rows_by_id = np.argsort(self._target_ids)
+        wanted_rows = rows_by_id[np.searchsorted(self._target_ids, wanted, sorter=rows_by_id)]
+        num_used = (np.count_nonzero(counts) // VOCABULARY_STEP + 1) * VOCABULARY_STEP
+        lm_head_rows = self._lm_head_rows[wanted_rows[:num_used]]
+        self._trainee.set_vocabulary(torch.from_numpy(wanted), lm_head_rows, torch.from_numpy(counts[wanted]))
         yield
 
     def step(self) -> Iterator[None]:

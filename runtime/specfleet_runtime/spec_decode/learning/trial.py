@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from specfleet_api.stats import Probes
-from specfleet_runtime.spec_decode.drafters.recurrent.config import RecurrentConfig
+from specfleet_runtime.sequence import Sequence
+from specfleet_runtime.spec_decode.drafters.recurrent.drafter import RecurrentDrafter
 from specfleet_runtime.spec_decode.learning.reservoir import Samples
 from specfleet_runtime.spec_decode.learning.trainer import ChainReader, batch_size
 from specfleet_runtime.spec_decode.training.precision import mixed_precision
@@ -68,21 +69,35 @@ class Baseline:
 class Trial:
     """It copies its samples, since the reservoir moves on while they are scored."""
 
-    def __init__(self, config: RecurrentConfig, reader: ChainReader, samples: Samples) -> None:
-        """Each of the samples must have a next."""
-        self._config = config
+    def __init__(self, drafter: RecurrentDrafter, reader: ChainReader, samples: Samples) -> None:
+        """Each of the samples must have a next. The `drafter` only lends its sampler."""
+        self._drafter = drafter
         self._device = reader.device
-        self._right_tokens = reader.reservoir.tokens(reader.reservoir.next_samples(samples))
+        reservoir = reader.reservoir
+        self._right_tokens = reservoir.tokens(reservoir.next_samples(samples))
+
+        self._batches: list[tuple[Chains, list[tuple[Sequence, int]]]] = []
         size = 2 * batch_size(reader.device)  # This takes no longer than a batch of training.
-        batches = (reader.read(samples[start : start + size], [size]) for start in range(0, len(samples), size))
-        self._batches: list[Chains] = [chains for chains in batches if chains]
+        for start in range(0, len(samples), size):
+            batch = samples[start : start + size]
+            chains = reader.read(batch, [size])
+            assert chains is not None
+            self._batches.append((chains, reservoir.sample_positions(reservoir.next_samples(batch))))
 
     def score(self, tensors: Mapping[str, Tensor]) -> Generator[None, None, Score]:
-        head = RecurrentModule.from_tensors(self._config, tensors, self._device)
+        head = RecurrentModule.from_tensors(self._drafter.config, tensors, self._device)
         draft_tokens = []
-        for chains in self._batches:
+        for chains, positions in self._batches:
             yield
-            with torch.no_grad(), mixed_precision(self._device):
-                draft_tokens.append(head.draft(chains)[0].cpu().numpy())
+            draft_tokens.append(self._draft(head, chains, positions).cpu().numpy())
         is_right = np.concatenate(draft_tokens) == self._right_tokens
         return Score(float(is_right.mean()), len(is_right), is_right)
+
+    @torch.no_grad()
+    def _draft(self, head: RecurrentModule, chains: Chains, positions: list[tuple[Sequence, int]]) -> Tensor:
+        """A head is scored as it would draft, which is with the noise that the target sampled with."""
+        with mixed_precision(self._device):
+            if all(sequence.sampling.is_greedy for sequence, _ in positions):
+                return head.draft(chains)[0]
+            [logits] = head.stored_logits(chains)
+        return self._drafter.sample_for_other_head(logits, head.target_ids, positions)

@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, dropout, linear, rms_norm, silu
+from torch.nn.functional import cross_entropy, dropout, linear, pad, rms_norm, silu
 
 from specfleet_runtime.spec_decode.drafters.recurrent.config import NORM_EPS, RecurrentConfig
 from specfleet_runtime.spec_decode.training import storage
@@ -28,6 +28,7 @@ from specfleet_runtime.spec_decode.training.target import TargetWeights
 TEACHER_TEMPERATURE = 0.7
 MIN_SCALE = 0.02  # This is added to each channel's deviation, so that a constant channel is not magnified.
 UNSEEN_TOKEN_COUNT = 0.5
+IMPOSSIBLE_LOGIT = -1e4
 
 
 class Chains(NamedTuple):
@@ -115,10 +116,13 @@ class RecurrentModule(nn.Module):
             normed = _norm(states + self.down_proj(dropout(silu(gates) * ups, dropout_prob)))
             yield normed
 
+    def stored_logits(self, chains: Chains) -> list[Tensor]:
+        """Each level's logits, by the stored output matrix."""
+        return [linear(states, self.lm_head_weight, self.lm_head_bias) for states in self(chains)]
+
     def draft(self, chains: Chains) -> list[Tensor]:
-        """Each level's likeliest tokens, by the stored output matrix."""
-        logits_by_level = (linear(states, self.lm_head_weight, self.lm_head_bias) for states in self(chains))
-        return [self.target_ids[logits.argmax(1)] for logits in logits_by_level]
+        """Each level's likeliest tokens."""
+        return [self.target_ids[logits.argmax(1)] for logits in self.stored_logits(chains)]
 
     def save(self, folder: Path, target_name: str) -> None:
         config = asdict(self.config) | {"base_model_name_or_path": target_name}
@@ -136,21 +140,24 @@ class RecurrentTrainee(nn.Module):
         self.head = head
         self._target = target
         dtype = torch.bfloat16 if has_bf16(head.target_ids.device) else torch.float32
-        rows = head.target_ids.new_zeros(head.config.draft_vocab_size, head.config.hidden_size, dtype=dtype)
-        self.register_buffer("lm_head_rows", rows, persistent=False)
+        self.register_buffer("lm_head_rows", head.target_ids.new_zeros(0, dtype=dtype), persistent=False)
 
     def set_vocabulary(self, target_ids: Tensor, lm_head_rows: Tensor, counts: Tensor) -> None:
-        """`counts` says how often the target chose each of these tokens. The head learns the rest."""
+        """`counts` says how often the target chose each of these tokens. The head learns the rest.
+
+        There may be rows for only the first tokens. The others then cost no training, and are never drafted.
+        """
         self.head.target_ids.copy_(target_ids)
         self.head.lm_head_bias.copy_((counts + UNSEEN_TOKEN_COUNT).log())
+        self.head.lm_head_bias[len(lm_head_rows) :].fill_(IMPOSSIBLE_LOGIT)
         # Centring changes no probability, and keeps the logits small enough for BF16.
-        self.lm_head_rows.copy_(lm_head_rows - lm_head_rows.mean(0))
+        self.lm_head_rows = (lm_head_rows - lm_head_rows.mean(0)).to(self.lm_head_rows)
 
     def forward(self, chains: Chains, dropout_prob: float = 0.0) -> list[Tensor]:
         """Each level's logits, over the draft vocabulary."""
         head = self.head
         outputs = (head.output_proj(states) * head.output_scale for states in head(chains, dropout_prob))
-        return [self._logits(output) + head.lm_head_bias for output in outputs]
+        return [self._logits(output) + head.lm_head_bias[: len(self.lm_head_rows)] for output in outputs]
 
     def loss(self, chains: Chains, dropout_prob: float = 0.0) -> Tensor:
         """The cross-entropy with the target's distribution over the draft vocabulary, summed over rows and levels."""
@@ -164,7 +171,8 @@ class RecurrentTrainee(nn.Module):
         """The tensors to store, in BF16. Any `parameters` take the place of the head's own."""
         tensors = self.head.state_dict() | dict(parameters or {})
         output_matrix = tensors["output_proj.weight"] * tensors["output_scale"]
-        tensors["lm_head_weight"] = self._logits(output_matrix.T).T
+        num_unused_rows = self.head.config.draft_vocab_size - len(self.lm_head_rows)
+        tensors["lm_head_weight"] = pad(self._logits(output_matrix.T).T, (0, 0, 0, num_unused_rows))
         return {
             name: tensor.to(torch.bfloat16 if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
             for name, tensor in tensors.items()

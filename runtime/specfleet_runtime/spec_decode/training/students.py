@@ -21,13 +21,12 @@ from specfleet_runtime.spec_decode.drafters.recurrent.config import RecurrentCon
 from specfleet_runtime.spec_decode.training.corpus import StoredCompletion
 from specfleet_runtime.spec_decode.training.eagle3 import Eagle3Module, Eagle3ModuleConfig
 from specfleet_runtime.spec_decode.training.medusa import MedusaModule
-from specfleet_runtime.spec_decode.training.recurrent import Chains, RecurrentModule, RecurrentTrainee
+from specfleet_runtime.spec_decode.training.recurrent import IMPOSSIBLE_LOGIT, Chains, RecurrentModule, RecurrentTrainee
 from specfleet_runtime.spec_decode.training.target import TargetWeights
 
 NUM_SCALE_SAMPLES = 32  # completions from which the channels' scales are measured
 MIN_RELATIVE_SCALE_DIVISOR = 100  # No channel's scale counts as smaller than the mean divided by this.
 INITIAL_SELF_ATTENTION_SCORE = 6.0  # of a position for itself
-IMPOSSIBLE_LOGIT = -1e4
 
 
 class Student(nn.Module, ABC):

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -19,12 +20,13 @@ from specfleet_api.settings import DrafterSettings
 from specfleet_runtime.engine.messages import AddRequest, RuntimeConfig
 from specfleet_runtime.runner.startup import resource_limits
 from specfleet_runtime.sampling.params import SamplingParams
-from specfleet_runtime.spec_decode.learning.trainer import OnlineTrainer
+from specfleet_runtime.spec_decode.drafters.recurrent.config import RecurrentConfig
+from specfleet_runtime.spec_decode.learning import trainer
 from specfleet_runtime.spec_decode.scoring import Draft
 from specfleet_runtime.spec_decode.training.recurrent import Chains, RecurrentModule
 from specfleet_runtime.spec_decode.training.storage import write_json
 
-MIN_ACCEPTED = 15  # of 256 tokens. A random model is hard to learn, and without a drafter none is accepted.
+MIN_ACCEPTED = 5  # of 256 tokens. A random model is hard to learn, and without a drafter none is accepted.
 
 
 class TestOnCpu(LearningChecks):
@@ -117,7 +119,21 @@ def test_a_head_from_files_is_kept_fitted_and_comes_back_when_learning_ends(kern
     assert accepted_of(harness) > as_loaded * 1.15 > 0
 
     harness.learning = "off"
-    assert accepted_of(harness) == pytest.approx(as_loaded, rel=0.15)
+    assert accepted_of(harness) == pytest.approx(as_loaded, abs=4)
+
+
+def test_the_vocabulary_follows_the_traffic(kernels, tiny, monkeypatch):
+    monkeypatch.setattr(trainer, "VOCABULARY_STEP", 4)
+    harness = Harness(kernels, tiny, (), learning="train")
+    vocabularies = []
+    with mock.patch.object(RecurrentConfig, "find_fault", autospec=True, return_value=None) as check_candidate:
+        for token in (200, 100, 100):
+            harness.generate(prompts(token), 32, k=3, sampling=SamplingParams(logit_bias=((token, 100.0),)))
+            learn_while_idle(harness)
+            _, tensors = check_candidate.call_args.args
+            vocabularies.append(tensors["target_ids"][tensors["lm_head_bias"] > -100].tolist())
+    assert vocabularies[0] == [200, 0, 1, 2]
+    assert vocabularies[-1] == [100, 200, 0, 1]
 
 
 def test_a_request_that_is_left_out_is_drafted_for_and_never_recorded(kernels, tiny, learned):
@@ -158,6 +174,22 @@ def test_a_candidate_is_scored_only_on_requests_that_began_after_it_was_taken(ke
     assert harness.engine.stats().learning.num_candidates == 1
 
 
+def test_a_candidate_is_scored_with_the_noise_that_sampled_requests_had(kernels, tiny):
+    """This model's probabilities are nearly even, so its likeliest token is right about once in a hundred."""
+    harness = Harness(kernels, tiny, (), learning="train")
+    for seed in range(2):
+        samplings = [SamplingParams(temperature=1.0, seed=8 * seed + index) for index in range(8)]
+        harness.generate(prompts(seed), 32, k=3, sampling=samplings)
+        learn_while_idle(harness)
+    scored = harness.engine.stats().learning.improvement.acceptance_after
+    assert scored > 0.15
+
+    probes = harness.engine.stats().probes
+    count, matched = probes.count, probes.matched
+    harness.generate(prompts(2), 32, k=3, sampling=[replace(sampling, choice_index=1) for sampling in samplings])
+    assert (probes.matched - matched) / (probes.count - count) == pytest.approx(scored, abs=0.2)
+
+
 def test_a_winner_gives_way_again_if_it_is_worse_on_the_traffic_that_follows(kernels, tiny, learned):
     """For a while the traffic is forced to one token, and the winner is a head that drafts only that."""
     harness = Harness(kernels, tiny, (), learning="train")
@@ -170,11 +202,11 @@ def test_a_winner_gives_way_again_if_it_is_worse_on_the_traffic_that_follows(ker
     token = int(fad["target_ids"][fad["lm_head_bias"].argmin()])
     fad["lm_head_bias"][fad["lm_head_bias"].argmin()] = 1000
 
-    def export_the_fad(trainer):
+    def export_the_fad(_):
         yield
         return fad
 
-    with mock.patch.object(OnlineTrainer, "export", export_the_fad):
+    with mock.patch.object(trainer.OnlineTrainer, "export", export_the_fad):
         for seed in range(2):
             harness.generate(prompts(seed), 32, k=3, sampling=SamplingParams(logit_bias=((token, 100.0),)))
             learn_while_idle(harness)

@@ -67,7 +67,8 @@ class RecurrentDrafter(TreeDrafter):
         kernels = target.model.load_config.kernels
         max_rows = kernels.padded_size(target.limits.max_num_logits)
         self._model = RecurrentModel(config, target, max_rows)
-        self._sampler = DraftVocabSampler(torch.arange(config.draft_vocab_size), target)
+        self._target_ids = torch.arange(config.draft_vocab_size)
+        self._sampler = DraftVocabSampler(self._target_ids, target)
         self._rows = RowGatherer(target)
         self._tokens = RowGatherer(target)
         self._first_level = BucketedGraphs(kernels, self._launch_first_level, max_rows)
@@ -80,7 +81,24 @@ class RecurrentDrafter(TreeDrafter):
     def set_weights(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes tensors in which `config` finds no fault. Call it between steps."""
         self._model.set_weights(tensors)
-        self._sampler.set_target_ids(tensors["target_ids"])
+        self._target_ids = tensors["target_ids"]
+        self._sampler.set_target_ids(self._target_ids)
+
+    def sample_for_other_head(
+        self, logits: Tensor, target_ids: Tensor, positions: list[tuple[Sequence, int]]
+    ) -> Tensor:
+        """The first draft tokens that a head with these logits would propose. Call it between steps."""
+        max_rows = self._target.limits.max_num_logits
+        first_choices = []
+        self._sampler.set_target_ids(target_ids)
+        try:
+            for start in range(0, len(positions), max_rows):
+                rows = slice(start, start + max_rows)
+                tokens, _ = self._sampler.sample(logits[rows].float(), positions[rows], shifts={})
+                first_choices.append(tokens[:, 0].clone())
+        finally:
+            self._sampler.set_target_ids(self._target_ids)
+        return torch.cat(first_choices)
 
     def allocate(self, num_pages: int, outputs: TargetOutputs) -> None:
         self._final_states = outputs.final_states
