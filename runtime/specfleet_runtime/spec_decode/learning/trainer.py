@@ -100,7 +100,8 @@ class OnlineTrainer:
         self._trainee = RecurrentTrainee(head, target)
         self._parameters = dict(head.named_parameters())
         self._averages = {name: weight.detach().clone() for name, weight in self._parameters.items()}
-        self._moments = [[torch.zeros_like(weight) for weight in self._averages.values()] for _ in range(2)]
+        self._first_moments = [torch.zeros_like(weight) for weight in self._averages.values()]
+        self._second_moments = [torch.zeros_like(weight) for weight in self._averages.values()]
         self._step_counts = [weight.new_zeros(()) for weight in self._averages.values()]
 
         # The draft vocabulary, and its rows of the target's output matrix, on the host.
@@ -172,7 +173,8 @@ class OnlineTrainer:
         adamw(
             weights,
             gradients,
-            *self._moments,
+            self._first_moments,
+            self._second_moments,
             max_exp_avg_sqs=[],
             state_steps=self._step_counts,
             fused=True,
