@@ -35,7 +35,8 @@ class PodProcess:
 
         passed = [variable for variable in container["env"] if variable["name"] in PASSED_VARIABLES]
         environment = {variable["name"]: localize(variable["value"]) for variable in passed}
-        self.runtime = Runtime(map(localize, container["args"]), environment)
+        # Without the flag, a tiny model or a slow machine might not draft.
+        self.runtime = Runtime([*map(localize, container["args"]), "--force-k"], environment)
 
     def crash(self):
         self.runtime.signal(signal.SIGKILL)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import secrets
 
 import aiohttp
 import pytest
@@ -20,7 +21,8 @@ pytestmark = pytest.mark.slow
 
 OPEN_KEY = "open"
 PRIVATE_KEY = "private"
-LEARNING = {"learning": {"excludedKeys": [fingerprint(digest_of(PRIVATE_KEY))]}}
+PINNED_K = {"allowedK": [3]}
+LEARNING = PINNED_K | {"learning": {"excludedKeys": [fingerprint(digest_of(PRIVATE_KEY))]}}
 SEEDS = itertools.count(100)
 
 
@@ -37,19 +39,26 @@ def stats_of(process):
     return POD_STATS.validate_json(fetch(f"{process.runtime.admin}/stats")[1])
 
 
-async def answer(process, seed, key=PRIVATE_KEY):
-    """Sampled text never repeats itself, so the default drafter is of no use."""
+async def answers(process, seeds, key=PRIVATE_KEY):
+    """They are short and each has a salt of its own, so the default drafter is of little use."""
+    options = {"max_tokens": 32, "temperature": 0.1, "ignore_eos": True}
     async with Client(f"http://{process.address}:8000", api_key=key) as client:
-        completion = await client.generate(f"{seed}:", max_tokens=200, temperature=1, seed=seed, ignore_eos=True)
-    return completion.text
+        texts = (client.text(str(seed), seed=seed, cache_salt=secrets.token_hex(), **options) for seed in seeds)
+        return await asyncio.gather(*texts)
+
+
+async def answers_and_accepted(process):
+    before = sum(stats_of(process).engine.accepted_by_depth)
+    texts = await answers(process, range(16))
+    return texts, sum(stats_of(process).engine.accepted_by_depth) - before
 
 
 @contextlib.asynccontextmanager
 async def traffic(process, key):
     async def send():
         while True:
-            await answer(process, next(SEEDS), key)
-            await asyncio.sleep(0.2)
+            await answers(process, itertools.islice(SEEDS, 16), key)
+            await asyncio.sleep(1)
 
     async with asyncio.TaskGroup() as group:
         task = group.create_task(send())
@@ -74,11 +83,11 @@ async def test_running_pods_learn_a_drafter_and_keep_it_through_the_loss_of_eith
     model = {"name": str(tiny), "kvCache": {"size": "32Mi"}}
     spec = {"model": model, "gpus": 0, "replicas": 2, "podTemplate": {"spec": {"containers": [keys]}}}
     processes = tenant.kubelet.processes
-    await tenant.apply(**spec)
+    await tenant.apply(**spec, speculation=PINNED_K)
     revision = (await tenant.wait_for_status(lambda status: status.ready_replicas == 2)).stable_revision
     learner_name, other_name = sorted(processes)
     learner, other = processes[learner_name], processes[other_name]
-    expected = await answer(other, seed=1)
+    expected, accepted_before = await answers_and_accepted(other)
 
     # The pods were started without learning. The tenant who is left out teaches them nothing.
     await tenant.apply(**spec, speculation=LEARNING)
@@ -87,16 +96,16 @@ async def test_running_pods_learn_a_drafter_and_keep_it_through_the_loss_of_eith
         await tenant.eventually(
             lambda: asyncio.to_thread(stats_of, learner), lambda s: s.engine.learning.mode == "train"
         )
-    await answer(learner, seed=2)
+    await answers(learner, range(16))
     assert stats_of(learner).engine.learning.num_samples == 0
 
     async with traffic(learner, OPEN_KEY):
         assert "tokens that it had not trained on" in await tenant.wait_for_event("DrafterImproved")
     status = await wait_until_all_use_the_drafter(tenant)
     assert (status.stable_revision, learner.restarts, other.restarts) == (revision, 0, 0)
-    probes = stats_of(other).engine.probes
-    assert await answer(other, seed=1, key=OPEN_KEY) == expected
-    assert stats_of(other).engine.probes.matched - probes.matched > 0
+    texts, accepted = await answers_and_accepted(other)
+    assert texts == expected
+    assert accepted > accepted_before
     assert stats_of(other).engine.learning.train_seconds == 0
 
     # A client's key opens it on neither port.
@@ -118,9 +127,9 @@ async def test_running_pods_learn_a_drafter_and_keep_it_through_the_loss_of_eith
     await tenant.wait_for_status(lambda status: successor.restarts and other.restarts and other.runtime)
     await wait_until_all_use_the_drafter(tenant)
     assert "from the volume" in other.runtime.log
-    assert await answer(successor, seed=1) == expected
+    assert await answers(successor, range(16)) == expected
 
-    await tenant.apply(**spec)
+    await tenant.apply(**spec, speculation=PINNED_K)
     await tenant.wait_for_status(
         lambda status: not any(stats_of(p).engine.learning.drafter for p in processes.values())
     )
