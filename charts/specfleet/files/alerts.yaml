@@ -66,6 +66,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.deployment }} serves without all of its draft pool."
+      # Less than a quarter is left of a gain that it had for a tenth of the last week. Status outlasts the traffic.
+      - alert: SpecfleetSpeedupLost
+        expr: >-
+          max by (namespace, deployment) (specfleet_operator_speedup)
+          < 1 + 0.25 * ((max by (namespace, deployment)
+          (quantile_over_time(0.9, specfleet_operator_speedup[7d])) >= 1.2) - 1)
+          and sum by (namespace, deployment) (rate(specfleet_decode_seconds_total{job="specfleet-runtime"}[10m])) > 0
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.namespace }}/{{ $labels.deployment }} has lost its gain from speculation, which is now {{ $value }}x.
       - alert: SpecfleetPodsUnreadable
         expr: >-
           max by (namespace, deployment) (specfleet_operator_replicas{state="ready"})

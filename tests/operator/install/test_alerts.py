@@ -37,6 +37,10 @@ def reconciles(outcome):
     return {operator("reconciles_total", f'outcome="{each}"'): "0+60x30" for each in ("ok", outcome)}
 
 
+def speedup(values, decode_seconds="0+30x30"):
+    return {chat("specfleet_operator_speedup"): values, chat("specfleet_decode_seconds_total"): decode_seconds}
+
+
 def requests(failed):
     answered = chat("vllm:request_success_total", 'finished_reason="stop"')
     return {answered: f"0+{100 - failed}x30", chat("specfleet_requests_failed_total"): f"0+{failed}x30"}
@@ -109,6 +113,15 @@ CASES = {
         "models/chat serves without all of its draft pool.",
         {condition("PoolReady", "PoolDegraded"): "0x30"},
         {condition("PoolReady", "PoolLoading"): "0x30"},
+    ),
+    "SpecfleetSpeedupLost": (
+        {"severity": "warning", **CHAT},
+        "models/chat has lost its gain from speculation, which is now 1.02x.",
+        speedup("1.8x4 1.02x25"),
+        speedup("1.8x4 1.02x15 1.7x10"),  # Learning won it back.
+        speedup("1.8x4 1.4x25"),
+        speedup("1.02x30"),  # It never had one.
+        speedup("1.8x4 1.02x25", decode_seconds="9x30"),  # There is no traffic.
     ),
     "SpecfleetPodsUnreadable": (
         {"severity": "warning", **CHAT},

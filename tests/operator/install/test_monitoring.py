@@ -113,6 +113,7 @@ async def pod(plane, api, namespace):
     """A deployment's pod as the operator made it, and the address of that operator's metrics."""
     port = free_port()
     async with FakeKubelet(KubeClient(api, namespace)) as kubelet:
+        kubelet.behaviours["org/good"].speedup = 1.5
         with plane.operator(options=[f"--health-port={port}", f"--namespace={namespace}"]):
             plane.kubectl("apply", "-n", namespace, "-f-", stdin=manifest(slo={"errorRate": "1%"}))
             async with asyncio.timeout(120):
