@@ -10,7 +10,7 @@ from specfleet_api.resource import LatencyObjective, SloSpec
 from specfleet_operator.decide.analysis import objectives
 
 RUNBOOK = (ROOT / "docs/runbook.md").read_text()
-ENTRIES = ["".join(names) for names in re.findall(r"^### (\w+)\n\S|^\| `(\w+)` \| \S", RUNBOOK, re.MULTILINE)]
+ENTRIES = ["".join(names) for names in re.findall(r"^### (\w+)\n\S|^\| `([A-Z]\w+)` \| \S", RUNBOOK, re.MULTILINE)]
 
 
 def parameters(node):
