@@ -108,7 +108,7 @@ def test_every_command_and_flag_that_is_named_exists():
 
 def test_every_make_target_that_is_named_exists():
     makefile = (CHECKOUT / "Makefile").read_text()
-    assert {target for target, *_ in mentions("make")} <= set(re.findall(r"(?<!\S)[a-z-]+(?=[\s:])", makefile))
+    assert {target for target, *_ in mentions("make")} <= set(re.findall(r"(?<!\S)[a-z0-9-]+(?=[\s:])", makefile))
 
 
 def test_the_fields_and_flags_that_replace_vllms_exist():
