@@ -1,5 +1,9 @@
 """The entry point of the `specfleet` command."""
 
+import os
+import signal
+import sys
+
 import typer
 
 from specfleet_cli.commands import (
@@ -31,4 +35,8 @@ def specfleet() -> None:
 
 
 def main() -> None:
+    # Linux drops a signal for which a container's first process has no handler. A pod that was deleted before its
+    # server had set one would run on for its whole grace period, and hold up a drain.
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     app()

@@ -20,7 +20,7 @@ from specfleet_sandbox.demo.watch import is_condition_true
 from specfleet_sandbox.host import POD_CACHE
 from specfleet_sandbox.sandbox import CHART_VALUES, OPERATOR_NAMESPACE
 from specfleet_sandbox.shell import wait_for
-from tiny_deployment import NAME, QUESTION, TIMEOUT_SECONDS, questions
+from tiny_deployment import GOLDEN_CASE, NAME, QUESTION, TIMEOUT_SECONDS, questions
 
 pytestmark = pytest.mark.slow
 
@@ -105,7 +105,7 @@ def test_every_kind_of_pod_runs_as_an_assigned_user_at_the_restricted_level(chat
     cluster = chat.cluster
     cluster.kubectl("label", "namespace", cluster.namespace, "pod-security.kubernetes.io/enforce=restricted")
     cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=api=sesame")
-    cluster.kubectl("create", "configmap", "cases", '--from-literal=set.jsonl={"prompt": "hello"}')
+    cluster.kubectl("create", "configmap", "cases", f"--from-literal=set.jsonl={GOLDEN_CASE}")
     cache = tmp_path / "cache"
     shutil.copytree(chat.folder, cache / "model")
     with contextlib.suppress(FileNotFoundError):

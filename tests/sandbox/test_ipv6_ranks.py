@@ -12,7 +12,7 @@ from specfleet_sandbox.demo import traffic
 from specfleet_sandbox.demo.watch import is_condition_true
 from specfleet_sandbox.display import Display
 from specfleet_sandbox.shell import wait_for
-from tiny_deployment import NAME, QUESTION, TIMEOUT_SECONDS, TinyDeployment
+from tiny_deployment import GOLDEN_CASE, NAME, QUESTION, TIMEOUT_SECONDS, TinyDeployment
 
 
 @pytest.mark.slow
@@ -22,7 +22,7 @@ def test_stages_a_pool_and_a_job_reach_each_other(can_run_sandbox, tiny, tmp_pat
         for node in nodes.names():
             chat.allow(node)
         cases = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "cases"}}
-        cluster.apply(cases | {"data": {"set.jsonl": '{"prompt": "hello"}'}})
+        cluster.apply(cases | {"data": {"set.jsonl": GOLDEN_CASE}})
         chat.apply(
             pipelineParallel=2,
             speculation={"pool": {"model": {"name": "/model", "kvCacheSize": "8Mi"}}},

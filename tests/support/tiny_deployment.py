@@ -12,6 +12,7 @@ from specfleet_sandbox.demo.watch import DeploymentWatch, is_condition_true
 
 NAME = "chat"
 TIMEOUT_SECONDS = 600
+GOLDEN_CASE = '{"prompt": "hello", "pattern": "(?s).*"}'
 QUESTION = {"prompt": "one two three one two", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
 
 
