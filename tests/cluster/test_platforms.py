@@ -103,6 +103,7 @@ def claim_on(cluster, folder):
 
 def test_every_kind_of_pod_runs_as_an_assigned_user_at_the_restricted_level(chat, tmp_path):
     cluster = chat.cluster
+    chat.allow(nodes.names()[0])
     cluster.kubectl("label", "namespace", cluster.namespace, "pod-security.kubernetes.io/enforce=restricted")
     cluster.kubectl("create", "secret", "generic", "keys", "--from-literal=api=sesame")
     cluster.kubectl("create", "configmap", "cases", f"--from-literal=set.jsonl={GOLDEN_CASE}")
@@ -114,9 +115,14 @@ def test_every_kind_of_pod_runs_as_an_assigned_user_at_the_restricted_level(chat
     with claim_on(cluster, cache) as claim, users_assigned(cluster, tmp_path) as system:
         chat.apply(
             model={"name": "/cache/model", "kvCache": {"size": "8Mi"}, "cacheClaim": claim},
-            podTemplate={},  # The usual one has a hostPath volume.
+            podTemplate={"spec": {"nodeSelector": chat.node_selector}},  # The usual one has a hostPath volume.
             apiKeySecretRef={"name": "keys", "key": "api"},
-            gateway={"redaction": "PersonalData", "replicas": 1, "resources": {"requests": {"cpu": "20m"}}},
+            gateway={
+                "redaction": "PersonalData",
+                "replicas": 1,
+                "nodeSelector": chat.node_selector,
+                "resources": {"requests": {"cpu": "20m"}},
+            },
             golden={"configMap": {"name": "cases", "key": "set.jsonl"}, "maxTokens": 4},
         )
         chat.until_ready()
