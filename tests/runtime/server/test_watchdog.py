@@ -56,3 +56,12 @@ def test_an_engine_that_does_not_run_is_told_from_a_slow_one(code, status, has_w
 
         watchdog.record_report()
         assert watchdog.check(has_work) == RUNNING
+
+
+def test_an_engine_that_waits_for_a_compiler_is_not_stalled():
+    compiler = [sys.executable, "-Sc", "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"]
+    with engine(f"import subprocess; subprocess.run({compiler!r})", psutil.STATUS_SLEEPING) as pid:
+        process = psutil.Process(pid)
+        until(lambda: any(child.cpu_times().user > 0.1 for child in process.children()))
+        watchdog = EngineWatchdog(pid, waits_for_ranks=False)
+        assert {watchdog.check(has_work=True) for _ in range(2 * STALLED_CHECKS)} == {RUNNING}

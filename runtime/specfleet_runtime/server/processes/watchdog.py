@@ -47,6 +47,9 @@ class EngineWatchdog:
 
         self._num_silent_checks += has_work
         self._num_still_checks = self._num_still_checks + 1 if self._is_still(has_work) else 0
+        # Finding children reads all of /proc, so it is done only before a verdict.
+        if self._num_still_checks in (STALLED_CHECKS, FROZEN_CHECKS) and self._waits_for_running_child():
+            self._num_still_checks = 0
         if self._num_still_checks >= FROZEN_CHECKS or self._num_silent_checks >= HUNG_CHECKS:
             return EngineHealth.FROZEN
         return EngineHealth.STALLED if self._num_still_checks >= STALLED_CHECKS else EngineHealth.RUNNING
@@ -65,3 +68,12 @@ class EngineWatchdog:
         # On a crowded machine, a process that is ready to run may have had no turn.
         is_blocked = not has_run and status != psutil.STATUS_RUNNING
         return has_work and is_blocked and not self._waits_for_ranks
+
+    def _waits_for_running_child(self) -> bool:
+        """Triton compiles a kernel in other programs, and the engine sleeps meanwhile."""
+        try:
+            if self._process.status() in _STOPPED:
+                return False
+            return any(child.status() == psutil.STATUS_RUNNING for child in self._process.children(recursive=True))
+        except psutil.NoSuchProcess:
+            return True  # It ran until a moment ago.
