@@ -40,7 +40,7 @@ class Observer:
         addresses = {
             name: pod["status"]["podIP"]
             for name, pod in live.pods.items()
-            if name in live.replicas and _can_be_scraped(pod)
+            if name in live.replicas and (_can_be_scraped(pod) or self._still_responds(name, pod))
         }
         await self._scraper.scrape(addresses)
         await self._scrape_gateways(live)
@@ -81,6 +81,10 @@ class Observer:
     def close(self) -> None:
         """Cancels the scrapes that are in flight."""
         self._scraper.retain(set())
+
+    def _still_responds(self, name: str, pod: JsonObject) -> bool:
+        """A pod whose engine has frozen turns unready, and only its statistics say why."""
+        return self._scraper.series(name).fresh_stats(time.time()) is not None and "podIP" in pod["status"]
 
     async def _scrape_gateways(self, live: LiveObjects) -> None:
         readings = await self._scraper.scrape_gateways(_gateway_addresses_to_scrape(live))

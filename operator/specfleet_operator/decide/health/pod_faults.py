@@ -16,6 +16,7 @@ MISCONFIGURED = "Misconfigured"
 OOM_KILLED = "OOMKilled"
 
 HUNG_SECONDS = 60.0  # An engine that has had work and finished no step for this long is hung.
+FROZEN_SECONDS = 15.0  # A runtime turns unready once its engine has stood still for this long.
 CRASH_LOOP_RESTARTS = 2
 MIN_DOWNLOAD_RETRY_SECONDS = 60.0  # A retry is taken to be working after this long, and twice as long as the last try.
 EVICTED = "Evicted"  # The kubelet's reason for a pod that it ends, or turns away, for lack of disk or memory.
@@ -51,6 +52,19 @@ def seconds_without_step(replica: Replica, now: float) -> float:
     """How long the engine has had work and finished no step."""
     stats = replica.series.fresh_stats(now)
     return stats.longest_wait if stats else 0.0
+
+
+def _hang_limit(replica: Replica) -> float:
+    """A pod that has found its own engine frozen is restarted by the kubelet before `HUNG_SECONDS` are sure to show.
+
+    A pipeline group may instead be unready, and wait, because another stage's node has died.
+    """
+    is_read_while_unready = not replica.ready and replica.series.read_at > replica.ready_changed_at
+    return FROZEN_SECONDS if is_read_while_unready and replica.num_stages == 1 else HUNG_SECONDS
+
+
+def is_hung(replica: Replica, now: float) -> bool:
+    return seconds_without_step(replica, now) >= _hang_limit(replica)
 
 
 def find_node_fault(replica: Replica, now: float) -> PodFault | None:
@@ -117,11 +131,10 @@ def _find_exit_fault(replica: Replica, last_exit: ContainerExit, now: float) -> 
 
 
 def find_fault(replica: Replica, now: float) -> PodFault | None:
-    hung_seconds = seconds_without_step(replica, now)
-    if hung_seconds >= HUNG_SECONDS:
-        message = f"the engine has requests, but has finished no step for over {HUNG_SECONDS:.0f}s"
+    if is_hung(replica, now):
+        message = f"the engine has requests, but has finished no step for over {_hang_limit(replica):.0f}s"
         fault = _make_fault(replica, "EngineHung", message, is_revision_fault=True)
-        return replace(fault, onset=replica.series.read_at - hung_seconds)
+        return replace(fault, onset=replica.series.read_at - seconds_without_step(replica, now))
     if replica.ready:
         return None
 

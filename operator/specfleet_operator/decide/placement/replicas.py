@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from specfleet_operator.decide.health.faulty_nodes import needs_rescheduling
-from specfleet_operator.decide.health.pod_faults import HUNG_SECONDS, crashed_groups, seconds_without_step
+from specfleet_operator.decide.health.pod_faults import HUNG_SECONDS, crashed_groups, is_hung, seconds_without_step
 from specfleet_operator.decide.health.restarts import is_due_for_replacement
 from specfleet_operator.decide.placement.desired import DesiredState
 from specfleet_operator.snapshot import Replica, Snapshot
@@ -194,7 +194,7 @@ def _joining_when_ready(desired: DesiredState, kept: list[Replica]) -> list[Repl
 def _deletions(retiring: list[Replica], drain_timeout: float, now: float) -> dict[str, float]:
     grace_periods = {}
     for replica in retiring:
-        if replica.crashed or seconds_without_step(replica, now) >= HUNG_SECONDS:
+        if replica.crashed or is_hung(replica, now):
             grace_periods[replica.name] = 0.0  # Its requests will never finish, and it may hold the only GPU.
         elif replica.is_serving:
             continue  # It leaves the Service in this reconcile, and is deleted in a later one.
