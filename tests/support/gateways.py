@@ -154,7 +154,7 @@ class FakeUpstream(Background):
         await self._runner.cleanup()
 
     async def _handle(self, request):
-        if request.path.endswith(("/health", "/metrics")):
+        if request.path.endswith(("/health", "/metrics", "/stats")):
             return web.Response(text=self.gauges, headers=self.health_headers)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": {"message": "Wrong key."}}, status=401)

@@ -106,7 +106,8 @@ class HealthChecker:
             status = check.result()
             if upstream.stalled_since is not None:
                 upstream.record_silence()
-                if time.monotonic() - upstream.stalled_since > (1 - SILENCE_SHARE) * self._dead_after_seconds:
+                stalled_seconds = time.monotonic() - upstream.stalled_since
+                if not upstream.is_up or stalled_seconds > (1 - SILENCE_SHARE) * self._dead_after_seconds:
                     return "has an engine that stands still"
             return None if status < HTTPStatus.INTERNAL_SERVER_ERROR else f"answers {status}"
         except (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch):
@@ -164,8 +165,9 @@ class HealthChecker:
 
     async def _read_status(self, upstream: Upstream) -> int:
         """The admin port comes first. It stays open while a pod drains, so it shows if the pod freezes meanwhile."""
-        if upstream.admin_port:
-            await self._read_stats(upstream)
+        if upstream.admin_port and await self._read_stats(upstream):
+            upstream.record_engine_state(is_stalled=True)
+            return HTTPStatus.OK  # The stall decides its health, and its public port may be closed.
         return await self._read_health(upstream)
 
     async def _read_health(self, upstream: Upstream) -> int:
@@ -173,10 +175,7 @@ class HealthChecker:
             await _read_body(response)
 
         upstream.fingerprint = response.headers.get(FINGERPRINT_HEADER)
-        if STALLED_HEADER not in response.headers:
-            upstream.stalled_since = None
-        elif upstream.stalled_since is None:
-            upstream.stalled_since = time.monotonic()
+        upstream.record_engine_state(is_stalled=STALLED_HEADER in response.headers)
 
         announced = response.headers.get(CERTIFICATE_HEADER, "")
         if upstream.pins and upstream.url.scheme == "https" and _SHA256.fullmatch(announced):
@@ -190,7 +189,8 @@ class HealthChecker:
                 upstream.advertised_grpc_port = grpc_port
         return response.status
 
-    async def _read_stats(self, pod: Upstream) -> None:
+    async def _read_stats(self, pod: Upstream) -> bool:
+        """Returns whether the pod's engine has stalled."""
         assert pod.admin_port
         num_active_before = pod.num_active_requests
         async with await self._client.request(
@@ -199,6 +199,7 @@ class HealthChecker:
             with suppress(ValueError):
                 body = await _read_body(response)
                 pod.load = load_from_stats(body, max(num_active_before, pod.num_active_requests))
+        return STALLED_HEADER in response.headers
 
     async def _read_metrics(self, pod: Upstream) -> None:
         """On any failure the last reading stays. Otherwise a pod that is too busy to respond would look idle."""

@@ -31,7 +31,10 @@ class Contest(Protocol):
 
 
 async def race(contest: Contest, timeout_seconds: float, incumbent: Attempt | None = None) -> Attempt:
-    """Closes every attempt but the winner. It gives up after `timeout_seconds` with no live upstream at work."""
+    """Closes every attempt but the winner. It gives up after `timeout_seconds` with no live upstream at work.
+
+    Each new attempt starts that time again, so the contest must not offer them for ever.
+    """
     tasks: dict[Attempt, asyncio.Task[None]] = {}
     changed = asyncio.Event()
     stranded_since: float | None = None
@@ -54,6 +57,7 @@ async def race(contest: Contest, timeout_seconds: float, incumbent: Attempt | No
                 challenger = contest.next_attempt(tasks)
                 if challenger:
                     start(challenger)
+                    stranded_since = None
                     continue
                 if any(not attempt.upstream.is_silent for attempt in tasks):
                     stranded_since = None

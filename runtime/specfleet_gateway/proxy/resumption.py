@@ -40,6 +40,7 @@ class ResumingStream:
         self._state = state
         self._num_breaks = 0  # The request itself may be what kills its pods, so these are limited.
         self._retry_at: dict[Upstream, float] = {}
+        self._refused_since: float | None = None  # Since then, every pod that was asked has refused to continue it.
 
     async def advance_stream(self) -> None:
         """Afterwards `attempt` has the next part. Raises `StreamBroken` if there will be none."""
@@ -64,6 +65,9 @@ class ResumingStream:
             hopeless_reason = "not_resumable"
         elif self._num_breaks >= MAX_ATTEMPTS:
             hopeless_reason = "too_many_failures"
+        elif self._refused_since and time.monotonic() > self._refused_since + self._upstreams.timeout_seconds:
+            hopeless_reason = "no_pod"
+            running = [attempt for attempt in running if not attempt.upstream.is_silent]  # The others had their time.
         else:
             busy = {attempt.upstream for attempt in running}
             return self._continue_on([pod for pod in self._able_pods() if pod not in busy])
@@ -78,8 +82,10 @@ class ResumingStream:
     def accepts(self, attempt: Attempt, running: Collection[Attempt]) -> bool:
         if attempt.is_broken:
             self._num_breaks += 1
+            self._refused_since = None
             self._set_aside(attempt, "broken")
         elif attempt is not self.attempt and not self._continues_stream(attempt):
+            self._refused_since = self._refused_since or time.monotonic()
             self._set_aside(attempt, "refused")
         else:
             return True
@@ -91,6 +97,7 @@ class ResumingStream:
     async def _recover(self) -> None:
         cut = self.attempt
         started_at = cut.last_heard_at
+        self._refused_since = None
         incumbent = None
         if cut.is_broken:
             self.accepts(cut, [])

@@ -116,6 +116,12 @@ class Upstream:
         self.last_heard_at = now
         self.is_silent = False
 
+    def record_engine_state(self, is_stalled: bool) -> None:
+        if not is_stalled:
+            self.stalled_since = None
+        elif self.stalled_since is None:
+            self.stalled_since = time.monotonic()
+
     def record_silence(self) -> None:
         """A frozen process or a lost host sends no TCP reset, so its requests would wait for ever."""
         self.is_silent = True

@@ -11,6 +11,8 @@ from gateway_bench.link import Link
 from gateways import FakeUpstream, RoutesFileGateway, chat, revision, streamed_text
 from serving import until
 from specfleet_api.pod import STALLED_HEADER
+from specfleet_api.routes import Backend
+from specfleet_gateway.proxy.race import RETRY_PAUSE_SECONDS
 from specfleet_gateway.proxy.retries import MAX_ATTEMPTS
 from specfleet_protocol.resume.wire import CONTINUATION_HEADER, FINGERPRINT_HEADER, MarkKind, event_mark
 
@@ -28,8 +30,11 @@ class ResumablePod(FakeUpstream):
         self.mark_kind = MarkKind.MORE
         self.dies_after = None  # so many letters of each request
         self.padding = b""
+        self.is_draining = False
 
     async def _handle(self, request):
+        if self.is_draining:
+            request.transport.close()
         if request.method == "GET":
             return await super()._handle(request)
         checkpoints = (await request.read())[: int(request.headers.get(CONTINUATION_HEADER, 0))]
@@ -134,6 +139,19 @@ def test_with_no_such_pod_in_time_the_stream_ends_in_an_error_that_is_counted(ga
     until(lambda: '"error":"stream_broken"' in gateway.log)
 
 
+def test_a_stream_is_given_up_in_time_though_slow_refusals_always_leave_a_pod_to_ask(gateway, start, pod):
+    refusing = [start(ResumablePod()) for _ in range(2)]
+    links = [start(Link(each.url)) for each in (pod, *refusing)]
+    stream = PausedStream(gateway, start, pod, *links[1:], via=links[0])
+    for each, link in zip(refusing, links[1:], strict=True):
+        each.status = 409
+        link.delay = RETRY_PAUSE_SECONDS
+    links[0].cut()
+    assert error_of(stream.read())["code"] == "stream_broken"
+    assert all(each.starts for each in refusing)
+    assert gateway.metric("streams_broken_total", route=stream.route, reason="no_pod") == 1
+
+
 def test_a_request_that_keeps_killing_its_pods_is_given_up(gateway, pod, spare):
     name = gateway.set_routes(revision(pod, spare))
     pod.dies_after = spare.dies_after = 1
@@ -172,6 +190,20 @@ def test_a_request_on_a_stalled_engine_goes_to_the_fallback(wary_gateway, start,
     with wary_gateway.open_request(chat(stream=True)) as connection:
         until(lambda: pod.num_waiting)
         pod.health_headers |= {STALLED_HEADER: "1"}
+        assert connection.getresponse().headers["x-specfleet-route"] == "fallback-1"
+
+
+def test_a_request_leaves_a_draining_pod_whose_engine_stalls(wary_gateway, start, pod):
+    """A draining pod has closed its public port, so only its admin port tells of the stall."""
+    admin = start(FakeUpstream())
+    backend = Backend(url=pod.url, admin_port=int(admin.url.rpartition(":")[2]))
+    name = wary_gateway.set_routes(revision(backend), fallbacks=[start(FakeUpstream())])
+    pod.pause_before = "a"
+    with wary_gateway.open_request(chat(stream=True)) as connection:
+        until(lambda: pod.num_waiting)
+        pod.is_draining = True
+        until(lambda: f"of {name} takes no connections" in wary_gateway.log)
+        admin.health_headers = {STALLED_HEADER: "1"}
         assert connection.getresponse().headers["x-specfleet-route"] == "fallback-1"
 
 
