@@ -24,7 +24,6 @@ CHECKPOINTS_HEADER = "x-specfleet-checkpoints"  # With "1", a stream has marks.
 CONTINUATION_HEADER = "x-specfleet-continuation"  # The number of bytes of checkpoints that come with the request.
 # Pods that have the same one give the same bits. It is on /health, and on a stream that has marks.
 FINGERPRINT_HEADER = "x-specfleet-fingerprint"
-PRIVATE_REQUEST_HEADERS = (NONCE_HEADER, CHECKPOINTS_HEADER, CONTINUATION_HEADER)
 
 MAX_CHECKPOINT_BYTES = MAX_BODY_BYTES  # They must fit in one gRPC message.
 

@@ -16,7 +16,6 @@ from specfleet_protocol.resume.wire import (
     CHECKPOINTS_HEADER,
     CONTINUATION_HEADER,
     NONCE_HEADER,
-    PRIVATE_REQUEST_HEADERS,
 )
 
 
@@ -131,7 +130,7 @@ def test_a_client_cannot_steer_by_header_and_its_headers_go_no_further(gateway, 
     assert len({steering[NONCE_HEADER], *(received.headers[NONCE_HEADER] for received in pod.requests)}) == 3
     pod.status = 503
     assert gateway.ask(headers=steering).route == "fallback-1"
-    assert spare.requests[0].headers.keys().isdisjoint(PRIVATE_REQUEST_HEADERS)
+    assert spare.requests[0].headers.keys().isdisjoint((NONCE_HEADER, CHECKPOINTS_HEADER, CONTINUATION_HEADER))
 
 
 @pytest.mark.parametrize("place", ["headers", "first token", "second token"])
