@@ -54,8 +54,9 @@ RECORD_WORDS = FIRST_SUM_WORD + 1
 
 _REGISTER_BYTES = CODES_PER_STEP * REGISTER_FLOATS
 _SUBTILE_STEP_BYTES = CODES_PER_STEP * SUBTILE_COLUMNS
-# The matrix is prefetched into L2, which can wait for many more lines at once than L1 can. With prefetches into L1,
-# 6 to 8 rows wait for memory and for arithmetic in turn.
+# With few rows the loop waits for memory, and the processor's own prefetcher streams fastest if it is left alone. With
+# more it falls behind, so the weights are prefetched. They go into L2, which can wait for more lines at once than L1.
+_MIN_ROWS_TO_PREFETCH = 5
 _WEIGHT_PREFETCH_BYTES = 12 << 10
 _SCALE_PREFETCH_BYTES = 4 * CACHE_LINE_BYTES
 
@@ -69,7 +70,7 @@ class _Product(NamedTuple):
     num_registers: int
     step_bytes: int
     num_steps: ir.Value
-    prefetched: ir.Value  # Each load of `codes` prefetches the same offset from here.
+    prefetched: ir.Value | None  # Each load of `codes` prefetches the same offset from here.
     is_matrix_signed: bool = False  # If so, the rows are unsigned.
 
 
@@ -113,9 +114,10 @@ def _broadcast_word(builder: ir.IRBuilder, records: ir.Value, row: int, word: ir
 
 
 def _emit_step(builder: ir.IRBuilder, product: _Product, step: ir.Value, accumulators: list[list[ir.Value]]) -> None:
-    for offset in range(0, product.num_registers * _REGISTER_BYTES, CACHE_LINE_BYTES):
-        ahead = address(builder, product.prefetched, I8, (step, product.step_bytes), (offset, 1))
-        emit_prefetch(builder, ahead, into_l1=False)
+    if product.prefetched is not None:
+        for offset in range(0, product.num_registers * _REGISTER_BYTES, CACHE_LINE_BYTES):
+            ahead = address(builder, product.prefetched, I8, (step, product.step_bytes), (offset, 1))
+            emit_prefetch(builder, ahead, into_l1=False)
     pointers = [
         address(builder, product.codes, I32_REGISTER, (step, product.step_bytes), (register, _REGISTER_BYTES))
         for register in range(product.num_registers)
@@ -183,6 +185,7 @@ def _emit_weight_tile(builder: ir.IRBuilder, num_rows: int, args: Any) -> None:
         steps_before = builder.add(builder.mul(subtile.index, num_steps), first_step)
         steps_left = builder.sub(num_steps, first_step)
         group_codes = address(builder, codes, I8, (steps_before, _SUBTILE_STEP_BYTES))
+        ahead = builder.gep(group_codes, [I64(_WEIGHT_PREFETCH_BYTES)])
         product = _Product(
             records=address(builder, records, F32, (group.index, num_rows * RECORD_WORDS)),
             num_rows=num_rows,
@@ -190,7 +193,7 @@ def _emit_weight_tile(builder: ir.IRBuilder, num_rows: int, args: Any) -> None:
             num_registers=SUBTILE_COLUMNS // REGISTER_FLOATS,
             step_bytes=_SUBTILE_STEP_BYTES,
             num_steps=emit_call(builder, "llvm.smin.i64", I64, steps_left, I64(_STEPS_PER_GROUP)),
-            prefetched=builder.gep(group_codes, [I64(_WEIGHT_PREFETCH_BYTES)]),
+            prefetched=ahead if num_rows >= _MIN_ROWS_TO_PREFETCH else None,
         )
         groups_before = builder.add(builder.mul(subtile.index, num_groups), group.index)
         group_scales = address(builder, scales, I16, (groups_before, SUBTILE_COLUMNS))

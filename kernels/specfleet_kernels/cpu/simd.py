@@ -168,12 +168,15 @@ reduce_sum = _reduction(ir.IRBuilder.fadd)
 reduce_max = _reduction(_emit_maximum)
 
 
-@intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
+def _prefetch_op(into_l1: bool) -> Any:
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        emit_prefetch(builder, args[0])
+        emit_prefetch(builder, args[0], into_l1)
 
-    return types.void(pointer), codegen
+    return intrinsic(lambda _, pointer: (types.void(pointer), codegen))
+
+
+prefetch = _prefetch_op(into_l1=True)
+prefetch_to_l2 = _prefetch_op(into_l1=False)
 
 
 @intrinsic

@@ -29,7 +29,7 @@ from specfleet_kernels.cpu.ops.head_cache import (
     head_cache,
     num_scratch_floats,
     page_address,
-    page_after_keys,
+    page_ahead,
     page_scales,
     prefetch_scales,
 )
@@ -159,6 +159,8 @@ def _make_kernel(name: str, is_int8: bool) -> CpuKernel:
                     store(buffers.operands, q * head_dim + i, load(query, i) * query_scale)
                 stored_len = max(stored_len, prefix_lens[row] + bit_length(tree_masks[row]))
             if is_int8:
+                if block == 0:
+                    int8_attention.prefetch_first_pages(cache, first_page, jit_cdiv(stored_len, PAGE_SIZE))
                 int8_attention.score_pages(cache, buffers, num_queries, first_page, stored_len)
             else:
                 _score_pages(cache, buffers, num_queries, first_page, stored_len)
@@ -226,7 +228,7 @@ def _score_pages(cache: HeadCache, buffers: BlockScratch, num_queries: int, firs
             for i in range(0, num_queries * PAGE_SIZE, LANES):
                 store(buffers.acc, i, splat(0.0))
 
-            next_page = page_after_keys(cache, page, first_page, num_pages, column)
+            next_page = page_ahead(cache, page + 1, first_page, num_pages, column)
             if cache.is_fp8:
                 prefetch_scales(cache, min(page + 1, num_pages - 1), column)
             keys = page_address(cache, cache.keys, page, column * PAGE_SIZE)

@@ -68,11 +68,11 @@ def page_address(cache: HeadCache, keys_or_values: BytePtr, page: int, element: 
 
 
 @jit
-def page_after_keys(cache: HeadCache, page: int, first_page: int, num_pages: int, column: int) -> BytePtr:
-    """What a product with keys prefetches: the next page of keys, or after the last, the first page of values."""
-    if page + 1 < num_pages:
-        return page_address(cache, cache.keys, page + 1, column * PAGE_SIZE)
-    return page_address(cache, cache.values, first_page, column * PAGE_SIZE)
+def page_ahead(cache: HeadCache, page: int, first_page: int, num_pages: int, column: int) -> BytePtr:
+    """What a product with keys prefetches. Pages from `num_pages` on stand for the values, which are read next."""
+    if page < num_pages:
+        return page_address(cache, cache.keys, page, column * PAGE_SIZE)
+    return page_address(cache, cache.values, min(first_page + page - num_pages, num_pages - 1), column * PAGE_SIZE)
 
 
 @jit

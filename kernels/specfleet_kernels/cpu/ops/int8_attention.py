@@ -11,6 +11,7 @@ import numpy as np
 
 from specfleet_kernels.cpu.compiler import jit, jit_cdiv
 from specfleet_kernels.cpu.int8_microkernel import CODES_PER_STEP, RECORD_WORDS, SCALE_WORD, key_matmul, value_matmul
+from specfleet_kernels.cpu.memory import CACHE_LINE_BYTES
 from specfleet_kernels.cpu.ops.head_cache import (
     KEYS,
     VALUES,
@@ -18,7 +19,7 @@ from specfleet_kernels.cpu.ops.head_cache import (
     HeadCache,
     bit_length,
     page_address,
-    page_after_keys,
+    page_ahead,
     page_scales,
     prefetch_scales,
 )
@@ -31,6 +32,7 @@ from specfleet_kernels.cpu.simd import (
     iota,
     load,
     maximum,
+    prefetch_to_l2,
     ptr_add,
     reduce_max,
     splat,
@@ -42,6 +44,18 @@ from specfleet_kernels.int8 import MAX_PROBABILITY_CODE, MIN_SCALE
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE
 
 _PAGE_STEPS = PAGE_SIZE // CODES_PER_STEP
+_PAGES_AHEAD = 3  # One query takes so little time over a page that the next would not arrive in time.
+
+
+@jit
+def prefetch_first_pages(cache: HeadCache, first_page: int, num_pages: int) -> None:
+    """Asks for the pages that no product prefetches. Otherwise a short context would wait for each line in turn."""
+    for page in range(first_page, min(first_page + _PAGES_AHEAD, 2 * num_pages - first_page)):
+        for column in range(0, cache.head_dim, KV_SCALE_BLOCK):
+            prefetch_scales(cache, min(page, num_pages - 1), column)
+            codes = page_ahead(cache, page, first_page, num_pages, column)
+            for i in range(0, KV_SCALE_BLOCK * PAGE_SIZE, CACHE_LINE_BYTES):
+                prefetch_to_l2(ptr_add(codes, i))
 
 
 @jit
@@ -53,11 +67,11 @@ def score_pages(cache: HeadCache, buffers: BlockScratch, num_queries: int, first
             fill_record(query, KV_SCALE_BLOCK, block_scale(query), ptr_add(buffers.records, q * RECORD_WORDS))
 
         for page in range(first_page, num_pages):
-            prefetch_scales(cache, min(page + 1, num_pages - 1), column)
+            prefetch_scales(cache, min(page + _PAGES_AHEAD, num_pages - 1), column)
             key_matmul(
                 num_queries,
                 page_address(cache, cache.keys, page, column * PAGE_SIZE),
-                page_after_keys(cache, page, first_page, num_pages, column),
+                page_ahead(cache, page + _PAGES_AHEAD, first_page, num_pages, column),
                 buffers.records,
                 page_scales(cache, page, KEYS, column),
                 ptr_add(buffers.scores, page * PAGE_SIZE),
@@ -85,7 +99,9 @@ def sum_shared_values(
             _fill_probability_record(weights, scale, scale, ptr_add(buffers.records, q * RECORD_WORDS))
 
         values = page_address(cache, cache.values, page, column * PAGE_SIZE)
-        next_page = page_address(cache, cache.values, page + 1, column * PAGE_SIZE)
+        next_page = page_address(
+            cache, cache.values, min(page + _PAGES_AHEAD, shared_len // PAGE_SIZE), column * PAGE_SIZE
+        )
         value_matmul(num_queries, values, next_page, buffers.records, _PAGE_STEPS, buffers.acc)
 
 

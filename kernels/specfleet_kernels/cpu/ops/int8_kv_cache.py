@@ -12,9 +12,30 @@ import numpy as np
 from specfleet_kernels.cpu.compiler import jit
 from specfleet_kernels.cpu.int8_microkernel import CODE_OFFSET, CODES_PER_STEP
 from specfleet_kernels.cpu.ops.int8_quantize import block_scale
-from specfleet_kernels.cpu.simd import LANES, BytePtr, F32Ptr, Vec, from_bits, load, ptr_add, ptr_cast, store, to_bits
+from specfleet_kernels.cpu.simd import (
+    LANES,
+    BytePtr,
+    F32Ptr,
+    Vec,
+    from_bits,
+    load,
+    prefetch_to_l2,
+    ptr_add,
+    ptr_cast,
+    store,
+    to_bits,
+)
 from specfleet_kernels.cpu.vector_math import ROUNDING_BIAS
 from specfleet_kernels.interface import KV_SCALE_BLOCK, PAGE_SIZE
+
+
+@jit
+def prefetch_token(keys: BytePtr, values: BytePtr, token: int, head_dim: int) -> None:
+    """Asks for the lines of a head page that `write_token` will change, each of which is a miss while decoding."""
+    for step in range(head_dim // CODES_PER_STEP):
+        prefetch_to_l2(ptr_add(ptr_cast(keys, np.int32), step * PAGE_SIZE + token))
+    for i in range(0, head_dim, LANES):
+        prefetch_to_l2(_value_words(values, token, i))
 
 
 @jit

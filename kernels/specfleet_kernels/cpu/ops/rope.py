@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from specfleet_kernels.cpu.compiler import CpuKernel, KernelLaunch, jit
+from specfleet_kernels.cpu.ops.int8_kv_cache import prefetch_token
 from specfleet_kernels.cpu.ops.kv_cache import write_key_and_value
 from specfleet_kernels.cpu.simd import (
     LANES,
@@ -120,6 +121,11 @@ def _rope_and_cache_kernel(
     for row in range(num_tokens):
         if tree_masks[row] == 0:
             continue
+        if is_given(kv_scales) and not is_fp8:
+            next_slot = slot_mapping[min(row + 1, num_tokens - 1)]
+            start = next_slot // PAGE_SIZE * page_bytes + kv_head * PAGE_SIZE * head_dim
+            prefetch_token(ptr_add(key_cache, start), ptr_add(value_cache, start), next_slot % PAGE_SIZE, head_dim)
+
         position = prefix_lens[row] + popcount(tree_masks[row]) - 1
         cos_sin = _widen_cos_sin(ptr_add(cos_sin_cache, position * rotary_dim), rotary_dim, head_dim, wide_cos_sin)
         heads = ptr_add(qkv, row * heads_per_row * head_dim)
