@@ -18,6 +18,12 @@ def test_real_prompts_are_answered_through_the_service(outcome):
     assert "def " in outcome.replies[1]
 
 
+def test_a_stream_goes_on_after_its_pod_is_killed(outcome):
+    stream = outcome.killed_stream
+    assert stream.text.startswith(stream.text_before_kill)
+    assert 0 < len(stream.text_before_kill) < len(stream.text)
+
+
 def test_k_falls_and_recovers_within_one_revision(outcome):
     high, low, recovered = outcome.k
     assert low <= 1 < min(high, recovered)

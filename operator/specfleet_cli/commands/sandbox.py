@@ -79,7 +79,7 @@ def demo(
         typer.Option(metavar="NAME", help="With --context: an image pull Secret in that namespace. Repeatable."),
     ] = None,
 ) -> None:
-    """Deploy a model, watch K follow the traffic, and watch a slower revision roll back."""
+    """Deploy a model, and watch a stream outlive its pod, K follow the traffic, and a slower revision roll back."""
     if context == "":
         raise typer.BadParameter("it cannot be empty", param_hint="--context")
     if not context and (namespace or registry or pull_secret):

@@ -1,4 +1,4 @@
-"""The demo's seven steps. They only apply manifests and send requests: the operator makes every other change."""
+"""The demo's eight steps. They apply manifests, send requests and kill one pod: Specfleet makes every other change."""
 
 import math
 import secrets
@@ -11,7 +11,7 @@ import yaml
 from specfleet_api.status import Status
 from specfleet_checks.client import RequestFailed, TimedCompletion
 from specfleet_sandbox.cluster import Cluster, Manifest
-from specfleet_sandbox.demo import traffic, workload
+from specfleet_sandbox.demo import kill, traffic, workload
 from specfleet_sandbox.demo.watch import DeploymentEvent, DeploymentWatch, is_condition_true, ready_summary
 from specfleet_sandbox.display import Display
 from specfleet_sandbox.shell import SandboxError, wait_for
@@ -19,12 +19,14 @@ from specfleet_sandbox.shell import SandboxError, wait_for
 SLO_PERCENTILE = 90
 SLO_HEADROOM = 2  # The SLO is this multiple of the measured time per token.
 BASELINE_REQUESTS = 8
+EXCERPT_CHARACTERS = 200
 START_TIMEOUT_SECONDS = 900  # A real cluster has an image and a model to download.
 
 
 @dataclass(frozen=True)
 class DemoOutcome:
     replies: list[str]
+    killed_stream: kill.KilledStream
     k: tuple[int, int, int]  # K on predictable traffic, on unpredictable traffic, and after recovery.
     before_rollout: Status
     after_rollback: Status
@@ -35,7 +37,7 @@ class DemoOutcome:
 def run(cluster: Cluster, display: Display) -> DemoOutcome:
     """Raises SandboxError if any step does not happen. Deletes what it applied."""
     name = f"demo-{secrets.token_hex(2)}"
-    manifest = workload.deployment(name)
+    manifest = workload.deployment(name, replicas=2, gateway=workload.GATEWAY)
     with cluster.applied(manifest), traffic.to_service(cluster, name) as user:
         try:
             return DemoScenario(DeploymentWatch(cluster, name), user, display).run(manifest)
@@ -55,8 +57,9 @@ class DemoScenario:
 
     def run(self, manifest: Manifest) -> DemoOutcome:
         self.deploy(manifest)
-        containers = self.watch.container_ids()
         replies = self.ask_questions()
+        killed_stream = self.kill_a_pod()
+        containers = self.watch.container_ids()
         high_k = self.send_predictable_traffic()
         low_k, baseline_ms = self.send_unpredictable_traffic(high_k)
         before = self.recover(low_k)
@@ -69,16 +72,16 @@ class DemoScenario:
         self.display.say(
             f"{num_completed} requests completed and none failed. The stable pod never restarted.", "green"
         )
-        return DemoOutcome(replies, (high_k, low_k, before.k or 0), before, after, events, num_completed)
+        return DemoOutcome(replies, killed_stream, (high_k, low_k, before.k or 0), before, after, events, num_completed)
 
     def deploy(self, manifest: Manifest) -> None:
-        with self.display.step("1/7 Apply a SpeculativeDeployment"):
+        with self.display.step("1/8 Apply a SpeculativeDeployment"):
             self.display.say(yaml.safe_dump(manifest, sort_keys=False, default_flow_style=None).strip(), "cyan")
             self.until("it was Ready", lambda status: is_condition_true(status, "Ready"), START_TIMEOUT_SECONDS)
             self.display.say(self.watch.cluster.kubectl("get", "specdep", self.watch.name).strip())
 
     def ask_questions(self) -> list[str]:
-        with self.display.step(f"2/7 Ask it questions through its Service, {self.watch.name}"):
+        with self.display.step(f"2/8 Ask it questions through its Service, {self.watch.name}"):
             replies = []
             for question in workload.QUESTIONS:
                 self.display.say(f"> {question}", "cyan")
@@ -86,14 +89,35 @@ class DemoScenario:
                 self.display.say(replies[-1].strip())
             return replies
 
+    def kill_a_pod(self) -> kill.KilledStream:
+        """It leaves one replica, so that a canary has room."""
+        with self.display.step("3/8 Kill the pod that is streaming a sampled story"):
+            request = workload.long_story()
+            stream = kill.kill_in_mid_stream(self.watch, self.user, request)
+            self.watch.cluster.apply(workload.deployment(self.watch.name, replicas=1, gateway=workload.GATEWAY))
+            num_before = len(stream.text_before_kill)
+            self.display.say(f"...{stream.text_before_kill[-EXCERPT_CHARACTERS:]}")
+            self.display.say(f"[{stream.pod} is deleted by force]", "red")
+            self.display.say(f"{stream.text[num_before:][:EXCERPT_CHARACTERS]}...")
+
+            undisturbed = self.user.send(request)
+            if stream.text != undisturbed.text:
+                raise SandboxError("The resumed stream differs from the undisturbed response.")
+            self.display.say(
+                f"The other pod took the stream over, with a pause of {stream.longest_pause_seconds:.1f} s at most. "
+                f"Asked again, it gives the same {undisturbed.completion_tokens} tokens."
+            )
+            self.until("one pod was left", lambda s: is_condition_true(s, "Ready") and len(self.watch.pods()) == 1)
+            return stream
+
     def send_predictable_traffic(self) -> int:
-        with self.display.step("3/7 Send predictable traffic: text to copy"), self.user.sending(workload.copying()):
+        with self.display.step("4/8 Send predictable traffic: text to copy"), self.user.sending(workload.copying()):
             status = self.until("drafts were accepted", lambda s: (s.k or 0) > 1 and (s.acceptance_rate or 0) > 0.5)
             return self.report_k(status)
 
     def send_unpredictable_traffic(self, high_k: int) -> tuple[int, float]:
         """Returns the lowered K, and the time per token on this traffic, in milliseconds."""
-        with self.display.step("4/7 Turn it unpredictable: stories at temperature 1"):
+        with self.display.step("5/8 Turn it unpredictable: stories at temperature 1"):
             num_earlier = len(self.user.completions)
 
             def lowered(status: Status) -> bool:
@@ -105,7 +129,7 @@ class DemoScenario:
             return self.report_k(status), milliseconds_per_token(self.user.completions[num_earlier:])
 
     def recover(self, low_k: int) -> Status:
-        with self.display.step("5/7 Go back to predictable traffic"), self.user.sending(workload.copying()):
+        with self.display.step("6/8 Go back to predictable traffic"), self.user.sending(workload.copying()):
             status = self.until("K went back up", lambda status: (status.k or 0) > max(low_k, 1))
             self.report_k(status)
             return status
@@ -113,13 +137,15 @@ class DemoScenario:
     def roll_out_slower(self, baseline_ms: float) -> Status:
         limit = math.ceil(SLO_HEADROOM * baseline_ms)
         slo = {"timePerToken": {"percentile": SLO_PERCENTILE, "limit": f"{limit}ms"}}
-        with self.display.step("6/7 Roll out a slower revision"), self.user.sending(workload.writing()):
+        with self.display.step("7/8 Roll out a slower revision"), self.user.sending(workload.writing()):
             self.display.say(
                 f"Stories took {baseline_ms:.1f} ms a token here, so the SLO is {SLO_HEADROOM} times that: "
                 f"{limit} ms for {SLO_PERCENTILE}% of tokens.\n"
-                f"The new revision is {workload.SLOWER_MODEL} in BF16, with five times the bytes to read a token."
+                f"The new revision is {workload.SLOWER_MODEL} in BF16, with five times the bytes to read a token.\n"
+                "At first it gets only copies of the requests, and its answers are dropped."
             )
-            self.watch.cluster.apply(workload.deployment(self.watch.name, workload.SLOWER_MODEL, "checkpoint", slo=slo))
+            spec: Manifest = {"replicas": 1, "gateway": workload.GATEWAY, "slo": slo}
+            self.watch.cluster.apply(workload.deployment(self.watch.name, workload.SLOWER_MODEL, "checkpoint", **spec))
             status = self.until("the rollback", self.rolled_back, START_TIMEOUT_SECONDS)
             self.display.say(ready_summary(status))
             enough = len(self.user.completions) + 3
@@ -128,7 +154,7 @@ class DemoScenario:
             return self.watch.status()
 
     def show_events(self) -> list[DeploymentEvent]:
-        with self.display.step("7/7 Read why, in the events"):
+        with self.display.step("8/8 Read why, in the events"):
             events = self.watch.events()
             for event in events:
                 self.display.say(f"{event.time[11:19]}  {event.reason:<15} {event.message}")

@@ -3,9 +3,10 @@
 import json
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from specfleet_api.pod import HTTP_PORT
 from specfleet_checks.client import RequestFailed, TimedCompletion
@@ -23,20 +24,27 @@ class ServiceClient:
         self.completions: list[TimedCompletion] = []
         self.failures: list[str] = []
 
-    def send(self, request: DemoRequest) -> TimedCompletion:
-        assert self._process.stdin and self._process.stdout
+    def send(self, request: DemoRequest, on_text: Callable[[str], object] | None = None) -> TimedCompletion:
+        assert self._process.stdin
         with suppress(BrokenPipeError):
-            print(json.dumps(request), file=self._process.stdin, flush=True)
-        line = self._process.stdout.readline()
-        if not line:
-            self.failures.append("The connection to the client's pod broke.")
-            raise SandboxError(self.failures[-1])
-        outcome = json.loads(line)
+            print(json.dumps(request | {"on_text": bool(on_text)}), file=self._process.stdin, flush=True)
+        outcome = self._read_line()
+        while on_text and "piece" in outcome:
+            on_text(outcome["piece"])
+            outcome = self._read_line()
         if "error" in outcome:
             self.failures.append(outcome["error"])
             raise RequestFailed(outcome["error"], outcome["status"])
         self.completions.append(TimedCompletion(**outcome["answer"]))
         return self.completions[-1]
+
+    def _read_line(self) -> dict[str, Any]:
+        assert self._process.stdout
+        line = self._process.stdout.readline()
+        if not line:
+            self.failures.append("The connection to the client's pod broke.")
+            raise SandboxError(self.failures[-1])
+        return json.loads(line)
 
     @contextmanager
     def sending(self, requests: Iterator[DemoRequest]) -> Iterator[None]:
