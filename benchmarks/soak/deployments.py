@@ -6,6 +6,7 @@ other pod is always on a worker. So the loss of that worker is the loss of a run
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -115,16 +116,16 @@ class SoakedDeployment:
     async def gateway_pods(self) -> list[JsonObject]:
         return await self.deployment.kube.list_objects("pods", f"{GATEWAY_LABEL}={self.deployment.name}")
 
-    async def count_resumed_streams(self) -> float:
-        """The sum over the gateways, each since its start."""
-        total = 0.0
+    async def count_resumed_streams(self) -> Counter[str]:
+        """Each gateway pod's count since its start."""
+        counts: Counter[str] = Counter()
         for pod in await self.gateway_pods():
             async with self.session.get(f"http://{pod['status']['podIP']}:{ADMIN_PORT}/metrics") as response:
                 families = text_string_to_metric_families(await response.text())
             for family in families:
                 if family.name == RESUMED_METRIC:
-                    total += sum(sample.value for sample in family.samples)
-        return total
+                    counts[pod["metadata"]["name"]] += int(sum(sample.value for sample in family.samples))
+        return counts
 
     async def warning_events(self) -> list[str]:
         """The operator emits one for each stall and each breach, however brief."""

@@ -93,7 +93,7 @@ class _Soak:
         if prepared is None:
             return SoakRound(kill, killed_at=time.monotonic())
         count_resumed = self.deployments[VIA_GATEWAY].count_resumed_streams
-        resumed_before = await count_resumed() if kill.tests_resuming else 0
+        resumed_before = await count_resumed() if kill.tests_resuming else Counter()
         async with self.traffic.long_streams(self.deployments[kill.route].route):
             soak_round = SoakRound(kill, killed_at=time.monotonic())
             await prepared.execute()
@@ -104,7 +104,7 @@ class _Soak:
             return soak_round
         soak_round.recovered_at = time.monotonic()
         if kill.tests_resuming:
-            soak_round.num_resumed = int(await count_resumed() - resumed_before)
+            soak_round.num_resumed = (await count_resumed() - resumed_before).total()
         soak_round.after_recovery = await self._read_stats(SoakedDeployment.stats)
 
         await asyncio.sleep(CALM_SECONDS)
