@@ -211,13 +211,17 @@ class StatsSeries:
     first_read_at: float = 0.0
     first_tried_at: float | None = None  # When the first scrape began, whether or not it succeeded.
     last_busy_at: float | None = None  # The end of the last interval with traffic.
+    reconnected_at: float = 0.0  # When it was last read again after a time in which it ran but could not be reached.
 
     def after_reading(self, stats: PodStats, now: float) -> "StatsSeries":
         intervals = [interval for interval in self.intervals if interval.end > now - MAX_AGE_SECONDS]
         last_busy_at = self.last_busy_at
+        reconnected_at = self.reconnected_at
 
         # A restarted runtime counts from zero again, so its first scrape has nothing to be compared with.
         if self.latest and self.latest.boot == stats.boot:
+            if now - self.read_at >= STALE_SECONDS:
+                reconnected_at = now
             interval = interval_between(self.latest, stats, self.read_at, now)
             if (interval.busy_seconds or interval.refused.by_cause) and not _has_counter_reset(interval):
                 intervals.append(interval)
@@ -232,6 +236,7 @@ class StatsSeries:
             first_read_at=self.first_read_at if self.latest else now,
             first_tried_at=self.first_tried_at,
             last_busy_at=last_busy_at,
+            reconnected_at=reconnected_at,
         )
 
     def intervals_since(self, since: float) -> list[StatsInterval]:

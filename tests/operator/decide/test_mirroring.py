@@ -322,6 +322,44 @@ def test_a_second_opinion_is_taken_on_copies_too(fleet):
     assert fleet.event_messages("SecondOpinion")
 
 
+def test_a_second_opinion_with_no_room_does_not_skip_the_step(fleet):
+    fleet.tick_seconds = 2
+    fleet.nodes = ("a",)
+    fields = spec(rollout={"maxUnavailable": 1, "progressDeadline": "1m"})
+    fleet.start_steady(**fields)
+    fleet.nodes = ("b",)
+    fleet.pair_outcomes["new"] = [PairOutcome.FAILED]
+    fleet.apply("new", **fields)
+    assert "no other node has room" in rollback_message(fleet, limit=200)
+    assert not fleet.event_messages("MirrorSkipped")
+
+
+def test_one_request_that_came_before_the_gateway_knew_of_the_canary_skips_nothing(fleet):
+    fleet.traffic = fleet.gateway_can_mirror = False
+    start_canary(fleet)
+    fleet.traffic = True
+    fleet.run(2)
+    fleet.traffic = False
+    fleet.gateway_can_mirror = True
+    fleet.run(45)
+    assert fleet.served_models == {"good"} and not fleet.event_messages("MirrorSkipped")
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_copies_that_failed_while_the_canary_was_cut_off_are_not_held_against_it_later(fleet, is_replaced):
+    start_canary(fleet)
+    canary = fleet.mirrored_pod()
+    canary.readable = False
+    fleet.pair_outcomes["new"] = [PairOutcome.FAILED]
+    fleet.run(15)
+    fleet.pair_outcomes["new"] = [SAME]
+    canary.readable = True
+    if is_replaced:
+        del fleet.pods[canary.replica.name]
+    fleet.run_until(lambda: "new" in fleet.serving() or fleet.event_messages("RolledBack"), limit=120)
+    assert not fleet.event_messages("RolledBack")
+
+
 def test_the_series_adds_up_gateways_that_come_and_go():
     first = MirrorStats("r", "first", started=3, outcomes={SAME: 2})
     second = MirrorStats("r", "second", started=1, outcomes={DIFFERENT: 1})

@@ -101,12 +101,15 @@ def _check_refusals(context: AnalysisContext, intervals: list[PairInterval]) -> 
 
 def _check_failures(context: AnalysisContext, intervals: list[PairInterval]) -> AnalysisResult | None:
     """Unlike a pod's own count of errors, this has the responses that broke off or never came."""
+    # Copies also fail while the canary's node is cut off, or its pod is evicted. Those are not the revision's fault.
+    all_series = context.snapshot.series_of(context.canary)
+    reachable_since = min((max(series.first_read_at, series.reconnected_at) for series in all_series), default=0.0)
+    intervals = [interval for interval in intervals if interval.start >= reachable_since]
+
     error_rate = context.snapshot.spec.slo.error_rate
     min_share = MIN_TOLERATED_EXCESS if error_rate is None else max(error_rate, MIN_ALLOWED_SHARE)
     evidence = _test(intervals, FAILURES, PairOutcome.STABLE_FAILED, min_share, CORRELATION_SECONDS, context.now)
-    is_readable = any(
-        context.now - series.read_at < UNREACHABLE_SECONDS for series in context.snapshot.series_of(context.canary)
-    )
+    is_readable = any(context.now - series.read_at < UNREACHABLE_SECONDS for series in all_series)
     if evidence.is_breach and not is_readable:
         return SUSPECT
 

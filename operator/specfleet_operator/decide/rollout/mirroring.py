@@ -61,7 +61,10 @@ def can_mirror(snapshot: Snapshot) -> bool:
 
 
 def seconds_without_copy(snapshot: Snapshot, progress: RolloutProgress, now: float) -> float | None:
-    """For how long clients have sent requests while no gateway has copied any. None if that is not the case."""
+    """For how long clients have sent requests while no gateway has copied any. None if that is not the case.
+
+    The time ends with the last request, since a lone one may have come before the gateways had their new routes.
+    """
     if snapshot.gateway.mirror.num_started or gets_synthetic_traffic(progress):
         return None
     since = now - RECENT_SECONDS
@@ -73,7 +76,7 @@ def seconds_without_copy(snapshot: Snapshot, progress: RolloutProgress, now: flo
         for interval in series.traffic_since(since)
         if interval.histogram("time_to_first_token")
     ]
-    return now - min(arrivals) if arrivals else None
+    return max(arrivals) - min(arrivals) if arrivals else None
 
 
 def find_obstacle(snapshot: Snapshot, progress: RolloutProgress, now: float) -> Cause | None:
@@ -91,7 +94,8 @@ def _describe_obstacle(snapshot: Snapshot, progress: RolloutProgress, now: float
 
     may_replace_only_pod = (snapshot.status.held_replicas or spec.replicas) == 1 and spec.rollout.max_unavailable > 0
     is_full = has_no_room(snapshot, progress.revision, snapshot.replicas) and not snapshot.num_terminating
-    if may_replace_only_pod and (spec.rollout.max_surge == 0 or is_full):
+    # A canary that awaits a second opinion has failed once. If it finds no room, that verdict stands.
+    if may_replace_only_pod and (spec.rollout.max_surge == 0 or is_full) and not progress.node_retry:
         return "it has no room to run beside the stable revision's only pod"
 
     has_ready_pod = any(replica.ready for replica in snapshot.replicas_of(progress.revision))
