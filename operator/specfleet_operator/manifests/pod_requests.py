@@ -1,5 +1,7 @@
 """Gives a pod the requests for memory and disk that the user has not set. `decide/health/pod_sizes.py` sizes them."""
 
+from pathlib import PurePosixPath
+
 from specfleet_api.pod import DISK_REQUEST_VARIABLE, MEMORY_REQUEST_VARIABLE, PodSize
 from specfleet_api.resource import RUNTIME_CONTAINER
 from specfleet_operator.kube.client import JsonObject
@@ -7,11 +9,18 @@ from specfleet_operator.kube.labels import SIZE_ANNOTATION
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.revisions import runtime_container
 
-CACHE_VOLUME = "cache"
-
 
 def cache_volume(pod_spec: JsonObject) -> JsonObject:
-    return next((volume for volume in pod_spec.get("volumes", ()) if volume["name"] == CACHE_VOLUME), {})
+    """The volume that models are downloaded to, or {}. A `podTemplate` may have moved them to one of its own."""
+    container: JsonObject = next((each for each in pod_spec["containers"] if each["name"] == RUNTIME_CONTAINER), {})
+    env = {variable["name"]: variable.get("value", "") for variable in container.get("env", ())}
+    folder = PurePosixPath(env.get("HF_HUB_CACHE") or f"{env.get('HF_HOME', '')}/hub")
+
+    volumes = {volume["name"]: volume for volume in pod_spec.get("volumes", ())}
+    mounted = {PurePosixPath(mount["mountPath"]): mount["name"] for mount in container.get("volumeMounts", ())}
+    name = next((mounted[path] for path in (folder, *folder.parents) if path in mounted), None)
+    volume: JsonObject = volumes.get(name, {})
+    return volume
 
 
 def with_requests(pod: JsonObject, size: PodSize) -> JsonObject:

@@ -19,9 +19,9 @@ from specfleet_operator.manifests.common.pod_spec import (
     server_pod_spec,
 )
 from specfleet_operator.manifests.common.telemetry import telemetry_env, telemetry_flags
-from specfleet_operator.manifests.pod_requests import CACHE_VOLUME
 from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
 
+CACHE_VOLUME = "cache"
 DEFAULT_ENV = {
     "HOME": "/tmp",
     "USER": "specfleet",  # torch asks for a user name, and the image may have none for our uid.

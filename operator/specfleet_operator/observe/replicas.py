@@ -18,7 +18,6 @@ from specfleet_operator.kube.labels import (
     STAGES_LABEL,
 )
 from specfleet_operator.kube.names import stage_pod_name
-from specfleet_operator.manifests.pod_requests import cache_volume
 from specfleet_operator.observe.pods import (
     container_status,
     failed_init_container,
@@ -104,8 +103,8 @@ def _read_pod(pod: JsonObject, series: StatsSeries, left_service_at: float | Non
 
 
 def _has_shared_cache(pod: JsonObject) -> bool:
-    volume = cache_volume(pod.get("spec", {}))
-    return bool(volume) and not volume.keys() & {"emptyDir", "hostPath"}
+    """Of a pod's volumes, `LiveObjects` keeps only the cache."""
+    return any(not volume.keys() & {"emptyDir", "hostPath"} for volume in pod.get("spec", {}).get("volumes", ()))
 
 
 def _memory_limit(pod: JsonObject) -> str | None:

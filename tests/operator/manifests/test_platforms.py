@@ -90,6 +90,16 @@ def test_a_users_own_word_to_an_autoscaler_stands():
     assert eviction_annotations(template, is_protected=True) == {}
 
 
+def with_claim_at(path, **variables):
+    container = {
+        "name": "runtime",
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "volumeMounts": [{"name": "models", "mountPath": path}],
+    }
+    volume = {"name": "models", "persistentVolumeClaim": {"claimName": "models"}}
+    return {"podTemplate": {"spec": {"containers": [container], "volumes": [volume]}}}
+
+
 @pytest.mark.parametrize(
     ("fields", "requests", "variables"),
     [
@@ -97,6 +107,11 @@ def test_a_users_own_word_to_an_autoscaler_stands():
         ({"resources": {"requests": {"memory": "2Gi"}}}, {"memory": "2Gi", "ephemeral-storage": "132Gi"}, ["", "132"]),
         ({"resources": {"limits": {"memory": "2Gi", "ephemeral-storage": "9Gi"}}}, None, ["", ""]),
         ({"model": {"name": "org/big", "cacheClaim": "models"}}, {"memory": "14Gi"}, ["14", ""]),
+        (with_claim_at("/cache"), {"memory": "14Gi"}, ["14", ""]),
+        (with_claim_at("/cache/huggingface/hub/"), {"memory": "14Gi"}, ["14", ""]),
+        (with_claim_at("/models", HF_HOME="/models"), {"memory": "14Gi"}, ["14", ""]),
+        (with_claim_at("/models", HF_HUB_CACHE="/models/hub"), {"memory": "14Gi"}, ["14", ""]),
+        (with_claim_at("/cache/hugging"), {"memory": "14Gi", "ephemeral-storage": "132Gi"}, ["14", "132"]),
     ],
 )
 def test_a_pod_requests_what_its_model_needs_and_its_user_has_left_open(fields, requests, variables):
