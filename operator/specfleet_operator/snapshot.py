@@ -15,6 +15,7 @@ from specfleet_operator.revisions import ResolvedPool, RevisionRecord, digest
 from specfleet_operator.series import StatsSeries
 
 # The keys of `Snapshot.api_errors` for the two kinds of Job.
+DISK_FULL = "DiskFull"  # The reason for a pod whose claim, or whose own limit of disk, is too small.
 PROBE_JOB = "probes"
 GOLDEN_JOB = "golden"
 

@@ -1,14 +1,18 @@
 """Reads the status of one pod: whether it is ready, what keeps it from running, and how its containers exited."""
 
+import re
+
 from specfleet_api.resource import RUNTIME_CONTAINER
 from specfleet_api.status import Cause
 from specfleet_api.units import parse_time
 from specfleet_operator.kube.client import JsonObject
 from specfleet_operator.kube.labels import IN_SERVICE_GATE, SERVING_LABEL
-from specfleet_operator.snapshot import ContainerExit
+from specfleet_operator.snapshot import DISK_FULL, ContainerExit
 
 MAX_POD_MESSAGE_LENGTH = 600
 STUCK_TERMINATING_SECONDS = 30.0  # After its grace period.
+# Only the kubelet's message tells an eviction at the pod's own limit, which is the same on every node, from the others.
+OWN_DISK_LIMIT_MESSAGE = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage limit")
 
 # These are values of a container's `state.waiting.reason`.
 NORMAL_WAITS = {"ContainerCreating", "PodInitializing"}
@@ -85,7 +89,8 @@ def find_obstacle(pod: JsonObject) -> Cause | None:
     if scheduled.get("reason") == "Unschedulable":
         return Cause(reason="Unschedulable", message=scheduled.get("message", "")[:MAX_POD_MESSAGE_LENGTH])
     if _was_failed_by_kubelet(pod):
-        return Cause(reason=status["reason"], message=status.get("message", "")[:MAX_POD_MESSAGE_LENGTH])
+        message = status.get("message", "")[:MAX_POD_MESSAGE_LENGTH]
+        return Cause(reason=DISK_FULL if OWN_DISK_LIMIT_MESSAGE.search(message) else status["reason"], message=message)
 
     for field, is_init in (("initContainerStatuses", True), ("containerStatuses", False)):
         for container in status.get(field, ()):

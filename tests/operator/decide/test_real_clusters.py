@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 
 from fleet_simulator import UNSCHEDULABLE, Fleet, PodStartup
-from pod_model import Behaviour
+from pod_model import Behaviour, PodModel
 from specfleet_api.pod import Exit, PodSize
 from specfleet_api.status import Cause, Status
 from specfleet_api.units import format_time
 from specfleet_operator.decide.decision import decide
 from specfleet_operator.decide.health.pod_faults import find_fault
+from specfleet_operator.decide.health.restarts import is_due_for_replacement
 from specfleet_operator.observe.gateway import read_gateway
 from specfleet_operator.observe.replicas import read_replica
 from specfleet_operator.series import StatsSeries
@@ -172,6 +173,29 @@ def test_a_download_is_a_failure_only_while_it_keeps_failing():
 def test_a_full_claim_is_not_the_nodes_fault():
     assert fault_of(Exit.DISK_FULL, restarts=2, now=111) == "NodeFault"
     assert fault_of(Exit.DISK_FULL, restarts=2, now=111, cache="persistentVolumeClaim") == "DiskFull"
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ("The node was low on resource: ephemeral-storage. Container runtime exceeds its request of 1Gi.", "NodeFault"),
+        ("Pod ephemeral local storage usage exceeds the total limit of containers 9Gi. ", "DiskFull"),
+        ('Container runtime exceeded its local ephemeral storage limit "9Gi". ', "DiskFull"),
+        ('Usage of EmptyDir volume "cache" exceeds the limit "9Gi". ', "DiskFull"),
+    ],
+)
+def test_an_eviction_at_the_pods_own_limit_blames_no_node_and_is_retried_slowly(message, reason):
+    pod = {
+        "metadata": {"name": "p", "labels": {}, "creationTimestamp": format_time(100)},
+        "status": {"phase": "Failed", "reason": "Evicted", "message": message},
+    }
+    replica = read_replica([pod], StatsSeries(), None)
+    assert find_fault(replica, now=101).cause.reason == reason
+    assert is_due_for_replacement(replica, now=200) == (reason == "NodeFault")
+    assert is_due_for_replacement(replica, now=400)
+
+    had_served = replace(replica, series=StatsSeries().after_reading(PodModel(seed=0).reading(), now=90))
+    assert is_due_for_replacement(had_served, now=200)
 
 
 def test_a_pod_whose_node_dies_is_not_blamed_for_crashes_that_it_had_recovered_from():

@@ -5,7 +5,7 @@ replaces the whole group, and hands its crash history to the new one, so that th
 As with single pods, a crash loop is one stage that fails repeatedly. Stages that are each killed once are not one.
 """
 
-from specfleet_operator.snapshot import Replica
+from specfleet_operator.snapshot import DISK_FULL, Replica
 
 REPLACE_AFTER_SECONDS = 10.0  # This keeps pods that a node rejects from being created again in a tight loop.
 # When one stage crashes, the others fail too. Within this time every kubelet has reported, so the cause can be found.
@@ -26,6 +26,8 @@ def is_due_for_replacement(replica: Replica, now: float) -> bool:
     wait_seconds = REPLACE_AFTER_SECONDS
     if replica.crashed:
         wait_seconds = backoff_seconds(INITIAL_BACKOFF_SECONDS, sum(replica.crashes.values()))
+    elif replica.obstacle and replica.obstacle.reason == DISK_FULL and replica.series.latest is None:
+        wait_seconds = MAX_BACKOFF_SECONDS  # It reached its limit while it loaded, and so will its replacement.
     return now - replica.ready_changed_at >= wait_seconds
 
 
