@@ -8,7 +8,7 @@ from specfleet_api.pod import Exit
 from specfleet_api.status import Cause
 from specfleet_operator.decide.health.pod_sizes import find_larger_size
 from specfleet_operator.decide.health.restarts import is_crash_cause_pending
-from specfleet_operator.snapshot import ContainerExit, Replica
+from specfleet_operator.snapshot import DISK_FULL, ContainerExit, Replica
 
 CRASH_LOOP = "CrashLoop"
 NODE_FAULT = "NodeFault"
@@ -120,7 +120,7 @@ def _find_exit_fault(replica: Replica, last_exit: ContainerExit, now: float) -> 
     if last_exit.code in (Exit.UNAVAILABLE, Exit.DISK_FULL):
         if not _keeps_failing_to_download(replica, last_exit, now):
             return None
-        reason = "DownloadFailed" if last_exit.code == Exit.UNAVAILABLE else "DiskFull"
+        reason = "DownloadFailed" if last_exit.code == Exit.UNAVAILABLE else DISK_FULL
         return _make_fault(replica, reason, last_exit.description, is_revision_fault=False)
     if last_exit.reason == OOM_KILLED:
         fault = _make_fault(replica, OOM_KILLED, _describe_oom_kill(replica, last_exit), is_revision_fault=True)
