@@ -201,6 +201,8 @@ class RolloutProgress(ApiModel):
     """Whether its first step was 0. The default steps follow this, so that they stay the same throughout."""
     mirrored_answers: MirroredAnswers | None = None
     """How its answers compared with the stable revision's at a step of 0. It is set when that step ends."""
+    silent_since: Timestamp | None = None
+    """When its pods first stopped responding in this step, having responded before. Their node may have died."""
     ready_replicas: int = 0
     """The most replicas that have been ready at once."""
     traffic_percent: int = 0

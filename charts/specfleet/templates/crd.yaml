@@ -2405,6 +2405,8 @@ spec:
                     type: object
                     description: How its answers compared with the stable revision's at a step of 0. It is set when that step
                       ends.
+                  silentSince: {format: date-time, type: string, description: 'When its pods first stopped responding in this
+                      step, having responded before. Their node may have died.'}
                   readyReplicas: {description: The most replicas that have been ready at once., type: integer}
                   trafficPercent: {description: 'The revision''s real share of the Service''s pods or, behind a gateway, of
                       the requests.', type: integer}

@@ -25,6 +25,7 @@ POOL_UNAVAILABLE = "PoolUnavailable"
 MIRROR_UNAVAILABLE = "MirrorUnavailable"
 CLIENT_HOLDS = (MODEL_NAME_IN_USE, PROTOCOL_IN_USE, API_KEY_IN_USE)
 
+NODE_LOSS_SECONDS = 90.0  # Kubernetes has made the pods of a dead node unready within this time.
 DEFAULT_STEPS = (10, 50, 100)  # Behind a gateway, a step of 0 comes before these.
 
 
@@ -128,6 +129,11 @@ def can_recreate_canary(spec: Spec) -> bool:
     stable's capacity away each time.
     """
     return spec.rollout.max_unavailable == 0
+
+
+def may_have_lost_node(progress: RolloutProgress, now: float) -> bool:
+    """Whether the canary fell silent so recently that a dead node could explain it. That is allowed once in a step."""
+    return progress.silent_since is not None and now - progress.silent_since < NODE_LOSS_SECONDS
 
 
 def enter_phase(progress: RolloutProgress, phase: Phase, now: float) -> None:

@@ -155,7 +155,7 @@ def test_a_canary_that_nobody_can_reach_is_held_and_not_blamed_for_its_copies(fl
     fleet.mirrored_pod().readable = False
     fleet.pair_outcomes["new"] = [PairOutcome.FAILED]
     fleet.run(30)
-    assert fleet.reason("Stalled") == "MetricsUnavailable" and fleet.served_models == {"good"}
+    assert fleet.reason() == "MetricsUnavailable" and fleet.served_models == {"good"}
 
 
 def test_one_hung_copy_under_thin_traffic_keeps_the_canary_at_its_step_for_a_minute(fleet):

@@ -41,10 +41,10 @@ def fleet():
     return Fleet(tick_seconds=1)
 
 
-def stalled_reasons(fleet, seconds):
+def stalled_reasons(fleet, num_ticks):
     """Runs the fleet, and returns each reason that Stalled goes through. None means that it is absent."""
     states = []
-    for _ in range(seconds):
+    for _ in range(num_ticks):
         fleet.tick()
         state = fleet.reason("Stalled") if fleet.is_true("Stalled") else None
         if not states or states[-1] != state:
@@ -161,12 +161,47 @@ def test_canary_pods_that_can_no_longer_be_read_leave_traffic(fleet, unreadable)
     assert fleet.serving() == ["better"] * (2 - unreadable) + ["good"] * (2 + unreadable)
 
 
-def test_with_one_gpu_an_unreadable_canary_gives_it_back_once(fleet):
+@pytest.mark.parametrize("evicted_after", [70, 350])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {},
+        {"rollout": {"maxUnavailable": 1}},
+        {"replicas": 2, "rollout": {"maxSurge": 0, "maxUnavailable": 1}},
+        {"replicas": 4, "rollout": {"steps": [50], "maxSurge": 2}},
+        {"gateway": {"redaction": "None"}},
+    ],
+)
+def test_the_death_of_a_canarys_node_stalls_nothing(spec, evicted_after):
+    fleet = GatedFleet(tick_seconds=5)
+    fleet.start_steady(**spec)
+    fleet.apply("better", **spec)
+    fleet.run_until(lambda: fleet.reason() == "Analysing")
+    lost = next(pod for pod in fleet.pods.values() if pod.model == "better")
+    lost.readable = False
+    assert stalled_reasons(fleet, 50 // 5) == [None] and fleet.is_true("Reconciling")
+
+    lost.node = "dead"  # Kubernetes notices, and makes the pod unready.
+    fleet.node_startups["dead"] = PodStartup(seconds=10**6)
+    assert stalled_reasons(fleet, (evicted_after - 50) // 5) == [None]
+
+    fleet.pods.pop(lost.replica.name, None)
+    fleet.run_until(lambda: fleet.event_messages("Promoted") or fleet.is_true("Stalled"))
+    assert fleet.event_messages("Promoted")
+
+
+def test_with_one_gpu_a_canary_that_keeps_falling_silent_gives_it_back_for_good(fleet):
+    fleet.tick_seconds = 2
     fleet.start_steady()
     fleet.apply("better", rollout={"maxSurge": 0, "maxUnavailable": 1})
+
+    def silence_the_canary_until_stable_serves():
+        for pod in fleet.pods.values():
+            pod.readable &= not (pod.model == "better" and pod.replica.is_serving)
+        return fleet.serving() == ["good"]
+
     fleet.run_until(lambda: fleet.serving() == ["better"])
-    next(iter(fleet.pods.values())).readable = False
-    fleet.run_until(lambda: fleet.serving() == ["good"])
+    fleet.run_until(silence_the_canary_until_stable_serves, limit=150)
     assert stalled_reasons(fleet, 60) == ["MetricsUnavailable"]
     assert "kubectl specfleet retry" in fleet.status.condition("Stalled").message
     assert fleet.send_command("retry").outcome == "Done"

@@ -29,7 +29,13 @@ from specfleet_operator.decide.analysis.step_times import MAX_NOISE_SLOWDOWN, st
 from specfleet_operator.decide.health.pod_faults import find_revision_fault, seconds_without_step
 from specfleet_operator.decide.health.scheduling import has_no_room_for_retry
 from specfleet_operator.decide.placement.pools import is_pool_degraded
-from specfleet_operator.decide.progress import METRICS_UNAVAILABLE, POOL_UNAVAILABLE, can_recreate_canary, is_held_for
+from specfleet_operator.decide.progress import (
+    METRICS_UNAVAILABLE,
+    POOL_UNAVAILABLE,
+    can_recreate_canary,
+    is_held_for,
+    may_have_lost_node,
+)
 from specfleet_operator.decide.speculation.choose_k import (
     MIN_PROBES,
     highest_allowed_k,
@@ -85,10 +91,11 @@ def find_pod_failure(snapshot: Snapshot, progress: RolloutProgress, now: float) 
 def _find_unreadable(context: AnalysisContext, replicas: list[Replica]) -> AnalysisResult | None:
     ready_series = [replica.series for replica in replicas if replica.ready]
 
-    # Only a successful scrape ends the hold. A change of leader, which forgets the failed ones, does not.
+    # A successful scrape ends the hold, as does the loss of the pods. A new leader, which has tried none, does not.
     if is_held_for(context.progress, METRICS_UNAVAILABLE):
         can_start_again = not replicas and can_recreate_canary(context.snapshot.spec)
-        if can_start_again or any(series.fresh_stats(context.now) for series in ready_series):
+        were_pods_lost = not ready_series and may_have_lost_node(context.progress, context.now)
+        if can_start_again or were_pods_lost or any(series.fresh_stats(context.now) for series in ready_series):
             return None
         return AnalysisResult(AnalysisVerdict.UNREADABLE, context.progress.hold)
 

@@ -25,6 +25,13 @@ def hold_for_clients(state: ReconcileState, progress: RolloutProgress, cause: Ca
     progress.hold = cause
 
 
+def hold_for_metrics(state: ReconcileState, progress: RolloutProgress, cause: Cause) -> None:
+    had_responded = any(series.latest for series in state.snapshot.series_of(progress.revision))
+    if had_responded and progress.silent_since is None:
+        progress.silent_since = state.now
+    hold(progress, cause)
+
+
 def report_breach_without_hold(state: ReconcileState, progress: RolloutProgress, cause: Cause) -> None:
     progress.hold = None
     state.report_breach(progress.revision, cause)

@@ -68,7 +68,7 @@ def _take_action(state: ReconcileState, progress: RolloutProgress) -> None:
             _take_action(state, progress)
 
         case states.MetricsUnavailable(cause):
-            holds.hold(progress, cause)
+            holds.hold_for_metrics(state, progress, cause)
 
         case states.ExternalBreach(cause):
             state.report_breach(progress.revision, cause)

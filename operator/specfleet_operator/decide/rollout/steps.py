@@ -96,6 +96,7 @@ def _finish_step(state: ReconcileState, progress: RolloutProgress) -> None:
         promote(state, progress, _promotion_cause(state, progress))
         return
     progress.step += 1
+    progress.silent_since = None
     progress.node_retry = None
     enter_phase(progress, "Waiting", state.now)
 

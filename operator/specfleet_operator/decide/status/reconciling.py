@@ -6,6 +6,7 @@ from specfleet_operator.decide.health.scheduling import describe_wait_for_node
 from specfleet_operator.decide.placement.desired import DesiredRevision, DesiredState
 from specfleet_operator.decide.progress import (
     CLIENT_HOLDS,
+    METRICS_UNAVAILABLE,
     awaits_golden_check,
     gets_synthetic_traffic,
     is_at_mirror_step,
@@ -35,7 +36,8 @@ def find_reconciling_cause(state: ReconcileState, desired: DesiredState) -> Caus
     wait_for_node = _find_wait_for_node(state, primary)
     if wait_for_node and not (progress and progress.hold):
         return wait_for_node
-    if progress and (not primary.is_proven or is_held_for(progress, *CLIENT_HOLDS)):
+    is_canary_silent = progress and is_held_for(progress, METRICS_UNAVAILABLE) and progress.phase != "Watching"
+    if progress and (not primary.is_proven or is_held_for(progress, *CLIENT_HOLDS) or is_canary_silent):
         return _describe_canary(state, progress)
 
     num_serving = sum(replica.is_serving for replica in state.snapshot.replicas_of(primary.revision))

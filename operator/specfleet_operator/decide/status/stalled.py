@@ -11,10 +11,12 @@ from specfleet_operator.decide.progress import (
     GOLDEN_NOT_RUN,
     METRICS_UNAVAILABLE,
     MIRROR_UNAVAILABLE,
+    NODE_LOSS_SECONDS,
     UserControl,
     gets_synthetic_traffic,
     is_held_for,
     is_past_deadline,
+    may_have_lost_node,
     user_control,
 )
 from specfleet_operator.decide.reconcile_state import ReconcileState
@@ -131,7 +133,7 @@ def _metrics_unavailable(state: ReconcileState) -> Cause | None:
     progress = status.rollout
     if progress is None or status.canary_revision is None or status.stable_revision is None:
         return None
-    if user_control(progress) is UserControl.PROMOTE:
+    if user_control(progress) is UserControl.PROMOTE or may_have_lost_node(progress, state.now):
         return None
 
     replicas = state.snapshot.replicas_of(progress.revision)
@@ -141,7 +143,9 @@ def _metrics_unavailable(state: ReconcileState) -> Cause | None:
             message += f" {PODS_REMOVED_ADVICE}"
         return Cause(reason=METRICS_UNAVAILABLE, message=message)
 
-    pods = [replica.name for replica in replicas if replica.ready and replica.series.is_unreadable(state.now)]
+    unreadable = [replica for replica in replicas if replica.ready and replica.series.is_unreadable(state.now)]
+    # A pod that has only just fallen silent may be on a dead node, and will then be replaced.
+    pods = [replica.name for replica in unreadable if state.now - replica.series.read_at >= NODE_LOSS_SECONDS]
     if not pods:
         return None
     message = f"Pod {min(pods)} of revision {progress.revision} is out of traffic, because its /stats cannot be read."
