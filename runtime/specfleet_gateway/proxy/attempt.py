@@ -74,6 +74,10 @@ class Attempt:
         return self._response
 
     @property
+    def has_response_begun(self) -> bool:
+        return self._response is not None
+
+    @property
     def status(self) -> int:
         """A stream that starts with an error has the status that a plain response would have."""
         if self._starts_with_error:

@@ -1,7 +1,8 @@
 """Runs a request's attempts until one of them is accepted.
 
 Mostly there is one at a time. But a pod that has fallen silent may only be slow, so its attempt is not given up: the
-next one runs beside it, as a hedged request, and whichever delivers first wins. A false alarm then costs a prefill.
+next one runs beside it, as a hedged request, and whichever delivers first wins. A false alarm then costs a stream a
+prefill. A response that is not streamed delivers nothing until it is whole, so its hedge ends if the pod recovers.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from specfleet_gateway.proxy.attempt import Attempt
 from specfleet_protocol.errors import RequestError
 
 POLL_SECONDS = 0.05  # while a request has nowhere to go
+HEDGED_POLL_SECONDS = 0.25  # while it has several attempts
 # An upstream that has broken or refused an attempt gets no other for this long. By then its health has been checked.
 RETRY_PAUSE_SECONDS = 0.25
 
@@ -22,6 +24,9 @@ class Contest(Protocol):
 
     def next_attempt(self, running: Collection[Attempt]) -> Attempt | None:
         """Called while all of `running` are in doubt. Returns None to wait, and raises if waiting cannot help."""
+
+    def withdraw_hedges(self, running: Collection[Attempt]) -> list[Attempt]:
+        """Returns the attempts that are no longer needed, for the race to close. `running` has the oldest first."""
 
     async def advance(self, attempt: Attempt) -> None: ...
 
@@ -52,6 +57,9 @@ async def race(contest: Contest, timeout_seconds: float, incumbent: Attempt | No
             if winner:
                 return winner
 
+            for hedge in contest.withdraw_hedges(tasks):
+                _abandon(hedge, tasks.pop(hedge))
+
             is_stuck = all(attempt.is_in_doubt for attempt in tasks)
             if is_stuck:
                 challenger = contest.next_attempt(tasks)
@@ -65,12 +73,19 @@ async def race(contest: Contest, timeout_seconds: float, incumbent: Attempt | No
                     stranded_since = time.monotonic()
                 elif time.monotonic() > stranded_since + timeout_seconds:
                     raise contest.timeout_error()
-            await _wait(changed, POLL_SECONDS if is_stuck else None)
+                await _wait(changed, POLL_SECONDS)
+            else:
+                stranded_since = None
+                await _wait(changed, HEDGED_POLL_SECONDS if len(tasks) > 1 else None)
     finally:
         for attempt, task in tasks.items():
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # Otherwise asyncio would log it.
-            attempt.close()
+            _abandon(attempt, task)
+
+
+def _abandon(attempt: Attempt, task: asyncio.Task[None]) -> None:
+    if not task.cancel() and not task.cancelled():
+        task.exception()  # Otherwise asyncio would log it.
+    attempt.close()
 
 
 def _take_winner(contest: Contest, tasks: dict[Attempt, asyncio.Task[None]]) -> Attempt | None:

@@ -76,6 +76,9 @@ class ResumingStream:
             return None
         raise StreamBroken(self.attempt.upstream.route, hopeless_reason)
 
+    def withdraw_hedges(self, running: Collection[Attempt]) -> list[Attempt]:
+        return []  # The next part, from whichever pod, ends the race.
+
     async def advance(self, attempt: Attempt) -> None:
         await attempt.advance()
 

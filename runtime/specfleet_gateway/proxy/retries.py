@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from itertools import dropwhile
 
 from specfleet_gateway.metrics import GatewayMetrics
 from specfleet_gateway.mirror.sender import MirrorSender
@@ -19,6 +20,8 @@ from specfleet_gateway.routing.upstream import Upstream, was_relayed
 from specfleet_protocol.errors import RequestError
 
 MAX_ATTEMPTS = 6
+# A pod that keeps falling silent may never finish a request, so after this many its hedges run to their end.
+MAX_WITHDRAWN_HEDGES = 2
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Failover:
         self._tried: list[Upstream] = []
         self._seemed_up: set[Upstream] = set()  # when they were tried
         self._retry_at: dict[Upstream, float] = {}  # for those that seemed up, and then broke the connection
+        self._num_withdrawn_hedges = 0
         self._error_message = "The gateway has no backend to send the request to."
 
     def next_attempt(self, running: Collection[Attempt]) -> Attempt | None:
@@ -68,6 +72,22 @@ class Failover:
         attempt = Attempt(self._upstreams.egress, self._state, upstream)
         self._upstreams.mirror.offer(self._upstreams.egress, self._state, attempt)
         return attempt
+
+    def withdraw_hedges(self, running: Collection[Attempt]) -> list[Attempt]:
+        """Once a silent upstream responds again, the attempts that were started after its own only add load."""
+        if self._request.is_streaming or self._num_withdrawn_hedges >= MAX_WITHDRAWN_HEDGES:
+            return []
+        from_first_responsive = list(dropwhile(lambda attempt: not attempt.upstream.is_responsive, running))
+        if not from_first_responsive:
+            return []
+
+        kept, *later = from_first_responsive
+        kept.is_in_doubt = False
+        hedges = [attempt for attempt in later if not attempt.has_response_begun]
+        for hedge in hedges:
+            self._tried.remove(hedge.upstream)  # It has not failed, and the request may need it again.
+        self._num_withdrawn_hedges += len(hedges)
+        return hedges
 
     async def advance(self, attempt: Attempt) -> None:
         with FirstTokenTimer(self._route_table, self._upstreams.metrics, attempt.upstream, self._request) as timer:

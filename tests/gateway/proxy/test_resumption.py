@@ -1,6 +1,7 @@
 """Which pod a stream moves to, when it stays, and how it ends if it can do neither. The pods are scripted."""
 
 import json
+import time
 
 import anthropic
 import openai
@@ -12,8 +13,8 @@ from gateways import FakeUpstream, RoutesFileGateway, chat, revision, streamed_t
 from serving import until
 from specfleet_api.pod import STALLED_HEADER
 from specfleet_api.routes import Backend
-from specfleet_gateway.proxy.race import RETRY_PAUSE_SECONDS
-from specfleet_gateway.proxy.retries import MAX_ATTEMPTS
+from specfleet_gateway.proxy.race import HEDGED_POLL_SECONDS, RETRY_PAUSE_SECONDS
+from specfleet_gateway.proxy.retries import MAX_ATTEMPTS, MAX_WITHDRAWN_HEDGES
 from specfleet_protocol.resume.wire import CONTINUATION_HEADER, FINGERPRINT_HEADER, MarkKind, event_mark
 
 TEXT = "abcdefghij"
@@ -174,6 +175,32 @@ def test_a_pod_that_only_seemed_dead_keeps_its_stream(wary_gateway, start, pod, 
     assert pod.starts == [0]
     until(lambda: not spare.num_waiting)
     assert wary_gateway.metric("streams_resumed_total", route=stream.route) == 0
+
+
+def test_a_hedge_is_dropped_when_its_pod_recovers_unless_the_pod_keeps_flapping(wary_gateway, start):
+    flapping, steady = start(FakeUpstream()), start(FakeUpstream())
+    flapping.pause_before = steady.pause_before = "last token"
+    first = revision(flapping)
+    wary_gateway.set_routes(first)
+
+    def flap():
+        flapping.health_headers = {STALLED_HEADER: "1"}
+        until(lambda: steady.num_waiting)
+        flapping.health_headers = {}
+
+    with wary_gateway.open_request(chat()) as connection:
+        until(lambda: flapping.num_waiting)
+        wary_gateway.set_routes(first.model_copy(update={"backends": revision(flapping, steady).backends}))
+        for _ in range(MAX_WITHDRAWN_HEDGES):
+            flap()
+            until(lambda: not steady.num_waiting)
+        flap()
+        until(lambda: wary_gateway.metric("targets_up", route=first.name) == 2)
+        time.sleep(3 * HEDGED_POLL_SECONDS)  # A hedge that was to be dropped would be gone by now.
+        steady.pause_before = None
+        assert connection.getresponse().status == 200
+    assert [request.cancelled for request in steady.requests] == [True] * MAX_WITHDRAWN_HEDGES + [False]
+    assert len(flapping.requests) == 1
 
 
 def test_a_stream_on_a_pod_that_stays_silent_is_given_up_in_the_end(tmp_path, start, pod):
