@@ -171,6 +171,7 @@ class HealthChecker:
         return await self._read_health(upstream)
 
     async def _read_health(self, upstream: Upstream) -> int:
+        pins = upstream.pins  # If they expire meanwhile, this connection must not add to those that replace them.
         async with await self._client.request(upstream, f"{upstream.spec.url}/health") as response:
             await _read_body(response)
 
@@ -178,8 +179,8 @@ class HealthChecker:
         upstream.record_engine_state(is_stalled=STALLED_HEADER in response.headers)
 
         announced = response.headers.get(CERTIFICATE_HEADER, "")
-        if upstream.pins and upstream.url.scheme == "https" and _SHA256.fullmatch(announced):
-            upstream.pins.add(bytes.fromhex(announced))
+        if pins and upstream.url.scheme == "https" and _SHA256.fullmatch(announced):
+            pins.add(bytes.fromhex(announced))
 
         ports = _HTTP_AND_GRPC_PORTS.fullmatch(response.headers.get(PORTS_HEADER, ""))
         if ports:

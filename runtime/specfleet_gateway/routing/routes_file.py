@@ -54,10 +54,10 @@ class RoutesFile:
     def _read_pins(self, file: str) -> CertificatePins:
         pins = self.pins_by_file.get(file) or CertificatePins()
         try:
-            pins.add(fingerprint(Path(file).read_text()).fingerprint)
+            pins.add_from_file(fingerprint(Path(file).read_text()).fingerprint)
         except (OSError, ValueError) as error:
             self._log_once(Path(file), getattr(error, "strerror", None) or "it is not a PEM certificate")
-        return pins
+        return pins.without_expired()
 
     def _log_once(self, path: Path, error: str) -> None:
         if self._logged_errors.get(path) != error:
