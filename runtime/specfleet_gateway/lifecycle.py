@@ -190,10 +190,16 @@ class _GatewayServer:
         egress = Egress(self._folder / "egress")
         self._cleanup.push_async_callback(egress.close)
         self._cleanup.callback(self._mirror.cancel)
-        timeout_seconds = self._options.resume_timeout
         return Router(
             upstreams=Upstreams(
-                self._route_table, self._access, outliers, egress, self._mirror, self._metrics, timeout_seconds
+                self._route_table,
+                self._access,
+                outliers,
+                egress,
+                self._mirror,
+                self._metrics,
+                timeout_seconds=self._options.resume_timeout,
+                dead_after_seconds=self._options.dead_after,
             ),
             preprocessor=RequestPreprocessor(redactor, self._metrics),
             budget=self._budget,

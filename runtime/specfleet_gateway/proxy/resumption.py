@@ -17,6 +17,9 @@ from specfleet_gateway.proxy.retries import MAX_ATTEMPTS, Upstreams
 from specfleet_gateway.routing.upstream import Upstream
 from specfleet_protocol.errors import RequestError
 
+# A hand-over may pause its stream for this share of --dead-after. A successor with a full batch could take minutes.
+HAND_OVER_SHARE = 0.7
+
 _WHY_BY_REASON = {
     "not_resumable": "It cannot be continued elsewhere",
     "no_pod": "No other pod could continue it in time",
@@ -41,6 +44,7 @@ class ResumingStream:
         self._num_breaks = 0  # The request itself may be what kills its pods, so these are limited.
         self._retry_at: dict[Upstream, float] = {}
         self._refused_since: float | None = None  # Since then, every pod that was asked has refused to continue it.
+        self._stays_on: Upstream | None = None  # A hand-over from this pod took too long, so no other is tried.
 
     async def advance_stream(self) -> None:
         """Afterwards `attempt` has the next part. Raises `StreamBroken` if there will be none."""
@@ -116,7 +120,7 @@ class ResumingStream:
         leaving = self.attempt
         assert leaving.reader
         leaving.upstream.is_up = False  # Its next health check would say so too.
-        if not leaving.reader.can_continue or self._num_breaks >= MAX_ATTEMPTS:
+        if not leaving.reader.can_continue or self._num_breaks >= MAX_ATTEMPTS or leaving.upstream is self._stays_on:
             return False
         successor = self._continue_on([pod for pod in self._able_pods() if not pod.load.num_waiting])
         if successor is None:
@@ -125,7 +129,12 @@ class ResumingStream:
         started_at = time.monotonic()
         is_accepted = False
         try:
-            is_accepted = await _advance_unless_in_doubt(successor) and self.accepts(successor, [])
+            async with asyncio.timeout(HAND_OVER_SHARE * self._upstreams.dead_after_seconds):
+                has_advanced = await _advance_unless_in_doubt(successor)
+            is_accepted = has_advanced and self.accepts(successor, [])
+        except TimeoutError:
+            successor.mark_failed("slow")
+            self._stays_on = leaving.upstream
         finally:
             if not is_accepted:
                 successor.close()

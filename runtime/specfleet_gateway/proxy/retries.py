@@ -35,6 +35,7 @@ class Upstreams:
     mirror: MirrorSender
     metrics: GatewayMetrics
     timeout_seconds: float  # for which a request that has lost its pod waits for another
+    dead_after_seconds: float
     load_balancer: LoadBalancer = field(default_factory=LoadBalancer)
 
 

@@ -245,6 +245,20 @@ def test_a_leaving_pod_finishes_a_stream_that_no_other_takes(gateway, start, pod
     assert pod.starts == [0]
 
 
+def test_a_hand_over_to_a_pod_with_no_room_is_given_up_and_not_tried_again(wary_gateway, start, pod, spare):
+    spare.pause_before = "headers"
+    stream = PausedStream(wary_gateway, start, pod, spare)
+    pod.mark_kind = MarkKind.LEAVING
+    pod.pause_before = "d"
+    until(lambda: spare.starts)
+    until(lambda: not spare.num_waiting)
+    pod.pause_before = "e"
+    time.sleep(RETRY_PAUSE_SECONDS)  # Another hand-over would begin after the letter d.
+    pod.pause_before = None
+    assert streamed_text(stream.read()) == TEXT
+    assert (pod.starts, spare.starts) == ([0], [3])
+
+
 def test_checkpoints_count_against_the_budget(gateway, start, pod):
     pod.padding = b"=" * 2**18
     stream = PausedStream(gateway, start, pod)
