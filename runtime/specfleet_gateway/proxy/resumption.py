@@ -111,7 +111,14 @@ class ResumingStream:
             cut.close()
         else:
             incumbent = cut
-        winner = await race(self, self._upstreams.timeout_seconds, incumbent)
+
+        # The checkpoints outlive their attempt, which stops counting them when it is closed.
+        num_kept_bytes = cut.reader.num_bytes if cut.reader else 0
+        try:
+            self._state.hold(num_kept_bytes)
+            winner = await race(self, self._upstreams.timeout_seconds, incumbent)
+        finally:
+            self._state.hold(-num_kept_bytes)
         if winner is not cut:
             self._switch_to(winner, "broken" if cut.is_broken else "silent", started_at)
 

@@ -268,6 +268,20 @@ def test_checkpoints_count_against_the_budget(gateway, start, pod):
     until(lambda: gateway.metric("held_bytes") == 0)
 
 
+def test_checkpoints_count_against_the_budget_while_their_stream_waits_for_a_pod(wary_gateway, start, pod):
+    pod.padding = b"=" * 2**18
+    link = start(Link(pod.url))
+    stream = PausedStream(wary_gateway, start, pod, via=link)
+    link.cut()
+    until(lambda: wary_gateway.metric("targets_up", route=stream.route) == 0)
+    until(lambda: wary_gateway.metric("requests_active", route=stream.route) == 0)
+    assert wary_gateway.metric("held_bytes") > 2 * len(pod.padding)
+    pod.pause_before = None
+    link.restore()
+    assert streamed_text(stream.read()) == TEXT
+    until(lambda: wary_gateway.metric("held_bytes") == 0)
+
+
 @pytest.mark.parametrize(
     ("content_type", "begun"),
     [
