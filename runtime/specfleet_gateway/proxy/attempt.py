@@ -180,9 +180,12 @@ class Attempt:
 
     def _end(self) -> bytes:
         """A pod hands its stream over by ending it with no last mark. Over gRPC, a refusal also ends it so."""
-        is_refusal = HTTPStatus.BAD_REQUEST <= self.response.status < HTTPStatus.INTERNAL_SERVER_ERROR
-        if self.reader and not self.reader.is_complete and not is_refusal:
-            raise UpstreamBroken
+        if self.reader and not self.reader.is_complete:
+            status = self.response.status
+            is_refusal = HTTPStatus.BAD_REQUEST <= status < HTTPStatus.INTERNAL_SERVER_ERROR
+            has_run_out_of_room = status == HTTPStatus.TOO_MANY_REQUESTS and self.reader.num_events > 0
+            if has_run_out_of_room or not is_refusal:
+                raise UpstreamBroken
         self.has_ended = True
         return bytes(self._partial_event)
 

@@ -2,8 +2,10 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import grpc
 import openai
 import pytest
 from aiohttp import web
@@ -15,7 +17,9 @@ from specfleet_api.pod import STALLED_HEADER
 from specfleet_api.routes import Backend
 from specfleet_gateway.proxy.race import HEDGED_POLL_SECONDS, RETRY_PAUSE_SECONDS
 from specfleet_gateway.proxy.retries import MAX_ATTEMPTS, MAX_WITHDRAWN_HEDGES
-from specfleet_protocol.resume.wire import CONTINUATION_HEADER, FINGERPRINT_HEADER, MarkKind, event_mark
+from specfleet_protocol.resume.wire import CONTINUATION_HEADER, FINGERPRINT_HEADER, MarkKind, event_mark, grpc_mark
+from specfleet_protocol.v1.inference_pb2 import GenerateReply, GenerateRequest
+from specfleet_protocol.v1.inference_pb2_grpc import InferenceStub
 
 TEXT = "abcdefghij"
 EVENT_STREAM = {"Content-Type": "text/event-stream"}
@@ -257,6 +261,30 @@ def test_a_hand_over_to_a_pod_with_no_room_is_given_up_and_not_tried_again(wary_
     pod.pause_before = None
     assert streamed_text(stream.read()) == TEXT
     assert (pod.starts, spare.starts) == ([0], [3])
+
+
+def test_a_grpc_stream_goes_on_after_its_pod_has_ended_it_for_lack_of_memory(gateway, start, pod):
+    def generate(messages, context):
+        _, *checkpoints = messages
+        context.send_initial_metadata(tuple(pod.health_headers.items()))
+        yield GenerateReply(text="b" if checkpoints else "a").SerializeToString()
+        yield grpc_mark(MarkKind.LAST if checkpoints else MarkKind.MORE, b"1")
+        if not checkpoints:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "The server is full.")
+
+    server = grpc.server(start(ThreadPoolExecutor()))
+    server.add_registered_method_handlers(
+        "specfleet.v1.Inference", {"Generate": grpc.stream_stream_rpc_method_handler(generate)}
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        name = gateway.set_routes(revision(Backend(url=pod.url, grpc_port=port)))
+        stub = InferenceStub(start(grpc.insecure_channel(gateway.grpc)))
+        assert [reply.text for reply in stub.Generate(GenerateRequest(prompt="Go"), timeout=60)] == ["a", "b"]
+    finally:
+        server.stop(None).wait()
+    assert gateway.metric("streams_resumed_total", route=name, reason="broken") == 1
 
 
 def test_checkpoints_count_against_the_budget(gateway, start, pod):

@@ -100,5 +100,8 @@ class StreamMarker:
 
     def after_error(self, error: RequestError) -> bytes:
         """The server's own failure gets no mark, so the gateway drops its events and goes on elsewhere."""
+        has_checkpoint = self._origin is None
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS and has_checkpoint:
+            return b""  # Its memory is full, but another pod may have room for the rest.
         is_final = self._is_enabled and error.status < HTTPStatus.INTERNAL_SERVER_ERROR
         return self._encode_mark(MarkKind.LAST, b"") if is_final else b""
