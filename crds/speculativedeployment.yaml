@@ -53,26 +53,26 @@ spec:
               model:
                 properties:
                   name:
-                    description: A Hugging Face hub name, or a path in a mounted volume.
+                    description: A Hugging Face hub name, a path in a mounted volume, `s3://BUCKET/FOLDER` or `oci://REGISTRY/REPOSITORY:TAG`.
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
-                    - {message: 'must be a Hugging Face hub name such as owner/model, or a path in a mounted volume such as
-                        /models/chat, written with letters, digits and _ . / + = - only. URLs such as s3://... are not supported',
-                      rule: 'self.matches(''^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$'')'}
-                  revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: 'The model''s
-                      commit on the hub. Without it, later pods are pinned to the commit that the first pod loaded.'}
+                    - {message: 'must be a Hugging Face hub name such as owner/model, a path in a mounted volume such as /models/chat,
+                        s3://BUCKET/FOLDER or oci://REGISTRY/REPOSITORY:TAG, written with letters, digits and _ . / + = -
+                        only', rule: 'self.matches(''^([A-Za-z0-9_/][A-Za-z0-9_./+=-]*|s3://[a-z0-9][a-z0-9.-]+(/[A-Za-z0-9_./+=:-]*)?|oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9][a-z0-9._/-]*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?)$'')'}
+                  revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:-]*$', type: string, description: 'The model''s
+                      commit on the hub or in its store. Without it, later pods are pinned to what the first loaded.'}
                   adapter:
                     maxLength: 512
                     type: string
                     x-kubernetes-validations:
-                    - {message: 'must be a Hugging Face hub name such as owner/model, or a path in a mounted volume such as
-                        /models/chat, written with letters, digits and _ . / + = - only. URLs such as s3://... are not supported',
-                      rule: 'self.matches(''^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$'')'}
-                    description: 'A PEFT LoRA adapter that is merged into the weights while loading: a hub name, or a path
-                      in a mounted volume.'
-                  adapterRevision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: 'The
-                      adapter''s commit on the hub. Without it, later pods are pinned as for `revision`.'}
+                    - {message: 'must be a Hugging Face hub name such as owner/model, a path in a mounted volume such as /models/chat,
+                        s3://BUCKET/FOLDER or oci://REGISTRY/REPOSITORY:TAG, written with letters, digits and _ . / + = -
+                        only', rule: 'self.matches(''^([A-Za-z0-9_/][A-Za-z0-9_./+=-]*|s3://[a-z0-9][a-z0-9.-]+(/[A-Za-z0-9_./+=:-]*)?|oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9][a-z0-9._/-]*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?)$'')'}
+                    description: A PEFT LoRA adapter that is merged into the weights while loading. It is named as a model
+                      is.
+                  adapterRevision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:-]*$', type: string, description: 'The
+                      adapter''s commit. Without it, later pods are pinned as for `revision`.'}
                   servedNames:
                     description: More names that a request may give as its `model`. The resource's name always works, and
                       so does giving none.
@@ -125,6 +125,23 @@ spec:
                     required: [name, key]
                     type: object
                     description: A Hugging Face token, for gated and private models.
+                  s3SecretRef:
+                    properties:
+                      name: {description: The name of a Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                        type: string}
+                    required: [name]
+                    type: object
+                    description: 'Credentials for every `s3://` name: `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and
+                      if needed `AWS_ENDPOINT_URL`, `AWS_DEFAULT_REGION` and `AWS_SESSION_TOKEN`. Without it, the pod''s own
+                      identity is used.'
+                  registrySecretRef:
+                    properties:
+                      name: {description: The name of a Secret in the resource's namespace., maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$',
+                        type: string}
+                    required: [name]
+                    type: object
+                    description: 'Credentials for every `oci://` name: a `kubernetes.io/dockerconfigjson` Secret, as for pulling
+                      images.'
                   cacheClaim: {maxLength: 253, pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$', type: string, description: 'A
                       PersistentVolumeClaim that keeps downloads and compiled kernels. For pods on several nodes, it must
                       be ReadWriteMany.'}
@@ -150,12 +167,12 @@ spec:
                           maxLength: 512
                           type: string
                           x-kubernetes-validations:
-                          - {message: 'must be a Hugging Face hub name such as owner/model, or a path in a mounted volume
-                              such as /models/chat, written with letters, digits and _ . / + = - only. URLs such as s3://...
-                              are not supported', rule: 'self.matches(''^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$'')'}
-                          description: The draft model or the heads, as a hub name or a path in a mounted volume.
-                        revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: The
-                            drafter's commit on the hub.}
+                          - {message: 'must be a Hugging Face hub name such as owner/model, a path in a mounted volume such
+                              as /models/chat, s3://BUCKET/FOLDER or oci://REGISTRY/REPOSITORY:TAG, written with letters,
+                              digits and _ . / + = - only', rule: 'self.matches(''^([A-Za-z0-9_/][A-Za-z0-9_./+=-]*|s3://[a-z0-9][a-z0-9.-]+(/[A-Za-z0-9_./+=:-]*)?|oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9][a-z0-9._/-]*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?)$'')'}
+                          description: The draft model or the heads, named as in `model.name`.
+                        revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:-]*$', type: string, description: 'The
+                            drafter''s commit, as in `model.revision`.'}
                       required: [type]
                       type: object
                       x-kubernetes-validations:
@@ -186,16 +203,16 @@ spec:
                       model:
                         properties:
                           name:
-                            description: A hub name, or a path in a mounted volume. The model must have the same tokenizer
-                              as the target model.
+                            description: The draft model, named as in `model.name`. It must have the same tokenizer as the
+                              target model.
                             maxLength: 512
                             type: string
                             x-kubernetes-validations:
-                            - {message: 'must be a Hugging Face hub name such as owner/model, or a path in a mounted volume
-                                such as /models/chat, written with letters, digits and _ . / + = - only. URLs such as s3://...
-                                are not supported', rule: 'self.matches(''^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$'')'}
-                          revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./-]*$', type: string, description: The
-                              draft model's commit on the hub.}
+                            - {message: 'must be a Hugging Face hub name such as owner/model, a path in a mounted volume such
+                                as /models/chat, s3://BUCKET/FOLDER or oci://REGISTRY/REPOSITORY:TAG, written with letters,
+                                digits and _ . / + = - only', rule: 'self.matches(''^([A-Za-z0-9_/][A-Za-z0-9_./+=-]*|s3://[a-z0-9][a-z0-9.-]+(/[A-Za-z0-9_./+=:-]*)?|oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9][a-z0-9._/-]*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?)$'')'}
+                          revision: {maxLength: 128, pattern: '^[A-Za-z0-9_][A-Za-z0-9_./:-]*$', type: string, description: 'The
+                              draft model''s commit, as in `model.revision`.'}
                           weights:
                             description: 'As `model.weights`, for the draft model. `int8` needs a pool on CPU. Default: "fp8".'
                             enum: [checkpoint, fp8, int8]

@@ -18,12 +18,15 @@ NOT_NEGATIVE = cel_rules(("type(self) == string || self >= 0", "must not be nega
 
 # These names become command-line arguments. The patterns exclude `$(NAME)`, which Kubernetes would expand, and a
 # leading `-`, which would be read as a flag.
-MODEL_NAME_PATTERN = r"^[A-Za-z0-9_/][A-Za-z0-9_./+=-]*$"
+_HUB_NAME_OR_PATH = "[A-Za-z0-9_/][A-Za-z0-9_./+=-]*"
+_S3_URL = "s3://[a-z0-9][a-z0-9.-]+(/[A-Za-z0-9_./+=:-]*)?"
+_OCI_URL = "oci://[A-Za-z0-9.-]+(:[0-9]+)?/[a-z0-9][a-z0-9._/-]*(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?"
+MODEL_NAME_PATTERN = f"^({_HUB_NAME_OR_PATH}|{_S3_URL}|{_OCI_URL})$"
 # The API server checks it with a CEL rule, which can carry a message. A `pattern` would only quote the expression.
 MODEL_NAME_RULE = (
     f"self.matches('{MODEL_NAME_PATTERN}')",
-    "must be a Hugging Face hub name such as owner/model, or a path in a mounted volume such as "
-    "/models/chat, written with letters, digits and _ . / + = - only. URLs such as s3://... are not supported",
+    "must be a Hugging Face hub name such as owner/model, a path in a mounted volume such as /models/chat, "
+    "s3://BUCKET/FOLDER or oci://REGISTRY/REPOSITORY:TAG, written with letters, digits and _ . / + = - only",
 )
 ModelName = Annotated[
     str,
@@ -31,7 +34,7 @@ ModelName = Annotated[
     WithJsonSchema({"type": "string", "maxLength": 512, **cel_rules(MODEL_NAME_RULE)}),
 ]
 ServedName = Annotated[str, Field(max_length=253, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./:@+-]*$")]
-HubCommit = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./-]*$")]
+HubCommit = Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_./:-]*$")]
 ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
 
 # A URL may hold no credentials, which belong in a Secret, and no `$`, which Kubernetes would expand in an argument.

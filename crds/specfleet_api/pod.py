@@ -45,7 +45,7 @@ class Exit(IntEnum):
     """Why a runtime exited by itself. Its termination message is one sentence that names the cause."""
 
     CRASHED = 1
-    UNAVAILABLE = 69  # The hub could not be reached. The revision is not at fault, so a retry may help.
+    UNAVAILABLE = 69  # The hub or store could not be reached. The revision is not at fault, so a retry may help.
     NODE_FAULT = 71  # The node's GPU or driver is missing, busy or broken. The pod may run on another node.
     DISK_FULL = 73  # The cache has no room for the model.
     NEEDS_LARGER_POD = 75  # The pod's requests are too small for the model. The message is that of `PodSize`.

@@ -96,13 +96,13 @@ class ModelSpec(ApiModel):
     )
 
     name: ModelName
-    """A Hugging Face hub name, or a path in a mounted volume."""
+    """A Hugging Face hub name, a path in a mounted volume, `s3://BUCKET/FOLDER` or `oci://REGISTRY/REPOSITORY:TAG`."""
     revision: HubCommit | None = None
-    """The model's commit on the hub. Without it, later pods are pinned to the commit that the first pod loaded."""
+    """The model's commit on the hub or in its store. Without it, later pods are pinned to what the first loaded."""
     adapter: ModelName | None = None
-    """A PEFT LoRA adapter that is merged into the weights while loading: a hub name, or a path in a mounted volume."""
+    """A PEFT LoRA adapter that is merged into the weights while loading. It is named as a model is."""
     adapter_revision: HubCommit | None = None
-    """The adapter's commit on the hub. Without it, later pods are pinned as for `revision`."""
+    """The adapter's commit. Without it, later pods are pinned as for `revision`."""
     served_names: list[ServedName] = Field(default=[], max_length=32)
     """More names that a request may give as its `model`. The resource's name always works, and so does giving none."""
     # It becomes one argument, which Linux limits to 128 KiB. A character may take four bytes.
@@ -120,6 +120,11 @@ class ModelSpec(ApiModel):
     """The most tokens in a prompt and its response together. Defaults to the model's own limit."""
     hub_token_secret_ref: SecretKeyRef | None = None
     """A Hugging Face token, for gated and private models."""
+    s3_secret_ref: SecretRef | None = Field(default=None, alias="s3SecretRef")
+    """Credentials for every `s3://` name: `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, and if needed
+    `AWS_ENDPOINT_URL`, `AWS_DEFAULT_REGION` and `AWS_SESSION_TOKEN`. Without it, the pod's own identity is used."""
+    registry_secret_ref: SecretRef | None = None
+    """Credentials for every `oci://` name: a `kubernetes.io/dockerconfigjson` Secret, as for pulling images."""
     cache_claim: ObjectName | None = None
     """A PersistentVolumeClaim that keeps downloads and compiled kernels. For pods on several nodes, it must be
     ReadWriteMany."""
@@ -144,9 +149,9 @@ class DrafterSpec(ApiModel):
     model's own multi-token prediction layer. `medusa`, `eagle3`, `dflash` and `recurrent` are draft heads on the
     target model."""
     name: ModelName | None = None
-    """The draft model or the heads, as a hub name or a path in a mounted volume."""
+    """The draft model or the heads, named as in `model.name`."""
     revision: HubCommit | None = None
-    """The drafter's commit on the hub."""
+    """The drafter's commit, as in `model.revision`."""
 
 
 class SpeculationSpec(ApiModel):

@@ -32,7 +32,8 @@ DEBIAN = ("busybox-static=1:1.35.0*", "containerd=1.6.20*", "mmdebstrap=1.3.5*",
 NFT_LIBRARIES = "libbsd0 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libtinfo6 libxtables12"
 # Only the tests need these: Prometheus with promtool, which conda-forge's build lacks, and the Lua that Argo CD uses.
 TEST_TOOLS = ("prometheus=2.42.0*", "lua5.1=5.1.5*")
-REGISTRY = ("docker-registry=2.8.2*",)  # Only the slow tests need this.
+REGISTRY = ("docker-registry=2.8.2*",)  # Only the tests need this, and the next.
+S3_SERVER = ("seaweedfs=4.18",)
 DEBIAN_RELEASE = "bookworm"
 DEBIAN_MIRROR = os.environ.get("SPECFLEET_DEBIAN_MIRROR", "http://deb.debian.org/debian")
 
@@ -52,7 +53,7 @@ def environment() -> dict[str, str]:
 
 
 def fetch() -> None:
-    _install_once(CONDA_ROOT, CONDA_FORGE, _install_from_conda_forge)
+    _install_once(CONDA_ROOT, CONDA_FORGE, _install_cluster_programs)
     _install_once(DEBIAN_ROOT, DEBIAN, _install_from_debian)
 
 
@@ -63,6 +64,12 @@ def fetch_test_tools() -> Path:
 
 def fetch_registry() -> Path:
     return _fetch_debian_packages(PROGRAMS / "registry", REGISTRY) / "docker-registry"
+
+
+def fetch_s3_server() -> Path:
+    root = PROGRAMS / "s3"
+    _install_once(root, S3_SERVER, lambda downloads: _install_from_conda_forge(S3_SERVER, root, downloads))
+    return root / "bin/weed"
 
 
 def _fetch_debian_packages(root: Path, packages: tuple[str, ...]) -> Path:
@@ -84,26 +91,30 @@ def _install_once(folder: Path, pins: tuple[str, ...], install: Callable[[Path],
     stamp.write_text(wanted)
 
 
-def _install_from_conda_forge(downloads: Path) -> None:
+def _install_cluster_programs(downloads: Path) -> None:
+    _install_from_conda_forge(CONDA_FORGE, CONDA_ROOT, downloads)
+    CLIENTS.mkdir()
+    for name in ("kubectl", "helm"):
+        (CLIENTS / name).symlink_to(CONDA_ROOT / "bin" / name)
+
+
+def _install_from_conda_forge(packages: tuple[str, ...], root: Path, downloads: Path) -> None:
     import rattler  # It is installed only on Linux.
     from rattler.exceptions import GatewayError, InstallerError, SolverError
 
     async def install() -> None:
         records = await rattler.solve(
             ["conda-forge"],
-            CONDA_FORGE,
+            packages,
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
-        await rattler.install(records, CONDA_ROOT, cache_dir=downloads / "packages", show_progress=False)
+        await rattler.install(records, root, cache_dir=downloads / "packages", show_progress=False)
 
     try:
         asyncio.run(install())
     except (GatewayError, InstallerError, SolverError) as error:
         raise SandboxError(f"Could not fetch the cluster's programs from conda-forge: {error}") from error
-    CLIENTS.mkdir()
-    for name in ("kubectl", "helm"):
-        (CLIENTS / name).symlink_to(CONDA_ROOT / "bin" / name)
 
 
 def _unpack_debian_packages(packages: tuple[str, ...], root: Path, downloads: Path) -> None:

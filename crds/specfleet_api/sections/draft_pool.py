@@ -26,9 +26,9 @@ class DraftPoolModelSpec(ApiModel):
     model_config = ConfigDict(json_schema_extra=cel_rules(INT8_SETS_ACTIVATIONS))
 
     name: ModelName
-    """A hub name, or a path in a mounted volume. The model must have the same tokenizer as the target model."""
+    """The draft model, named as in `model.name`. It must have the same tokenizer as the target model."""
     revision: HubCommit | None = None
-    """The draft model's commit on the hub."""
+    """The draft model's commit, as in `model.revision`."""
     weights: Weights = "fp8"
     """As `model.weights`, for the draft model. `int8` needs a pool on CPU."""
     activations: Activations | None = None

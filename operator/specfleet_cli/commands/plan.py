@@ -36,7 +36,7 @@ def _parse_layout(text: str) -> tuple[int, int]:
 
 @app.command()
 def plan(
-    model: Annotated[str, typer.Argument(help="A name on the hub, a folder, or a config.json.")],
+    model: Annotated[str, typer.Argument(help="A hub name, a folder, a config.json, or an s3:// or oci:// URL.")],
     gpu: Annotated[
         str,
         typer.Option(

@@ -37,7 +37,7 @@ def address(text: str | None) -> tuple[str, int] | None:
 
 @app.command()
 def pool(
-    model: Annotated[str, typer.Argument(help="The draft model: a name on the Hugging Face hub, or a folder.")],
+    model: Annotated[str, typer.Argument(help="The draft model: a hub name, a folder, or an s3:// or oci:// URL.")],
     revision: engine.Revision = None,
     host: server.Host = "127.0.0.1",
     grpc_port: engine.GrpcPort = pod.POOL_PORT,

@@ -57,7 +57,7 @@ def _parse_drafter(text: str) -> DrafterSettings:
 
 @app.command()
 def serve(
-    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face hub name, a folder, or an s3:// or oci:// URL.")],
     revision: engine.Revision = None,
     adapter: engine.Adapter = None,
     adapter_revision: engine.AdapterRevision = None,

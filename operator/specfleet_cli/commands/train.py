@@ -34,7 +34,7 @@ def _check_positive(value: float) -> float:
 @app.command()
 def train(
     kind: Annotated[Literal["recurrent", "medusa", "eagle3"], typer.Argument(help="The kind of draft heads to train.")],
-    model: Annotated[str, typer.Argument(help="The target model: a name on the Hugging Face hub, or a folder.")],
+    model: Annotated[str, typer.Argument(help="The target model: a hub name, a folder, or an s3:// or oci:// URL.")],
     prompts: Annotated[
         Path,
         typer.Option(exists=True, dir_okay=False, help="A file of prompts: JSON Lines, ShareGPT or an OpenAI batch."),

@@ -9,14 +9,15 @@ from specfleet_cli import extras
 from specfleet_cli.options import parsers
 
 Revision = Annotated[
-    str | None, typer.Option(metavar="COMMIT", help="The model's commit on the hub. Default: the latest.")
+    str | None,
+    typer.Option(metavar="COMMIT", help="The model's commit on the hub or in its store. Default: the latest."),
 ]
 Adapter = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="A PEFT LoRA adapter to merge while loading: a name on the hub, or a folder."),
+    typer.Option(metavar="NAME", help="A PEFT LoRA adapter to merge while loading, named as a model is."),
 ]
 AdapterRevision = Annotated[
-    str | None, typer.Option(metavar="COMMIT", help="The adapter's commit on the hub. Default: the latest.")
+    str | None, typer.Option(metavar="COMMIT", help="The adapter's commit. Default: the latest.")
 ]
 GrpcPort = Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port. 0 picks a free one, which is logged.")]
 AdminPort = Annotated[

@@ -18,6 +18,7 @@ from specfleet_operator.manifests.common.pod_spec import (
     server_container,
     server_pod_spec,
 )
+from specfleet_operator.manifests.common.stores import store_credentials
 from specfleet_operator.manifests.common.telemetry import telemetry_env, telemetry_flags
 from specfleet_serving.auth.key_sources import API_KEY_VARIABLE
 
@@ -45,6 +46,8 @@ def runtime_template(deployment: str, spec: Spec, config: OperatorConfig) -> Jso
         pod_spec["runtimeClassName"] = config.runtime_class_name
     if config.drain_by_readiness:
         pod_spec["readinessGates"] = [{"conditionType": IN_SERVICE_GATE}]
+    for patch in store_credentials(spec.model):
+        pod_spec = strategic_merge(pod_spec, patch)
 
     annotations = istio.pod_annotations(config, is_pipeline_stage=spec.pipeline_parallel > 1)
     metadata = {"annotations": annotations} if annotations else {}

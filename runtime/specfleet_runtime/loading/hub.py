@@ -1,4 +1,4 @@
-"""Finds a checkpoint, in a folder or on the Hugging Face hub. Importing this does not import torch."""
+"""Finds a checkpoint, in a folder, on the Hugging Face hub or in a store. Importing this does not import torch."""
 
 import errno
 import os
@@ -16,18 +16,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from specfleet_api.pod import Exit, StartError
 from specfleet_runtime.loading.hub_cache import remove_abandoned_downloads
+from specfleet_runtime.loading.stores.fetch import SCHEMES, fetch_from_store, file_sizes_in_store
+from specfleet_runtime.loading.stores.interface import METADATA_PATTERNS
 
-METADATA_PATTERNS = [
-    "config.json",
-    "generation_config.json",
-    "*token*.json",
-    "tokenizer.model",
-    "tiktoken.model",
-    "chat_template.*",
-    "*quant*_config.json",
-    "adapter_config.json",
-    "modules.json",
-]
 SHARD_PATTERN = "model*.safetensors"
 WEIGHT_PATTERNS = [SHARD_PATTERN, "model.safetensors.index.json"]
 
@@ -49,14 +40,21 @@ def fetch(
 
     `noun` is what errors call it.
     """
-    reject_url(name, noun)
+    allow_patterns = [*METADATA_PATTERNS, *patterns] if weights else METADATA_PATTERNS
+    if name.startswith(SCHEMES):
+        return ModelSnapshot(*fetch_from_store(name, revision, allow_patterns, noun))
+    if URL_SCHEME.match(name):
+        raise StartError(
+            f"{noun} {name!r} is a URL of a kind that is not loaded. Give a Hugging Face hub name of the form "
+            "owner/model, a folder, s3://BUCKET/FOLDER or oci://REGISTRY/REPOSITORY:TAG."
+        )
+
     local_path = os.path.expanduser(name)  # noqa: PTH111 (Path raises on a long or odd name)
     if os.path.isdir(local_path):  # noqa: PTH112
         return ModelSnapshot(Path(local_path), commit=None)
     if os.path.isfile(local_path):  # noqa: PTH113
         raise StartError(f"{noun} {name!r} is a file: give the folder that holds it.")
 
-    allow_patterns = [*METADATA_PATTERNS, *patterns] if weights else METADATA_PATTERNS
     shows_progress = weights and sys.stderr.isatty()
     remove_abandoned_downloads()
     try:
@@ -69,16 +67,11 @@ def fetch(
     return ModelSnapshot(folder, commit=folder.name)
 
 
-def reject_url(name: str, noun: str = "Model") -> None:
-    if URL_SCHEME.match(name):
-        raise StartError(
-            f"{noun} {name!r} is a URL, and models are not loaded from URLs. Give a Hugging Face hub name of the form "
-            "owner/model, or copy the model to a folder and give that folder's path."
-        )
-
-
 def weight_file_sizes(name: str, snapshot: ModelSnapshot) -> dict[str, int]:
     """The bytes in each of a model's weight files, with no download. If the hub is silent, those in the cache count."""
+    if snapshot.commit and name.startswith(SCHEMES):
+        sizes = file_sizes_in_store(name, snapshot.commit)
+        return {file: size for file, size in sizes.items() if fnmatchcase(file, SHARD_PATTERN)}
     if snapshot.commit:
         with suppress(Exception):  # As in `fetch`, the errors share no base class.
             files = [

@@ -95,7 +95,9 @@ def _path_in_pod(folder_name: str) -> str:
 
 
 def _default_name(model_name: str) -> str:
-    name = re.sub(r"[^a-z0-9]+", "-", model_name.rpartition("/")[2].lower())
+    last_part = model_name.rstrip("/").rpartition("/")[2]
+    without_tag = re.split("[:@]", last_part)[0]
+    name = re.sub(r"[^a-z0-9]+", "-", without_tag.lower())
     if not name[:1].isalpha():
         name = f"model-{name.lstrip('-')}"
     return name[:MAX_NAME_LENGTH].rstrip("-")

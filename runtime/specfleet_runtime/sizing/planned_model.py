@@ -28,12 +28,11 @@ class PlannedModel:
         adapter: str | None = None,
         adapter_revision: str | None = None,
     ) -> None:
-        """`name` is a hub name, a folder or a config file. `weights` is as `--weights` gives it."""
-        hub.reject_url(name)
+        """`name` is a hub name, a URL, a folder or a config file. `weights` is as `--weights` gives it."""
         path = Path(name).expanduser()
         self.name = name
         self.is_local = path.exists()
-        if not self.is_local and path.suffix == ".json":
+        if not self.is_local and path.suffix == ".json" and not hub.URL_SCHEME.match(name):
             raise cannot_load(name, "there is no such file")
 
         if path.is_file():

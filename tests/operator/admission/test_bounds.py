@@ -24,7 +24,14 @@ KEY = {"name": "a", "key": "a"}
 LIMIT = {"limit": "1s"}
 FULL_SPEC = {
     "gpus": 0,
-    "model": {"name": "a", "adapter": "a", "servedNames": ["a"], "hubTokenSecretRef": KEY},
+    "model": {
+        "name": "a",
+        "adapter": "a",
+        "servedNames": ["a"],
+        "hubTokenSecretRef": KEY,
+        "s3SecretRef": {"name": "a"},
+        "registrySecretRef": {"name": "a"},
+    },
     "speculation": {
         "drafters": [{"type": "model", "name": "a"}],
         "allowedK": [0],

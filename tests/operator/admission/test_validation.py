@@ -40,7 +40,7 @@ def runtime(**fields):
         ({"model": {}}, "spec.model.name: Required"),
         ({"model": "--help"}, "spec.model.name"),
         ({"model": "$(HF_TOKEN)"}, "spec.model.name"),
-        ({"model": "s3://bucket/model"}, "must be a Hugging Face hub name"),
+        ({"model": "gs://bucket/model"}, "must be a Hugging Face hub name"),
         ({"model": {"name": "a", "kvCache": {"size": "2GB"}}}, "spec.model.kvCache.size"),
         ({"model": {"name": "a", "kvCache": {"size": -1}}}, "spec.model.kvCache.size"),
         ({"resources": {"limits": {"cpu": 0.5, "memory": "8GB"}}}, "spec.resources.limits.memory"),

@@ -21,9 +21,8 @@ DRAFTERS = {"speculation": {"drafters": [{"type": "model", "name": "org/small"},
 
 def pod(spec, findings=None, name="chat", **settings):
     config = OperatorConfig(image="runtime:1", cpu_image="runtime:1-cpu", **settings)
-    resolved = ResolvedRevision(
-        model="org/big", template=runtime_template(name, Spec.model_validate(MODEL | spec), config)
-    )
+    spec = Spec.model_validate(MODEL | spec)
+    resolved = ResolvedRevision(model=spec.model.name, template=runtime_template(name, spec, config))
     resource = {"metadata": {"name": name, "uid": "1", "labels": {"app.kubernetes.io/instance": "argo"}}}
     return runtime_pod(resource, "0123456789", RevisionRecord(name="r", resolved=resolved, findings=findings), {}, 90)
 
@@ -152,6 +151,28 @@ def test_excluding_a_node_keeps_each_term_of_the_pods_own_affinity():
     built = exclude_node(pod({"podTemplate": {"spec": {"affinity": affinity}}}), "sick")
     away = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["sick"]}]}
     assert built["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [term | away for term in terms]
+
+
+def test_names_in_stores_are_pinned_and_their_secrets_reach_the_pod():
+    model, adapter, drafter = "s3://models/chat/", "oci://registry.example:5000/lora:v1", "oci://registry.example/small"
+    digest = f"sha256:{'a' * 64}"
+    secrets = {"s3SecretRef": {"name": "aws"}, "registrySecretRef": {"name": "pull"}}
+    spec = {
+        "model": {"name": model, "adapter": adapter, **secrets},
+        "speculation": {"drafters": [{"type": "model", "name": f"{drafter}@{digest}"}]},
+    }
+    built = pod(spec, RevisionFindings(commits={model: "bbb", adapter: digest, drafter: digest}, kv_tokens=1))
+    pins = {"--revision=bbb", f"--adapter-revision={digest}", f"--drafter=model:{drafter}@{digest}"}
+    assert pins <= set(flags(built))
+
+    container = built["spec"]["containers"][0]
+    env = {variable["name"]: variable for variable in container["env"]}
+    entry = {"name": "aws", "key": "AWS_SECRET_ACCESS_KEY", "optional": False}
+    assert env["AWS_SECRET_ACCESS_KEY"]["valueFrom"] == {"secretKeyRef": entry}
+    assert env["AWS_ENDPOINT_URL"]["valueFrom"]["secretKeyRef"]["optional"]
+    mount = next(mount for mount in container["volumeMounts"] if mount["mountPath"] == env["DOCKER_CONFIG"]["value"])
+    volume = next(volume for volume in built["spec"]["volumes"] if volume["name"] == mount["name"])
+    assert volume["secret"]["secretName"] == "pull"
 
 
 def test_later_pods_are_pinned_to_the_commits_that_ran_even_where_the_spec_names_a_branch():

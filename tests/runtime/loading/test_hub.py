@@ -55,17 +55,14 @@ def test_a_download_that_breaks_off_is_reported_as_the_hub_being_unavailable(fla
     assert caught.value.code == Exit.UNAVAILABLE
 
 
-URLS = ["s3://bucket/model", "https://models.example/owner/model", "oci://registry.example/model:1"]
-
-
-@pytest.mark.parametrize("url", URLS)
-def test_a_url_is_refused_with_what_a_name_may_be(url):
-    with pytest.raises(StartError, match=r"is a URL.* hub name of the form owner/model, or .* folder"):
+@pytest.mark.parametrize("url", ["gs://bucket/model", "https://models.example/owner/model"])
+def test_another_kind_of_url_is_refused_with_what_a_name_may_be(url):
+    with pytest.raises(StartError, match=r"is a URL.* hub name of the form owner/model, a folder, s3://.* or oci://"):
         hub.fetch(url, None, weights=False)
 
 
-@pytest.mark.parametrize("url", [URLS[0], f"{URLS[0]}/config.json"])
-def test_plan_refuses_a_url_in_the_same_words(url):
+@pytest.mark.parametrize("url", ["gs://bucket/model", "gs://bucket/model/config.json"])
+def test_plan_refuses_it_in_the_same_words(url):
     result = CliRunner().invoke(app, ["plan", url, "--gpu=h100"])
     assert result.exit_code == 2
     assert "is a URL" in result.stderr
