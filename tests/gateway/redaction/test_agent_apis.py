@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -42,7 +42,9 @@ def with_one_string_changed(value, text):
 async def test_the_server_reads_a_redacted_request_as_it_would_with_placeholders_in_it(redactor, path):
     parse = GENERATION_ENDPOINTS[path].parse_request
     redacted = await redact(redactor, REQUESTS[path](ADDRESS), path)
-    assert asdict(parse(json.loads(redacted.body))) == asdict(parse(REQUESTS[path](PLACEHOLDER)))
+    expected = parse(REQUESTS[path](PLACEHOLDER))
+    # The options for resuming come from no body, and are made up anew for each request.
+    assert asdict(replace(parse(json.loads(redacted.body)), resume=expected.resume)) == asdict(expected)
     for body in (redacted.body, (await redact(redactor, REQUESTS[path](ADDRESS), COUNTING_PATHS[path])).body):
         assert ADDRESS.encode() not in body
 
