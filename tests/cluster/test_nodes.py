@@ -76,6 +76,7 @@ def is_ready(cluster, node):
     return any(condition["type"] == "Ready" and condition["status"] == "True" for condition in conditions)
 
 
+@pytest.mark.slow
 def test_a_late_node_takes_a_waiting_pod_serves_the_cluster_and_dies_silently(cluster, add_node):
     start_pod(cluster, "client", "sleep", "1h", node=FIRST_NODE.name)
     start_pod(cluster, "server", *SERVER, gpus=1)

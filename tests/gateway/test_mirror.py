@@ -219,6 +219,7 @@ def sample_in_every_api(gateway):
     return 2 * len(bodies) + 1
 
 
+@pytest.mark.slow
 def test_the_same_model_gives_the_same_sampled_answers_in_every_api_at_another_k(gateway, servers):
     servers.same.set_k(0)
     mirror_to(gateway, backend(servers.same), backend(servers.stable), certificate=servers.certificate)
@@ -226,6 +227,7 @@ def test_the_same_model_gives_the_same_sampled_answers_in_every_api_at_another_k
     assert outcomes(gateway) == {"same": num_requests}
 
 
+@pytest.mark.slow
 def test_another_model_differs_in_every_api_and_its_refusals_reach_no_client(gateway, servers):
     mirror_to(gateway, backend(servers.other), backend(servers.stable))
     num_requests = sample_in_every_api(gateway)

@@ -93,6 +93,8 @@ def _processor(device: torch.device) -> tuple[str, ...]:
     host = (platform.machine(), torch.backends.cpu.get_cpu_capability())
     if device.type == "cuda":
         return (*host, torch.cuda.get_device_name(device))
+    if util.find_spec("numba") is None:  # Then the kernels are Triton's, in its interpreter.
+        return host
     from numba.core import codegen, config
 
     return (*host, config.CPU_NAME or "", config.CPU_FEATURES or codegen.get_host_cpu_features())
