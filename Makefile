@@ -54,7 +54,8 @@ test-slow: install
 	SPECFLEET_SLOW_TESTS=1 $(BIN)/pytest tests/checks/test_golden_model.py tests/runtime/models/test_families.py tests/runtime/models/test_real_weights.py tests/runtime/models/test_fp8_activations.py tests/kernels/compiled tests/kernels/gpu/test_attention.py tests/runtime/server/ports/test_openapi.py tests/runtime/server/test_resume.py tests/runtime/server/outputs/test_replay.py \
 		$(shell find tests -name test_fuzz.py -o -name test_self_check.py) tests/cli/test_flags.py tests/kernels/gpu/test_dry_run.py \
 		tests/runtime/spec_decode/pool/test_hang.py tests/runtime/kv_cache tests/runtime/loading/stores tests/runtime/distributed tests/cluster/test_gates.py tests/cluster/test_pipeline.py tests/cluster/test_nodes.py tests/sandbox/test_ipv6.py \
-		tests/gateway/test_mirror.py tests/cluster/test_node_faults.py tests/cluster/test_platforms.py tests/sandbox/test_ipv6_ranks.py tests/benchmarks/test_soak_references.py \
+		tests/gateway/test_mirror.py tests/cluster/test_mirroring.py tests/kernels/test_cpu.py \
+		tests/cluster/test_node_faults.py tests/cluster/test_platforms.py tests/sandbox/test_ipv6_ranks.py tests/benchmarks/test_soak_references.py \
 		tests/operator/controller/test_manager.py tests/runtime/models/test_real_sizes.py tests/runtime/spec_decode/drafters/test_mtp.py \
 		tests/benchmarks/test_learning_bench.py $(patsubst %,tests/operator/real_pods/test_%.py,learning long_stream no_spare_gpu synthetic_probes secured_gateway)
 
