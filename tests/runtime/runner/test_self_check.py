@@ -12,7 +12,7 @@ from four_bit_checkpoints import write_four_bit_copy
 from overlap_checks import SAMPLINGS, prompt
 from specfleet_api.pod import Exit, NodeError, StartError
 from specfleet_api.settings import DrafterSettings, EngineSettings
-from specfleet_api.stats import EngineStats, SelfCheck
+from specfleet_api.stats import EngineStats, LearningStats, SelfCheck
 from specfleet_kernels.compared import ComparedKernels
 from specfleet_kernels.cpu.backend import CpuKernels
 from specfleet_kernels.interface import PAGE_SIZE
@@ -79,7 +79,7 @@ def test_a_sound_card_keeps_everything_and_the_check_leaves_no_trace(start, tiny
     assert engine.runner.overlap.enabled
     assert card.dependent_launch
     stats = engine.stats()
-    assert stats == EngineStats(k=stats.k, break_even=stats.break_even)
+    assert stats == EngineStats(k=stats.k, break_even=stats.break_even, learning=LearningStats())
     assert generate(engine) == expected_outputs
 
 

@@ -85,6 +85,7 @@ class MedusaDrafter(TreeDrafter):
 
     def allocate(self, num_pages: int, outputs: TargetOutputs) -> None:
         self._target_hidden_states = outputs.hidden_states[self.hidden_state_layers[0]]
+        self._sampler.warm()
         dummy_position = (Sequence([], SamplingParams()), 0)
 
         def run(head_index: int, num_rows: int) -> None:

@@ -53,6 +53,7 @@ class Eagle3Drafter(AutoregressiveDrafter):
         )
         self._graph_runner.warm()
         self._projection_graphs.warm()
+        self._sampler.warm()
         return self._graph_runner.cache
 
     def launch_on_hidden_states(self, batch: InputBatch) -> None:
