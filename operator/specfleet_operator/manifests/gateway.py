@@ -100,10 +100,11 @@ def _pod_spec(
         _container(spec, gateway, config, stable),
         config,
         spread_labels=gateway_selector(name),
-        version_labels=["pod-template-hash"],
         podinfo_file={"path": "routes", "fieldRef": {"fieldPath": routes_field}},
         tls_secret=stable.tls_secret,
     )
+    (spread,) = pod_spec["topologySpreadConstraints"]
+    spread["matchLabelKeys"] = ["pod-template-hash"]  # Each version spreads by itself.
     pod_spec = api_keys.mount_keys(pod_spec, GATEWAY_CONTAINER, API_KEY_VARIABLE, api_keys.key_volume(stable))
     for variable, secret in _fallback_secrets_by_variable(gateway).items():
         pod_spec = api_keys.mount_keys(pod_spec, GATEWAY_CONTAINER, variable, api_keys.KeyVolume.from_secret(secret))

@@ -11,7 +11,14 @@ from specfleet_api.pod import REVISION_LABEL
 from specfleet_api.resource import RUNTIME_CONTAINER
 from specfleet_api.settings import DrafterType
 from specfleet_operator.kube.client import JsonObject
-from specfleet_operator.kube.labels import GROUP_LABEL, POOL_LABEL, SERVING_LABEL, STAGE_LABEL, STAGES_LABEL
+from specfleet_operator.kube.labels import (
+    GROUP_LABEL,
+    POOL_LABEL,
+    SERVING_LABEL,
+    STAGE_LABEL,
+    STAGES_LABEL,
+    deployment_selector,
+)
 from specfleet_operator.kube.names import dns_label, pool_service_name
 from specfleet_operator.kube.ownership import owned_metadata
 from specfleet_operator.manifests.common import api_keys
@@ -99,6 +106,13 @@ def _pod_from_template(
     metadata["generateName"] = generate_name
     allowed_labels = {key: value for key, value in metadata["labels"].items() if key not in RESERVED_LABELS}
     metadata["labels"] = allowed_labels | labels
+
+    # Each revision or pool spreads by itself. Otherwise the pods that it replaces could crowd it onto one node.
+    # `matchLabelKeys` would say the same, but the API server then refuses the pod when it is restored from a backup.
+    own_selector = deployment_selector(resource["metadata"]["name"])
+    for constraint in pod["spec"].get("topologySpreadConstraints", ()):
+        if constraint.get("labelSelector") == {"matchLabels": own_selector} and "matchLabelKeys" not in constraint:
+            constraint["labelSelector"] = {"matchLabels": own_selector | labels}
 
     # Without this, status could give only the exit code of a user's container that fails.
     for container in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]):

@@ -1,11 +1,11 @@
 """The pod template of a revision, with every default resolved and the user's `podTemplate` merged in."""
 
-from specfleet_api.pod import ADMIN_PORT, REVISION_LABEL
+from specfleet_api.pod import ADMIN_PORT
 from specfleet_api.resource import RUNTIME_CONTAINER, DrafterSpec, Spec
 from specfleet_api.settings import default_cache_type
 from specfleet_operator.config import OperatorConfig
 from specfleet_operator.kube.client import JsonObject
-from specfleet_operator.kube.labels import IN_SERVICE_GATE, POOL_LABEL, deployment_selector
+from specfleet_operator.kube.labels import IN_SERVICE_GATE, deployment_selector
 from specfleet_operator.manifests.common import istio
 from specfleet_operator.manifests.common.merge import strategic_merge
 from specfleet_operator.manifests.common.pod_spec import (
@@ -37,7 +37,6 @@ def runtime_template(deployment: str, spec: Spec, config: OperatorConfig) -> Jso
         _container(deployment, spec, config),
         config,
         spread_labels=deployment_selector(deployment),
-        version_labels=[REVISION_LABEL, POOL_LABEL],
         podinfo_file={"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}},
         tls_secret=spec.tls_secret_ref.name if spec.tls_secret_ref else None,
     )

@@ -153,6 +153,12 @@ def test_excluding_a_node_keeps_each_term_of_the_pods_own_affinity():
     assert built["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [term | away for term in terms]
 
 
+def test_a_revisions_pods_spread_over_nodes_by_themselves():
+    (constraint,) = pod({})["spec"]["topologySpreadConstraints"]
+    selector = {"specfleet.dev/deployment": "chat", "specfleet.dev/revision": "0123456789"}
+    assert constraint["labelSelector"] == {"matchLabels": selector}
+
+
 def test_names_in_stores_are_pinned_and_their_secrets_reach_the_pod():
     model, adapter, drafter = "s3://models/chat/", "oci://registry.example:5000/lora:v1", "oci://registry.example/small"
     digest = f"sha256:{'a' * 64}"

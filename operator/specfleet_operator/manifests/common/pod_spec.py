@@ -132,7 +132,6 @@ def server_pod_spec(
     config: OperatorConfig,
     *,
     spread_labels: dict[str, str],
-    version_labels: list[str],
     podinfo_file: JsonObject,
     tls_secret: str | None,
 ) -> JsonObject:
@@ -160,8 +159,6 @@ def server_pod_spec(
                 "topologyKey": "kubernetes.io/hostname",
                 "whenUnsatisfiable": "ScheduleAnyway",
                 "labelSelector": {"matchLabels": spread_labels},
-                # Each version spreads by itself. Otherwise the pods that it replaces could crowd it onto one node.
-                "matchLabelKeys": version_labels,
             }
         ],
         "volumes": volumes,
