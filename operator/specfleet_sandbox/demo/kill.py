@@ -1,7 +1,6 @@
 """Kills the pod that is streaming a response, so that the demo can show the stream going on from another."""
 
 import itertools
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +15,14 @@ from specfleet_sandbox.shell import SandboxError, wait_for
 
 RESUMED_METRIC = "specfleet_gateway_streams_resumed_total"
 _PRINT_URL = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode())"
+# A deleted pod lives on for some seconds, in which a small model would finish. So its engine is killed first.
+_KILL_ENGINE_IF_BUSY = f"""
+import json, psutil, urllib.request
+if json.load(urllib.request.urlopen("http://localhost:{ADMIN_PORT}/stats"))["engine"].get("running"):
+    for process in psutil.Process(1).children():
+        process.kill()
+    print("killed")
+"""
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,10 @@ def kill_in_mid_stream(watch: DeploymentWatch, user: ServiceClient, request: Dem
     with ThreadPoolExecutor(1) as pool:
         stream = pool.submit(user.send, request, receive)
         wait_for("the stream to begin", lambda: pieces or stream.done(), timeout=120, interval=0.05)
-        victim = next((pod for pod in pods if _is_generating(watch.cluster, pod)), None)
+        victim = next((pod for pod in pods if _kill_if_generating(watch.cluster, pod)), None)
+        text_before_kill = "".join(pieces)
         if victim:
             watch.cluster.kubectl("delete", "pod", victim, "--force", "--grace-period=0", "--wait=false")
-        text_before_kill = "".join(pieces)
         text = stream.result().text
 
     if not victim or not _count_resumed_streams(watch):
@@ -51,8 +58,13 @@ def kill_in_mid_stream(watch: DeploymentWatch, user: ServiceClient, request: Dem
     return KilledStream(victim, text_before_kill, text, pause)
 
 
-def _is_generating(cluster: Cluster, pod: str) -> bool:
-    return json.loads(_read_admin_port(cluster, pod, "/stats"))["engine"].get("running", 0) > 0
+def _kill_if_generating(cluster: Cluster, pod: str) -> bool:
+    try:
+        return "killed" in cluster.kubectl("exec", pod, "--", "python", "-c", _KILL_ENGINE_IF_BUSY)
+    except SandboxError as error:
+        if "exit code 137" in str(error):  # The pod followed its engine so soon that the command ended with it.
+            return True
+        raise
 
 
 def _count_resumed_streams(watch: DeploymentWatch) -> float:

@@ -97,7 +97,7 @@ class DemoScenario:
             self.watch.cluster.apply(workload.deployment(self.watch.name, replicas=1, gateway=workload.GATEWAY))
             num_before = len(stream.text_before_kill)
             self.display.say(f"...{stream.text_before_kill[-EXCERPT_CHARACTERS:]}")
-            self.display.say(f"[{stream.pod} is deleted by force]", "red")
+            self.display.say(f"[{stream.pod} is killed]", "red")
             self.display.say(f"{stream.text[num_before:][:EXCERPT_CHARACTERS]}...")
 
             undisturbed = self.user.send(request)

@@ -64,8 +64,8 @@ def chat(text: str, **options: Any) -> DemoRequest:
 
 
 def long_story() -> DemoRequest:
-    """A sampled response that outlasts a pod's last seconds."""
-    return chat(f"Tell a long story about {SUBJECTS[0]}.", max_tokens=600, ignore_eos=True, temperature=0.7, seed=7)
+    """A sampled response that lasts until its pod has been found and killed."""
+    return chat(f"Tell a long story about {SUBJECTS[0]}.", max_tokens=900, ignore_eos=True, temperature=0.7, seed=7)
 
 
 def copying() -> Iterator[DemoRequest]:

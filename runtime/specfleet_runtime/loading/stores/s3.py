@@ -80,7 +80,8 @@ class S3Store:
                 f"is not at revision {commit!r}, and s3:ListBucketVersions is denied. {advice}"
             ) from refusal
 
-        # Times are in whole seconds. For one key, the sort keeps the API's own order, which is the newest first.
+        # Times are in whole seconds, so a state that lasted less than one may be missed.
+        # For one key, the sort keeps the API's own order, which is the newest first.
         versions.sort(key=lambda version: (version["LastModified"], version["IsLatest"]), reverse=True)
         versions_by_key = defaultdict(list)
         for version in versions:

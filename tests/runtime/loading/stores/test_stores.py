@@ -3,6 +3,7 @@
 import json
 import random
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,6 +71,7 @@ def test_small_files_come_first_and_other_files_never(store):
 def test_a_new_pod_gets_what_the_first_one_loaded(store, empty_cache):
     url = store(MODEL)
     first = hub.fetch(url, None, weights=True).commit
+    time.sleep(1)
     store(RETRAINED | {"generation_config.json": b"{}"})
     empty_cache()
     assert load(url, first) == MODEL
@@ -132,6 +134,7 @@ def test_a_file_that_is_overwritten_after_the_listing_is_not_read(signed_in_s3):
 def test_a_deleted_file_is_found_among_the_versions(signed_in_s3):
     url = signed_in_s3.upload("s3://versioned/deleted", MODEL)
     commit = hub.fetch(url, None, weights=False).commit
+    time.sleep(1)  # S3 says in which second a change was made, and not its order within that second.
     signed_in_s3.client.delete_object(Bucket="versioned", Key="deleted/model.safetensors")
     assert load(url) == SMALL
     assert load(url, commit) == MODEL
